@@ -1,0 +1,144 @@
+//! Host-wide claims on GPUs, so that two agents, such as a daemon and a `run --local`, never grant
+//! the same one.
+//!
+//! A claim is a file named by the GPU's UUID. It outlasts the agent that wrote it, and is stale
+//! only when its executor is gone and its cgroups are empty.
+
+use std::{
+    fs::{DirBuilder, File},
+    io,
+    os::unix::fs::{DirBuilderExt, MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    containerizer::Cgroups,
+    model::{AttemptId, BusyGpus},
+    spool,
+};
+
+/// Apart from `/run/berth`, which a service manager may empty when the master stops.
+const HOST_WIDE: &str = "/run/berth-claims";
+
+#[derive(Clone)]
+pub struct Claims {
+    dir: PathBuf,
+    /// Keeps the GPUs of another `--dev-root` apart.
+    suffix: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Claim {
+    pub attempt: AttemptId,
+    pub user: String,
+    /// Where its executor listens.
+    pub dir: PathBuf,
+    pub cgroups: Cgroups,
+}
+
+impl Claims {
+    pub fn host_wide(dev_root: &Path) -> Self {
+        let identity = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
+        let other = identity(dev_root).filter(|own| Some(*own) != identity(Path::new("/dev")));
+        let suffix = other.map(|(device, inode)| format!("@{device}.{inode}")).unwrap_or_default();
+        Self { dir: HOST_WIDE.into(), suffix }
+    }
+
+    pub fn private(dir: PathBuf) -> Self {
+        Self { dir, suffix: String::new() }
+    }
+
+    /// Takes all of `gpus`, or none and says `false`. On error, `release` undoes what was done.
+    pub fn take(&self, gpus: &[String], claim: &Claim) -> io::Result<bool> {
+        if gpus.is_empty() {
+            return Ok(true);
+        }
+        let _lock = self.lock()?;
+        let is_anothers = |gpu: &String| {
+            self.read(gpu)
+                .map_or(true, |c| c.is_some_and(|c| c.attempt != claim.attempt && c.holds()))
+        };
+        if gpus.iter().any(is_anothers) {
+            return Ok(false);
+        }
+        for gpu in gpus {
+            let draft = self.dir.join("draft");
+            fs_err::write(&draft, serde_json::to_vec(claim)?)?;
+            fs_err::rename(draft, self.path(gpu))?;
+        }
+        Ok(true)
+    }
+
+    pub fn release(&self, gpus: &[String], attempt: AttemptId) -> io::Result<()> {
+        if gpus.is_empty() {
+            return Ok(());
+        }
+        let _lock = self.lock()?;
+        for gpu in gpus {
+            if self.read(gpu).is_ok_and(|claim| claim.is_some_and(|c| c.attempt == attempt)) {
+                fs_err::remove_file(self.path(gpu))?;
+            }
+        }
+        // This works only when the last claim is gone.
+        std::fs::remove_dir(&self.dir).ok();
+        Ok(())
+    }
+
+    pub fn busy_among(&self, gpus: &[String]) -> BusyGpus {
+        let explain = |gpu: &String| match self.read(gpu) {
+            Ok(claim) => claim.filter(Claim::holds).map(|claim| {
+                format!(
+                    "held by a task of {} that another Berth agent on this host started",
+                    claim.user
+                )
+            }),
+            Err(error) => Some(format!("{error}; delete it once nothing uses this GPU")),
+        };
+        gpus.iter().filter_map(|gpu| Some((gpu.clone(), explain(gpu)?))).collect()
+    }
+
+    fn path(&self, gpu: &str) -> PathBuf {
+        self.dir.join(gpu.replace('/', "_") + &self.suffix)
+    }
+
+    fn read(&self, gpu: &str) -> io::Result<Option<Claim>> {
+        let path = self.path(gpu);
+        match fs_err::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            read => serde_json::from_slice(&read?).map_err(|error| {
+                io::Error::other(format!("the claim {} is damaged: {error}", path.display()))
+            }),
+        }
+    }
+
+    /// The directory is its own lock, and goes with the last claim, so the one that we have
+    /// waited for may be gone.
+    fn lock(&self) -> io::Result<File> {
+        loop {
+            let opened = match DirBuilder::new().mode(0o700).create(&self.dir) {
+                Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
+                    let problem = format!("cannot make {}: {error}", self.dir.display());
+                    return Err(io::Error::new(error.kind(), problem));
+                }
+                _ => File::open(&self.dir),
+            };
+            let dir = match opened {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+                opened => opened?,
+            };
+            dir.lock()?;
+            if dir.metadata()?.nlink() > 0 {
+                return Ok(dir);
+            }
+        }
+    }
+}
+
+impl Claim {
+    /// In this order: once the executor is gone, nothing new can enter the cgroups.
+    fn holds(&self) -> bool {
+        spool::has_executor(&self.dir) || self.cgroups.has_processes().unwrap_or(true)
+    }
+}

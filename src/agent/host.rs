@@ -1,0 +1,270 @@
+//! The real host behind the agent's decisions: files, claims, executors and cgroups.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    os::{fd::OwnedFd, unix::net::UnixListener},
+    process::Stdio,
+    sync::Arc,
+};
+
+use tokio::{
+    process::{Child, Command},
+    sync::mpsc::{UnboundedSender, unbounded_channel},
+    task::JoinSet,
+};
+use uuid::Uuid;
+
+use super::{
+    Event,
+    claims::{Claim, Claims},
+    executor_link,
+    machine::{Host, StartError},
+    storage::{Identity, Record, Shelf, Storage},
+};
+use crate::{
+    containerizer::{Cgroups, Containerizer, Request},
+    crash_point,
+    gpu::Inventory,
+    model::{AgentMessage, AttemptId, BusyGpus, Kill, Launch, Time, Update},
+    rpc::{
+        self, Backoff,
+        pb::{self, executor_order::Kind},
+    },
+    spool::{self, Brief, Pinned, journal},
+};
+
+pub struct RealHost {
+    pub storage: Arc<Storage>,
+    pub identity: Identity,
+    pub containerizer: Containerizer,
+    pub inventory: Inventory,
+    pub claims: Claims,
+    pub output_cap: u64,
+    pub tasks_end_with_agent: bool,
+    pub events: UnboundedSender<Event>,
+    pub master: Option<UnboundedSender<pb::AgentMessage>>,
+    pub live: BTreeMap<AttemptId, Live>,
+    /// One for each executor, until it has exited.
+    pub links: JoinSet<()>,
+}
+
+pub struct Live {
+    cgroups: Cgroups,
+    gpus: Vec<String>,
+    orders: UnboundedSender<pb::ExecutorOrder>,
+    has_ended: bool,
+    pub is_damaged: bool,
+}
+
+impl RealHost {
+    /// Follows an executor, whether it is our `child` or an earlier agent's.
+    pub fn attach(
+        &mut self,
+        Record { report, cgroups }: Record,
+        child: Option<Child>,
+    ) -> &mut Live {
+        let (orders, to_executor) = unbounded_channel();
+        let dir = self.storage.dir(Shelf::Live, report.id);
+        while self.links.try_join_next().is_some() {}
+        self.links.spawn(executor_link::run(
+            report.id,
+            dir,
+            child,
+            to_executor,
+            self.events.clone(),
+        ));
+        let live = Live { cgroups, gpus: report.gpus, orders, has_ended: false, is_damaged: false };
+        self.live.entry(report.id).insert_entry(live).into_mut()
+    }
+
+    pub fn claim_for(&self, record: &Record) -> io::Result<bool> {
+        let Record { report, cgroups } = record;
+        let (user, dir) = (report.user.name.clone(), self.storage.dir(Shelf::Live, report.id));
+        self.claims
+            .take(&report.gpus, &Claim { attempt: report.id, user, dir, cgroups: cgroups.clone() })
+    }
+
+    /// Removes every trace of an attempt that never had an executor at work.
+    pub fn discard(&self, attempt: AttemptId, gpus: &[String]) {
+        let removed = match fs_err::remove_dir_all(self.storage.dir(Shelf::Live, attempt)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            removed => removed,
+        };
+        // Either way the claims are stale now, and hold nothing back.
+        if let Err(error) = self.claims.release(gpus, attempt).and(removed) {
+            tracing::warn!("cannot tidy up after the attempt {attempt}: {error}");
+        }
+    }
+
+    /// `None` if a GPU is taken.
+    fn start_executor(
+        &self,
+        launch: &Launch,
+        gpus: &[String],
+    ) -> io::Result<Option<(Record, Child)>> {
+        let nodes = self.inventory.nodes(gpus).map_err(io::Error::other)?;
+        let plan = self.containerizer.plan(&Request { launch, gpus, nodes: &nodes });
+        let record = Record { report: launch.report(gpus.to_vec()), cgroups: plan.cgroups.clone() };
+        let dir = self.storage.dir(Shelf::Live, launch.id);
+        fs_err::create_dir(&dir)?;
+        crash_point::reach("launch:directory-made");
+        self.storage.write_record(&record)?;
+        crash_point::reach("launch:record-written");
+        // First the socket, because it is what keeps the claims from looking stale.
+        let listener = UnixListener::bind(Pinned::open(&dir)?.socket())?;
+        if !self.claim_for(&record)? {
+            return Ok(None);
+        }
+        crash_point::reach("launch:gpus-claimed");
+        let brief = Brief {
+            attempt: launch.id,
+            gpus: gpus.to_vec(),
+            plan,
+            time_limit: launch.spec.time_limit,
+            grace: launch.spec.grace,
+            output_cap: self.output_cap,
+            expects_reader: launch.spec.expects_reader,
+            ends_with: self.tasks_end_with_agent.then(std::process::id),
+        };
+        brief.write(&dir)?;
+        crash_point::reach("launch:brief-written");
+        // This link leads to our own program even after an upgrade has replaced the file.
+        let child = Command::new("/proc/self/exe")
+            .arg0("berth")
+            .arg("executor")
+            .arg(&dir)
+            .env_clear()
+            .current_dir("/")
+            .process_group(0)
+            .stdin(OwnedFd::from(listener))
+            .stdout(Stdio::null())
+            .stderr(fs_err::File::create(dir.join(spool::LOG))?.into_file())
+            .spawn()
+            .map_err(|error| io::Error::other(format!("cannot start an executor: {error}")))?;
+        crash_point::reach("launch:executor-started");
+        Ok(Some((record, child)))
+    }
+
+    /// An executor that is gone needs no orders.
+    fn order(&self, attempt: AttemptId, kind: Kind) {
+        if let Some(live) = self.live.get(&attempt) {
+            live.orders.send(pb::ExecutorOrder { kind: Some(kind) }).ok();
+        }
+    }
+}
+
+impl Host for RealHost {
+    /// What a broken session loses is sent again in the next.
+    fn send(&mut self, message: AgentMessage) {
+        if let Some(master) = &self.master {
+            master.send(message.into()).ok();
+        }
+    }
+
+    fn stamp(&mut self) -> (Uuid, Time) {
+        (Uuid::new_v4(), Time::now())
+    }
+
+    fn remember_cluster(&mut self, cluster_id: &str) {
+        self.identity.cluster_id = Some(cluster_id.to_owned());
+        if let Err(error) = self.storage.write_identity(&self.identity) {
+            tracing::warn!("cannot store the cluster's id: {error}");
+        }
+    }
+
+    fn busy_among(&mut self, gpus: &[String]) -> BusyGpus {
+        self.claims.busy_among(gpus)
+    }
+
+    fn start(&mut self, launch: &Launch, gpus: &[String]) -> Result<(), StartError> {
+        let error = match self.start_executor(launch, gpus) {
+            Ok(Some((record, child))) => {
+                let (task, user) = (launch.task, &launch.user.name);
+                tracing::info!(%task, user, attempt = %launch.id, ?gpus, "starting");
+                self.attach(record, Some(child));
+                return Ok(());
+            }
+            Ok(None) => StartError::GpuTaken,
+            Err(error) => StartError::Failed(error.to_string()),
+        };
+        self.discard(launch.id, gpus);
+        Err(error)
+    }
+
+    fn kill(&mut self, attempt: AttemptId, kill: Kill) {
+        self.order(attempt, Kind::Kill((attempt, kill).into()));
+    }
+
+    fn record(&mut self, update: &Update) {
+        let shelf = match self.live.get(&update.attempt) {
+            Some(live) if live.is_damaged => return,
+            Some(_) => Shelf::Live,
+            None => Shelf::Ended,
+        };
+        let dir = self.storage.dir(shelf, update.attempt);
+        let written = fs_err::create_dir_all(&dir)
+            .and_then(|()| journal::Journal::open(&dir)?.append(update));
+        if let Err(error) = written {
+            tracing::warn!("cannot record the end of the attempt {}: {error}", update.attempt);
+        }
+    }
+
+    fn tear_down(&mut self, attempt: AttemptId) {
+        let Some(Live { cgroups, gpus, has_ended, .. }) = self.live.get_mut(&attempt) else { return };
+        *has_ended = true;
+        let (cgroups, gpus, claims) = (cgroups.clone(), gpus.clone(), self.claims.clone());
+        let events = self.events.clone();
+        crash_point::reach("teardown:end-heard");
+        tokio::spawn(async move {
+            destroy_patiently(cgroups).await;
+            crash_point::reach("teardown:cgroups-removed");
+            if let Err(error) = claims.release(&gpus, attempt) {
+                tracing::warn!("cannot drop the claims of the attempt {attempt}: {error}");
+            }
+            crash_point::reach("teardown:claims-dropped");
+            events.send(Event::TornDown(attempt)).ok();
+        });
+    }
+
+    fn archive(&mut self, last: &Update) {
+        crash_point::reach("teardown:acknowledged");
+        self.order(last.attempt, Kind::Acknowledge(rpc::acknowledgement(last.attempt, last.uuid)));
+        tracing::info!(attempt = %last.attempt, state = %last.state, "ended");
+        let Some(live) = self.live.remove(&last.attempt) else { return };
+        let shelf = if live.is_damaged { Shelf::Damaged } else { Shelf::Ended };
+        if let Err(error) = self.storage.archive(last.attempt, shelf) {
+            tracing::warn!("cannot archive the attempt {}: {error}", last.attempt);
+        }
+        crash_point::reach("teardown:archived");
+        // An earlier agent may have had its cgroup elsewhere.
+        if live.cgroups.parent() != *self.containerizer.parent() {
+            live.cgroups.parent().remove_if_unused();
+        }
+    }
+
+    fn recall(&mut self, attempt: AttemptId) -> Option<Vec<Update>> {
+        Some(journal::read(self.storage.find(attempt)?.path()).unwrap_or_default())
+    }
+}
+
+impl Drop for RealHost {
+    fn drop(&mut self) {
+        // Otherwise an executor may be about to make its cgroup there.
+        if self.live.values().all(|live| live.has_ended) {
+            self.containerizer.parent().remove_if_unused();
+        }
+    }
+}
+
+/// A process stuck in the driver can take any time to die, and holds up only its own task.
+pub async fn destroy_patiently(cgroups: Cgroups) {
+    let mut backoff = Backoff::default();
+    while cgroups.exists() {
+        let cgroups = cgroups.clone();
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || cgroups.destroy()).await {
+            tracing::warn!("{error}");
+            backoff.pause().await;
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! The agent: owns one host's GPUs, and starts an executor for each task that the master sends.
+
+mod claims;
+mod executor_link;
+mod host;
+pub mod machine;
+mod master_link;
+mod recovery;
+mod relay;
+mod remains;
+mod retention;
+mod startup;
+mod storage;
+
+use std::{path::PathBuf, time::Duration};
+
+use tokio::{
+    sync::{
+        mpsc::{UnboundedReceiver, UnboundedSender},
+        oneshot,
+    },
+    task::JoinSet,
+    time::{MissedTickBehavior, interval},
+};
+
+pub use self::remains::remove_remains;
+use self::{
+    host::RealHost,
+    machine::Machine,
+    master_link::MasterLink,
+    storage::{Identity, Shelf},
+};
+use crate::{
+    containerizer, gpu,
+    model::{AttemptId, Kill, MasterMessage, Reason, Resources, Update},
+    rpc::pb,
+    spool::journal,
+};
+
+const TICK: Duration = Duration::from_secs(1);
+
+pub struct Config {
+    pub name: String,
+    pub state_dir: PathBuf,
+    pub master: PathBuf,
+    pub master_uid: u32,
+    pub resources: Resources,
+    pub gpus: gpu::Config,
+    pub containers: containerizer::Config,
+    /// Bytes stored of each stream of each attempt.
+    pub output_cap: u64,
+    pub keep_output: Duration,
+    /// As under `run --local`. A daemon's tasks outlive it.
+    pub tasks_end_with_agent: bool,
+}
+
+enum Event {
+    Connected(UnboundedSender<pb::AgentMessage>),
+    Disconnected,
+    Master(MasterMessage),
+    Update(Update),
+    ExecutorGone(AttemptId),
+    TornDown(AttemptId),
+}
+
+pub struct Agent {
+    config: Config,
+    machine: Machine<RealHost>,
+    events: UnboundedReceiver<Event>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum RunError {
+    #[error(
+        "an operator removed this agent from the cluster, so it has ended its tasks\n  \
+         help: start it again, and it joins as a new one"
+    )]
+    Removed,
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+}
+
+impl Agent {
+    /// Serves until `stop`. `registered` is told when the master has first accepted the agent.
+    pub async fn run(
+        mut self,
+        stop: impl Future<Output = ()>,
+        registered: oneshot::Sender<()>,
+    ) -> Result<(), RunError> {
+        let RealHost { storage, events, .. } = &self.machine.host;
+        let (socket, master_uid) = (self.config.master.clone(), self.config.master_uid);
+        let mut background = JoinSet::new();
+        background.spawn(
+            MasterLink { socket, master_uid, storage: storage.clone(), events: events.clone() }
+                .run(),
+        );
+        background.spawn(retention::run(storage.clone(), self.config.keep_output));
+
+        let mut ticks = interval(TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (mut stop, mut is_stopping) = (Box::pin(stop), false);
+        let (mut registered, mut is_removed) = (Some(registered), false);
+        while !self.machine.has_left() {
+            tokio::select! {
+                Some(event) = self.events.recv() => {
+                    match &event {
+                        Event::Master(MasterMessage::Registered { .. }) => {
+                            tracing::info!("registered with the master");
+                            registered.take().map(|waiter| waiter.send(()));
+                        }
+                        Event::Master(MasterMessage::Refused { removed: true, .. }) => {
+                            tracing::warn!("an operator has removed this agent; ending its tasks");
+                            background.abort_all();
+                            is_removed = true;
+                        }
+                        _ => {}
+                    }
+                    self.handle(event);
+                }
+                _ = ticks.tick() => self.machine.tick(),
+                () = &mut stop, if !is_stopping => {
+                    if !self.config.tasks_end_with_agent {
+                        return Ok(());
+                    }
+                    is_stopping = true;
+                    background.abort_all();
+                    self.machine.leave(Kill { reason: Reason::KilledByUser, grace: Some(Duration::ZERO) });
+                }
+            }
+        }
+        while self.machine.host.links.join_next().await.is_some() {}
+        if is_removed {
+            self.machine.host.storage.forget_identity()?;
+            return Err(RunError::Removed);
+        }
+        Ok(())
+    }
+
+    fn handle(&mut self, event: Event) {
+        let machine = &mut self.machine;
+        match event {
+            Event::Connected(outbox) => {
+                machine.host.master = Some(outbox);
+                machine.connected();
+            }
+            Event::Disconnected => {
+                machine.host.master = None;
+                machine.disconnected();
+            }
+            Event::Master(message) => machine.obey(message),
+            Event::Update(update) => machine.update(update),
+            Event::ExecutorGone(attempt) => self.executor_gone(attempt),
+            Event::TornDown(attempt) => machine.torn_down(attempt),
+        }
+    }
+
+    fn executor_gone(&mut self, attempt: AttemptId) {
+        let dir = self.machine.host.storage.dir(Shelf::Live, attempt);
+        let Some(live) = self.machine.host.live.get_mut(&attempt) else { return };
+        let detail = match journal::read(&dir) {
+            Ok(updates) => {
+                updates.into_iter().for_each(|update| self.machine.update(update));
+                recovery::last_words(&dir)
+            }
+            Err(damage) => {
+                live.is_damaged = true;
+                Some(damage.to_string())
+            }
+        };
+        self.machine.executor_gone(attempt, detail.as_deref());
+    }
+}
+
+/// Lets several agents share a parent cgroup.
+fn cgroup_name(identity: &Identity) -> String {
+    format!("berth-{:08x}", identity.id.as_fields().0)
+}

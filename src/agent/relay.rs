@@ -1,0 +1,171 @@
+//! Carries an attempt's output to the master, and its input from there.
+
+use std::{io, sync::Arc};
+
+use tokio::{
+    sync::{mpsc, watch},
+    task::spawn_blocking,
+};
+use tokio_stream::{
+    StreamExt,
+    wrappers::{ReceiverStream, WatchStream},
+};
+use tonic::{Status, Streaming, transport::Channel};
+
+use super::{executor_link, storage::Storage};
+use crate::{
+    model::{AttemptId, Offsets, OutputRange, Relay, RelayKind, Stream},
+    rpc::{
+        Backoff, WireEnum,
+        pb::{
+            self, agent_service_client::AgentServiceClient, relay_input_request::Kind as InputKind,
+            relay_output_request::Kind as OutputKind,
+        },
+    },
+    spool::{self, Pinned},
+};
+
+type Master = AgentServiceClient<Channel>;
+
+/// A relay breaks whenever its reader leaves. One that stays asks again, from where it was.
+pub async fn serve(Relay { id, attempt, kind }: Relay, master: Master, storage: Arc<Storage>) {
+    let result = match kind {
+        RelayKind::Output(range) => relay_output(id, attempt, range, master, &storage).await,
+        RelayKind::Input => relay_input(id, attempt, master, &storage).await,
+    };
+    if let Err(status) = result {
+        tracing::debug!("a relay for {attempt} broke: {status}");
+    }
+}
+
+async fn relay_output(
+    id: String,
+    attempt: AttemptId,
+    range: OutputRange,
+    mut master: Master,
+    storage: &Storage,
+) -> Result<(), Status> {
+    let (pieces, stream) = mpsc::channel(1);
+    let messages = tokio_stream::once(OutputKind::RelayId(id)).chain(ReceiverStream::new(stream));
+    let call =
+        master.relay_output(messages.map(|kind| pb::RelayOutputRequest { kind: Some(kind) }));
+    let produce = async move {
+        let error = send_output(storage.find(attempt), range, &pieces).await.err();
+        let error = error.map(|error| error.to_string()).unwrap_or_default();
+        pieces.send(OutputKind::End(pb::OutputEnd { error })).await.ok();
+        drop(pieces);
+        std::future::pending().await
+    };
+    tokio::select! {
+        answer = call => answer.map(drop),
+        never = produce => never,
+    }
+}
+
+async fn send_output(
+    dir: Option<Pinned>,
+    range: OutputRange,
+    pieces: &mpsc::Sender<OutputKind>,
+) -> io::Result<()> {
+    // The lock keeps the directory from expiring while we read it.
+    let dir = dir.filter(|dir| dir.file().try_lock_shared().is_ok());
+    let dir = dir.ok_or_else(|| io::Error::other("it has expired, or made way on a full disk"))?;
+    let mut reader =
+        Reader { dir: Arc::new(dir), position: watch::Sender::new(range.from), pieces };
+    if let Some(lines) = range.tail_lines {
+        reader.skip_to_last(lines).await?;
+    }
+    let mut backoff = Backoff::default();
+    for tries in 0.. {
+        let executor = if range.follow { executor_link::connect(&reader.dir).await } else { None };
+        let Some(mut executor) = executor else { break };
+        let positions = WatchStream::new(reader.position.subscribe());
+        let holds = positions.filter(move |_| range.hold).map(pb::Offsets::from);
+        if let Ok(progress) = executor.follow_output(holds).await
+            && reader.follow(progress.into_inner()).await?
+        {
+            break;
+        } else if tries > 2 {
+            backoff.pause().await;
+        }
+    }
+    reader.catch_up().await
+}
+
+struct Reader<'a> {
+    dir: Arc<Pinned>,
+    position: watch::Sender<Offsets>,
+    pieces: &'a mpsc::Sender<OutputKind>,
+}
+
+impl Reader<'_> {
+    async fn skip_to_last(&mut self, lines: u64) -> io::Result<()> {
+        for stream in Stream::BOTH {
+            let dir = self.dir.clone();
+            let find = move || spool::start_of_last_lines(dir.path(), stream, lines);
+            let start = spawn_blocking(find).await??;
+            self.position.send_modify(|position| position[stream] = position[stream].max(start));
+        }
+        Ok(())
+    }
+
+    /// Says whether the executor called the output complete, rather than breaking off.
+    async fn follow(&mut self, mut progress: Streaming<pb::Offsets>) -> io::Result<bool> {
+        loop {
+            let stored: Offsets = match progress.message().await {
+                Ok(Some(stored)) => stored.into(),
+                ended => return Ok(ended.is_ok()),
+            };
+            let position = *self.position.borrow();
+            if Stream::BOTH.iter().any(|&stream| stored[stream] > position[stream]) {
+                self.catch_up().await?;
+            }
+        }
+    }
+
+    async fn catch_up(&mut self) -> io::Result<()> {
+        loop {
+            let (dir, from) = (self.dir.clone(), *self.position.borrow());
+            let read = move || Stream::BOTH.map(|s| spool::read_piece(dir.path(), s, from[s]));
+            for (stream, piece) in Stream::BOTH.into_iter().zip(spawn_blocking(read).await?) {
+                let Some(spool::Piece { offset, data }) = piece? else { continue };
+                let end = offset + data.len() as u64;
+                let (dropped, data) = (offset - from[stream], data.into());
+                let piece = pb::OutputPiece { stream: stream.to_wire(), offset, data, dropped };
+                self.pieces.send(OutputKind::Piece(piece)).await.map_err(io::Error::other)?;
+                self.position.send_modify(|position| position[stream] = end);
+            }
+            if *self.position.borrow() == from {
+                return Ok(());
+            }
+        }
+    }
+}
+
+async fn relay_input(
+    id: String,
+    attempt: AttemptId,
+    mut master: Master,
+    storage: &Storage,
+) -> Result<(), Status> {
+    let (receipts, stream) = mpsc::channel(1);
+    let messages = tokio_stream::once(InputKind::RelayId(id))
+        .chain(ReceiverStream::new(stream).map(InputKind::Receipt))
+        .map(|kind| pb::RelayInputRequest { kind: Some(kind) });
+    let mut chunks = master.relay_input(messages).await?.into_inner();
+    let dir = storage.find(attempt);
+    let executor = match &dir {
+        Some(dir) => executor_link::connect(dir).await,
+        None => None,
+    };
+    let Some(mut executor) = executor else {
+        receipts.send(pb::InputReceipt { offset: 0, closed: true }).await.ok();
+        while chunks.message().await?.is_some() {}
+        return Ok(());
+    };
+    let mut answers = executor.feed_input(chunks.map_while(Result::ok)).await?.into_inner();
+    while let Some(receipt) = answers.message().await?
+        && receipts.send(receipt).await.is_ok()
+    {}
+    Ok(())
+}

@@ -1,0 +1,36 @@
+//! Clears up after an agent that was killed and will never return, as that of `run --local`.
+
+use std::{io, path::Path};
+
+use super::{
+    claims::Claims,
+    executor_link,
+    host::destroy_patiently,
+    storage::{Shelf, Storage},
+};
+use crate::{
+    spool::Pinned,
+    state_dir::{self, StateDir},
+};
+
+/// Its executors end their tasks by themselves.
+pub async fn remove_remains(state_dir: &Path, dev_root: &Path) -> io::Result<()> {
+    let storage = Storage(StateDir::open(state_dir, state_dir::AGENT).map_err(io::Error::other)?);
+    storage.make_shelves()?;
+    for attempt in storage.attempts_on(Shelf::Live)? {
+        let dir = Pinned::open(&storage.dir(Shelf::Live, attempt))?;
+        while let Some(mut executor) = executor_link::connect(&dir).await {
+            if let Ok(mut progress) = executor.follow_output(tokio_stream::pending()).await {
+                while let Ok(Some(_)) = progress.get_mut().message().await {}
+            }
+        }
+        if let Ok(record) = storage.read_record(attempt) {
+            destroy_patiently(record.cgroups).await;
+            Claims::host_wide(dev_root).release(&record.report.gpus, attempt)?;
+        }
+    }
+    if let Some(identity) = storage.read_identity().map_err(io::Error::other)? {
+        identity.parent_cgroups.remove_if_unused();
+    }
+    Ok(())
+}

@@ -1,0 +1,121 @@
+//! Brings an agent up, or says why it cannot run on this host.
+
+use std::{collections::BTreeMap, io, sync::Arc};
+
+use tokio::{sync::mpsc::unbounded_channel, task::JoinSet};
+
+use super::{
+    Agent, Config, cgroup_name,
+    claims::Claims,
+    host::RealHost,
+    machine::Machine,
+    recovery,
+    storage::{Identity, IdentityError, Storage},
+};
+use crate::{
+    containerizer::{self, Containerizer},
+    gpu::{GpuError, Inventory},
+    model::{AgentInfo, CPUS, GPUS, MEM, Resources, Scalar},
+    state_dir::{self, StateDir, StateDirError},
+};
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartupError {
+    #[error(
+        "the agent needs root, to make cgroups and namespaces and to run tasks as their users\n  \
+         help: run it as root"
+    )]
+    NotRoot,
+    #[error(transparent)]
+    StateDir(#[from] StateDirError),
+    #[error(transparent)]
+    Identity(#[from] IdentityError),
+    #[error(transparent)]
+    Gpu(#[from] GpuError),
+    #[error(transparent)]
+    Containerizer(#[from] containerizer::Error),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+impl Agent {
+    pub fn check_privileges() -> Result<(), StartupError> {
+        rustix::process::geteuid().is_root().then_some(()).ok_or(StartupError::NotRoot)
+    }
+
+    /// Must be called on the runtime that will run it.
+    pub fn start(config: Config) -> Result<Self, StartupError> {
+        Self::check_privileges()?;
+        let storage = Arc::new(Storage(StateDir::open(&config.state_dir, state_dir::AGENT)?));
+        let boot_id = fs_err::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned();
+        let identity = match storage.read_identity()? {
+            Some(identity) => identity,
+            None => {
+                // Stored at once, so that the next agent finds the cgroup that is named after it.
+                let identity = Identity::new(boot_id.clone());
+                storage.write_identity(&identity)?;
+                identity
+            }
+        };
+        storage.make_shelves()?;
+        let inventory = Inventory::discover(&config.gpus, identity.id)?;
+        let private = vec![storage.root().into(), storage.root().with_file_name(state_dir::MASTER)];
+        let containerizer =
+            Containerizer::start(&config.containers, &cgroup_name(&identity), private)?;
+
+        let info = AgentInfo {
+            name: config.name.clone(),
+            id: identity.id.to_string(),
+            boot_id: boot_id.clone(),
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            device_control: containerizer.parent().device_control().to_string(),
+            resources: with_detected(config.resources.clone(), &inventory),
+            gpus: inventory.gpus.clone(),
+        };
+        let simulated = if config.gpus.simulate.is_some() { " (simulated GPUs)" } else { "" };
+        let offer = format!("{}{simulated}", info.resources.total());
+        tracing::info!(
+            "agent {} offers {offer}, with device control {}",
+            info.name,
+            info.device_control
+        );
+
+        let (sender, events) = unbounded_channel();
+        let cluster_id = identity.cluster_id.clone();
+        let host = RealHost {
+            claims: match inventory.dev_root() {
+                Some(dev_root) => Claims::host_wide(dev_root),
+                None => Claims::private(storage.root().join("claims")),
+            },
+            storage,
+            identity,
+            containerizer,
+            inventory,
+            output_cap: config.output_cap,
+            tasks_end_with_agent: config.tasks_end_with_agent,
+            events: sender,
+            master: None,
+            live: BTreeMap::new(),
+            links: JoinSet::new(),
+        };
+        let mut machine = Machine::new(host, info, cluster_id);
+        recovery::recover(&mut machine, &boot_id)?;
+
+        let host = &mut machine.host;
+        let parent_cgroups = host.containerizer.parent();
+        if host.identity.boot_id != boot_id || host.identity.parent_cgroups != *parent_cgroups {
+            (host.identity.boot_id, host.identity.parent_cgroups) =
+                (boot_id, parent_cgroups.clone());
+            host.storage.write_identity(&host.identity)?;
+        }
+        Ok(Self { config, machine, events })
+    }
+}
+
+fn with_detected(mut resources: Resources, inventory: &Inventory) -> Resources {
+    let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+    resources.or_default(CPUS, Scalar::whole(cpus as u64));
+    resources.or_default(MEM, Scalar::whole(containerizer::host_memory_mib()));
+    resources.or_default(GPUS, Scalar::whole(inventory.gpus.len() as u64));
+    resources
+}

@@ -1,0 +1,123 @@
+//! A client's connection to the master, which it keeps through the master's restarts.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow};
+use tonic::{Response, Status, Streaming, transport::Channel};
+
+use super::terminal::say;
+use crate::{
+    model::JobId,
+    rpc::{
+        Backoff,
+        pb::{self, client_service_client::ClientServiceClient},
+        transport,
+    },
+};
+
+pub const DEFAULT_SOCKET: &str = "/run/berth/master.sock";
+
+pub type Client = ClientServiceClient<Channel>;
+
+#[derive(clap::Args)]
+pub struct MasterFlag {
+    /// The master's socket
+    #[arg(long, value_name = "ADDR", env = "BERTH_MASTER", default_value = DEFAULT_SOCKET, global = true)]
+    pub master: PathBuf,
+}
+
+impl MasterFlag {
+    pub async fn connect(&self) -> Result<Client> {
+        let channel = transport::dial(self.master.clone(), None).await.map_err(|error| {
+            anyhow!(
+                "no master answers at {}: {error}\n  help: start one with `berth up`, or run one \
+                 job without a daemon with `berth run --local`",
+                self.master.display()
+            )
+        })?;
+        // A job's history has no bound but the job's own.
+        Ok(Client::new(channel).max_decoding_message_size(usize::MAX))
+    }
+}
+
+pub fn failure(status: Status) -> anyhow::Error {
+    match std::error::Error::source(&status) {
+        Some(_) => anyhow!("the connection to the master broke: {}", transport::describe(&status)),
+        None => anyhow!("{}", status.message()),
+    }
+}
+
+pub fn answer<T>(response: Result<Response<T>, Status>) -> Result<T> {
+    response.map(Response::into_inner).map_err(failure)
+}
+
+pub async fn collect<T>(response: Result<Response<Streaming<T>>, Status>) -> Result<Vec<T>> {
+    let (mut stream, mut items) = (answer(response)?, Vec::new());
+    while let Some(item) = stream.message().await.map_err(failure)? {
+        items.push(item);
+    }
+    Ok(items)
+}
+
+/// Makes a call again until it gets an answer, good or bad.
+pub async fn persist<T, F>(client: &Client, call: impl Fn(Client) -> F) -> Result<T>
+where
+    F: Future<Output = Result<Response<T>, Status>>,
+{
+    let mut backoff = Backoff::default();
+    loop {
+        match call(client.clone()).await {
+            Err(status) if transport::is_transient(&status) => backoff.pause().await,
+            response => return answer(response),
+        }
+    }
+}
+
+/// Events, with no gap and no repeat however often the connection breaks.
+pub struct EventFeed {
+    client: Client,
+    request: pb::WatchEventsRequest,
+    stream: Option<Streaming<pb::Event>>,
+    pub is_quiet: bool,
+}
+
+impl EventFeed {
+    pub fn new(client: Client, request: pb::WatchEventsRequest) -> Self {
+        Self { client, request, stream: None, is_quiet: false }
+    }
+
+    /// All of a job's events, past and to come.
+    pub fn of_job(client: Client, job: JobId) -> Self {
+        Self::new(client, pb::WatchEventsRequest { job: Some(job), after: None, follow: true })
+    }
+
+    /// Safe to cancel.
+    pub async fn next(&mut self) -> Result<Option<pb::Event>> {
+        let (mut backoff, mut has_told) = (Backoff::default(), self.is_quiet);
+        loop {
+            let status = match &mut self.stream {
+                Some(stream) => match stream.message().await {
+                    Ok(event) => {
+                        self.request.after = event.as_ref().map(|e| e.seq).or(self.request.after);
+                        return Ok(event);
+                    }
+                    Err(status) => status,
+                },
+                None => match self.client.watch_events(self.request).await {
+                    Ok(response) => {
+                        self.stream = Some(response.into_inner());
+                        continue;
+                    }
+                    Err(status) => status,
+                },
+            };
+            if !self.request.follow || !transport::is_transient(&status) {
+                return Err(failure(status));
+            } else if !std::mem::replace(&mut has_told, true) {
+                say("berth: lost the master; tasks run on, and this will go on when it is back");
+            }
+            self.stream = None;
+            backoff.pause().await;
+        }
+    }
+}

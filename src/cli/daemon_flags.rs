@@ -1,0 +1,189 @@
+//! The flags of the master and the agent.
+
+use std::{
+    path::{Component, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::client::DEFAULT_SOCKET;
+use crate::{
+    agent,
+    containerizer::{self, DeviceControl},
+    gpu::{self, GpuList},
+    master,
+    model::{
+        AgentInfo, GPUS, Resources,
+        units::{bytes_of, parse_duration, parse_size},
+    },
+    spool::MIN_OUTPUT_CAP,
+};
+
+pub const DEFAULT_OUTPUT_CAP: u64 = 256 << 20;
+
+#[derive(clap::Args)]
+pub struct StateFlag {
+    /// Where everything is stored
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/berth")]
+    pub state_dir: PathBuf,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Master")]
+pub struct MasterFlags {
+    /// Where local clients and agents connect
+    #[arg(long, value_name = "PATH", default_value = DEFAULT_SOCKET)]
+    socket: PathBuf,
+    /// Silence after which an agent is UNREACHABLE
+    #[arg(long, value_name = "DUR", default_value = "60s", value_parser = agent_timeout)]
+    agent_timeout: Duration,
+    /// How long ended jobs and their events are kept
+    #[arg(long, value_name = "DUR", default_value = "365d", value_parser = retention)]
+    keep_jobs: Duration,
+}
+
+impl MasterFlags {
+    pub fn config(self, state_dir: PathBuf) -> master::Config {
+        let Self { socket, agent_timeout, keep_jobs } = self;
+        master::Config { state_dir, socket, agent_timeout, keep_jobs }
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Agent")]
+pub struct AgentFlags {
+    /// This agent's name [default: the host's]
+    #[arg(long, value_parser = agent_name)]
+    pub name: Option<String>,
+    /// Override or add resources, as in `cpus:8;mem:31155;licences:4` [default: detected]
+    #[arg(long, value_name = "TEXT")]
+    pub resources: Option<Resources>,
+    /// Besides root, who may be the master at the other end of the socket
+    #[arg(long, value_name = "NAME", default_value = "0", hide_default_value = true, value_parser = uid)]
+    pub master_user: u32,
+    /// How much of each of a task's output streams is stored; past it, the middle is dropped
+    /// [default: 256M]
+    #[arg(long, value_name = "SIZE", value_parser = output_cap)]
+    pub max_output: Option<u64>,
+    /// How long the output of ended tasks is kept
+    #[arg(long, value_name = "DUR", default_value = "90d", value_parser = retention)]
+    pub keep_output: Duration,
+    #[command(flatten)]
+    pub host: HostFlags,
+}
+
+/// Those that `run --local` takes too.
+#[derive(clap::Args, Default)]
+#[group(id = "host", multiple = true)]
+pub struct HostFlags {
+    /// Manage only these GPUs, by NVML index or UUID; the others stay denied to tasks
+    #[arg(long, value_name = "LIST")]
+    gpu_devices: Option<GpuList>,
+    /// Pretend to have N GPUs; their device nodes, and the fence, are real
+    #[arg(long, value_name = "N", conflicts_with_all = ["nvml_lib", "dev_root"])]
+    #[arg(value_parser = clap::value_parser!(u32).range(0..=i64::from(gpu::MAX_SIMULATED)))]
+    simulate_gpus: Option<u32>,
+    /// The NVML library [default: libnvidia-ml.so.1]
+    #[arg(long, value_name = "PATH")]
+    nvml_lib: Option<PathBuf>,
+    /// Where the driver's device nodes are [default: /dev]
+    #[arg(long, value_name = "DIR")]
+    dev_root: Option<PathBuf>,
+    /// How devices are fenced [default: v1 if the host has that controller]
+    #[arg(long, value_name = "v1|ebpf", value_parser = device_control)]
+    device_control: Option<DeviceControl>,
+    /// The cgroup to put tasks beneath: from each hierarchy's root or, if relative, from the
+    /// agent's own cgroup
+    #[arg(long, value_name = "PATH", value_parser = cgroup_path)]
+    cgroup_parent: Option<PathBuf>,
+    /// The most processes and threads that one task may have [default: a quarter of the host's]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(2..))]
+    max_processes: Option<u64>,
+}
+
+impl HostFlags {
+    pub fn dev_root(&self) -> PathBuf {
+        self.dev_root.clone().unwrap_or_else(|| "/dev".into())
+    }
+}
+
+impl AgentFlags {
+    pub fn config(self, state_dir: PathBuf, master: PathBuf) -> Result<agent::Config> {
+        let resources = self.resources.unwrap_or_default();
+        let gpus = gpu::Config {
+            dev_root: self.host.dev_root(),
+            simulate: self.host.simulate_gpus,
+            nvml_lib: self.host.nvml_lib,
+            devices: self.host.gpu_devices,
+            count: resources.mentions(GPUS).then(|| resources.total().gpus()),
+        };
+        let HostFlags { device_control, cgroup_parent, max_processes, .. } = self.host;
+        Ok(agent::Config {
+            name: self.name.map_or_else(host_name, Ok)?,
+            state_dir,
+            master,
+            master_uid: self.master_user,
+            resources,
+            gpus,
+            containers: containerizer::Config { device_control, cgroup_parent, max_processes },
+            output_cap: self.max_output.unwrap_or(DEFAULT_OUTPUT_CAP),
+            keep_output: self.keep_output,
+            tasks_end_with_agent: false,
+        })
+    }
+}
+
+fn host_name() -> Result<String> {
+    let name = nix::unistd::gethostname()?.to_string_lossy().into_owned();
+    agent_name(&name)
+        .with_context(|| format!("give --name, since the host's name `{name}` will not do"))
+}
+
+fn agent_name(text: &str) -> Result<String> {
+    ensure!(AgentInfo::is_valid_name(text), "a name is made of letters, digits, `.`, `-` and `_`");
+    Ok(text.to_owned())
+}
+
+fn uid(text: &str) -> Result<u32> {
+    match text.parse() {
+        Ok(uid) => Ok(uid),
+        Err(_) => {
+            Ok(nix::unistd::User::from_name(text)?.context("there is no such user")?.uid.as_raw())
+        }
+    }
+}
+
+fn device_control(text: &str) -> Result<DeviceControl> {
+    text.parse().ok().context("expected v1 or ebpf")
+}
+
+fn cgroup_path(text: &str) -> Result<PathBuf> {
+    let path = PathBuf::from(text);
+    if path.components().any(|part| part == Component::ParentDir) {
+        bail!("a cgroup's path cannot contain `..`");
+    } else if path.starts_with("/sys/fs/cgroup") {
+        bail!("give the path within the hierarchy, as /proc/self/cgroup shows it");
+    }
+    Ok(path)
+}
+
+fn at_least(least: Duration, text: &str) -> Result<Duration> {
+    let duration = parse_duration(text)?;
+    ensure!(duration >= least, "the least is {least:?}");
+    Ok(duration)
+}
+
+fn agent_timeout(text: &str) -> Result<Duration> {
+    at_least(Duration::from_millis(100), text)
+}
+
+fn retention(text: &str) -> Result<Duration> {
+    at_least(Duration::from_secs(1), text)
+}
+
+fn output_cap(text: &str) -> Result<u64> {
+    let bytes = bytes_of(parse_size(text)?);
+    ensure!(bytes >= MIN_OUTPUT_CAP, "the least is {}K", MIN_OUTPUT_CAP >> 10);
+    Ok(bytes)
+}

@@ -1,0 +1,124 @@
+//! `berth master`, `berth agent` and `berth up`.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::oneshot,
+};
+
+use super::{
+    block_on,
+    client::DEFAULT_SOCKET,
+    daemon_flags::{AgentFlags, MasterFlags, StateFlag},
+};
+use crate::{agent, master};
+
+#[derive(clap::Args)]
+pub struct Master {
+    #[command(flatten)]
+    state: StateFlag,
+    #[command(flatten)]
+    flags: MasterFlags,
+}
+
+#[derive(clap::Args)]
+pub struct Agent {
+    /// The master's socket
+    #[arg(long, value_name = "ADDR", default_value = DEFAULT_SOCKET)]
+    master: PathBuf,
+    #[command(flatten)]
+    state: StateFlag,
+    #[command(flatten)]
+    flags: AgentFlags,
+}
+
+#[derive(clap::Args)]
+pub struct Up {
+    #[command(flatten)]
+    state: StateFlag,
+    #[command(flatten)]
+    master: MasterFlags,
+    #[command(flatten)]
+    agent: AgentFlags,
+}
+
+pub async fn master(args: Master) -> Result<u8> {
+    allow_many_open_files()?;
+    let stop = stop_signal()?;
+    master::Server::start(&args.flags.config(args.state.state_dir))?.run(stop).await?;
+    Ok(0)
+}
+
+pub async fn agent(args: Agent) -> Result<u8> {
+    allow_many_open_files()?;
+    let agent = agent::Agent::start(args.flags.config(args.state.state_dir, args.master)?)?;
+    agent.run(stop_signal()?, oneshot::channel().0).await?;
+    Ok(0)
+}
+
+pub async fn up(args: Up) -> Result<u8> {
+    let master = args.master.config(args.state.state_dir.clone());
+    let agent = args.agent.config(args.state.state_dir, master.socket.clone())?;
+    Both::start(&master, agent)?.run(stop_signal()?, oneshot::channel().0).await?;
+    Ok(0)
+}
+
+/// A master and an agent in one process. They still talk over the socket.
+pub struct Both {
+    master: master::Server,
+    agent: agent::Agent,
+}
+
+impl Both {
+    /// The agent comes first, so that a host that cannot run tasks never accepts a job.
+    pub fn start(master: &master::Config, agent: agent::Config) -> Result<Self> {
+        allow_many_open_files()?;
+        let agent = agent::Agent::start(agent)?;
+        Ok(Self { master: master::Server::start(master)?, agent })
+    }
+
+    /// Until `stop`, or until either fails.
+    pub async fn run(
+        self,
+        stop: impl Future<Output = ()>,
+        registered: oneshot::Sender<()>,
+    ) -> Result<()> {
+        let ((agent_lives, agent_ended), (master_lives, master_ended)) =
+            (oneshot::channel::<()>(), oneshot::channel::<()>());
+        let master = std::thread::spawn(move || {
+            let _lives = master_lives;
+            block_on(async { Ok(self.master.run(async { drop(agent_ended.await) }).await?) })
+        });
+        let stop = async {
+            tokio::select! {
+                () = stop => {}
+                _ = master_ended => {}
+            }
+        };
+        let agent = self.agent.run(stop, registered).await;
+        drop(agent_lives);
+        master.join().map_err(|_| anyhow!("the master crashed"))??;
+        Ok(agent?)
+    }
+}
+
+fn stop_signal() -> Result<impl Future<Output = ()>> {
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        tracing::info!("stopping; tasks run on");
+    })
+}
+
+/// Each client and each task takes a few descriptors, and the usual soft limit is 1024.
+fn allow_many_open_files() -> Result<()> {
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?)
+}

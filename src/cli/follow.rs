@@ -1,0 +1,187 @@
+//! Passes a job's output through as it comes, for `run` and `logs -f`.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use tokio::{
+    sync::{Mutex, oneshot},
+    task::JoinSet,
+};
+
+use super::{
+    client::{Client, EventFeed},
+    json,
+    logs::Reader,
+    stdin,
+    terminal::say,
+};
+use crate::{
+    model::{OutputRange, Target, TaskId, units::MAX_DURATION},
+    rpc::pb::{self, event::Change},
+};
+
+/// How many ended attempts may still be printing before we stop taking on more.
+const MAX_BACKLOG: usize = 64;
+/// An attempt that is gone may have output on a host that never answers.
+const GONE_PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Narration {
+    None,
+    /// Only what the task could not say itself, such as that it ran out of memory.
+    Errors,
+    Progress {
+        has_waited: bool,
+    },
+}
+
+pub struct Follower {
+    pub client: Client,
+    pub target: Target,
+    pub only_attempt: Option<u32>,
+    /// How many lines to begin with, for each task that has output already, in which attempt.
+    pub tail: Option<(u64, BTreeMap<u32, u32>)>,
+    pub hold: bool,
+    pub narration: Narration,
+    pub takes_input: bool,
+}
+
+impl Follower {
+    pub fn new(client: Client, target: Target) -> Self {
+        let narration = Narration::None;
+        Self {
+            client,
+            target,
+            only_attempt: None,
+            tail: None,
+            hold: false,
+            narration,
+            takes_input: false,
+        }
+    }
+
+    /// Gives the event that ended the target, once all output has been written.
+    pub async fn until_end(self) -> Result<pb::Event> {
+        let mut events = EventFeed::of_job(self.client.clone(), self.target.job);
+        events.is_quiet = self.narration == Narration::Errors;
+        let (mut readers, mut input) = (JoinSet::new(), JoinSet::new());
+        let mut running: BTreeMap<u32, oneshot::Sender<pb::Event>> = BTreeMap::new();
+        // Keeps each task's attempts in order.
+        let mut turns: BTreeMap<u32, Arc<Mutex<()>>> = BTreeMap::new();
+        let end = loop {
+            let has_room = readers.len() < running.len() + MAX_BACKLOG;
+            let event = tokio::select! {
+                Some(done) = readers.join_next() => {
+                    done??;
+                    continue;
+                }
+                event = events.next(), if has_room => event?.context("the job's history ends early")?,
+            };
+            let task = match event.change {
+                Some(Change::Task(task)) if self.target.includes(task.index) => task,
+                Some(Change::JobState(_)) if super::wait::ends(&event, self.target) => break event,
+                _ => continue,
+            };
+            let id = TaskId { job: event.job, index: task.index };
+            if task.state() == pb::TaskState::TaskStarting
+                && !running.contains_key(&task.index)
+                && let Some(reader) = self.reader(id, task.attempt)
+            {
+                let (ended, end) = oneshot::channel();
+                running.insert(task.index, ended);
+                let turn = turns.entry(task.index).or_default().clone();
+                readers.spawn(read_attempt(reader, turn, end, self.narration));
+                if self.takes_input && task.attempt == 1 && input.is_empty() {
+                    input.spawn(stdin::forward(self.client.clone(), id));
+                } else if self.takes_input && task.attempt == 2 {
+                    say("berth: standard input went to the first attempt; later ones get none");
+                }
+            }
+            match task.attempt_ended.then(|| running.remove(&task.index)).flatten() {
+                Some(ended) => drop(ended.send(event.clone())),
+                None => narrate(&event, self.narration),
+            }
+            if super::wait::ends(&event, self.target)
+                || (task.attempt_ended && self.is_only(task.attempt))
+            {
+                break event;
+            }
+        };
+        while let Some(done) = readers.join_next().await {
+            done??;
+        }
+        Ok(end)
+    }
+
+    fn is_only(&self, attempt: u32) -> bool {
+        self.target.index.is_some() && self.only_attempt == Some(attempt)
+    }
+
+    fn reader(&self, task: TaskId, attempt: u32) -> Option<Reader> {
+        let tail = self
+            .tail
+            .as_ref()
+            .and_then(|(lines, latest)| Some((*lines, *latest.get(&task.index)?)));
+        let is_wanted = self.only_attempt.is_none_or(|only| only == attempt)
+            && tail.is_none_or(|(_, latest)| attempt >= latest);
+        let tail_lines = tail.filter(|(_, latest)| attempt == *latest).map(|(lines, _)| lines);
+        let range =
+            OutputRange { tail_lines, follow: true, hold: self.hold, ..OutputRange::default() };
+        is_wanted.then(|| Reader { client: self.client.clone(), task, attempt, range })
+    }
+}
+
+/// Tells how the attempt ended only after its output, as a shell would.
+async fn read_attempt(
+    reader: Reader,
+    turn: Arc<Mutex<()>>,
+    mut end: oneshot::Receiver<pb::Event>,
+    narration: Narration,
+) -> Result<()> {
+    let _turn = turn.lock().await;
+    let task = reader.task;
+    let mut copy = Box::pin(reader.copy());
+    let (end, is_whole) = tokio::select! {
+        copied = &mut copy => {
+            let is_whole = copied?;
+            (end.await?, is_whole)
+        }
+        end = &mut end => {
+            let end = end?;
+            let is_gone = matches!(end.change, Some(Change::Task(task)) if task.state() == pb::TaskState::TaskGone);
+            let patience = if is_gone { GONE_PATIENCE } else { MAX_DURATION };
+            let copied = tokio::time::timeout(patience, copy).await;
+            (end, copied.unwrap_or_else(|_| Ok(Err("its agent does not answer".to_owned())))?)
+        }
+    };
+    if let Err(why) = is_whole {
+        say(format_args!("berth: output of task {task} is missing: {why}"));
+    }
+    narrate(&end, narration);
+    Ok(())
+}
+
+fn narrate(event: &pb::Event, narration: Narration) {
+    use pb::TaskState::*;
+    let Some(Change::Task(task)) = event.change else { return };
+    let is_error =
+        matches!(task.state(), TaskFailed | TaskGone) && event.reason() != pb::Reason::ExitCode;
+    let is_told = match (narration, task.state()) {
+        (Narration::None, _) => false,
+        (Narration::Errors, _) => {
+            is_error || (task.state() == TaskFinished && !event.message.is_empty())
+        }
+        (Narration::Progress { has_waited }, TaskStaging) => has_waited,
+        (Narration::Progress { .. }, TaskKilling) => false,
+        (Narration::Progress { .. }, _) => !event.message.is_empty(),
+    };
+    if is_told {
+        let json::Event { task, state, reason, message, .. } = event.into();
+        let reason = reason.map(|reason| format!(" ({reason})")).unwrap_or_default();
+        say(format_args!(
+            "berth: task {} {state}{reason}: {}",
+            task.unwrap_or_default(),
+            message.unwrap_or_default()
+        ));
+    }
+}

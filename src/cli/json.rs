@@ -1,0 +1,284 @@
+//! What the master sends, in the shapes that `--json` prints. Scripts depend on these fields.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::{Serialize, Serializer};
+use serde_json::{Map, Value};
+
+use crate::{
+    model::{JobState, PORTS, Quantities, Reason, Resources, Role, Scalar, TaskId, TaskState},
+    rpc::{WireEnum, non_empty, pb},
+};
+
+/// What a state or a reason from a newer master is called.
+const UNKNOWN: &str = "UNKNOWN";
+
+#[derive(Clone, Copy)]
+pub struct Time(pub Timestamp);
+
+impl Time {
+    fn new(millis: i64) -> Self {
+        Self(Timestamp::from_millisecond(millis).unwrap_or_default())
+    }
+}
+
+impl Serialize for Time {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&format_args!("{:.3}", self.0))
+    }
+}
+
+fn name_of<T: WireEnum + ToString>(number: i32) -> String {
+    T::from_wire(number).map_or_else(|| UNKNOWN.to_owned(), |known| known.to_string())
+}
+
+fn reason(number: i32) -> Option<String> {
+    (number != 0).then(|| name_of::<Reason>(number))
+}
+
+fn number(amount: Scalar) -> Value {
+    amount.as_whole().map_or_else(|| (amount.thousandths() as f64 / 1000.0).into(), Value::from)
+}
+
+fn amounts(amounts: &Quantities) -> Map<String, Value> {
+    amounts.iter().map(|(name, amount)| (name.to_owned(), number(amount))).collect()
+}
+
+pub fn quantities(wire: &BTreeMap<String, u64>) -> Quantities {
+    wire.try_into().unwrap_or_default()
+}
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+#[derive(Serialize)]
+pub struct Event {
+    pub seq: u64,
+    pub time: Time,
+    pub job: u64,
+    pub task: Option<String>,
+    pub attempt: Option<u32>,
+    pub state: String,
+    pub reason: Option<String>,
+    pub message: Option<String>,
+}
+
+impl From<&pb::Event> for Event {
+    fn from(event: &pb::Event) -> Self {
+        let (task, attempt, state) = match event.change {
+            Some(pb::event::Change::JobState(state)) => (None, None, name_of::<JobState>(state)),
+            Some(pb::event::Change::Task(pb::TaskChange { index, attempt, state, .. })) => {
+                let task = TaskId { job: event.job, index };
+                (Some(task.to_string()), Some(attempt), name_of::<TaskState>(state))
+            }
+            None => (None, None, UNKNOWN.to_owned()),
+        };
+        let (time, message) = (Time::new(event.time_ms), non_empty(event.message.clone()));
+        Self {
+            seq: event.seq,
+            time,
+            job: event.job,
+            task,
+            attempt,
+            state,
+            reason: reason(event.reason),
+            message,
+        }
+    }
+}
+
+#[derive(Serialize)]
+pub struct Job {
+    pub id: u64,
+    pub name: String,
+    pub user: String,
+    pub queue: String,
+    pub state: String,
+    /// Null for anyone but the owner and root, like `workdir`.
+    pub command: Option<Vec<String>>,
+    pub workdir: Option<String>,
+    pub task_count: u32,
+    pub resources: Map<String, Value>,
+    pub submitted: Time,
+    pub started: Option<Time>,
+    pub ended: Option<Time>,
+    pub reason: Option<String>,
+    pub message: Option<String>,
+}
+
+impl From<pb::Job> for Job {
+    fn from(job: pb::Job) -> Self {
+        Self {
+            id: job.id,
+            name: job.name,
+            user: job.user,
+            queue: job.queue,
+            state: name_of::<JobState>(job.state),
+            command: (!job.command.is_empty())
+                .then(|| job.command.iter().map(|a| text(a)).collect()),
+            workdir: non_empty(text(&job.workdir)),
+            task_count: job.task_count,
+            resources: amounts(&quantities(&job.resources)),
+            submitted: Time::new(job.submitted_ms),
+            started: job.started_ms.map(Time::new),
+            ended: job.ended_ms.map(Time::new),
+            reason: reason(job.reason),
+            message: non_empty(job.message),
+        }
+    }
+}
+
+#[derive(Serialize)]
+pub struct JobDetail {
+    #[serde(flatten)]
+    pub job: Job,
+    pub history: Vec<Event>,
+    pub tasks: Vec<Task>,
+}
+
+#[derive(Serialize)]
+pub struct Task {
+    pub id: String,
+    pub attempt: u32,
+    pub agent: Option<String>,
+    pub state: String,
+    pub reason: Option<String>,
+    pub message: Option<String>,
+    pub exit_code: Option<i32>,
+    pub signal: Option<i32>,
+    pub resources: Map<String, Value>,
+    pub gpus: Vec<String>,
+    pub ports: Vec<u16>,
+    pub history: Vec<Event>,
+}
+
+impl From<pb::GetJobResponse> for JobDetail {
+    fn from(response: pb::GetJobResponse) -> Self {
+        let job = Job::from(response.job.unwrap_or_default());
+        let mut histories: BTreeMap<Option<String>, Vec<Event>> = BTreeMap::new();
+        for event in response.history.iter().map(Event::from) {
+            histories.entry(event.task.clone()).or_default().push(event);
+        }
+        let history = histories.remove(&None).unwrap_or_default();
+        let task = |task: pb::Task| {
+            let id = TaskId::from(task.id.unwrap_or_default()).to_string();
+            Task {
+                history: histories.remove(&Some(id.clone())).unwrap_or_default(),
+                id,
+                attempt: task.attempt,
+                agent: non_empty(task.agent),
+                state: name_of::<TaskState>(task.state),
+                reason: reason(task.reason),
+                message: non_empty(task.message),
+                exit_code: task.exit_code,
+                signal: task.signal,
+                resources: job.resources.clone(),
+                gpus: task.gpus,
+                ports: Vec::new(),
+            }
+        };
+        Self { tasks: response.tasks.into_iter().map(task).collect(), job, history }
+    }
+}
+
+#[derive(Serialize)]
+pub struct Agent {
+    pub name: String,
+    pub state: &'static str,
+    pub connected: bool,
+    pub version: String,
+    pub device_control: String,
+    pub simulated: bool,
+    pub live_tasks: u32,
+    pub resources: Map<String, Value>,
+    pub used: Map<String, Value>,
+    pub reserved: BTreeMap<String, Map<String, Value>>,
+    pub unreserved: Map<String, Value>,
+}
+
+impl From<pb::Agent> for Agent {
+    fn from(agent: pb::Agent) -> Self {
+        let offered = Resources::try_from(agent.resources.as_slice()).unwrap_or_default();
+        let (total, in_use) = (offered.total(), quantities(&agent.used));
+        let (mut resources, mut used) = (Map::new(), amounts(&in_use));
+        let mut by_role: BTreeMap<&Role, Map<String, Value>> = BTreeMap::new();
+        for (name, role, amount) in offered.scalars() {
+            resources.insert(name.to_owned(), number(total.get(name)));
+            used.insert(name.to_owned(), number(in_use.get(name)));
+            by_role.entry(role).or_default().insert(name.to_owned(), number(amount));
+        }
+        used.sort_keys();
+        for (role, ports) in offered.ports().filter(|(_, ports)| !ports.is_empty()) {
+            resources.insert(PORTS.to_owned(), offered.all_ports().to_string().into());
+            by_role.entry(role).or_default().insert(PORTS.to_owned(), ports.to_string().into());
+        }
+        Self {
+            state: match agent.state() {
+                pb::AgentState::Active => "ACTIVE",
+                pb::AgentState::Draining => "DRAINING",
+                pb::AgentState::Unreachable => "UNREACHABLE",
+                pb::AgentState::Unspecified => UNKNOWN,
+            },
+            simulated: agent.gpus.iter().filter_map(|g| g.gpu.as_ref()).any(|gpu| gpu.simulated),
+            name: agent.name,
+            connected: agent.connected,
+            version: agent.version,
+            device_control: agent.device_control,
+            live_tasks: agent.live_tasks,
+            resources,
+            used,
+            unreserved: by_role.remove(&Role::unreserved()).unwrap_or_default(),
+            reserved: by_role
+                .into_iter()
+                .filter_map(|(r, all)| Some((r.queue()?.to_owned(), all)))
+                .collect(),
+        }
+    }
+}
+
+#[derive(Serialize)]
+pub struct Gpu {
+    pub agent: String,
+    pub index: u32,
+    pub minor: u32,
+    pub uuid: String,
+    pub model: String,
+    pub memory_mib: Option<u64>,
+    pub state: &'static str,
+    pub task: Option<String>,
+    pub user: Option<String>,
+    /// Unknown, like `memory_used_mib`: agents do not sample their GPUs.
+    pub utilization: Option<u32>,
+    pub memory_used_mib: Option<u64>,
+    pub simulated: bool,
+    pub message: Option<String>,
+}
+
+impl Gpu {
+    pub fn new(agent: &str, usage: pb::GpuUse) -> Self {
+        let state = match usage.state() {
+            pb::GpuState::Free => "FREE",
+            pb::GpuState::Granted => "GRANTED",
+            pb::GpuState::Busy => "BUSY",
+            pb::GpuState::Unspecified => UNKNOWN,
+        };
+        let gpu = usage.gpu.unwrap_or_default();
+        Self {
+            agent: agent.to_owned(),
+            index: gpu.index,
+            minor: gpu.minor,
+            uuid: gpu.uuid,
+            model: gpu.model,
+            memory_mib: gpu.memory_mib,
+            state,
+            task: usage.task.map(|task| TaskId::from(task).to_string()),
+            user: non_empty(usage.user),
+            utilization: None,
+            memory_used_mib: None,
+            simulated: gpu.simulated,
+            message: non_empty(usage.message),
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! `berth run --local`: a master and an agent that live for one job, and leave nothing behind.
+
+use std::{
+    fs::Permissions,
+    io,
+    os::unix::{fs::PermissionsExt, process::CommandExt},
+    path::PathBuf,
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result};
+use tokio::sync::oneshot;
+
+use super::{
+    client::{Client, MasterFlag},
+    daemon_flags::{AgentFlags, HostFlags},
+    daemons::Both,
+};
+use crate::{agent, master, model::units::MAX_DURATION, spool::Pinned};
+
+pub async fn with_own_daemons(
+    host: HostFlags,
+    job: impl AsyncFnOnce(Client) -> Result<u8>,
+) -> Result<u8> {
+    agent::Agent::check_privileges()?;
+    let state = tempfile::Builder::new()
+        .prefix("berth-")
+        .permissions(Permissions::from_mode(0o700))
+        .tempdir();
+    let state = state.context("cannot make a temporary directory")?;
+    let mut janitor = Command::new("/proc/self/exe")
+        .arg0("berth")
+        .args(["janitor", "--"])
+        .args([state.path(), &host.dev_root()])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .process_group(0)
+        .spawn()?;
+    let result = run_in(state.path().to_owned(), host, job).await;
+    let removed = state.close();
+    janitor.kill()?;
+    janitor.wait()?;
+    result.and_then(|code| Ok(removed.map(|()| code)?))
+}
+
+async fn run_in(
+    state_dir: PathBuf,
+    host: HostFlags,
+    job: impl AsyncFnOnce(Client) -> Result<u8>,
+) -> Result<u8> {
+    // TMPDIR may be too long for a socket's address.
+    let pinned = Pinned::open(&state_dir)?;
+    let socket = pinned.path().join("master.sock");
+    let master = master::Config {
+        state_dir: state_dir.clone(),
+        socket: socket.clone(),
+        agent_timeout: MAX_DURATION,
+        keep_jobs: MAX_DURATION,
+    };
+    let name = Some("localhost".to_owned());
+    let flags = AgentFlags {
+        name,
+        resources: None,
+        master_user: 0,
+        max_output: None,
+        keep_output: MAX_DURATION,
+        host,
+    };
+    let agent =
+        agent::Config { tasks_end_with_agent: true, ..flags.config(state_dir, socket.clone())? };
+
+    let ((job_lives, job_ended), (registered, is_registered)) =
+        (oneshot::channel::<()>(), oneshot::channel());
+    let mut daemons =
+        Box::pin(Both::start(&master, agent)?.run(async { drop(job_ended.await) }, registered));
+    let attend = async {
+        is_registered.await?;
+        job(MasterFlag { master: socket }.connect().await?).await
+    };
+    let result = tokio::select! {
+        biased;
+        stopped = &mut daemons => return Err(stopped.err().context("the local agent has stopped")?),
+        result = attend => result,
+    };
+    drop(job_lives);
+    daemons.await.and(result)
+}
+
+/// Waits for its parent to die, and then clears up. A parent that ends in good order kills it first.
+pub async fn janitor(state_dir: PathBuf, dev_root: PathBuf) -> Result<u8> {
+    io::copy(&mut io::stdin(), &mut io::sink())?;
+    agent::remove_remains(&state_dir, &dev_root).await?;
+    fs_err::remove_dir_all(state_dir)?;
+    Ok(0)
+}

@@ -1,0 +1,130 @@
+//! The command line: flags in, text or JSON out.
+
+mod agents;
+mod client;
+mod daemon_flags;
+mod daemons;
+mod events;
+mod follow;
+mod gpus;
+mod job_flags;
+mod json;
+mod kill;
+mod local;
+mod logs;
+mod ps;
+mod run;
+mod show;
+mod stdin;
+mod submit;
+mod terminal;
+mod wait;
+
+use std::{io, path::PathBuf, process::ExitCode};
+
+use clap::{CommandFactory, Parser, error::ErrorKind};
+
+use self::terminal::say;
+
+/// Berth itself failed or refused. `run` leaves the lower codes to the task.
+const RUN_FAILED: u8 = 125;
+const BROKEN_PIPE: u8 = 128 + libc::SIGPIPE as u8;
+
+/// Share NVIDIA GPUs: a job waits its turn, and gets GPUs that no other job can open.
+#[derive(Parser)]
+#[command(name = "berth", version, max_term_width = 100)]
+enum Command {
+    /// Run a master and an agent on this host
+    Up(daemons::Up),
+    /// Run a master: it keeps jobs and schedules them
+    Master(daemons::Master),
+    /// Run an agent: it owns this host's GPUs and runs tasks
+    Agent(daemons::Agent),
+    /// Run a job, pass its output through, and exit with its code
+    Run(run::Args),
+    /// Queue a job and print its id
+    Submit(submit::Args),
+    /// List jobs
+    Ps(ps::Args),
+    /// Show a job, its tasks and their history
+    Show(show::Args),
+    /// Print every change of state, in order
+    Events(events::Args),
+    /// Wait for a job or a task
+    Wait(wait::Args),
+    /// Print the output of a job or a task
+    Logs(logs::Args),
+    /// End jobs or tasks
+    Kill(kill::Args),
+    /// List, drain, resume or remove agents
+    Agents(agents::Args),
+    /// List GPUs and who holds them
+    Gpus(gpus::Args),
+    #[command(hide = true)]
+    Executor { dir: PathBuf },
+    #[command(hide = true)]
+    Nvml { library: PathBuf },
+    #[command(hide = true)]
+    Janitor { state_dir: PathBuf, dev_root: PathBuf },
+}
+
+pub fn main() -> ExitCode {
+    let command = Command::parse();
+    let failure = if matches!(command, Command::Run(_)) { RUN_FAILED } else { 1 };
+    let is_daemon = matches!(command, Command::Up(_) | Command::Master(_) | Command::Agent(_));
+    tracing_subscriber::fmt()
+        .with_writer(io::stderr)
+        .with_target(false)
+        .log_internal_errors(false)
+        .with_max_level(if is_daemon { tracing::Level::INFO } else { tracing::Level::WARN })
+        .init();
+    ExitCode::from(match dispatch(command) {
+        Ok(code) => code,
+        Err(error) if is_broken_pipe(&error) => BROKEN_PIPE,
+        Err(error) => {
+            say(format_args!("error: {error:#}"));
+            failure
+        }
+    })
+}
+
+fn dispatch(command: Command) -> anyhow::Result<u8> {
+    match command {
+        Command::Up(args) => block_on(daemons::up(args)),
+        Command::Master(args) => block_on(daemons::master(args)),
+        Command::Agent(args) => block_on(daemons::agent(args)),
+        Command::Run(args) => block_on(run::run(args)),
+        Command::Submit(args) => block_on(submit::run(args)),
+        Command::Ps(args) => block_on(ps::run(args)),
+        Command::Show(args) => block_on(show::run(args)),
+        Command::Events(args) => block_on(events::run(args)),
+        Command::Wait(args) => block_on(wait::run(args)),
+        Command::Logs(args) => block_on(logs::run(args)),
+        Command::Kill(args) => block_on(kill::run(args)),
+        Command::Agents(args) => block_on(agents::run(args)),
+        Command::Gpus(args) => block_on(gpus::run(args)),
+        Command::Executor { dir } => Ok(crate::executor::run(&dir).map(|()| 0)?),
+        Command::Nvml { library } => Ok(crate::gpu::nvml::answer(&library).map(|()| 0)?),
+        Command::Janitor { state_dir, dev_root } => block_on(local::janitor(state_dir, dev_root)),
+    }
+}
+
+/// One thread is enough for each part, and is the quickest to start.
+fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(work);
+    runtime.shutdown_background();
+    result
+}
+
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref().is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+/// For wrong usage that the parser cannot see. Exits with 2.
+fn usage_error(subcommand: &str, message: impl std::fmt::Display) -> ! {
+    let mut command = Command::command();
+    command.build();
+    let found = command.find_subcommand(subcommand).cloned();
+    found.unwrap_or(command).error(ErrorKind::ValueValidation, message).exit()
+}

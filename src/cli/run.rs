@@ -1,0 +1,175 @@
+//! `berth run`.
+
+use anyhow::{Result, bail};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use super::{
+    BROKEN_PIPE, RUN_FAILED,
+    client::{Client, MasterFlag, persist},
+    daemon_flags::HostFlags,
+    follow::{Follower, Narration},
+    is_broken_pipe,
+    job_flags::JobFlags,
+    local, stdin,
+    submit::submit,
+    terminal::say,
+    wait,
+};
+use crate::{
+    model::{JobId, JobSpec, Target},
+    rpc::pb,
+};
+
+#[derive(clap::Args)]
+#[command(mut_group("host", |group| group.requires("local")))]
+pub struct Args {
+    #[command(flatten)]
+    master: MasterFlag,
+    /// Print neither the job's id nor its progress
+    #[arg(short, long)]
+    quiet: bool,
+    /// Use no daemon: a master and an agent live for this one job. Needs root
+    #[arg(long)]
+    local: bool,
+    #[command(flatten)]
+    job: JobFlags,
+    #[command(flatten, next_help_heading = "With --local")]
+    host: HostFlags,
+}
+
+pub async fn run(args: Args) -> Result<u8> {
+    let mut spec = args.job.spec("run")?;
+    spec.task.expects_reader = true;
+    spec.task.takes_input = spec.task_count == 1 && stdin::may_have_data();
+    let run = Run { spec, is_quiet: args.quiet, is_local: args.local };
+    match args.local {
+        true => local::with_own_daemons(args.host, async |client| run.attend(client).await).await,
+        false => run.attend(args.master.connect().await?).await,
+    }
+}
+
+struct Run {
+    spec: JobSpec,
+    is_quiet: bool,
+    is_local: bool,
+}
+
+impl Run {
+    async fn attend(self, client: Client) -> Result<u8> {
+        // From before the job exists, so that an early Ctrl-C cannot leave it running.
+        let mut signals = Signals::new(self.is_local)?;
+        let takes_input = self.spec.task.takes_input;
+        let pb::SubmitJobResponse { job, message, fits_no_agent } =
+            submit(&client, self.spec).await?;
+        if fits_no_agent && self.is_local {
+            bail!("{message}\n  help: on a host without GPUs, try --simulate-gpus");
+        } else if fits_no_agent {
+            say(format_args!("warning: job {job} will wait: {message}"));
+        } else if !self.is_quiet && message.is_empty() {
+            say(format_args!("berth: job {job}"));
+        } else if !self.is_quiet {
+            say(format_args!("berth: job {job}: {message}"));
+        }
+        let narration = match self.is_quiet {
+            true => Narration::Errors,
+            false => Narration::Progress { has_waited: !message.is_empty() },
+        };
+        let target = Target { job, index: None };
+        let follower = Follower {
+            hold: true,
+            narration,
+            takes_input,
+            ..Follower::new(client.clone(), target)
+        };
+        let mut following = Box::pin(follower.until_end());
+
+        let (mut first_signal, mut kills) = (None, 0);
+        let end = loop {
+            tokio::select! {
+                end = &mut following => break end,
+                number = signals.next() => {
+                    let first = *first_signal.get_or_insert(number);
+                    kills += 1;
+                    match kills {
+                        1 if !self.is_quiet => say(format_args!("berth: killing job {job}; Ctrl-C again to skip its grace period")),
+                        1 | 2 => {}
+                        _ => {
+                            say(format_args!("berth: not waiting any longer; see `berth show {job}`"));
+                            return Ok(128 + first);
+                        }
+                    }
+                    tokio::spawn(kill(client.clone(), job, (kills > 1).then_some(0)));
+                }
+            }
+        };
+        match end {
+            Ok(end) => Ok(exit_code(&end, first_signal)),
+            Err(error) if is_broken_pipe(&error) => {
+                let killed = async {
+                    kill(client.clone(), job, None).await?;
+                    wait::until_end(client, target).await
+                };
+                tokio::select! {
+                    killed = killed => killed.map(|_| BROKEN_PIPE),
+                    _ = signals.next() => Ok(BROKEN_PIPE),
+                }
+            }
+            Err(error) if self.is_local => Err(error),
+            Err(error) => {
+                Err(error.context(format!("lost track of job {job}, which may still run")))
+            }
+        }
+    }
+}
+
+async fn kill(client: Client, job: JobId, grace_ms: Option<u64>) -> Result<()> {
+    let request = pb::KillJobRequest { job, index: None, grace_ms };
+    persist(&client, |mut client| async move { client.kill_job(request).await }).await.map(drop)
+}
+
+fn exit_code(end: &pb::Event, own_signal: Option<u8>) -> u8 {
+    let completed = pb::event::Change::JobState(pb::JobState::Completed.into());
+    match (end.exit_code, end.signal, own_signal) {
+        _ if end.change == Some(completed) => 0,
+        (Some(code @ 1..=255), ..) => code as u8,
+        (_, Some(signal @ 1..=127), _) => 128 + signal as u8,
+        (.., Some(signal)) => 128 + signal,
+        // It was told to stop and did so cleanly, but its work is not done.
+        (Some(0), ..) => 128 + libc::SIGTERM as u8,
+        _ => RUN_FAILED,
+    }
+}
+
+/// Those that kill the job.
+struct Signals {
+    interrupt: Signal,
+    terminate: Signal,
+    /// Only a local job ends with its terminal, and not under `nohup`.
+    hangup: Option<Signal>,
+}
+
+impl Signals {
+    fn new(is_local: bool) -> Result<Self> {
+        Ok(Self {
+            interrupt: signal(SignalKind::interrupt())?,
+            terminate: signal(SignalKind::terminate())?,
+            hangup: (is_local && !ignores_hangup()?)
+                .then(|| signal(SignalKind::hangup()))
+                .transpose()?,
+        })
+    }
+
+    async fn next(&mut self) -> u8 {
+        let hangup = async { self.hangup.as_mut()?.recv().await };
+        tokio::select! {
+            _ = self.interrupt.recv() => libc::SIGINT as u8,
+            _ = self.terminate.recv() => libc::SIGTERM as u8,
+            Some(()) = hangup => libc::SIGHUP as u8,
+        }
+    }
+}
+
+fn ignores_hangup() -> Result<bool> {
+    use procfs_core::{FromRead, process::Status};
+    Ok(Status::from_file("/proc/self/status")?.sigign & 1 << (libc::SIGHUP - 1) != 0)
+}

@@ -1,0 +1,47 @@
+//! `berth submit`.
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+
+use super::{
+    client::{Client, MasterFlag, persist},
+    job_flags::JobFlags,
+    terminal::{print_line, say},
+};
+use crate::{model::JobSpec, rpc::pb};
+
+/// How long a master that broke off in the middle of the call has to come back.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    master: MasterFlag,
+    #[command(flatten)]
+    job: JobFlags,
+}
+
+pub async fn run(args: Args) -> Result<u8> {
+    let spec = args.job.spec("submit")?;
+    let response = submit(&args.master.connect().await?, spec).await?;
+    print_line(response.job)?;
+    if response.fits_no_agent {
+        say(format_args!("warning: job {} will wait: {}", response.job, response.message));
+    }
+    Ok(0)
+}
+
+/// The request's id lets it be sent again without making a second job.
+pub async fn submit(client: &Client, spec: JobSpec) -> Result<pb::SubmitJobResponse> {
+    let request =
+        &pb::SubmitJobRequest { request_id: uuid::Uuid::new_v4().to_string(), ..spec.into() };
+    let call = |mut client: Client| async move { client.submit_job(request.clone()).await };
+    let answered = tokio::time::timeout(PATIENCE, persist(client, call));
+    answered.await.map_err(|_| {
+        anyhow!(
+            "the master has not answered, and may or may not have stored the job\n  \
+             help: look with `berth ps --all` once it is back"
+        )
+    })?
+}

@@ -1,0 +1,148 @@
+//! `berth wait`. It reads the history, so no state is too brief or too long ago to be seen.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use strum::VariantNames;
+use tokio::time::{Instant, timeout_at};
+
+use super::{
+    client::{Client, EventFeed, MasterFlag, persist},
+    json,
+    terminal::say,
+    usage_error,
+};
+use crate::{
+    model::{
+        JobState, Target, TaskState,
+        units::{MAX_DURATION, parse_duration},
+    },
+    rpc::{
+        WireEnum,
+        pb::{self, event::Change},
+    },
+};
+
+const TIMED_OUT: u8 = 124;
+const LEAST_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A job, such as 42, or one of its tasks, such as 42.0
+    #[arg(value_name = "JOB|TASK")]
+    target: Target,
+    /// Exit with 0 once it has ever been in this state, and with 1 if it ends without
+    /// [default: wait for the end, and exit with 0 if it succeeded]
+    #[arg(long, value_name = "S")]
+    state: Option<String>,
+    /// Exit with 124 after this long
+    #[arg(long, value_name = "DUR", value_parser = parse_duration)]
+    timeout: Option<Duration>,
+    #[command(flatten)]
+    master: MasterFlag,
+}
+
+pub async fn run(Args { target, state, timeout, master }: Args) -> Result<u8> {
+    let wanted = wanted_state(target, state.as_deref());
+    let client = master.connect().await?;
+    let is_wanted = |event: &pb::Event| state_of(event, target) == Some(wanted);
+    let is_decisive = |event: &pb::Event| is_wanted(event) || ends(event, target);
+    let deadline = Instant::now() + timeout.unwrap_or(MAX_DURATION);
+
+    // What has happened already counts, however short the timeout.
+    let request = pb::GetJobRequest { job: target.job };
+    let past = persist(&client, |mut client| async move { client.get_job(request).await });
+    let Ok(job) = timeout_at(deadline.max(Instant::now() + LEAST_PATIENCE), past).await else {
+        return Ok(timed_out(target));
+    };
+    let history = job?.history;
+    ensure!(history.iter().any(|event| state_of(event, target).is_some()), "there is no {target}");
+    let after = history.last().map(|event| event.seq);
+    let event = match history.into_iter().find(is_decisive) {
+        Some(event) => event,
+        None => {
+            let request = pb::WatchEventsRequest { job: Some(target.job), after, follow: true };
+            match timeout_at(deadline, find(EventFeed::new(client, request), is_decisive)).await {
+                Ok(event) => event?,
+                Err(_) => return Ok(timed_out(target)),
+            }
+        }
+    };
+    if is_wanted(&event) {
+        return Ok(0);
+    }
+    let json::Event { state, message, .. } = (&event).into();
+    let message = message.map(|message| format!(": {message}")).unwrap_or_default();
+    say(format_args!("berth: {target} ended as {state}{message}"));
+    Ok(1)
+}
+
+fn timed_out(target: Target) -> u8 {
+    say(format_args!("berth: gave up waiting for {target}"));
+    TIMED_OUT
+}
+
+pub async fn until_end(client: Client, target: Target) -> Result<pb::Event> {
+    find(EventFeed::of_job(client, target.job), |event| ends(event, target)).await
+}
+
+async fn find(mut events: EventFeed, is_it: impl Fn(&pb::Event) -> bool) -> Result<pb::Event> {
+    loop {
+        let event = events.next().await?.context("the job's history ends early")?;
+        if is_it(&event) {
+            return Ok(event);
+        }
+    }
+}
+
+/// The wire's number for the state that `event` puts `target` itself in.
+fn state_of(event: &pb::Event, target: Target) -> Option<i32> {
+    match (event.change?, target.index) {
+        (Change::JobState(state), None) => Some(state),
+        (Change::Task(task), Some(index)) if task.index == index => Some(task.state),
+        _ => None,
+    }
+}
+
+pub fn ends(event: &pb::Event, target: Target) -> bool {
+    match (event.change, target.index) {
+        (Some(Change::JobState(state)), None) => {
+            JobState::from_wire(state).is_some_and(JobState::has_ended)
+        }
+        (Some(Change::Task(task)), Some(index)) => task.index == index && task.task_ended,
+        _ => false,
+    }
+}
+
+fn wanted_state(target: Target, name: Option<&str>) -> i32 {
+    let Some(name) = name else {
+        return target
+            .index
+            .map_or(JobState::Completed.to_wire(), |_| TaskState::Finished.to_wire());
+    };
+    let upper = name.to_ascii_uppercase();
+    let (state, known, other) = match target.index {
+        None => (
+            upper.parse().map(JobState::to_wire),
+            JobState::VARIANTS,
+            format!("a task such as {}.0", target.job),
+        ),
+        Some(_) => {
+            let bare = upper.strip_prefix("TASK_").unwrap_or(&upper);
+            (
+                bare.parse().map(TaskState::to_wire),
+                TaskState::VARIANTS,
+                format!("the job, {}", target.job),
+            )
+        }
+    };
+    state.unwrap_or_else(|_| {
+        let known = known.join(", ");
+        usage_error(
+            "wait",
+            format!(
+                "`{name}` is not a state of {target}: expected one of {known}; or name {other}"
+            ),
+        )
+    })
+}

@@ -1,0 +1,90 @@
+//! Starts the user's command. Init is that user by now, so every path here is opened with the
+//! user's rights, which is also the only way that works on NFS with `root_squash`.
+
+use std::{
+    env,
+    fs::File,
+    io,
+    os::fd::{AsFd, OwnedFd},
+    process::Command,
+};
+
+use nix::unistd::Pid;
+use procfs_core::{
+    FromRead,
+    process::{Stat, StatFlags},
+};
+
+use crate::{
+    containerizer::{Error, Report, error::Context, plan::Process, report::Channel},
+    model::OsText,
+    sys,
+};
+
+const NOT_EXECUTABLE: i32 = 126;
+const NOT_FOUND: i32 = 127;
+
+pub struct NotStarted {
+    pub message: String,
+    pub exit_code: Option<i32>,
+}
+
+impl From<Error> for NotStarted {
+    fn from(error: Error) -> Self {
+        Self { message: error.to_string(), exit_code: None }
+    }
+}
+
+pub fn start(process: &Process, stdio: [OwnedFd; 3], channel: &Channel) -> Result<Pid, NotStarted> {
+    let workdir = &process.workdir;
+    env::set_current_dir(workdir.as_path()).context(|| format!("enter the directory {workdir}"))?;
+    if let Some(path) = &process.output_file {
+        let file = File::options().append(true).create(true).open(path.as_path());
+        let sent = file.and_then(|file| channel.send(&Report::OutputFile, Some(file.as_fd())));
+        sent.context(|| format!("open the output file {path}"))?;
+    }
+    let (program, arguments) = process.command.split_first().ok_or_else(|| NotStarted {
+        message: "there is no command to run".to_owned(),
+        exit_code: None,
+    })?;
+    let [stdin, stdout, stderr] = stdio;
+    let mut command = Command::new(program);
+    command.args(arguments).stdin(stdin).stdout(stdout).stderr(stderr);
+    command.env_clear().envs(process.environment.iter().filter_map(OsText::as_variable));
+    // `spawn` returns when its close-on-exec pipe closes, with the error if `execve` failed.
+    let spawned = sys::start_clean(&mut command).spawn();
+    let pid = spawned.map_err(|error| explain(error, program, process))?.id();
+    if !has_executed(pid).context(|| "see whether the command started")? {
+        let message = format!("{program} was killed before it could start");
+        return Err(NotStarted { message, exit_code: None });
+    }
+    channel.send(&Report::Running, None).context(|| "reach the executor")?;
+    Ok(Pid::from_raw(pid as i32))
+}
+
+/// The pipe also closes when the child is killed on the way, as under a tiny memory limit.
+fn has_executed(pid: u32) -> io::Result<bool> {
+    let stat = Stat::from_file(format!("/proc/{pid}/stat")).map_err(io::Error::other)?;
+    Ok(stat.flags & StatFlags::PF_FORKNOEXEC.bits() == 0)
+}
+
+fn explain(error: io::Error, program: &OsText, process: &Process) -> NotStarted {
+    let is_searched_for = !program.0.contains(&b'/');
+    let exists = match process.variable("PATH").filter(|_| is_searched_for) {
+        Some(path) => env::split_paths(path).any(|dir| dir.join(program.as_path()).is_file()),
+        None => program.as_path().exists(),
+    };
+    let (exit_code, cause) = match error.kind() {
+        io::ErrorKind::NotFound if exists => (
+            NOT_EXECUTABLE,
+            "its interpreter does not exist; check its #! line, also for a CR".into(),
+        ),
+        // A folder in PATH that the user cannot enter turns "not found" into "denied".
+        io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied if is_searched_for && !exists => {
+            (NOT_FOUND, "command not found in PATH".into())
+        }
+        io::ErrorKind::NotFound => (NOT_FOUND, error.to_string()),
+        _ => (NOT_EXECUTABLE, error.to_string()),
+    };
+    NotStarted { message: format!("cannot run {program}: {cause}"), exit_code: Some(exit_code) }
+}

@@ -1,0 +1,61 @@
+//! Process 1 of a container. It finishes the fence from inside, gives up its privileges, starts
+//! the user's command, and then reaps and forwards signals.
+
+mod command;
+mod mounts;
+mod privileges;
+mod reaper;
+
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+
+use nix::{
+    sched::{CloneFlags, unshare},
+    sys::signal::SigSet,
+};
+
+pub use self::{mounts::build_dev, privileges::keep_capabilities};
+use super::{Error, Plan, Report, error::Context, report::Channel};
+
+/// All that init inherits.
+pub struct Handles {
+    pub channel: Channel,
+    /// The private `/dev`, not yet attached.
+    pub dev: OwnedFd,
+    pub stdio: [OwnedFd; 3],
+}
+
+impl Handles {
+    pub fn descriptors(&self) -> Vec<RawFd> {
+        let files = self.stdio.iter().chain([&self.dev]).map(AsRawFd::as_raw_fd);
+        files.chain([self.channel.as_fd().as_raw_fd()]).collect()
+    }
+}
+
+/// Gives init's exit code. What became of the command travels in reports.
+pub fn run(plan: &Plan, Handles { channel, dev, stdio }: Handles) -> i32 {
+    let started = enter_fence(plan, dev, &channel)
+        .map_err(command::NotStarted::from)
+        .and_then(|()| command::start(&plan.process, stdio, &channel));
+    let supervised = match started {
+        Ok(command) => reaper::supervise(command, &channel),
+        Err(command::NotStarted { message, exit_code }) => {
+            channel.send(&Report::LaunchFailed { message, exit_code }, None)
+        }
+    };
+    i32::from(supervised.is_err())
+}
+
+fn enter_fence(plan: &Plan, dev: OwnedFd, channel: &Channel) -> Result<(), Error> {
+    plan.cgroups.join_v1()?;
+    // Only now, so that the task's own cgroups are the root of what it sees.
+    unshare(CloneFlags::CLONE_NEWCGROUP).context(|| "make a cgroup namespace")?;
+    nix::unistd::setsid().context(|| "leave the agent's terminal")?;
+    SigSet::all().thread_block().context(|| "block signals")?;
+    nix::sys::prctl::set_name(c"init").context(|| "name init")?;
+    // When the host runs out of memory, tasks go before the daemons.
+    fs_err::write("/proc/self/oom_score_adj", "1000").context(|| "set the OOM score")?;
+    mounts::apply(dev, &plan.mounts)?;
+    privileges::drop_to(&plan.process)?;
+    // This fails if the executor died before the parent-death signal was set.
+    channel.send(&Report::Fenced, None).context(|| "reach the executor")
+}

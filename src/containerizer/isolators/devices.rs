@@ -1,0 +1,32 @@
+//! The devices that every task gets.
+
+use super::{Host, Request};
+use crate::{
+    containerizer::{Plan, cgroup::DeviceRule},
+    gpu::DeviceNode,
+};
+
+const NODES: [(&str, u32, u32); 6] = [
+    ("null", 1, 3),
+    ("zero", 1, 5),
+    ("full", 1, 7),
+    ("random", 1, 8),
+    ("urandom", 1, 9),
+    ("tty", 5, 0),
+];
+
+/// `ptmx` and `pts/*`, whose nodes come with the task's own devpts.
+const TERMINALS: [DeviceRule; 2] =
+    [DeviceRule { major: 5, minor: Some(2) }, DeviceRule { major: 136, minor: None }];
+
+pub fn isolate(_: &Host, _: &Request<'_>, plan: &mut Plan) {
+    for (name, major, minor) in NODES {
+        allow(plan, DeviceNode { name: name.into(), major, minor });
+    }
+    plan.allowed_devices.extend(TERMINALS);
+}
+
+pub fn allow(plan: &mut Plan, node: DeviceNode) {
+    plan.allowed_devices.push(DeviceRule { major: node.major, minor: Some(node.minor) });
+    plan.nodes.push(node);
+}

@@ -1,0 +1,37 @@
+//! What tells a task which task it is.
+
+use super::{Host, Request};
+use crate::{
+    containerizer::Plan,
+    model::{Launch, OsText, TaskId},
+};
+
+pub fn isolate(_: &Host, request: &Request<'_>, plan: &mut Plan) {
+    let Launch { task, task_count, attempt, spec, .. } = request.launch;
+    let process = &mut plan.process;
+    process.set_variable("BERTH_JOB", task.job);
+    process.set_variable("BERTH_TASK", task);
+    process.set_variable("BERTH_TASK_INDEX", task.index);
+    process.set_variable("BERTH_TASK_COUNT", task_count);
+    process.set_variable("BERTH_ATTEMPT", attempt);
+    // Python buffers what it writes to a pipe, so a first run would look hung.
+    if process.variable("PYTHONUNBUFFERED").is_none() {
+        process.set_variable("PYTHONUNBUFFERED", 1);
+    }
+    process.output_file = spec.output_file.as_ref().map(|pattern| expand(pattern, *task));
+}
+
+fn expand(pattern: &OsText, task: TaskId) -> OsText {
+    let mut path = Vec::new();
+    let mut rest = pattern.0.as_slice();
+    loop {
+        let (text, after) = match rest {
+            [] => return OsText(path),
+            [b'%', b'j', after @ ..] => (task.job.to_string().into_bytes(), after),
+            [b'%', b't', after @ ..] => (task.index.to_string().into_bytes(), after),
+            [b'%', byte @ b'%', after @ ..] | [byte, after @ ..] => (vec![*byte], after),
+        };
+        path.extend(text);
+        rest = after;
+    }
+}

@@ -1,0 +1,18 @@
+//! The task's GPUs. No variable of the user's ever widens a grant.
+
+use super::{Host, Request, devices};
+use crate::containerizer::Plan;
+
+pub fn isolate(_: &Host, request: &Request<'_>, plan: &mut Plan) {
+    for node in &request.nodes.allowed {
+        devices::allow(plan, node.clone());
+    }
+    plan.nodes.extend_from_slice(&request.nodes.denied);
+
+    // Inside the fence CUDA numbers the GPUs that it can open from 0. The host's indexes would
+    // name the wrong ones, and UUIDs crash programs that expect integers.
+    let ordinals: Vec<String> = (0..request.gpus.len()).map(|n| n.to_string()).collect();
+    plan.process.set_variable("CUDA_VISIBLE_DEVICES", ordinals.join(","));
+    plan.process.set_variable("CUDA_DEVICE_ORDER", "PCI_BUS_ID");
+    plan.process.set_variable("BERTH_GPUS", request.gpus.join(","));
+}

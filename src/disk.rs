@@ -1,0 +1,31 @@
+//! Who gives way, and when, as a disk fills. Each step leaves room for those below it:
+//!
+//! | free space below | what happens                        |
+//! |------------------|-------------------------------------|
+//! | 8 steps          | output of ended tasks is removed    |
+//! | 4 steps          | new output is dropped               |
+//! | 1 step           | the master refuses new jobs         |
+//!
+//! A step is 64 MiB, or 1/32 of a smaller disk. What remains is for the records of running tasks.
+
+use std::path::Path;
+
+pub fn has_room_for_old_output(dir: &Path) -> bool {
+    has_free_steps(dir, 8)
+}
+
+pub fn has_room_for_output(dir: &Path) -> bool {
+    has_free_steps(dir, 4)
+}
+
+pub fn has_room_for_jobs(dir: &Path) -> bool {
+    has_free_steps(dir, 1)
+}
+
+/// If the disk will not say, the write itself will.
+fn has_free_steps(dir: &Path, steps: u64) -> bool {
+    rustix::fs::statvfs(dir).map_or(true, |disk| {
+        let step = (disk.f_blocks.saturating_mul(disk.f_frsize) / 32).min(64 << 20);
+        disk.f_bavail.saturating_mul(disk.f_frsize) >= steps * step
+    })
+}

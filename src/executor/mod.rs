@@ -1,0 +1,83 @@
+//! One task from start to end. An executor is `berth` started again by the agent, outside the
+//! task's limits, and it outlives that agent.
+
+mod input;
+mod outcome;
+mod output;
+mod service;
+mod supervisor;
+mod updates;
+
+use std::{
+    fs::File,
+    io,
+    os::{fd::AsFd, unix::net::UnixListener},
+    path::Path,
+    sync::Arc,
+};
+
+use nix::sys::signal::{SigSet, Signal};
+use rustix::thread::CapabilitySet;
+use tokio::sync::mpsc;
+
+use self::{input::Input, output::Output, service::Service, updates::Updates};
+use crate::{
+    containerizer::{self, Container},
+    model::{Outcome, Reason, TaskState},
+    spool::{Brief, Pinned},
+    sys,
+};
+
+/// Standard input is the listening socket, so that the agent can connect before we are ready.
+pub fn run(dir: &Path) -> io::Result<()> {
+    sys::close_inherited_descriptors()?;
+    let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
+    rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
+    nix::sys::prctl::set_name(c"berth-executor")?;
+    // `pkill berth` is meant for the daemons. A task is ended by `berth kill`.
+    SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]).thread_block()?;
+
+    let brief = Brief::take(dir)?;
+    // Nothing is started until this is on disk: an empty journal means "never ran".
+    let updates = Updates::begin(dir, &brief)?;
+    let launched = containerizer::launch(&brief.plan);
+    // From here on we handle the task's bytes, and must not write past its user's quota.
+    containerizer::keep_capabilities(CapabilitySet::KILL | CapabilitySet::DAC_OVERRIDE)?;
+
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let done = runtime.block_on(attend(Pinned::open(dir)?, &brief, listener, updates, launched));
+    // A write to a hung `--output` file must not keep us.
+    runtime.shutdown_background();
+    done
+}
+
+async fn attend(
+    dir: Pinned,
+    brief: &Brief,
+    listener: UnixListener,
+    updates: Updates,
+    mut launched: Result<Container, containerizer::Error>,
+) -> io::Result<()> {
+    let updates = Arc::new(updates);
+    let output = Arc::new(Output::new(dir, brief));
+    let input = Input::new(launched.as_mut().ok().and_then(|container| container.stdin.take()))?;
+    let (kill, kills) = mpsc::unbounded_channel();
+    Service { updates: updates.clone(), output: output.clone(), input, kill }
+        .serve(listener)
+        .await?;
+
+    let (state, outcome) = match launched {
+        Ok(container) => supervisor::supervise(brief, container, kills, &updates, &output).await?,
+        Err(error) => {
+            (TaskState::Failed, Outcome::because(Reason::LaunchFailed, error.to_string()))
+        }
+    };
+    output.close();
+    if let Err(error) = brief.plan.cgroups.destroy() {
+        // The agent tries again, and frees no GPU until it has succeeded.
+        tracing::warn!("{error}");
+    }
+    updates.publish(state, outcome);
+    updates.until_safe_to_exit().await;
+    Ok(())
+}

@@ -1,0 +1,112 @@
+//! The driver's device nodes, and which of them a task may open.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    os::unix::fs::{FileTypeExt, MetadataExt},
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::GpuError;
+use crate::model::Gpu;
+
+/// CUDA cannot start without these.
+const REQUIRED: [&str; 2] = ["nvidiactl", "nvidia-uvm"];
+/// Without the InfiniBand nodes, NCCL quietly falls back to TCP.
+const IF_PRESENT: [&str; 3] = ["nvidia-uvm-tools", "nvidia-modeset", "infiniband/rdma_cm"];
+
+/// A character device.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DeviceNode {
+    /// Its path beneath `/dev`.
+    pub name: PathBuf,
+    pub major: u32,
+    pub minor: u32,
+}
+
+#[derive(Debug, Default)]
+pub struct Nodes {
+    pub allowed: Vec<DeviceNode>,
+    /// Shown to the task all the same: it is the kernel that says no.
+    pub denied: Vec<DeviceNode>,
+}
+
+impl DeviceNode {
+    fn find(dev_root: &Path, name: impl Into<PathBuf>) -> Option<Self> {
+        let name = name.into();
+        let metadata = dev_root.join(&name).metadata().ok()?;
+        let (major, minor) = (libc::major(metadata.rdev()), libc::minor(metadata.rdev()));
+        metadata.file_type().is_char_device().then_some(Self { name, major, minor })
+    }
+
+    /// Whether it is `nvidia<minor>`, and not one of the control nodes.
+    pub fn is_gpu(&self) -> bool {
+        let suffix = self.name.to_str().and_then(|name| name.strip_prefix("nvidia"));
+        suffix.is_some_and(|suffix| suffix.parse::<u32>().is_ok())
+    }
+}
+
+/// The character devices in `dev_root/folder` whose names begin with `prefix`.
+pub(super) fn scan(dev_root: &Path, folder: &str, prefix: &str) -> io::Result<Vec<DeviceNode>> {
+    let names = names_in(&dev_root.join(folder))?;
+    let matching = names.iter().filter(|name| name.starts_with(prefix));
+    let find = |name| DeviceNode::find(dev_root, Path::new(folder).join(name));
+    Ok(matching.filter_map(find).collect())
+}
+
+fn names_in(folder: &Path) -> io::Result<Vec<String>> {
+    match fs_err::read_dir(folder) {
+        Ok(entries) => entries.map(|e| Ok(e?.file_name().to_string_lossy().into_owned())).collect(),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        Err(error) => Err(error),
+    }
+}
+
+pub(super) fn of_driver(
+    dev_root: &Path,
+    granted: &[&Gpu],
+    bus_ids: &BTreeMap<String, String>,
+) -> Result<Nodes, GpuError> {
+    let require = |name: &str| {
+        DeviceNode::find(dev_root, name).ok_or_else(|| GpuError::MissingNode(dev_root.join(name)))
+    };
+    let mut allowed = Vec::new();
+    for gpu in granted {
+        allowed.push(require(&format!("nvidia{}", gpu.minor))?);
+        if let Some(bus_id) = bus_ids.get(&gpu.uuid) {
+            let drm = names_in(&Path::new("/sys/bus/pci/devices").join(bus_id).join("drm"))?;
+            allowed
+                .extend(drm.iter().filter_map(|n| DeviceNode::find(dev_root, format!("dri/{n}"))));
+        }
+    }
+    if !granted.is_empty() {
+        for name in REQUIRED {
+            allowed.push(require(name)?);
+        }
+        allowed.extend(IF_PRESENT.iter().filter_map(|name| DeviceNode::find(dev_root, name)));
+        allowed.extend(scan(dev_root, "infiniband", "uverbs")?);
+    }
+    let mut denied = scan(dev_root, "", "nvidia")?;
+    denied.retain(|node| !allowed.contains(node));
+    Ok(Nodes { allowed, denied })
+}
+
+/// After a boot, CUDA makes these nodes on first use, which it cannot do from inside a task.
+pub(super) fn make_missing_uvm(dev_root: &Path) {
+    let is_missing = || DeviceNode::find(dev_root, "nvidia-uvm").is_none();
+    if dev_root == Path::new("/dev")
+        && is_missing()
+        && let Err(error) = Command::new("nvidia-modprobe").args(["-u", "-c", "0"]).status()
+    {
+        tracing::warn!("cannot run nvidia-modprobe: {error}");
+    }
+    if is_missing() {
+        tracing::warn!(
+            "GPU tasks will fail: {}",
+            GpuError::MissingNode(dev_root.join("nvidia-uvm"))
+        );
+    }
+}

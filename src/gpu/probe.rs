@@ -1,0 +1,44 @@
+//! Shows the fence from wherever this process runs, by trying to open each NVIDIA node.
+
+use std::{
+    fs::File,
+    io,
+    path::{Path, PathBuf},
+};
+
+use serde::Serialize;
+
+use super::{nodes, simulated};
+
+#[derive(Debug, Serialize)]
+pub struct Probe {
+    pub node: PathBuf,
+    /// `allowed` or `denied`.
+    pub access: &'static str,
+    pub simulated: bool,
+    /// Why a node that the fence allows did not open.
+    pub message: Option<String>,
+}
+
+pub fn probe(dev_root: &Path) -> io::Result<Vec<Probe>> {
+    let mut nodes = nodes::scan(dev_root, "", "nvidia")?;
+    nodes.sort_by_key(|node| (!node.is_gpu(), node.minor, node.name.clone()));
+    let try_node = |node: nodes::DeviceNode| {
+        let path = dev_root.join(node.name);
+        let simulated = node.major == simulated::MAJOR;
+        let (access, message) = match File::options().read(true).write(true).open(&path) {
+            Ok(_) => ("allowed", None),
+            Err(error) => match error.raw_os_error() {
+                Some(libc::EPERM) => ("denied", None),
+                Some(libc::ENXIO) if simulated => ("allowed", None),
+                Some(libc::ENXIO) => ("allowed", Some("no driver answers".to_owned())),
+                Some(libc::EACCES) => {
+                    ("allowed", Some("its file mode or mount keeps this user out".to_owned()))
+                }
+                _ => ("allowed", Some(error.to_string())),
+            },
+        };
+        Probe { node: path, access, simulated, message }
+    };
+    Ok(nodes.into_iter().map(try_node).collect())
+}

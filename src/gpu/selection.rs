@@ -1,0 +1,79 @@
+//! Which of the host's GPUs an agent manages, by `--gpu-devices` and `--resources gpus:N`.
+
+use std::str::FromStr;
+
+use crate::model::{Gpu, printable};
+
+/// NVML indexes or UUIDs.
+#[derive(Clone, Debug)]
+pub struct GpuList(Vec<String>);
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SelectionError {
+    #[error("`{}` is neither an index such as 0 nor a UUID such as GPU-8f6d...", printable(.0))]
+    Malformed(String),
+    #[error(
+        "--gpu-devices names {}, and this host has no such GPU among its {found}\n  \
+         help: `nvidia-smi -L` lists them",
+        printable(wanted)
+    )]
+    Unknown { wanted: String, found: usize },
+    #[error("--gpu-devices names GPU {0} twice")]
+    Twice(u32),
+    #[error(
+        "--resources says gpus:{count}, but --gpu-devices names {listed}\n  \
+         help: leave `gpus` out of --resources"
+    )]
+    Mismatch { count: usize, listed: usize },
+    #[error("--resources says gpus:{count}, but this host has {found}")]
+    TooMany { count: usize, found: usize },
+}
+
+impl FromStr for GpuList {
+    type Err = SelectionError;
+
+    fn from_str(text: &str) -> Result<Self, SelectionError> {
+        let check = |name: &str| {
+            let is_uuid = name.to_ascii_uppercase().starts_with("GPU-");
+            match is_uuid || name.parse::<u32>().is_ok() {
+                true => Ok(name.to_owned()),
+                false => Err(SelectionError::Malformed(name.to_owned())),
+            }
+        };
+        text.split(',').map(str::trim).map(check).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+/// A count alone takes the first so many.
+pub(super) fn select(
+    mut all: Vec<Gpu>,
+    list: Option<&GpuList>,
+    count: Option<usize>,
+) -> Result<Vec<Gpu>, SelectionError> {
+    let found = all.len();
+    match (list, count) {
+        (Some(GpuList(names)), Some(count)) if count != names.len() => {
+            return Err(SelectionError::Mismatch { count, listed: names.len() });
+        }
+        (Some(GpuList(names)), _) => {
+            let mut indexes = Vec::new();
+            for name in names {
+                let is_named = |gpu: &&Gpu| {
+                    name.parse() == Ok(gpu.index) || name.eq_ignore_ascii_case(&gpu.uuid)
+                };
+                let unknown = || SelectionError::Unknown { wanted: name.clone(), found };
+                let index = all.iter().find(is_named).ok_or_else(unknown)?.index;
+                if indexes.contains(&index) {
+                    return Err(SelectionError::Twice(index));
+                }
+                indexes.push(index);
+            }
+            all.retain(|gpu| indexes.contains(&gpu.index));
+        }
+        (None, Some(count)) if count > found => {
+            return Err(SelectionError::TooMany { count, found });
+        }
+        (None, count) => all.truncate(count.unwrap_or(found)),
+    }
+    Ok(all)
+}

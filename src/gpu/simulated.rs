@@ -1,0 +1,38 @@
+//! Pretend GPUs. Their nodes are real, and have no driver behind them: one that is allowed
+//! opens with ENXIO, and one that is denied with EPERM.
+
+use uuid::Uuid;
+
+use super::{DeviceNode, GpuError, Nodes};
+use crate::model::Gpu;
+
+/// Linux sets 120 to 127 aside for local use.
+pub(super) const MAJOR: u32 = 120;
+pub const MAX_SIMULATED: u32 = 64;
+
+pub(super) fn gpus(count: u32, agent_id: Uuid) -> Result<Vec<Gpu>, GpuError> {
+    let drivers = fs_err::read_to_string("/proc/devices")?;
+    let mut character_drivers = drivers.lines().take_while(|line| !line.is_empty());
+    if character_drivers.any(|line| line.trim_start().starts_with(&format!("{MAJOR} "))) {
+        return Err(GpuError::MajorInUse);
+    }
+    let gpu = |index: u32| Gpu {
+        uuid: format!("GPU-{}", Uuid::from_u128(agent_id.as_u128() & !0xff | u128::from(index))),
+        index,
+        minor: index,
+        model: "Simulated GPU".to_owned(),
+        memory_mib: None,
+        simulated: true,
+    };
+    Ok((0..count).map(gpu).collect())
+}
+
+pub(super) fn nodes(all: &[Gpu], granted: &[&Gpu]) -> Nodes {
+    let mut nodes = Nodes::default();
+    for gpu in all {
+        let list = if granted.contains(&gpu) { &mut nodes.allowed } else { &mut nodes.denied };
+        let name = format!("nvidia{}", gpu.minor).into();
+        list.push(DeviceNode { name, major: MAJOR, minor: gpu.minor });
+    }
+    nodes
+}

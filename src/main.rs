@@ -1,0 +1,20 @@
+//! Berth: a containerizer and job queue for NVIDIA GPU hosts. `docs/architecture.md` is the map.
+
+mod agent;
+mod cli;
+mod containerizer;
+mod crash_point;
+mod disk;
+mod executor;
+mod gpu;
+mod master;
+mod model;
+mod rpc;
+mod scheduler;
+mod spool;
+mod state_dir;
+mod sys;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}

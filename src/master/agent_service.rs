@@ -1,0 +1,83 @@
+//! The gRPC service that agents call.
+
+use tokio::sync::{mpsc, oneshot};
+use tokio_stream::{
+    StreamExt,
+    wrappers::{ReceiverStream, UnboundedReceiverStream},
+};
+use tonic::{Request, Response, Status, Streaming};
+
+use super::{Master, cluster::SessionId, engine::Handle};
+use crate::{
+    model::AgentMessage,
+    rpc::{
+        pb::{self, agent_service_server::AgentService, relay_input_request, relay_output_request},
+        transport::Replies,
+    },
+};
+
+#[tonic::async_trait]
+impl AgentService for Master {
+    type SessionStream = Replies<pb::MasterMessage>;
+    type RelayInputStream = Replies<pb::InputChunk>;
+
+    async fn session(
+        &self,
+        request: Request<Streaming<pb::AgentMessage>>,
+    ) -> Result<Response<Self::SessionStream>, Status> {
+        let (outbox, messages) = mpsc::unbounded_channel();
+        let engine = self.engine.clone();
+        tokio::spawn(async move {
+            if let Ok(session) = engine.open_session(outbox).await {
+                listen(&engine, session, request.into_inner()).await;
+                engine.in_session(session, move |cluster| cluster.disconnect(session));
+            }
+        });
+        Ok(Response::new(Box::pin(UnboundedReceiverStream::new(messages).map(|m| Ok(m.into())))))
+    }
+
+    async fn relay_output(
+        &self,
+        request: Request<Streaming<pb::RelayOutputRequest>>,
+    ) -> Result<Response<pb::RelayOutputResponse>, Status> {
+        let mut messages = request.into_inner();
+        let first = messages.message().await?.and_then(|message| message.kind);
+        let Some(relay_output_request::Kind::RelayId(id)) = first else {
+            return Err(no_relay_id());
+        };
+        let (in_use, done) = oneshot::channel();
+        self.outputs.deliver(&id, (messages, in_use))?;
+        done.await.ok();
+        Ok(Response::new(pb::RelayOutputResponse {}))
+    }
+
+    async fn relay_input(
+        &self,
+        request: Request<Streaming<pb::RelayInputRequest>>,
+    ) -> Result<Response<Self::RelayInputStream>, Status> {
+        let mut messages = request.into_inner();
+        let first = messages.message().await?.and_then(|message| message.kind);
+        let Some(relay_input_request::Kind::RelayId(id)) = first else { return Err(no_relay_id()) };
+        let (sender, chunks) = mpsc::channel(1);
+        self.inputs.deliver(&id, (messages, sender))?;
+        Ok(Response::new(Box::pin(ReceiverStream::new(chunks))))
+    }
+}
+
+/// A message that makes no sense is refused alone, and the session goes on.
+async fn listen(engine: &Handle, session: SessionId, mut messages: Streaming<pb::AgentMessage>) {
+    while let Ok(Some(message)) = messages.message().await {
+        let is_registration = matches!(message.kind, Some(pb::agent_message::Kind::Register(_)));
+        match AgentMessage::try_from(message) {
+            Ok(message) => engine.hear(session, message),
+            Err(error) if is_registration => {
+                engine.in_session(session, move |c| c.refuse(session, error.to_string(), false));
+            }
+            Err(error) => tracing::warn!("ignoring a message from an agent: {error}"),
+        }
+    }
+}
+
+fn no_relay_id() -> Status {
+    Status::invalid_argument("the first message must be the relay's id")
+}

@@ -1,0 +1,139 @@
+//! A job's life: submitted, killed, and otherwise led by its tasks.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use uuid::Uuid;
+
+use super::{Change, Cluster, LiveJob, StoredSpec};
+use crate::model::{
+    DEFAULT_QUEUE, Job, JobId, JobSpec, JobState, Kill, MasterMessage, Outcome, Reason, Subject,
+    Target, Task, TaskId, TaskState, User,
+};
+
+impl Cluster {
+    pub fn submit(&mut self, user: User, spec: JobSpec, request_id: Option<Uuid>) -> JobId {
+        self.head.last_job += 1;
+        let id = self.head.last_job;
+        let job = Job {
+            id,
+            request_id,
+            name: spec.name,
+            user,
+            queue: DEFAULT_QUEUE.to_owned(),
+            command: spec.task.command.clone(),
+            workdir: spec.task.workdir.clone(),
+            resources: spec.task.resources.clone(),
+            task_count: spec.task_count,
+            state: JobState::Accepted,
+            submitted: self.now,
+            started: None,
+            ended: None,
+            outcome: Outcome::default(),
+        };
+        let task_ids = (0..spec.task_count).map(|index| TaskId { job: id, index });
+        let tasks = task_ids.clone().map(Task::new).collect();
+        let (task, retries, requeue) = (Arc::new(spec.task), spec.retries, spec.requeue);
+        let spec = Arc::new(StoredSpec { task, retries, requeue });
+        self.step.effects.changes.push(Change::Spec(id, spec.clone()));
+        self.step.changed_jobs.insert(id);
+        self.jobs
+            .insert(id, LiveJob { job, spec, tasks, ready: BTreeSet::new(), placed: 0, ended: 0 });
+        self.record(id, Subject::Job(JobState::Accepted), Outcome::default());
+        for task in task_ids {
+            self.enter(task, TaskState::Pending, Outcome::default(), false);
+            self.enqueue(task);
+        }
+        id
+    }
+
+    /// A job that this batch has submitted, and that the store therefore cannot find yet.
+    pub fn unstored_job(&self, request_id: Uuid) -> Option<&Job> {
+        let mut jobs = self.step.changed_jobs.iter().filter_map(|&id| self.job(id));
+        jobs.find(|job| job.request_id == Some(request_id))
+    }
+
+    pub fn kill(&mut self, target: Target, grace: Option<Duration>) {
+        let Some(live) = self.jobs.get(&target.job) else { return };
+        let grace = grace.unwrap_or(live.spec.task.grace);
+        let is_victim = |task: &&Task| target.includes(task.id.index) && !task.state.has_ended();
+        let victims: Vec<TaskId> =
+            live.tasks.iter().filter(is_victim).map(|task| task.id).collect();
+        let is_whole_job = target.index.is_none() || live.tasks.len() == 1;
+        if is_whole_job && !victims.is_empty() && live.job.state != JobState::Killing {
+            self.move_job(target.job, JobState::Killing, killed_on_request());
+        }
+        victims.into_iter().for_each(|id| self.kill_task(id, grace));
+    }
+
+    fn kill_task(&mut self, id: TaskId, grace: Duration) {
+        let Some(task) = self.edit_task(id) else { return };
+        let grace = task.kill.and_then(|kill| kill.grace).map_or(grace, |before| before.min(grace));
+        let kill = *task.kill.insert(Kill { reason: Reason::KilledByUser, grace: Some(grace) });
+        match task.current_run().cloned() {
+            Some(run) => self.send(&run.agent, MasterMessage::Kill(run.id, kill)),
+            None => self.end_attempt(id, TaskState::Killed, killed_on_request()),
+        }
+    }
+
+    pub(super) fn task_is_running(&mut self, id: JobId) {
+        if self.job(id).is_some_and(|job| job.state == JobState::Accepted) {
+            self.move_job(id, JobState::Running, Outcome::default());
+        }
+    }
+
+    /// The first task to fail gives the job its reason. Until one has, the first to be killed does.
+    pub(super) fn task_went_wrong(&mut self, id: TaskId, state: TaskState, outcome: &Outcome) {
+        let Some(job) = self.edit_job(id.job) else { return };
+        let was_killed = job.outcome.reason == Some(Reason::KilledByUser);
+        if job.outcome == Outcome::default() || (was_killed && state != TaskState::Killed) {
+            job.outcome = outcome.clone();
+            if job.task_count > 1 {
+                let what = outcome.message.clone().unwrap_or_else(|| state.to_string());
+                job.outcome.message = Some(format!("task {id}: {what}"));
+            }
+        }
+    }
+
+    /// Comes after placement, so that a job does not flicker between one task and the next.
+    pub(super) fn follow_tasks(&mut self, id: JobId) {
+        use JobState::*;
+        let Some(LiveJob { job, tasks, placed, ended, .. }) = self.jobs.get(&id) else { return };
+        let any = |state: TaskState| tasks.iter().any(|task| task.state == state);
+        let path: &[JobState] = match job.state {
+            Running if *ended < tasks.len() && *placed == 0 => &[Accepted],
+            _ if *ended < tasks.len() => &[],
+            Killing => &[Killed],
+            _ if any(TaskState::Failed) || any(TaskState::Gone) => &[Failing, Failed],
+            _ if any(TaskState::Killed) => &[Killing, Killed],
+            Accepted => &[Running, Completed],
+            _ => &[Completed],
+        };
+        let outcome = match path {
+            [Accepted] => Outcome::default(),
+            [.., Killed] if job.outcome.reason != Some(Reason::KilledByUser) => Outcome {
+                exit_code: job.outcome.exit_code,
+                signal: job.outcome.signal,
+                ..killed_on_request()
+            },
+            _ => job.outcome.clone(),
+        };
+        path.iter().for_each(|&state| self.move_job(id, state, outcome.clone()));
+    }
+
+    fn move_job(&mut self, id: JobId, state: JobState, outcome: Outcome) {
+        let now = self.now;
+        let Some(job) = self.edit_job(id) else { return };
+        debug_assert!(job.state.may_become(state), "job {id}: {} to {state}", job.state);
+        job.state = state;
+        if state == JobState::Running {
+            job.started.get_or_insert(now);
+        } else if state.has_ended() {
+            (job.ended, job.outcome) = (Some(now), outcome.clone());
+        }
+        self.record(id, Subject::Job(state), outcome);
+    }
+}
+
+fn killed_on_request() -> Outcome {
+    Outcome::because(Reason::KilledByUser, "killed on request")
+}

@@ -1,0 +1,180 @@
+//! The master's state machine. It does no I/O and reads no clock: inputs change its state, and
+//! [`Cluster::settle`] gives what to store and, once that is stored, what to send.
+
+mod agents;
+mod changes;
+mod jobs;
+mod placement;
+mod registration;
+mod tasks;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+pub use self::{
+    agents::{Agent, AgentChange, AgentError},
+    changes::{AgentRecord, Change, Effects, Head, Snapshot, StoredJob, StoredSpec},
+    placement::Explanation,
+};
+use crate::model::{
+    AttemptId, Event, Job, JobId, MasterMessage, Outcome, Subject, Task, TaskId, TaskState, Time,
+};
+
+/// One control stream of one agent.
+pub type SessionId = u64;
+
+pub struct Cluster {
+    head: Head,
+    agent_timeout: Duration,
+    now: Time,
+    /// Random at each start, so that no two masters make the same attempt id.
+    id_source: u128,
+    /// Live jobs only.
+    jobs: BTreeMap<JobId, LiveJob>,
+    /// Those with a task that is ready to be placed.
+    waiting: BTreeSet<JobId>,
+    /// Retries that are put off.
+    deferred: BTreeSet<(Time, TaskId)>,
+    agents: BTreeMap<String, Agent>,
+    removed_agents: BTreeSet<String>,
+    sessions: BTreeMap<SessionId, String>,
+    step: Step,
+}
+
+struct LiveJob {
+    job: Job,
+    spec: Arc<StoredSpec>,
+    tasks: Vec<Task>,
+    ready: BTreeSet<u32>,
+    placed: usize,
+    ended: usize,
+}
+
+/// What has happened since the last `settle`.
+#[derive(Default)]
+struct Step {
+    effects: Effects,
+    changed_jobs: BTreeSet<JobId>,
+    changed_tasks: BTreeSet<TaskId>,
+    may_place: bool,
+}
+
+impl Cluster {
+    pub fn restore(snapshot: Snapshot, agent_timeout: Duration, random: u128) -> Self {
+        let agent = |record: AgentRecord| (record.info.name.clone(), Agent::new(record));
+        let mut cluster = Self {
+            head: snapshot.head,
+            agent_timeout,
+            now: Time::default(),
+            id_source: random,
+            jobs: BTreeMap::new(),
+            waiting: BTreeSet::new(),
+            deferred: BTreeSet::new(),
+            agents: snapshot.agents.into_iter().map(agent).collect(),
+            removed_agents: snapshot.removed_agents,
+            sessions: BTreeMap::new(),
+            step: Step::default(),
+        };
+        for StoredJob { job, spec, tasks } in snapshot.jobs {
+            let ids: Vec<TaskId> = tasks.iter().map(|task| task.id).collect();
+            let ended = tasks.iter().filter(|task| task.state.has_ended()).count();
+            let live = LiveJob { job, spec, tasks, ready: BTreeSet::new(), placed: 0, ended };
+            cluster.jobs.insert(live.job.id, live);
+            for id in ids {
+                match cluster.task(id).map(|task| task.state) {
+                    Some(TaskState::Pending) => cluster.enqueue(id),
+                    Some(state) if state.is_placed() => cluster.charge(id),
+                    _ => {}
+                }
+            }
+        }
+        cluster
+    }
+
+    /// Comes before each batch of inputs. The history's time never runs backwards.
+    pub fn set_time(&mut self, now: Time) {
+        self.now = self.now.max(now);
+    }
+
+    /// Says that `elapsed` has passed in which agents could have been heard. It is not taken from
+    /// the clock, so that neither a stalled master nor a clock that jumps makes them look silent.
+    pub fn tick(&mut self, elapsed: Duration) {
+        self.count_silence(elapsed);
+        while let Some(&(_, id)) = self.deferred.first().filter(|(due, _)| *due <= self.now) {
+            self.deferred.pop_first();
+            self.enqueue(id);
+        }
+    }
+
+    /// Ends a batch of inputs.
+    pub fn settle(&mut self) -> Effects {
+        if self.step.may_place {
+            self.place_tasks();
+        }
+        let touched: BTreeSet<JobId> = self.step.changed_tasks.iter().map(|id| id.job).collect();
+        touched.into_iter().for_each(|id| self.follow_tasks(id));
+
+        let Step { mut effects, changed_jobs, changed_tasks, .. } = std::mem::take(&mut self.step);
+        let tasks = changed_tasks.into_iter().filter_map(|id| self.task(id).cloned());
+        effects.changes.extend(tasks.map(Change::Task));
+        for id in changed_jobs {
+            let Some(job) = self.jobs.get(&id).map(|live| live.job.clone()) else { continue };
+            if job.state.has_ended() {
+                self.jobs.remove(&id);
+            }
+            effects.changes.push(Change::Job(job));
+        }
+        if effects.events().next().is_some() {
+            effects.changes.push(Change::Head(self.head.clone()));
+        }
+        effects
+    }
+
+    pub fn last_seq(&self) -> u64 {
+        self.head.last_seq
+    }
+
+    pub fn job(&self, id: JobId) -> Option<&Job> {
+        self.jobs.get(&id).map(|live| &live.job)
+    }
+
+    pub fn task(&self, id: TaskId) -> Option<&Task> {
+        self.jobs.get(&id.job)?.tasks.get(id.index as usize)
+    }
+
+    fn edit_task(&mut self, id: TaskId) -> Option<&mut Task> {
+        self.step.changed_tasks.insert(id);
+        self.jobs.get_mut(&id.job)?.tasks.get_mut(id.index as usize)
+    }
+
+    fn edit_job(&mut self, id: JobId) -> Option<&mut Job> {
+        self.step.changed_jobs.insert(id);
+        self.jobs.get_mut(&id).map(|live| &mut live.job)
+    }
+
+    fn record(&mut self, job: JobId, subject: Subject, outcome: Outcome) {
+        let Some(owner) = self.job(job).map(|job| job.user.uid) else { return };
+        self.head.last_seq += 1;
+        let event = Event { seq: self.head.last_seq, time: self.now, job, owner, subject, outcome };
+        self.step.effects.changes.push(Change::Event(event));
+    }
+
+    /// What an agent misses while it is away is worked out again when it registers.
+    fn send(&mut self, agent: &str, message: MasterMessage) {
+        if let Some(session) = self.agents.get(agent).and_then(|agent| agent.session) {
+            self.step.effects.messages.push((session, message));
+        }
+    }
+
+    fn new_attempt_id(&mut self) -> AttemptId {
+        // Adding an odd number visits every value once, and changes every digit.
+        self.id_source = self.id_source.wrapping_add(0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835);
+        AttemptId(uuid::Builder::from_random_bytes(self.id_source.to_be_bytes()).into_uuid())
+    }
+}
+
+#[cfg(test)]
+mod tests;

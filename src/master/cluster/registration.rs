@@ -1,0 +1,141 @@
+//! An agent registers with all that it runs, and the master reconciles that with what it stored.
+
+use std::collections::BTreeSet;
+
+use super::{Agent, AgentRecord, Change, Cluster, SessionId};
+use crate::model::{
+    AttemptId, AttemptReport, DEFAULT_QUEUE, JobSpec, MasterMessage, Outcome, Reason, Registration,
+    TaskId, TaskSpec, TaskState,
+};
+
+/// An id above this in a report is nonsense, and is not allowed to use up ours.
+const MAX_REPORTED_JOB: u64 = 1 << 40;
+
+impl Cluster {
+    pub(super) fn register(&mut self, session: SessionId, registration: Registration) {
+        if self.removed_agents.contains(&registration.info.id) {
+            return self.refuse_removed(session);
+        } else if let Some(objection) = self.objection_to(session, &registration) {
+            return self.refuse(session, objection, false);
+        }
+        let Registration { info, busy_gpus, attempts, .. } = registration;
+        let name = info.name.clone();
+        let known = self.agents.get(&name);
+        let stored = known.map(|agent| agent.record.clone());
+        known.and_then(|agent| agent.session).into_iter().for_each(|old| self.disconnect(old));
+        if stored.as_ref().is_some_and(|stored| stored.info.boot_id != info.boot_id) {
+            self.give_up_tasks(
+                &name,
+                Reason::AgentRebooted,
+                format!("the host of agent {name} rebooted"),
+            );
+        }
+
+        let draining = stored.as_ref().is_some_and(|stored| stored.draining);
+        let record = AgentRecord { info, draining, unreachable: false };
+        // Nothing is written for an agent that has not changed, so it can return on a full disk.
+        if stored.as_ref() != Some(&record) {
+            self.step.effects.changes.push(Change::Agent(record.clone()));
+        }
+        let mut agent = Agent { session: Some(session), busy_gpus, ..Agent::new(record) };
+        if let Some(before) = self.agents.remove(&name) {
+            (agent.attempts, agent.used) = (before.attempts, before.used);
+        }
+        self.agents.insert(name.clone(), agent);
+        self.sessions.insert(session, name.clone());
+        self.step.may_place = true;
+        tracing::info!("agent {name} registered");
+        let (term, timeout) = (self.head.term(), Some(self.agent_timeout));
+        self.send(&name, MasterMessage::Registered { term, timeout });
+
+        let reported: BTreeSet<AttemptId> = attempts.iter().map(|report| report.id).collect();
+        for task in self.tasks_on(&name) {
+            self.reconcile(task, &reported);
+        }
+        attempts
+            .into_iter()
+            .filter(|report| !report.ended)
+            .for_each(|report| self.adopt(&name, report));
+    }
+
+    fn objection_to(&self, session: SessionId, registration: &Registration) -> Option<String> {
+        let Registration { info, cluster_id, attempts, .. } = registration;
+        let name = &info.name;
+        let is_foreign = cluster_id.as_ref().is_some_and(|id| *id != self.head.cluster_id);
+        let namesake = self.agents.get(name);
+        let is_in_use = |agent: &Agent| agent.session.is_some() || !agent.attempts.is_empty();
+        let mut renamed = self.agents.values().map(|agent| &agent.record.info);
+        if is_foreign && attempts.iter().any(|report| !report.ended) {
+            Some("it still runs tasks of another cluster, and can join once they have ended".into())
+        } else if namesake.is_some_and(|other| other.record.info.id != info.id && is_in_use(other))
+        {
+            Some(format!(
+                "another agent is named {name}; give this one another --name, or run \
+                 `berth agents remove {name}` if the other is gone for good"
+            ))
+        } else if namesake.and_then(|agent| agent.session).is_some_and(|newer| newer > session) {
+            Some("it has a newer session".into())
+        } else if namesake.is_some_and(|agent| agent.record.info.id == info.id) {
+            None
+        } else {
+            let former = &renamed.find(|other| other.id == info.id)?.name;
+            Some(format!(
+                "it is registered as {former}; start it with `--name {former}`, or run \
+                 `berth agents remove {former}` to give up its tasks"
+            ))
+        }
+    }
+
+    pub(super) fn refuse_removed(&mut self, session: SessionId) {
+        self.refuse(session, "an operator removed this agent".to_owned(), true);
+    }
+
+    pub fn refuse(&mut self, session: SessionId, message: String, removed: bool) {
+        self.step.effects.messages.push((session, MasterMessage::Refused { message, removed }));
+        self.disconnect(session);
+    }
+
+    fn reconcile(&mut self, id: TaskId, reported: &BTreeSet<AttemptId>) -> Option<()> {
+        let task = self.task(id)?;
+        let (run, kill, state) = (task.current_run()?.clone(), task.kill, task.last_reachable);
+        if task.state == TaskState::Unreachable {
+            self.enter(id, state, Outcome::saying(format!("agent {} is back", run.agent)), false);
+        }
+        let is_reported = reported.contains(&run.id);
+        if !is_reported && state != TaskState::Staging {
+            self.send(&run.agent, MasterMessage::Recall(run.id));
+        } else if let Some(kill) = kill {
+            self.send(&run.agent, MasterMessage::Kill(run.id, kill));
+        } else if !is_reported {
+            self.send_launch(id);
+        }
+        Some(())
+    }
+
+    /// An attempt that we have no record of, as after a restore from a backup, runs on as a job of
+    /// its own, so that it is counted and seen, and can be killed.
+    fn adopt(&mut self, agent: &str, report: AttemptReport) {
+        if self.agents.get(agent).is_none_or(|agent| agent.attempts.contains_key(&report.id)) {
+            return;
+        }
+        if report.task.job <= MAX_REPORTED_JOB {
+            self.head.last_job = self.head.last_job.max(report.task.job);
+        }
+        let task = TaskSpec {
+            resources: report.resources,
+            grace: crate::model::DEFAULT_GRACE,
+            ..TaskSpec::default()
+        };
+        let name = format!("adopted-{}", report.task);
+        let spec = JobSpec { name, task, task_count: 1, retries: 0, requeue: false };
+        let id = TaskId { job: self.submit(report.user, spec, None), index: 0 };
+        tracing::warn!(
+            "adopting task {} of agent {agent} as task {id} in {DEFAULT_QUEUE}",
+            report.task
+        );
+        self.assign(id, agent, report.id);
+        if let Some(task) = self.edit_task(id) {
+            task.gpus = report.gpus;
+        }
+    }
+}

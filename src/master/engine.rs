@@ -1,0 +1,184 @@
+//! The thread that runs the state machine: it takes a batch of calls, commits what they changed in
+//! one transaction, and only then answers them and tells the agents.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, mpsc},
+    time::{Duration, Instant},
+};
+
+use tokio::sync::{broadcast, mpsc::UnboundedSender, oneshot};
+use tonic::Status;
+use uuid::Uuid;
+
+use super::{
+    Config,
+    cluster::{Change, Cluster, Effects, SessionId},
+    store::{Store, StoreError},
+};
+use crate::{
+    crash_point,
+    model::{AgentMessage, Event, MasterMessage, Subject, Time},
+};
+
+const CALLS_IN_BATCH: usize = 512;
+/// A follower that is further behind catches up from the store.
+const BATCHES_KEPT: usize = 64;
+
+type Answer = Box<dyn FnOnce(Result<(), Status>) + Send>;
+type Call = Box<dyn FnOnce(&mut Core) -> Option<Answer> + Send>;
+
+pub struct Core {
+    pub cluster: Cluster,
+    pub store: Store,
+    sessions: BTreeMap<SessionId, UnboundedSender<MasterMessage>>,
+    last_session: SessionId,
+}
+
+/// The services' way to the engine.
+#[derive(Clone)]
+pub struct Handle {
+    calls: mpsc::Sender<Option<Call>>,
+    events: broadcast::Sender<Arc<[Event]>>,
+}
+
+pub struct Engine {
+    core: Core,
+    calls: mpsc::Receiver<Option<Call>>,
+    events: broadcast::Sender<Arc<[Event]>>,
+    agent_timeout: Duration,
+    keep_jobs: Duration,
+}
+
+impl Handle {
+    /// Answers once what `work` changed is on disk.
+    pub async fn call<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Core) -> Result<T, Status> + Send + 'static,
+    ) -> Result<T, Status> {
+        let (reply, answer) = oneshot::channel();
+        self.post(Box::new(move |core| {
+            let result = work(core);
+            Some(Box::new(move |stored| drop(reply.send(stored.and(result)))))
+        }));
+        answer.await.map_err(|_| Status::unavailable("the master is stopping"))?
+    }
+
+    /// If the engine has stopped, so is the process about to.
+    fn post(&self, call: Call) {
+        self.calls.send(Some(call)).ok();
+    }
+
+    pub async fn open_session(
+        &self,
+        outbox: UnboundedSender<MasterMessage>,
+    ) -> Result<SessionId, Status> {
+        self.call(|core| {
+            core.last_session += 1;
+            core.sessions.insert(core.last_session, outbox);
+            Ok(core.last_session)
+        })
+        .await
+    }
+
+    pub fn in_session(&self, session: SessionId, work: impl FnOnce(&mut Cluster) + Send + 'static) {
+        self.post(Box::new(move |core| {
+            if core.sessions.contains_key(&session) {
+                work(&mut core.cluster);
+            }
+            None
+        }));
+    }
+
+    pub fn hear(&self, session: SessionId, message: AgentMessage) {
+        self.in_session(session, move |cluster| cluster.hear(session, message));
+    }
+
+    /// Events from now on, each batch once it is stored.
+    pub fn subscribe(&self) -> broadcast::Receiver<Arc<[Event]>> {
+        self.events.subscribe()
+    }
+
+    pub fn stop(&self) {
+        self.calls.send(None).ok();
+    }
+}
+
+impl Engine {
+    pub fn new(mut store: Store, config: &Config) -> Result<(Self, Handle), StoreError> {
+        store.begin_epoch()?;
+        let &Config { agent_timeout, keep_jobs, .. } = config;
+        let cluster = Cluster::restore(store.load()?, agent_timeout, Uuid::new_v4().as_u128());
+        let core = Core { cluster, store, sessions: BTreeMap::new(), last_session: 0 };
+        let ((sender, calls), events) = (mpsc::channel(), broadcast::Sender::new(BATCHES_KEPT));
+        let handle = Handle { calls: sender, events: events.clone() };
+        Ok((Self { core, calls, events, agent_timeout, keep_jobs }, handle))
+    }
+
+    /// Until `Handle::stop`, or until the store cannot even be read.
+    pub fn run(mut self) -> Result<(), StoreError> {
+        let tick = (self.agent_timeout / 10).min(Duration::from_secs(1));
+        let mut next_tick = Instant::now() + tick;
+        loop {
+            let first = match self
+                .calls
+                .recv_timeout(next_tick.saturating_duration_since(Instant::now()))
+            {
+                Ok(call) => Some(call),
+                Err(mpsc::RecvTimeoutError::Timeout) => None,
+                Err(mpsc::RecvTimeoutError::Disconnected) => return Ok(()),
+            };
+            self.core.cluster.set_time(Time::now());
+            let mut answers = Vec::new();
+            for call in first.into_iter().chain(self.calls.try_iter().take(CALLS_IN_BATCH)) {
+                let Some(call) = call else { return Ok(()) };
+                answers.extend(call(&mut self.core));
+            }
+            if Instant::now() >= next_tick {
+                next_tick = Instant::now() + tick;
+                self.core.cluster.tick(tick);
+                if let Err(error) = self.core.store.expire(Time::now().minus(self.keep_jobs)) {
+                    tracing::warn!("cannot remove old jobs: {error}");
+                }
+            }
+            let stored = self.settle()?;
+            answers.into_iter().for_each(|answer| answer(stored.clone()));
+        }
+    }
+
+    fn settle(&mut self) -> Result<Result<(), Status>, StoreError> {
+        let effects = self.core.cluster.settle();
+        reach_crash_points("before-commit", &effects);
+        if let Err(error) = self.core.store.commit(&effects.changes) {
+            // Memory is ahead of the disk, so start again from the disk. The agents register
+            // again, and repeat what was not acknowledged.
+            tracing::error!("{error}");
+            self.core.sessions.clear();
+            let snapshot = self.core.store.load()?;
+            self.core.cluster =
+                Cluster::restore(snapshot, self.agent_timeout, Uuid::new_v4().as_u128());
+            return Ok(Err(Status::resource_exhausted(format!("nothing was stored: {error}"))));
+        }
+        reach_crash_points("after-commit", &effects);
+        let events: Arc<[Event]> = effects.events().cloned().collect();
+        // Neither an agent that has just left nor an absence of followers is an error.
+        for (session, message) in effects.messages {
+            self.core.sessions.get(&session).map(|outbox| outbox.send(message));
+        }
+        for session in effects.closed {
+            self.core.sessions.remove(&session);
+        }
+        if !events.is_empty() {
+            self.events.send(events).ok();
+        }
+        Ok(Ok(()))
+    }
+}
+
+fn reach_crash_points(side: &str, effects: &Effects) {
+    for change in effects.changes.iter().filter(|_| cfg!(debug_assertions)) {
+        if let Change::Event(Event { subject: Subject::Task { state, .. }, .. }) = change {
+            crash_point::reach(&format!("{side}:{state}"));
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! The master: keeps jobs, schedules them, and serves clients and agents.
+
+mod access;
+mod agent_service;
+mod client_service;
+pub mod cluster;
+mod engine;
+mod history;
+mod relay;
+mod socket;
+mod store;
+mod views;
+
+use std::{
+    io,
+    path::PathBuf,
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
+
+use tokio::{net::UnixListener, sync::mpsc, task::spawn_blocking};
+use tonic::{Status, service::InterceptorLayer};
+use tower::util::MapRequestLayer;
+
+use self::{
+    engine::{Engine, Handle},
+    relay::{InputCall, OutputCall, Rendezvous},
+    socket::{SocketError, SocketFile},
+    store::{Store, StoreError},
+};
+use crate::{
+    model::{Job, JobId, Target},
+    rpc::{
+        introspection_routes,
+        pb::{agent_service_server, client_service_server},
+        transport,
+    },
+    state_dir::{self, StateDir, StateDirError},
+};
+
+pub struct Config {
+    pub state_dir: PathBuf,
+    pub socket: PathBuf,
+    pub agent_timeout: Duration,
+    pub keep_jobs: Duration,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum MasterError {
+    #[error(transparent)]
+    StateDir(#[from] StateDirError),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error(transparent)]
+    Socket(#[from] SocketError),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// A master that has its store and its socket, and does not answer yet.
+pub struct Server {
+    master: Master,
+    engine: Engine,
+    listener: std::os::unix::net::UnixListener,
+    _socket: SocketFile,
+    _state_dir: StateDir,
+}
+
+/// What the services share.
+#[derive(Clone)]
+struct Master {
+    engine: Handle,
+    /// Queries have a connection of their own, so that they never hold up the engine.
+    reader: Arc<Mutex<Store>>,
+    outputs: Arc<Rendezvous<OutputCall>>,
+    inputs: Arc<Rendezvous<InputCall>>,
+}
+
+type Sender<T> = mpsc::Sender<Result<T, Status>>;
+
+impl Server {
+    pub fn start(config: &Config) -> Result<Self, MasterError> {
+        let state_dir = StateDir::open(&config.state_dir, state_dir::MASTER)?;
+        let (engine, handle) = Engine::new(Store::open(&state_dir.path)?, config)?;
+        let reader = Arc::new(Mutex::new(Store::open(&state_dir.path)?));
+        let master =
+            Master { engine: handle, reader, outputs: Arc::default(), inputs: Arc::default() };
+        let (listener, socket) = socket::listen(&config.socket)?;
+        tracing::info!("master listening on {}", config.socket.display());
+        Ok(Self { master, engine, listener, _socket: socket, _state_dir: state_dir })
+    }
+
+    pub async fn run(self, stop: impl Future<Output = ()>) -> Result<(), MasterError> {
+        const SERVICES: [&str; 2] =
+            [client_service_server::SERVICE_NAME, agent_service_server::SERVICE_NAME];
+        let routes = introspection_routes(&SERVICES)
+            .await
+            .add_service(client_service_server::ClientServiceServer::new(self.master.clone()))
+            .add_service(agent_service_server::AgentServiceServer::new(self.master.clone()));
+        let serve = transport::server()
+            .layer(MapRequestLayer::new(access::attach_rule))
+            .layer(InterceptorLayer::new(access::enforce))
+            .serve_with_incoming(routes, transport::accept(UnixListener::from_std(self.listener)?));
+        let mut engine = spawn_blocking(move || self.engine.run());
+        tokio::select! {
+            failed = &mut engine => return Ok(failed.map_err(io::Error::from)??),
+            served = serve => served.map_err(io::Error::other)?,
+            () = stop => {}
+        }
+        self.master.engine.stop();
+        Ok(engine.await.map_err(io::Error::from)??)
+    }
+}
+
+impl Master {
+    async fn read<T: Send + 'static>(
+        &self,
+        query: impl FnOnce(&mut Store) -> Result<T, StoreError> + Send + 'static,
+    ) -> Result<T, Status> {
+        let reader = self.reader.clone();
+        let answer = spawn_blocking(move || {
+            query(&mut reader.lock().unwrap_or_else(PoisonError::into_inner))
+        });
+        Ok(answer.await.map_err(|error| Status::unavailable(error.to_string()))??)
+    }
+
+    async fn job(&self, id: JobId) -> Result<Job, Status> {
+        self.read(move |store| store.job(id))
+            .await?
+            .ok_or_else(|| no_such(Target { job: id, index: None }))
+    }
+}
+
+fn no_such(target: Target) -> Status {
+    Status::not_found(format!("there is no {target}"))
+}
+
+impl From<StoreError> for Status {
+    fn from(error: StoreError) -> Self {
+        match error {
+            StoreError::Full(_) => Self::resource_exhausted(error.to_string()),
+            _ => Self::internal(error.to_string()),
+        }
+    }
+}

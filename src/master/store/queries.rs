@@ -1,0 +1,101 @@
+//! What clients ask of the store.
+
+use rusqlite::{Connection, params};
+use uuid::Uuid;
+
+use super::{Head, Store, StoreError, key, record, records, tasks_of};
+use crate::model::{Event, Job, JobId, JobState, Task, TaskId, Time};
+
+/// Listings come a page at a time, so that their cost in memory does not grow with the history.
+const PAGE: u32 = 256;
+
+#[derive(Clone)]
+pub struct JobFilter {
+    pub includes_ended: bool,
+    pub user: Option<String>,
+    pub state: Option<JobState>,
+    pub not_ended_before: Option<Time>,
+}
+
+pub struct JobDetail {
+    pub job: Job,
+    pub tasks: Vec<Task>,
+    pub history: Vec<Event>,
+}
+
+pub struct EventPage {
+    pub events: Vec<Event>,
+    /// The greatest `seq` that has expired.
+    pub expired: u64,
+    pub last_seq: u64,
+    pub is_last: bool,
+}
+
+impl Store {
+    pub fn job(&mut self, id: JobId) -> Result<Option<Job>, StoreError> {
+        self.with(|db| job(db, id))
+    }
+
+    pub fn jobs_by_request(&mut self, request_id: Uuid) -> Result<Vec<Job>, StoreError> {
+        self.with(|db| {
+            records(db, "SELECT record FROM jobs WHERE request_id = ?", [request_id.to_string()])
+        })
+    }
+
+    pub fn task(&mut self, id: TaskId) -> Result<Option<Task>, StoreError> {
+        let sql = "SELECT record FROM tasks WHERE job = ? AND idx = ?";
+        self.with(|db| Ok(records(db, sql, params![key(id.job), id.index])?.pop()))
+    }
+
+    pub fn job_detail(&mut self, id: JobId) -> Result<Option<JobDetail>, StoreError> {
+        self.atomically(|db| {
+            let Some(job) = job(db, id)? else { return Ok(None) };
+            let history =
+                records(db, "SELECT record FROM events WHERE job = ? ORDER BY seq", [key(id)])?;
+            Ok(Some(JobDetail { tasks: tasks_of(db, &job)?, job, history }))
+        })
+    }
+
+    /// The next page of jobs; empty at the end.
+    pub fn jobs_after(&mut self, after: JobId, filter: &JobFilter) -> Result<Vec<Job>, StoreError> {
+        let live = if filter.includes_ended { "" } else { "ended IS NULL AND" };
+        let sql = format!(
+            "SELECT record FROM jobs WHERE {live} id > ?1 AND (?2 IS NULL OR user = ?2)
+             AND (?3 IS NULL OR state = ?3) AND (?4 IS NULL OR ended IS NULL OR ended >= ?4)
+             ORDER BY id LIMIT {PAGE}"
+        );
+        let (state, since) =
+            (filter.state.map(|s| s.to_string()), filter.not_ended_before.map(|t| t.0));
+        self.with(|db| records(db, &sql, params![key(after), filter.user, state, since]))
+    }
+
+    pub fn events_after(
+        &mut self,
+        after: u64,
+        job: Option<JobId>,
+    ) -> Result<EventPage, StoreError> {
+        self.atomically(|db| {
+            let events: Vec<Event> = match job {
+                Some(job) => {
+                    let sql =
+                        "SELECT record FROM events WHERE job = ? AND seq > ? ORDER BY seq LIMIT ?";
+                    records(db, sql, params![key(job), key(after), PAGE])?
+                }
+                None => {
+                    let sql = "SELECT record FROM events WHERE seq > ? ORDER BY seq LIMIT ?";
+                    records(db, sql, params![key(after), PAGE])?
+                }
+            };
+            Ok(EventPage {
+                is_last: events.len() < PAGE as usize,
+                events,
+                expired: record(db, "SELECT CAST(seq AS TEXT) FROM expired", [])?,
+                last_seq: record::<Head>(db, "SELECT record FROM head", [])?.last_seq,
+            })
+        })
+    }
+}
+
+fn job(db: &Connection, id: JobId) -> rusqlite::Result<Option<Job>> {
+    Ok(records(db, "SELECT record FROM jobs WHERE id = ?", [key(id)])?.pop())
+}

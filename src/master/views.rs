@@ -1,0 +1,124 @@
+//! The master's state as clients see it, less what the caller may not.
+
+use super::{
+    access::Caller,
+    cluster::{Agent, Cluster, Explanation},
+};
+use crate::{
+    model::{Event, Gpu, Job, Outcome, Reason, Subject, Task, TaskState},
+    rpc::{WireEnum, encode_quantities, pb, resource_list},
+};
+
+/// A failed launch's message quotes the command or its paths.
+fn message(outcome: &Outcome, is_privy: bool) -> String {
+    match outcome.reason {
+        Some(Reason::LaunchFailed) if !is_privy => "the launch failed".to_owned(),
+        _ => outcome.message.clone().unwrap_or_default(),
+    }
+}
+
+fn reason(outcome: &Outcome) -> i32 {
+    outcome.reason.map_or(0, Reason::to_wire)
+}
+
+pub fn job(job: Job, waits: Option<&Explanation>, caller: &Caller) -> pb::Job {
+    let is_privy = caller.is_privy_to(job.user.uid);
+    let (command, workdir) = if is_privy { (job.command, job.workdir) } else { Default::default() };
+    let waits = waits.filter(|_| !job.state.has_ended());
+    pb::Job {
+        id: job.id,
+        name: job.name,
+        user: job.user.name,
+        queue: job.queue,
+        state: job.state.to_wire(),
+        command: command.into_iter().map(|argument| argument.0).collect(),
+        workdir: workdir.0,
+        submitted_ms: job.submitted.0,
+        started_ms: job.started.map(|time| time.0),
+        ended_ms: job.ended.map(|time| time.0),
+        reason: reason(&job.outcome),
+        message: waits.map_or_else(|| message(&job.outcome, is_privy), |w| w.message.clone()),
+        task_count: job.task_count,
+        resources: encode_quantities(&job.resources),
+    }
+}
+
+pub fn task(task: Task, waits: Option<&Explanation>, is_privy: bool) -> pb::Task {
+    let waits = waits.filter(|_| task.state == TaskState::Pending);
+    pb::Task {
+        id: Some(task.id.into()),
+        attempt: task.attempt,
+        agent: task.current_run().map(|run| run.agent.clone()).unwrap_or_default(),
+        state: task.state.to_wire(),
+        reason: reason(&task.outcome),
+        message: waits.map_or_else(|| message(&task.outcome, is_privy), |w| w.message.clone()),
+        exit_code: task.outcome.exit_code,
+        signal: task.outcome.signal,
+        gpus: task.gpus,
+    }
+}
+
+pub fn event(event: &Event, caller: &Caller) -> pb::Event {
+    let change = match event.subject {
+        Subject::Job(state) => pb::event::Change::JobState(state.to_wire()),
+        Subject::Task { index, attempt, state, task_ended } => {
+            pb::event::Change::Task(pb::TaskChange {
+                index,
+                attempt,
+                state: state.to_wire(),
+                attempt_ended: state.has_ended(),
+                task_ended,
+            })
+        }
+    };
+    pb::Event {
+        seq: event.seq,
+        time_ms: event.time.0,
+        job: event.job,
+        change: Some(change),
+        reason: reason(&event.outcome),
+        message: message(&event.outcome, caller.is_privy_to(event.owner)),
+        exit_code: event.outcome.exit_code,
+        signal: event.outcome.signal,
+    }
+}
+
+pub fn agent(cluster: &Cluster, agent: &Agent) -> pb::Agent {
+    let info = &agent.record.info;
+    let state = match (agent.record.unreachable, agent.record.draining) {
+        (true, _) => pb::AgentState::Unreachable,
+        (false, true) => pb::AgentState::Draining,
+        (false, false) => pb::AgentState::Active,
+    };
+    pb::Agent {
+        name: info.name.clone(),
+        state: state.into(),
+        connected: agent.session.is_some(),
+        version: info.version.clone(),
+        device_control: info.device_control.clone(),
+        resources: resource_list(&info.resources),
+        used: encode_quantities(&agent.used),
+        live_tasks: agent.attempts.len() as u32,
+        gpus: info.gpus.iter().map(|gpu| gpu_use(cluster, agent, gpu)).collect(),
+    }
+}
+
+fn gpu_use(cluster: &Cluster, agent: &Agent, gpu: &Gpu) -> pb::GpuUse {
+    let holder = cluster.holder_of(agent, &gpu.uuid);
+    let (state, message) = match (holder, agent.busy_gpus.get(&gpu.uuid)) {
+        (Some(_), _) => (pb::GpuState::Granted, String::new()),
+        (None, Some(why)) => (pb::GpuState::Busy, why.clone()),
+        (None, None) if agent.session.is_none() => {
+            (pb::GpuState::Free, "its agent is away".to_owned())
+        }
+        (None, None) => (pb::GpuState::Free, String::new()),
+    };
+    let job = holder.and_then(|task| cluster.job(task.job));
+    pb::GpuUse {
+        gpu: Some(gpu.clone().into()),
+        state: state.into(),
+        task: holder.map(Into::into),
+        user: job.map(|job| job.user.name.clone()).unwrap_or_default(),
+        message,
+    }
+}

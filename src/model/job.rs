@@ -1,0 +1,124 @@
+//! What the master knows of jobs and tasks, and the events that make up their history.
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::{
+    AttemptId, JobId, JobState, Kill, OsText, Quantities, Reason, TaskId, TaskState, Time, User,
+};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Job {
+    pub id: JobId,
+    /// Chosen by the client, so that a repeated submission finds this job.
+    pub request_id: Option<Uuid>,
+    pub name: String,
+    pub user: User,
+    pub queue: String,
+    pub command: Vec<OsText>,
+    pub workdir: OsText,
+    pub resources: Quantities,
+    pub task_count: u32,
+    pub state: JobState,
+    pub submitted: Time,
+    pub started: Option<Time>,
+    pub ended: Option<Time>,
+    /// That of the first task to fail or be killed.
+    pub outcome: Outcome,
+}
+
+/// What comes with a state: why it was entered, and how the command ended.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Outcome {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<Reason>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exit_code: Option<i32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub signal: Option<i32>,
+}
+
+impl Outcome {
+    pub fn because(reason: Reason, message: impl Into<String>) -> Self {
+        Self { reason: Some(reason), ..Self::saying(message) }
+    }
+
+    pub fn saying(message: impl Into<String>) -> Self {
+        Self { message: Some(message.into()), ..Self::default() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Task {
+    pub id: TaskId,
+    /// Counted from 1.
+    pub attempt: u32,
+    pub state: TaskState,
+    /// The state that it returns to when its agent is heard from again.
+    pub last_reachable: TaskState,
+    pub outcome: Outcome,
+    pub gpus: Vec<String>,
+    /// Every attempt that was placed, oldest first.
+    pub runs: Vec<Run>,
+    pub retries_used: u32,
+    /// Until when a retry is put off.
+    pub not_before: Option<Time>,
+    /// Kept so that it can be sent again, and so that no new attempt follows.
+    pub kill: Option<Kill>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Run {
+    pub attempt: u32,
+    pub id: AttemptId,
+    pub agent: String,
+    pub agent_id: String,
+    /// It reached TASK_STARTING, so its agent has output for it.
+    pub started: bool,
+}
+
+impl Task {
+    pub fn new(id: TaskId) -> Self {
+        Self {
+            id,
+            attempt: 1,
+            state: TaskState::Pending,
+            last_reachable: TaskState::Pending,
+            outcome: Outcome::default(),
+            gpus: Vec::new(),
+            runs: Vec::new(),
+            retries_used: 0,
+            not_before: None,
+            kill: None,
+        }
+    }
+
+    pub fn run_of(&self, attempt: u32) -> Option<&Run> {
+        self.runs.iter().rev().find(|run| run.attempt == attempt)
+    }
+
+    pub fn current_run(&self) -> Option<&Run> {
+        self.run_of(self.attempt)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Event {
+    pub seq: u64,
+    pub time: Time,
+    pub job: JobId,
+    /// The uid of the job's owner, who may see more of it than others.
+    pub owner: u32,
+    pub subject: Subject,
+    pub outcome: Outcome,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Subject {
+    Job(JobState),
+    Task { index: u32, attempt: u32, state: TaskState, task_ended: bool },
+}

@@ -1,0 +1,223 @@
+//! What masters, agents and executors tell each other, once it has been checked.
+//! The protocol files document each field.
+
+use std::{
+    collections::BTreeMap,
+    ops::{Index, IndexMut},
+    sync::Arc,
+    time::Duration,
+};
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::{
+    AttemptId, Outcome, Quantities, Reason, Resources, TaskId, TaskSpec, TaskState, Time, User,
+    text::is_identifier,
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum AgentMessage {
+    Register(Box<Registration>),
+    Update(Update),
+    /// An update that cannot be understood, and is acknowledged so that the next can follow.
+    UnknownUpdate {
+        attempt: AttemptId,
+        uuid: Uuid,
+    },
+    Heartbeat,
+    BusyGpus(BusyGpus),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum MasterMessage {
+    Registered {
+        term: Term,
+        timeout: Option<Duration>,
+    },
+    Refused {
+        message: String,
+        removed: bool,
+    },
+    Launch(Box<Launch>),
+    /// A launch that names its attempt and is otherwise unusable, so that attempt fails.
+    BadLaunch {
+        attempt: AttemptId,
+        problem: String,
+    },
+    Kill(AttemptId, Kill),
+    Acknowledge {
+        attempt: AttemptId,
+        uuid: Uuid,
+    },
+    Recall(AttemptId),
+    Heartbeat,
+    Relay(Relay),
+}
+
+/// One master's spell in charge of one cluster.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Term {
+    pub cluster_id: String,
+    pub epoch: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AgentInfo {
+    pub name: String,
+    pub id: String,
+    pub boot_id: String,
+    pub version: String,
+    pub device_control: String,
+    pub resources: Resources,
+    pub gpus: Vec<Gpu>,
+}
+
+impl AgentInfo {
+    pub fn is_valid_name(name: &str) -> bool {
+        is_identifier(name)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gpu {
+    pub uuid: String,
+    pub index: u32,
+    pub minor: u32,
+    pub model: String,
+    pub memory_mib: Option<u64>,
+    pub simulated: bool,
+}
+
+/// From a GPU's UUID to why it cannot be granted.
+pub type BusyGpus = BTreeMap<String, String>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Registration {
+    pub info: AgentInfo,
+    pub cluster_id: Option<String>,
+    pub busy_gpus: BusyGpus,
+    pub attempts: Vec<AttemptReport>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AttemptReport {
+    pub id: AttemptId,
+    #[serde(skip)]
+    pub ended: bool,
+    pub task: TaskId,
+    pub user: User,
+    pub queue: String,
+    pub resources: Quantities,
+    pub gpus: Vec<String>,
+}
+
+impl AttemptReport {
+    /// For an attempt of which only the id is known.
+    pub fn bare(id: AttemptId) -> Self {
+        Self {
+            id,
+            ended: false,
+            task: TaskId::default(),
+            user: User::root(),
+            queue: super::DEFAULT_QUEUE.to_owned(),
+            resources: Quantities::default(),
+            gpus: Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Launch {
+    pub id: AttemptId,
+    pub term: Term,
+    pub boot_id: String,
+    pub task: TaskId,
+    pub attempt: u32,
+    pub task_count: u32,
+    pub user: User,
+    pub queue: String,
+    pub spec: Arc<TaskSpec>,
+}
+
+impl Launch {
+    pub fn report(&self, gpus: Vec<String>) -> AttemptReport {
+        AttemptReport {
+            id: self.id,
+            ended: false,
+            task: self.task,
+            user: self.user.clone(),
+            queue: self.queue.clone(),
+            resources: self.spec.resources.clone(),
+            gpus,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Kill {
+    pub reason: Reason,
+    /// `None` for the task's own.
+    pub grace: Option<Duration>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Update {
+    pub uuid: Uuid,
+    pub attempt: AttemptId,
+    pub state: TaskState,
+    pub time: Time,
+    pub outcome: Outcome,
+    pub gpus: Vec<String>,
+}
+
+/// A request for the agent to open a path for an attempt's output or input.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Relay {
+    pub id: String,
+    pub attempt: AttemptId,
+    pub kind: RelayKind,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum RelayKind {
+    Output(OutputRange),
+    Input,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct OutputRange {
+    pub from: Offsets,
+    pub tail_lines: Option<u64>,
+    pub follow: bool,
+    pub hold: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+impl Stream {
+    pub const BOTH: [Self; 2] = [Self::Stdout, Self::Stderr];
+}
+
+/// A position in each output stream.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Offsets(pub [u64; 2]);
+
+impl Index<Stream> for Offsets {
+    type Output = u64;
+
+    fn index(&self, stream: Stream) -> &u64 {
+        &self.0[stream as usize]
+    }
+}
+
+impl IndexMut<Stream> for Offsets {
+    fn index_mut(&mut self, stream: Stream) -> &mut u64 {
+        &mut self.0[stream as usize]
+    }
+}

@@ -1,0 +1,27 @@
+//! The words that every other part speaks: resources, ids, jobs, states and messages. No I/O.
+
+mod ids;
+mod job;
+mod messages;
+mod ports;
+mod quantities;
+mod resources;
+mod scalar;
+mod spec;
+mod state;
+mod text;
+pub mod units;
+
+pub use ids::{AttemptId, JobId, Target, TaskId, Time};
+pub use job::{Event, Job, Outcome, Run, Subject, Task};
+pub use messages::{
+    AgentInfo, AgentMessage, AttemptReport, BusyGpus, Gpu, Kill, Launch, MasterMessage, Offsets,
+    OutputRange, Registration, Relay, RelayKind, Stream, Term, Update,
+};
+pub use ports::Ports;
+pub use quantities::{CPUS, GPUS, MEM, PORTS, Quantities};
+pub use resources::{Resources, Role};
+pub use scalar::Scalar;
+pub use spec::{DEFAULT_GRACE, DEFAULT_QUEUE, JobSpec, OpenFiles, SpecError, TaskSpec, User};
+pub use state::{JobState, Reason, TaskState};
+pub use text::{OsText, printable};

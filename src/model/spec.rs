@@ -1,0 +1,171 @@
+//! What a user asks to run, and the limits on such a request.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{CPUS, GPUS, MEM, OsText, PORTS, Quantities, Scalar, text::is_identifier};
+
+pub const DEFAULT_QUEUE: &str = "root.default";
+pub const DEFAULT_GRACE: Duration = Duration::from_secs(30);
+
+const MAX_TASKS: u32 = 10_000;
+const MAX_RETRIES: u32 = 1000;
+const MAX_NAME_BYTES: usize = 256;
+const MAX_RESOURCE_NAMES: usize = 32;
+/// Half of what `execve` takes with the usual stack limit.
+const MAX_TEXT_BYTES: usize = 1 << 20;
+/// The kernel's MAX_ARG_STRLEN, less the terminator.
+const MAX_ENTRY_BYTES: usize = (128 << 10) - 1;
+/// The kernel's least quota is 1 ms in each period of 100 ms.
+const MIN_CPU_LIMIT_THOUSANDTHS: u64 = 10;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct User {
+    pub name: String,
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+}
+
+impl User {
+    pub fn root() -> Self {
+        Self { name: "root".to_owned(), uid: 0, gid: 0, groups: Vec::new() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OpenFiles {
+    pub soft: u64,
+    pub hard: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TaskSpec {
+    pub command: Vec<OsText>,
+    pub environment: Vec<OsText>,
+    pub workdir: OsText,
+    pub resources: Quantities,
+    pub cpu_limit: Option<Scalar>,
+    pub time_limit: Option<Duration>,
+    pub grace: Duration,
+    pub umask: u32,
+    pub open_files: Option<OpenFiles>,
+    pub output_file: Option<OsText>,
+    pub takes_input: bool,
+    pub expects_reader: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct JobSpec {
+    pub name: String,
+    pub task: TaskSpec,
+    pub task_count: u32,
+    pub retries: u32,
+    pub requeue: bool,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SpecError {
+    #[error("there is no command to run")]
+    NoCommand,
+    #[error(
+        "the command and environment take {0} bytes, and the limit is {MAX_TEXT_BYTES}\n  \
+         help: pass large values in a file"
+    )]
+    TooLarge(usize),
+    #[error(
+        "one argument or variable takes {0} bytes, and Linux allows {MAX_ENTRY_BYTES}\n  \
+         help: pass it in a file"
+    )]
+    EntryTooLarge(usize),
+    #[error("`{0}` contains a NUL byte")]
+    Nul(OsText),
+    #[error("the environment entry `{0}` is not NAME=value")]
+    Variable(OsText),
+    #[error("the working directory `{0}` is not an absolute path")]
+    Workdir(OsText),
+    #[error("a task needs at least 0.001 cpus")]
+    NoCpus,
+    #[error("a CPU limit is at least 0.01")]
+    CpuLimit,
+    #[error("a memory limit is at least 1M")]
+    Memory,
+    #[error("a time limit of 0 would end the task at once; leave it out for no limit")]
+    TimeLimit,
+    #[error("GPUs are granted whole")]
+    PartOfGpu,
+    #[error("`{0}` is not the name of a scalar resource")]
+    ResourceName(OsText),
+    #[error("a task may ask for {MAX_RESOURCE_NAMES} kinds of resource at most")]
+    TooManyResources,
+    #[error("a job has 1 to {MAX_TASKS} tasks, not {0}\n  help: split it into several jobs")]
+    TaskCount(u32),
+    #[error("a task may be retried {MAX_RETRIES} times at most")]
+    Retries,
+    #[error("a job's name has {MAX_NAME_BYTES} bytes at most, and no control characters")]
+    Name,
+    #[error("only a job of one task can take standard input")]
+    SharedInput,
+}
+
+impl TaskSpec {
+    pub fn check(&self) -> Result<(), SpecError> {
+        self.check_text()?;
+        let resources = &self.resources;
+        if let Some((name, _)) = resources.iter().find(|(n, _)| !is_identifier(n) || *n == PORTS) {
+            Err(SpecError::ResourceName(name.into()))
+        } else if resources.iter().count() > MAX_RESOURCE_NAMES {
+            Err(SpecError::TooManyResources)
+        } else if resources.get(CPUS) == Scalar::ZERO {
+            Err(SpecError::NoCpus)
+        } else if resources.get(GPUS).as_whole().is_none() {
+            Err(SpecError::PartOfGpu)
+        } else if (1..1000).contains(&resources.get(MEM).thousandths()) {
+            Err(SpecError::Memory)
+        } else if self.cpu_limit.is_some_and(|cap| cap.thousandths() < MIN_CPU_LIMIT_THOUSANDTHS) {
+            Err(SpecError::CpuLimit)
+        } else if self.time_limit == Some(Duration::ZERO) {
+            Err(SpecError::TimeLimit)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn check_text(&self) -> Result<(), SpecError> {
+        let paths = || [&self.workdir].into_iter().chain(&self.output_file);
+        let texts = || self.command.iter().chain(&self.environment).chain(paths());
+        let size: usize = texts().map(|text| text.0.len() + 1).sum();
+        if size > MAX_TEXT_BYTES {
+            Err(SpecError::TooLarge(size))
+        } else if let Some(text) = texts().find(|text| text.0.len() > MAX_ENTRY_BYTES) {
+            Err(SpecError::EntryTooLarge(text.0.len()))
+        } else if let Some(text) = texts().find(|text| text.0.contains(&0)) {
+            Err(SpecError::Nul(text.clone()))
+        } else if self.command.first().is_none_or(|program| program.0.is_empty()) {
+            Err(SpecError::NoCommand)
+        } else if let Some(entry) = self.environment.iter().find(|e| e.as_variable().is_none()) {
+            Err(SpecError::Variable(entry.clone()))
+        } else if !self.workdir.as_path().is_absolute() {
+            Err(SpecError::Workdir(self.workdir.clone()))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl JobSpec {
+    pub fn check(&self) -> Result<(), SpecError> {
+        if !(1..=MAX_TASKS).contains(&self.task_count) {
+            Err(SpecError::TaskCount(self.task_count))
+        } else if self.retries > MAX_RETRIES {
+            Err(SpecError::Retries)
+        } else if self.name.len() > MAX_NAME_BYTES || self.name.chars().any(char::is_control) {
+            Err(SpecError::Name)
+        } else if self.task.takes_input && self.task_count > 1 {
+            Err(SpecError::SharedInput)
+        } else {
+            self.task.check()
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! Conversion of what agent and master send on their control stream.
+
+use std::sync::Arc;
+
+use super::{
+    WireError, acknowledgement,
+    common::attempt_id,
+    decode_duration, decode_update, encode_quantities, invalid, non_empty,
+    pb::{self, agent_message::Kind as FromAgent, master_message::Kind as FromMaster},
+    resource_list,
+};
+use crate::model::{
+    AgentInfo, AgentMessage, AttemptId, AttemptReport, DEFAULT_QUEUE, GPUS, Launch, MasterMessage,
+    Quantities, Registration, Relay, RelayKind, Scalar, Term, User,
+};
+
+impl From<AgentMessage> for pb::AgentMessage {
+    fn from(message: AgentMessage) -> Self {
+        let kind = match message {
+            AgentMessage::Register(registration) => FromAgent::Register((*registration).into()),
+            AgentMessage::Update(update) => FromAgent::Update(update.into()),
+            AgentMessage::UnknownUpdate { attempt, uuid } => FromAgent::Update(pb::Update {
+                attempt_id: attempt.to_string(),
+                uuid: uuid.to_string(),
+                ..pb::Update::default()
+            }),
+            AgentMessage::Heartbeat => FromAgent::Heartbeat(pb::Heartbeat {}),
+            AgentMessage::BusyGpus(gpus) => FromAgent::BusyGpus(pb::BusyGpus { gpus }),
+        };
+        Self { kind: Some(kind) }
+    }
+}
+
+impl TryFrom<pb::AgentMessage> for AgentMessage {
+    type Error = WireError;
+
+    fn try_from(message: pb::AgentMessage) -> Result<Self, WireError> {
+        Ok(match message.kind.ok_or(WireError::UnknownKind)? {
+            FromAgent::Register(register) => Self::Register(Box::new(register.try_into()?)),
+            FromAgent::Update(update) => decode_update(update)?,
+            FromAgent::Heartbeat(_) => Self::Heartbeat,
+            FromAgent::BusyGpus(busy) => Self::BusyGpus(busy.gpus),
+        })
+    }
+}
+
+impl From<Registration> for pb::Register {
+    fn from(Registration { info, cluster_id, busy_gpus, attempts }: Registration) -> Self {
+        let report = |report: AttemptReport| pb::AttemptReport {
+            attempt_id: report.id.to_string(),
+            ended: report.ended,
+            task: Some(report.task.into()),
+            user: Some(report.user.into()),
+            queue: report.queue,
+            resources: encode_quantities(&report.resources),
+            gpus: report.gpus,
+        };
+        Self {
+            name: info.name,
+            agent_id: info.id,
+            boot_id: info.boot_id,
+            cluster_id: cluster_id.unwrap_or_default(),
+            version: info.version,
+            device_control: info.device_control,
+            resources: resource_list(&info.resources),
+            gpus: info.gpus.into_iter().map(Into::into).collect(),
+            busy_gpus: Some(pb::BusyGpus { gpus: busy_gpus }),
+            attempts: attempts.into_iter().map(report).collect(),
+        }
+    }
+}
+
+impl TryFrom<pb::Register> for Registration {
+    type Error = WireError;
+
+    fn try_from(register: pb::Register) -> Result<Self, WireError> {
+        if !AgentInfo::is_valid_name(&register.name) {
+            return Err(invalid("name")("expected 1 to 253 letters, digits, `.`, `-` or `_`"));
+        }
+        let info = AgentInfo {
+            name: register.name,
+            id: non_empty(register.agent_id).ok_or(WireError::Missing("agent_id"))?,
+            boot_id: non_empty(register.boot_id).ok_or(WireError::Missing("boot_id"))?,
+            version: register.version,
+            device_control: register.device_control,
+            resources: register.resources.as_slice().try_into()?,
+            gpus: register.gpus.into_iter().map(Into::into).collect(),
+        };
+        Ok(Self {
+            info,
+            cluster_id: non_empty(register.cluster_id),
+            busy_gpus: register.busy_gpus.unwrap_or_default().gpus,
+            attempts: register.attempts.into_iter().map(decode_report).collect::<Result<_, _>>()?,
+        })
+    }
+}
+
+/// The attempt is running whatever its report lacks, so only a bad id is an error.
+fn decode_report(report: pb::AttemptReport) -> Result<AttemptReport, WireError> {
+    let mut resources = Quantities::try_from(&report.resources).unwrap_or_default();
+    resources.set(GPUS, resources.get(GPUS).max(Scalar::whole(report.gpus.len() as u64)));
+    Ok(AttemptReport {
+        id: attempt_id(&report.attempt_id)?,
+        ended: report.ended,
+        task: report.task.unwrap_or_default().into(),
+        user: report.user.and_then(|user| user.try_into().ok()).unwrap_or_else(User::root),
+        queue: queue_or_default(report.queue),
+        resources,
+        gpus: report.gpus,
+    })
+}
+
+fn queue_or_default(queue: String) -> String {
+    non_empty(queue).unwrap_or_else(|| DEFAULT_QUEUE.to_owned())
+}
+
+impl From<MasterMessage> for pb::MasterMessage {
+    fn from(message: MasterMessage) -> Self {
+        let kind = match message {
+            MasterMessage::Registered { term, timeout } => FromMaster::Registered(pb::Registered {
+                cluster_id: term.cluster_id,
+                epoch: term.epoch,
+                timeout_ms: timeout.unwrap_or_default().as_millis() as u64,
+            }),
+            MasterMessage::Refused { message, removed } => {
+                FromMaster::Refused(pb::Refused { message, removed })
+            }
+            MasterMessage::Launch(launch) => FromMaster::Launch(Box::new((*launch).into())),
+            MasterMessage::BadLaunch { attempt, .. } => FromMaster::Launch(Box::new(pb::Launch {
+                attempt_id: attempt.to_string(),
+                ..pb::Launch::default()
+            })),
+            MasterMessage::Kill(attempt, kill) => FromMaster::Kill((attempt, kill).into()),
+            MasterMessage::Acknowledge { attempt, uuid } => {
+                FromMaster::Acknowledge(acknowledgement(attempt, uuid))
+            }
+            MasterMessage::Recall(attempt) => {
+                FromMaster::Recall(pb::Recall { attempt_id: attempt.to_string() })
+            }
+            MasterMessage::Heartbeat => FromMaster::Heartbeat(pb::Heartbeat {}),
+            MasterMessage::Relay(Relay { id: relay_id, attempt, kind }) => {
+                let attempt_id = attempt.to_string();
+                match kind {
+                    RelayKind::Input => {
+                        FromMaster::OpenInput(pb::OpenInput { relay_id, attempt_id })
+                    }
+                    RelayKind::Output(range) => {
+                        let range = Some(range.into());
+                        FromMaster::OpenOutput(pb::OpenOutput { relay_id, attempt_id, range })
+                    }
+                }
+            }
+        };
+        Self { kind: Some(kind) }
+    }
+}
+
+impl TryFrom<pb::MasterMessage> for MasterMessage {
+    type Error = WireError;
+
+    fn try_from(message: pb::MasterMessage) -> Result<Self, WireError> {
+        Ok(match message.kind.ok_or(WireError::UnknownKind)? {
+            FromMaster::Registered(pb::Registered { cluster_id, epoch, timeout_ms }) => {
+                let timeout = (timeout_ms > 0).then(|| decode_duration(timeout_ms));
+                Self::Registered { term: Term { cluster_id, epoch }, timeout }
+            }
+            FromMaster::Refused(pb::Refused { message, removed }) => {
+                Self::Refused { message, removed }
+            }
+            FromMaster::Launch(launch) => {
+                let attempt = attempt_id(&launch.attempt_id)?;
+                match decode_launch(attempt, *launch) {
+                    Ok(launch) => Self::Launch(Box::new(launch)),
+                    Err(problem) => Self::BadLaunch { attempt, problem: problem.to_string() },
+                }
+            }
+            FromMaster::Kill(kill) => Self::Kill(attempt_id(&kill.attempt_id)?, (&kill).into()),
+            FromMaster::Acknowledge(acknowledge) => Self::Acknowledge {
+                attempt: attempt_id(&acknowledge.attempt_id)?,
+                uuid: acknowledge.uuid.parse().map_err(invalid("uuid"))?,
+            },
+            FromMaster::Recall(recall) => Self::Recall(attempt_id(&recall.attempt_id)?),
+            FromMaster::Heartbeat(_) => Self::Heartbeat,
+            FromMaster::OpenOutput(open) => Self::Relay(Relay {
+                attempt: attempt_id(&open.attempt_id)?,
+                id: open.relay_id,
+                kind: RelayKind::Output(open.range.unwrap_or_default().into()),
+            }),
+            FromMaster::OpenInput(open) => Self::Relay(Relay {
+                attempt: attempt_id(&open.attempt_id)?,
+                id: open.relay_id,
+                kind: RelayKind::Input,
+            }),
+        })
+    }
+}
+
+impl From<Launch> for pb::Launch {
+    fn from(launch: Launch) -> Self {
+        Self {
+            attempt_id: launch.id.to_string(),
+            cluster_id: launch.term.cluster_id,
+            epoch: launch.term.epoch,
+            boot_id: launch.boot_id,
+            user: Some(launch.user.into()),
+            spec: Some(Arc::unwrap_or_clone(launch.spec).into()),
+            task: Some(launch.task.into()),
+            attempt: launch.attempt,
+            task_count: launch.task_count,
+            queue: launch.queue,
+        }
+    }
+}
+
+fn decode_launch(id: AttemptId, launch: pb::Launch) -> Result<Launch, WireError> {
+    Ok(Launch {
+        id,
+        term: Term { cluster_id: launch.cluster_id, epoch: launch.epoch },
+        boot_id: non_empty(launch.boot_id).ok_or(WireError::Missing("boot_id"))?,
+        task: launch.task.unwrap_or_default().into(),
+        attempt: launch.attempt.max(1),
+        task_count: launch.task_count.max(1),
+        user: launch.user.ok_or(WireError::Missing("user"))?.try_into()?,
+        queue: queue_or_default(launch.queue),
+        spec: Arc::new(launch.spec.ok_or(WireError::Missing("spec"))?.try_into()?),
+    })
+}

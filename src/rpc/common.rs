@@ -1,0 +1,206 @@
+//! Conversion of the types that all three protocols share.
+
+use std::collections::BTreeMap;
+
+use uuid::Uuid;
+
+use super::{WireEnum, WireError, decode_duration, invalid, non_empty, pb};
+use crate::model::{
+    AgentMessage, AttemptId, Gpu, Kill, Offsets, Outcome, OutputRange, PORTS, Ports, Quantities,
+    Reason, Resources, Role, Scalar, Stream, TaskId, TaskState, Time, Update, User,
+};
+
+impl From<TaskId> for pb::TaskId {
+    fn from(TaskId { job, index }: TaskId) -> Self {
+        Self { job, index }
+    }
+}
+
+impl From<pb::TaskId> for TaskId {
+    fn from(pb::TaskId { job, index }: pb::TaskId) -> Self {
+        Self { job, index }
+    }
+}
+
+impl From<User> for pb::User {
+    fn from(User { name, uid, gid, groups }: User) -> Self {
+        Self { name, uid: Some(uid), gid: Some(gid), groups }
+    }
+}
+
+impl TryFrom<pb::User> for User {
+    type Error = WireError;
+
+    fn try_from(user: pb::User) -> Result<Self, WireError> {
+        let uid = user.uid.ok_or(WireError::Missing("user.uid"))?;
+        let gid = user.gid.ok_or(WireError::Missing("user.gid"))?;
+        // To setresuid, -1 means "leave as it is", which here would be root.
+        if [uid, gid].iter().chain(&user.groups).any(|&id| id == u32::MAX) {
+            return Err(invalid("user")("4294967295 is not a user or a group"));
+        }
+        let name = non_empty(user.name).unwrap_or_else(|| uid.to_string());
+        Ok(Self { name, uid, gid, groups: user.groups })
+    }
+}
+
+pub fn encode_quantities(amounts: &Quantities) -> BTreeMap<String, u64> {
+    amounts.iter().map(|(name, amount)| (name.to_owned(), amount.thousandths())).collect()
+}
+
+impl TryFrom<&BTreeMap<String, u64>> for Quantities {
+    type Error = WireError;
+
+    fn try_from(amounts: &BTreeMap<String, u64>) -> Result<Self, WireError> {
+        let checked = amounts.iter().map(|(name, &thousandths)| {
+            Scalar::from_thousandths(thousandths).map(|amount| (name.as_str(), amount))
+        });
+        checked.collect::<Result<_, _>>().map_err(invalid("resources"))
+    }
+}
+
+pub fn resource_list(resources: &Resources) -> Vec<pb::Resource> {
+    let entry = |name: &str, role: &Role| pb::Resource {
+        name: name.to_owned(),
+        role: role.queue().unwrap_or_default().to_owned(),
+        ..pb::Resource::default()
+    };
+    let scalars = resources.scalars().map(|(name, role, amount)| pb::Resource {
+        thousandths: amount.thousandths(),
+        ..entry(name, role)
+    });
+    let range = |&(a, b): &(u16, u16)| pb::PortRange { first: a.into(), last: b.into() };
+    let ports = resources.ports().map(|(role, ports)| pb::Resource {
+        ranges: ports.ranges().iter().map(range).collect(),
+        ..entry(PORTS, role)
+    });
+    scalars.chain(ports).collect()
+}
+
+impl TryFrom<&[pb::Resource]> for Resources {
+    type Error = WireError;
+
+    fn try_from(list: &[pb::Resource]) -> Result<Self, WireError> {
+        let mut resources = Self::default();
+        for entry in list {
+            let added = add_resource(&mut resources, entry);
+            added.map_err(|problem| invalid("resources")(format!("{}: {problem}", entry.name)))?;
+        }
+        Ok(resources)
+    }
+}
+
+fn add_resource(
+    resources: &mut Resources,
+    entry: &pb::Resource,
+) -> Result<(), Box<dyn std::error::Error>> {
+    let role = if entry.role.is_empty() { Role::unreserved() } else { entry.role.parse()? };
+    if entry.name != PORTS {
+        let amount = Scalar::from_thousandths(entry.thousandths)?;
+        return Ok(resources.add_scalar(&entry.name, role, amount)?);
+    }
+    let mut ranges = Vec::new();
+    for range in &entry.ranges {
+        ranges.push((range.first.try_into()?, range.last.try_into()?));
+    }
+    Ok(resources.add_ports(role, &Ports::from_ranges(ranges)?)?)
+}
+
+impl From<Gpu> for pb::Gpu {
+    fn from(Gpu { uuid, index, minor, model, memory_mib, simulated }: Gpu) -> Self {
+        Self { uuid, index, minor, model, memory_mib, simulated }
+    }
+}
+
+impl From<pb::Gpu> for Gpu {
+    fn from(pb::Gpu { uuid, index, minor, model, memory_mib, simulated }: pb::Gpu) -> Self {
+        Self { uuid, index, minor, model, memory_mib, simulated }
+    }
+}
+
+pub(super) fn attempt_id(text: &str) -> Result<AttemptId, WireError> {
+    text.parse().map_err(invalid("attempt_id"))
+}
+
+impl From<Update> for pb::Update {
+    fn from(update: Update) -> Self {
+        Self {
+            uuid: update.uuid.to_string(),
+            attempt_id: update.attempt.to_string(),
+            state: update.state.to_wire(),
+            ended: update.state.has_ended(),
+            time_ms: update.time.0,
+            reason: update.outcome.reason.map_or(0, Reason::to_wire),
+            message: update.outcome.message.unwrap_or_default(),
+            exit_code: update.outcome.exit_code,
+            signal: update.outcome.signal,
+            gpus: update.gpus,
+        }
+    }
+}
+
+/// Gives `Update`, or `UnknownUpdate` for a live state that is not an agent's to report.
+pub fn decode_update(update: pb::Update) -> Result<AgentMessage, WireError> {
+    use TaskState::*;
+    let attempt = attempt_id(&update.attempt_id)?;
+    let uuid = update.uuid.parse().map_err(invalid("uuid"))?;
+    let state = match TaskState::from_wire(update.state) {
+        Some(state @ (Starting | Running | Killing | Finished | Failed | Killed | Gone)) => state,
+        _ if update.ended => Failed,
+        _ => return Ok(AgentMessage::UnknownUpdate { attempt, uuid }),
+    };
+    let outcome = Outcome {
+        reason: Reason::from_wire(update.reason),
+        message: non_empty(update.message),
+        exit_code: update.exit_code,
+        signal: update.signal,
+    };
+    let (time, gpus) = (Time(update.time_ms), update.gpus);
+    Ok(AgentMessage::Update(Update { uuid, attempt, state, time, outcome, gpus }))
+}
+
+pub fn acknowledgement(attempt: AttemptId, uuid: Uuid) -> pb::Acknowledge {
+    pb::Acknowledge { attempt_id: attempt.to_string(), uuid: uuid.to_string() }
+}
+
+impl From<(AttemptId, Kill)> for pb::Kill {
+    fn from((attempt, kill): (AttemptId, Kill)) -> Self {
+        Self {
+            attempt_id: attempt.to_string(),
+            grace_ms: kill.grace.map(|grace| grace.as_millis() as u64),
+            reason: kill.reason.to_wire(),
+        }
+    }
+}
+
+impl From<&pb::Kill> for Kill {
+    fn from(kill: &pb::Kill) -> Self {
+        Self {
+            reason: Reason::from_wire(kill.reason).unwrap_or(Reason::KilledByUser),
+            grace: kill.grace_ms.map(decode_duration),
+        }
+    }
+}
+
+impl From<Offsets> for pb::Offsets {
+    fn from(offsets: Offsets) -> Self {
+        Self { stdout: offsets[Stream::Stdout], stderr: offsets[Stream::Stderr] }
+    }
+}
+
+impl From<pb::Offsets> for Offsets {
+    fn from(offsets: pb::Offsets) -> Self {
+        Self([offsets.stdout, offsets.stderr])
+    }
+}
+
+impl From<OutputRange> for pb::OutputRange {
+    fn from(OutputRange { from, tail_lines, follow, hold }: OutputRange) -> Self {
+        Self { from: Some(from.into()), tail_lines, follow, hold }
+    }
+}
+
+impl From<pb::OutputRange> for OutputRange {
+    fn from(pb::OutputRange { from, tail_lines, follow, hold }: pb::OutputRange) -> Self {
+        Self { from: from.unwrap_or_default().into(), tail_lines, follow, hold }
+    }
+}

@@ -1,0 +1,56 @@
+//! An attempt's updates, one JSON object to a line.
+
+use std::{io, os::unix::fs::FileExt, path::Path};
+
+use rustix::fs::{FallocateFlags, fallocate};
+
+use crate::model::Update;
+
+pub const FILE: &str = "updates.jsonl";
+
+/// Room for all of an attempt's updates, set aside so that a full disk cannot lose the last.
+const RESERVED_BYTES: u64 = 4 << 10;
+
+pub struct Journal {
+    file: fs_err::File,
+    length: u64,
+}
+
+impl Journal {
+    /// Goes on after the last whole line, over a torn one.
+    pub fn open(dir: &Path) -> io::Result<Self> {
+        let length = whole_lines(dir)?.len() as u64;
+        let mut options = fs_err::OpenOptions::new();
+        let file = options.write(true).create(true).truncate(false).open(dir.join(FILE))?;
+        // Where this is not supported, or there is no room, `append` still says what happens.
+        fallocate(&file, FallocateFlags::KEEP_SIZE, 0, RESERVED_BYTES).ok();
+        Ok(Self { file, length })
+    }
+
+    pub fn append(&mut self, update: &Update) -> io::Result<()> {
+        let mut line = serde_json::to_vec(update)?;
+        line.push(b'\n');
+        self.file.file().write_all_at(&line, self.length)?;
+        self.length += line.len() as u64;
+        Ok(())
+    }
+}
+
+/// A torn last line was never sent, and is left out. Any other damage is an error.
+pub fn read(dir: &Path) -> io::Result<Vec<Update>> {
+    let lines = whole_lines(dir)?;
+    let updates: Result<_, _> = serde_json::Deserializer::from_slice(&lines).into_iter().collect();
+    updates.map_err(|error| {
+        let problem = format!("{} is damaged: {error}", dir.join(FILE).display());
+        io::Error::new(io::ErrorKind::InvalidData, problem)
+    })
+}
+
+fn whole_lines(dir: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = match fs_err::read(dir.join(FILE)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+        read => read?,
+    };
+    bytes.truncate(bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1));
+    Ok(bytes)
+}

@@ -1,0 +1,19 @@
+//! The few system calls that no library wraps safely. `unsafe` is denied everywhere else.
+#![allow(unsafe_code)]
+
+pub mod bpf;
+mod mount;
+mod process;
+mod readiness;
+mod socket;
+
+use std::io;
+
+pub use mount::make_tree_read_only;
+pub use process::{clone_namespaced, close_inherited_descriptors, start_clean};
+pub use readiness::watch;
+pub use socket::peer_groups;
+
+fn check(result: libc::c_long) -> io::Result<libc::c_long> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}

@@ -1,0 +1,113 @@
+//! Starting processes: in new namespaces, and with nothing inherited by accident.
+
+use std::{
+    io,
+    os::{
+        fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
+        unix::process::CommandExt,
+    },
+    panic::{AssertUnwindSafe, catch_unwind},
+    process::Command,
+    ptr,
+};
+
+use nix::{
+    sched::{CloneFlags, unshare},
+    sys::signal::SigSet,
+};
+
+use super::check;
+
+const CLONE_INTO_CGROUP: u64 = 1 << 33;
+
+/// The kernel's `struct clone_args`.
+#[repr(C)]
+#[derive(Default)]
+struct CloneArgs {
+    flags: u64,
+    pidfd: u64,
+    child_tid: u64,
+    parent_tid: u64,
+    exit_signal: u64,
+    stack: u64,
+    stack_size: u64,
+    tls: u64,
+    set_tid: u64,
+    set_tid_size: u64,
+    cgroup: u64,
+}
+
+/// Runs `body` in a copy of this process that is born in new `namespaces` and in the v2 `cgroup`.
+///
+/// The copy has only the standard streams and the descriptors in `keep`; `body` must use no other.
+/// Gives its pidfd. Fails unless this process has one thread.
+pub fn clone_namespaced(
+    namespaces: CloneFlags,
+    cgroup: Option<BorrowedFd<'_>>,
+    keep: &[RawFd],
+    body: impl FnOnce() -> i32,
+) -> io::Result<OwnedFd> {
+    // Does nothing in a process with one thread, and fails in any other.
+    unshare(CloneFlags::CLONE_THREAD)?;
+    let mut pidfd: RawFd = -1;
+    let mut args = CloneArgs {
+        flags: (namespaces.bits() | libc::CLONE_PIDFD) as u64,
+        pidfd: &raw mut pidfd as u64,
+        exit_signal: libc::SIGCHLD as u64,
+        ..CloneArgs::default()
+    };
+    if let Some(cgroup) = cgroup {
+        args.flags |= CLONE_INTO_CGROUP;
+        args.cgroup = cgroup.as_raw_fd() as u64;
+    }
+    // SAFETY: without CLONE_VM this is a fork, and no other thread exists to hold a lock.
+    if check(unsafe { libc::syscall(libc::SYS_clone3, &args, size_of::<CloneArgs>()) })? != 0 {
+        // SAFETY: CLONE_PIDFD stored a new descriptor there, which nothing else owns.
+        return Ok(unsafe { OwnedFd::from_raw_fd(pidfd) });
+    }
+    let code = match close_all_but(keep) {
+        Ok(()) => catch_unwind(AssertUnwindSafe(body)).unwrap_or(1),
+        Err(_) => 1,
+    };
+    // SAFETY: `_exit` runs no destructor, so the owners of the closed descriptors never use them.
+    unsafe { libc::_exit(code) }
+}
+
+/// Closes what a careless parent left open. To be called before this process opens anything.
+pub fn close_inherited_descriptors() -> io::Result<()> {
+    close_all_but(&[])
+}
+
+fn close_all_but(keep: &[RawFd]) -> io::Result<()> {
+    let mut keep: Vec<u32> = keep.iter().map(|&fd| fd as u32).collect();
+    keep.sort_unstable();
+    let mut first = 3;
+    for kept in keep.into_iter().chain([u32::MAX]) {
+        if kept > first {
+            // SAFETY: both callers see to it that no owner of these descriptors uses them again.
+            check(unsafe { libc::syscall(libc::SYS_close_range, first, kept - 1, 0) })?;
+        }
+        first = first.max(kept.saturating_add(1));
+    }
+    Ok(())
+}
+
+/// Has the command start in a session of its own, with no signal ignored or blocked.
+pub fn start_clean(command: &mut Command) -> &mut Command {
+    const LAST_SIGNAL: libc::c_int = 64;
+    let reset = || {
+        // A `struct sigaction` of zeros is SIG_DFL. The raw call reaches the two signals that
+        // glibc keeps for itself, which its posix_spawn leaves ignored.
+        let default = [0u64; 4];
+        for signal in (1..=LAST_SIGNAL).filter(|&s| s != libc::SIGKILL && s != libc::SIGSTOP) {
+            // SAFETY: `default` is as large as the kernel's struct, and installs no handler.
+            check(unsafe {
+                libc::syscall(libc::SYS_rt_sigaction, signal, &default, ptr::null::<u8>(), 8usize)
+            })?;
+        }
+        nix::unistd::setsid()?;
+        Ok(SigSet::empty().thread_set_mask()?)
+    };
+    // SAFETY: `reset` makes only system calls, and neither allocates nor locks.
+    unsafe { command.pre_exec(reset) }
+}

@@ -1,0 +1,15 @@
+//! Waiting on a descriptor that tokio has no type for.
+
+use std::{
+    io,
+    os::fd::{AsFd, OwnedFd},
+};
+
+use tokio::io::{Interest, unix::AsyncFd};
+
+/// A duplicate of `fd` that tells when it is readable.
+pub fn watch(fd: impl AsFd) -> io::Result<AsyncFd<OwnedFd>> {
+    let owned = fd.as_fd().try_clone_to_owned()?;
+    // SAFETY: an `OwnedFd` stays open, and the same, for as long as the `AsyncFd` owns it.
+    Ok(unsafe { AsyncFd::register_with_interest(owned, Interest::READABLE) }?)
+}
