@@ -211,7 +211,9 @@ impl Host for RealHost {
     }
 
     fn tear_down(&mut self, attempt: AttemptId) {
-        let Some(Live { cgroups, gpus, has_ended, .. }) = self.live.get_mut(&attempt) else { return };
+        let Some(Live { cgroups, gpus, has_ended, .. }) = self.live.get_mut(&attempt) else {
+            return;
+        };
         *has_ended = true;
         let (cgroups, gpus, claims) = (cgroups.clone(), gpus.clone(), self.claims.clone());
         let events = self.events.clone();

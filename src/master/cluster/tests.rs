@@ -1,1 +1,259 @@
+use uuid::Uuid;
 
+use super::*;
+use crate::{
+    model::{
+        AgentMessage, JobSpec, JobState, Launch, Quantities, Reason, Resources, Target, TaskSpec,
+        Update, User,
+    },
+    rpc::{pb, resource_list},
+};
+
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+fn cluster() -> Cluster {
+    let head = Head { cluster_id: "c".into(), epoch: 1, last_job: 0, last_seq: 0 };
+    let empty =
+        Snapshot { head, agents: Vec::new(), removed_agents: BTreeSet::new(), jobs: Vec::new() };
+    Cluster::restore(empty, TIMEOUT, 1)
+}
+
+/// Only what the protocol requires, and the resources.
+fn registration(name: &str, resources: &str) -> pb::Register {
+    let resources = resource_list(&resources.parse().unwrap());
+    pb::Register {
+        name: name.into(),
+        agent_id: name.into(),
+        boot_id: "boot".into(),
+        resources,
+        ..Default::default()
+    }
+}
+
+fn register(cluster: &mut Cluster, session: SessionId, register: pb::Register) -> Effects {
+    cluster.hear(session, AgentMessage::Register(Box::new(register.try_into().unwrap())));
+    cluster.settle()
+}
+
+fn job(resources: &str, task_count: u32) -> JobSpec {
+    let task = TaskSpec {
+        resources: resources.parse::<Resources>().unwrap().total(),
+        ..Default::default()
+    };
+    JobSpec { name: String::new(), task, task_count, retries: 0, requeue: true }
+}
+
+fn launches(effects: Effects) -> Vec<(SessionId, Launch)> {
+    let launch = |(session, message)| match message {
+        MasterMessage::Launch(launch) => Some((session, *launch)),
+        _ => None,
+    };
+    effects.messages.into_iter().filter_map(launch).collect()
+}
+
+fn report(
+    cluster: &mut Cluster,
+    session: SessionId,
+    attempt: AttemptId,
+    state: TaskState,
+) -> Effects {
+    let reason = (state == TaskState::Failed).then_some(Reason::ExitCode);
+    let outcome = Outcome { reason, ..Default::default() };
+    let update =
+        Update { uuid: Uuid::nil(), attempt, state, time: Time(0), outcome, gpus: Vec::new() };
+    cluster.hear(session, AgentMessage::Update(update));
+    cluster.settle()
+}
+
+fn states(effects: &Effects) -> String {
+    let name = |event: &Event| match event.subject {
+        Subject::Job(state) => state.to_string(),
+        Subject::Task { state, .. } => state.to_string(),
+    };
+    effects.events().map(name).collect::<Vec<_>>().join(" ")
+}
+
+fn refusal(effects: &Effects) -> &str {
+    match &effects.messages[..] {
+        [(_, MasterMessage::Refused { message, .. })] if effects.changes.is_empty() => message,
+        other => panic!("expected a refusal alone, got {other:?}"),
+    }
+}
+
+/// One agent in session 1, which runs the one task of job 1.
+fn running(spec: JobSpec) -> (Cluster, AttemptId) {
+    let mut cluster = cluster();
+    register(&mut cluster, 1, registration("a", "cpus:1"));
+    cluster.submit(User::root(), spec, None);
+    let attempt = launches(cluster.settle())[0].1.id;
+    report(&mut cluster, 1, attempt, TaskState::Running);
+    (cluster, attempt)
+}
+
+fn reporting(attempt: AttemptId, register: pb::Register) -> pb::Register {
+    let attempts =
+        vec![pb::AttemptReport { attempt_id: attempt.to_string(), ..Default::default() }];
+    pb::Register { attempts, ..register }
+}
+
+/// MESOS-4715: an idle agent was left with 2.22e-16 cpus in use, and that crashed the master.
+#[test]
+fn used_returns_to_exactly_zero_whatever_the_order() {
+    for seed in 0..3 {
+        let (mut cluster, mut random) = (cluster(), fastrand::Rng::with_seed(seed));
+        let offer =
+            "cpus:7.3;cpus(system):0.7;mem:30155;mem(system):1000;disk:111570;ports:[80-32000]";
+        for session in 0..15 {
+            register(&mut cluster, session, registration(&format!("node{session}"), offer));
+        }
+        for shape in [
+            "cpus:0.9;mem:878",
+            "cpus:0.1;mem:33.3",
+            "cpus:1.001;disk:0.007",
+            "cpus:0.3;mem:4096.1",
+        ] {
+            cluster.submit(User::root(), job(shape, 150), None);
+        }
+        let (mut live, mut ended) = (launches(cluster.settle()), 0);
+        assert!(cluster.agents().all(|agent| agent.used != Quantities::default()));
+        while !live.is_empty() {
+            let (session, launch) = live.swap_remove(random.usize(..live.len()));
+            let state = if random.bool() { TaskState::Finished } else { TaskState::Failed };
+            live.extend(launches(report(&mut cluster, session, launch.id, state)));
+            ended += 1;
+        }
+        assert_eq!(ended, 600);
+        assert!(cluster.agents().all(|agent| agent.used == Quantities::default()));
+        (0..15)
+            .for_each(|n| cluster.change_agent(&format!("node{n}"), AgentChange::Remove).unwrap());
+        assert!(cluster.jobs.is_empty() && cluster.agents.is_empty());
+    }
+}
+
+/// MESOS-7077: tasks that lacked a newer field crashed the master.
+#[test]
+fn tasks_of_an_older_agent_are_adopted_and_charged_to_the_default_queue() {
+    let (mut cluster, attempt) = (cluster(), AttemptId(Uuid::max()));
+    let mut older = reporting(attempt, registration("a", "cpus:4;gpus:1"));
+    older.attempts[0].gpus = vec!["GPU-a".into()];
+    older.attempts[0].task = Some(pb::TaskId { job: 41, index: 0 });
+    register(&mut cluster, 1, older.clone());
+    register(&mut cluster, 2, older);
+    let adopted = cluster.job(42).unwrap();
+    assert_eq!(
+        (adopted.queue.as_str(), adopted.user.uid, cluster.jobs.len()),
+        ("root.default", 0, 1)
+    );
+    assert_eq!(cluster.agents["a"].used.to_string(), "gpus:1");
+
+    cluster.submit(User::root(), job("cpus:1;gpus:1", 1), None);
+    assert!(launches(cluster.settle()).is_empty());
+    assert_eq!(launches(report(&mut cluster, 2, attempt, TaskState::Finished)).len(), 1);
+}
+
+#[test]
+fn the_history_has_each_state_once_whatever_is_repeated_or_left_out() {
+    let mut cluster = cluster();
+    register(&mut cluster, 1, registration("a", "cpus:1"));
+    cluster.submit(User::root(), job("cpus:1", 1), None);
+    let attempt = launches(cluster.settle())[0].1.id;
+    let mut after = |state| {
+        let effects = report(&mut cluster, 1, attempt, state);
+        assert!(matches!(effects.messages[..], [(1, MasterMessage::Acknowledge { .. })]));
+        states(&effects)
+    };
+    assert_eq!(after(TaskState::Starting), "TASK_STARTING");
+    assert_eq!(after(TaskState::Starting), "");
+    assert_eq!(after(TaskState::Finished), "TASK_RUNNING RUNNING TASK_FINISHED COMPLETED");
+    assert_eq!(after(TaskState::Running), "");
+    assert_eq!(after(TaskState::Failed), "");
+}
+
+#[test]
+fn an_agent_cannot_speak_for_anothers_task() {
+    let (mut cluster, attempt) = running(job("cpus:1", 1));
+    register(&mut cluster, 2, registration("b", "cpus:1"));
+    assert_eq!(states(&report(&mut cluster, 2, attempt, TaskState::Failed)), "");
+    assert_eq!(states(&report(&mut cluster, 3, attempt, TaskState::Failed)), "");
+}
+
+#[test]
+fn a_silent_agents_task_is_not_started_elsewhere_until_the_agent_is_removed() {
+    let (mut cluster, attempt) = running(job("cpus:1", 1));
+    cluster.tick(TIMEOUT);
+    assert_eq!(states(&cluster.settle()), "");
+    cluster.tick(Duration::from_secs(1));
+    assert_eq!(states(&cluster.settle()), "TASK_UNREACHABLE");
+    assert_eq!(
+        states(&register(&mut cluster, 2, reporting(attempt, registration("a", "cpus:1")))),
+        "TASK_RUNNING"
+    );
+
+    cluster.tick(TIMEOUT * 1000);
+    assert_eq!(states(&register(&mut cluster, 3, registration("b", "cpus:1"))), "TASK_UNREACHABLE");
+    cluster.change_agent("a", AgentChange::Remove).unwrap();
+    assert_eq!(states(&cluster.settle()), "TASK_GONE TASK_PENDING TASK_STAGING");
+    let returning = register(&mut cluster, 4, reporting(attempt, registration("a", "cpus:1")));
+    assert!(matches!(returning.messages[..], [(4, MasterMessage::Refused { removed: true, .. })]));
+}
+
+#[test]
+fn a_reboot_requeues_without_using_a_retry_and_a_drain_lasts_through_it() {
+    for (requeue, expected) in
+        [(true, "TASK_GONE TASK_PENDING ACCEPTED"), (false, "TASK_GONE FAILING FAILED")]
+    {
+        let (mut cluster, _) = running(JobSpec { requeue, ..job("cpus:1", 1) });
+        cluster.change_agent("a", AgentChange::Drain).unwrap();
+        let rebooted = pb::Register { boot_id: "next".into(), ..registration("a", "cpus:1") };
+        assert_eq!(states(&register(&mut cluster, 2, rebooted)), expected);
+    }
+}
+
+#[test]
+fn retries_wait_twice_as_long_each_time_and_run_out() {
+    let (mut cluster, mut attempt) = running(JobSpec { retries: 2, ..job("cpus:1", 1) });
+    for due in [1000, 3000] {
+        assert!(
+            states(&report(&mut cluster, 1, attempt, TaskState::Failed))
+                .starts_with("TASK_FAILED TASK_PENDING")
+        );
+        let mut launches_at = |now| {
+            cluster.set_time(Time(now));
+            cluster.tick(Duration::ZERO);
+            launches(cluster.settle())
+        };
+        assert!(launches_at(due - 1).is_empty());
+        attempt = launches_at(due)[0].1.id;
+    }
+    assert_eq!(
+        states(&report(&mut cluster, 1, attempt, TaskState::Failed)),
+        "TASK_FAILED FAILING FAILED"
+    );
+}
+
+#[test]
+fn a_kill_outlasts_the_agents_absence_and_rules_out_a_retry() {
+    let (mut cluster, attempt) = running(JobSpec { retries: 5, ..job("cpus:1", 1) });
+    cluster.disconnect(1);
+    cluster.kill(Target { job: 1, index: None }, None);
+    assert_eq!(cluster.job(1).unwrap().state, JobState::Killing);
+    cluster.settle();
+    let effects = register(&mut cluster, 2, reporting(attempt, registration("a", "cpus:1")));
+    assert!(
+        matches!(effects.messages[..], [_, (2, MasterMessage::Kill(killed, _))] if killed == attempt)
+    );
+    assert_eq!(states(&report(&mut cluster, 2, attempt, TaskState::Failed)), "TASK_FAILED KILLED");
+}
+
+#[test]
+fn an_agent_that_could_be_mistaken_for_another_is_refused_and_changes_nothing() {
+    let (mut cluster, attempt) = running(job("cpus:1", 1));
+    cluster.disconnect(1);
+    let namesake = pb::Register { agent_id: "other".into(), ..registration("a", "") };
+    assert!(refusal(&register(&mut cluster, 2, namesake)).contains("another agent is named a"));
+    let renamed = pb::Register { name: "b".into(), ..registration("a", "") };
+    assert!(refusal(&register(&mut cluster, 3, renamed)).contains("it is registered as a"));
+    let foreign =
+        pb::Register { cluster_id: "other".into(), ..reporting(attempt, registration("b", "")) };
+    assert!(refusal(&register(&mut cluster, 4, foreign)).contains("another cluster"));
+}

@@ -1,0 +1,150 @@
+//! Who may make which call.
+
+use std::collections::BTreeSet;
+
+use prost::Message;
+use tonic::{Code, Request, client::Grpc, transport::Channel};
+use tonic_prost::ProstCodec;
+
+use crate::support::{
+    ANA, BEN, CommandExt, Daemon, ROOT, Sandbox,
+    grpc::{self, pb},
+};
+
+crate::tests![
+    ROOT_CGROUPS_EachCallIsTriedAsEachKindOfCaller,
+    ROOT_CGROUPS_OthersSeeAJobButNotWhatItRuns,
+    ROOT_CGROUPS_AnAgentObeysOnlyTheMasterUser,
+];
+
+const OPERATOR: u32 = 63_000;
+
+fn master_as_operator(s: &Sandbox) -> Daemon {
+    Daemon::spawn(&mut s.berth_as(OPERATOR, "master --state-dir operators --socket master.sock"))
+        .ready("listening")
+}
+
+/// The status that a call of any kind ends with, when it is sent one message.
+async fn status_of(channel: Channel, path: &str, message: impl Message + 'static) -> Code {
+    let mut client = Grpc::new(channel);
+    client.ready().await.unwrap();
+    let (request, codec) =
+        (Request::new(tokio_stream::once(message)), ProstCodec::<_, ()>::default());
+    match client.streaming(request, path.parse().unwrap(), codec).await {
+        Ok(response) if path.ends_with("Health/Watch") => drop(response),
+        Ok(mut response) => loop {
+            match response.get_mut().message().await {
+                Ok(Some(())) => {}
+                Ok(None) => break,
+                Err(status) => return status.code(),
+            }
+        },
+        Err(status) => return status.code(),
+    }
+    Code::Ok
+}
+
+fn ROOT_CGROUPS_EachCallIsTriedAsEachKindOfCaller(s: &Sandbox) {
+    let _daemons = (master_as_operator(s), s.agent(&format!("--master-user {OPERATOR}")));
+    s.berth_as(ANA, "run -- true").succeeds();
+    let (anyone, owner, operators) =
+        (&[ROOT, OPERATOR, ANA, BEN][..], &[ROOT, ANA][..], &[ROOT, OPERATOR][..]);
+    let task = Some(pb::TaskId { job: 1, index: 0 });
+    let spec = pb::TaskSpec {
+        command: vec![b"true".into()],
+        resources: [("none".into(), 1)].into(),
+        ..Default::default()
+    };
+    let mut tried = BTreeSet::new();
+    macro_rules! try_call {
+        ($path:expr, $message:expr, $allowed:expr) => {
+            try_call!($path, $message, $allowed, Code::Ok)
+        };
+        ($path:expr, $message:expr, $allowed:expr, $answer:expr) => {
+            tried.insert($path.to_owned());
+            for &caller in anyone {
+                let code = grpc::block_on(async {
+                    status_of(grpc::connect(s.path("master.sock"), caller).await, $path, $message)
+                        .await
+                });
+                let expected =
+                    if $allowed.contains(&caller) { $answer } else { Code::PermissionDenied };
+                assert_eq!(code, expected, "{} as {caller}", $path);
+            }
+        };
+    }
+    let submit = pb::SubmitJobRequest { task: Some(spec), ..Default::default() };
+    let input = pb::WriteInputRequest {
+        task,
+        chunk: Some(pb::InputChunk { last: true, ..Default::default() }),
+    };
+    let resume = pb::ChangeAgentRequest { name: "node1".into(), change: 2 };
+    try_call!("/berth.v1.ClientService/SubmitJob", submit.clone(), anyone);
+    try_call!("/berth.v1.ClientService/ListJobs", (), anyone);
+    try_call!("/berth.v1.ClientService/GetJob", pb::GetJobRequest { job: 1 }, anyone);
+    try_call!("/berth.v1.ClientService/WatchEvents", (), anyone);
+    try_call!("/berth.v1.ClientService/ListAgents", (), anyone);
+    try_call!(
+        "/berth.v1.ClientService/KillJob",
+        pb::KillJobRequest { job: 1, ..Default::default() },
+        owner
+    );
+    try_call!(
+        "/berth.v1.ClientService/ReadOutput",
+        pb::ReadOutputRequest { task, ..Default::default() },
+        owner
+    );
+    try_call!("/berth.v1.ClientService/WriteInput", input.clone(), owner);
+    try_call!("/berth.v1.ClientService/ChangeAgent", resume.clone(), operators);
+    try_call!("/berth.v1.AgentService/Session", (), operators);
+    try_call!("/berth.v1.AgentService/RelayOutput", (), operators, Code::InvalidArgument);
+    try_call!("/berth.v1.AgentService/RelayInput", (), operators, Code::InvalidArgument);
+    try_call!("/grpc.health.v1.Health/Check", (), anyone);
+    try_call!("/grpc.health.v1.Health/Watch", (), anyone);
+    try_call!(
+        "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo",
+        (),
+        anyone,
+        Code::InvalidArgument
+    );
+    try_call!("/berth.v1.ClientService/Unheard", (), anyone[..0]);
+    // The master does not serve these. An executor does, in a directory that only root can enter.
+    try_call!("/berth.v1.ExecutorService/Attach", (), anyone[..0]);
+    try_call!("/berth.v1.ExecutorService/FollowOutput", (), anyone[..0]);
+    try_call!("/berth.v1.ExecutorService/FeedInput", (), anyone[..0]);
+
+    for file in prost_types::FileDescriptorSet::decode(grpc::DESCRIPTORS).unwrap().file {
+        for service in &file.service {
+            for method in &service.method {
+                let path = format!("/{}.{}/{}", file.package(), service.name(), method.name());
+                assert!(tried.contains(&path), "{path} has no line in this test");
+            }
+        }
+    }
+}
+
+fn ROOT_CGROUPS_OthersSeeAJobButNotWhatItRuns(s: &Sandbox) {
+    let _up = s.up("");
+    let mut run = s
+        .berth_as(ANA, "run --name visible --workdir secret-dir -- secret-program secret-argument");
+    run.env("TOKEN", "secret-value").fails(125, "secret-dir");
+    for words in
+        ["ps --all", "ps --all --json", "show 1", "show 1 --json", "events", "events --json"]
+    {
+        let seen = s.berth_as(BEN, words).succeeds();
+        assert!(seen.contains("FAILED") && !seen.contains("secret"), "{words}: {seen}");
+    }
+    for user in [ANA, ROOT] {
+        assert_eq!(s.berth_as(user, "show --json 1").json()["command"][1], "secret-argument");
+    }
+    for words in ["logs 1", "logs -f 1", "kill 1"] {
+        s.berth_as(BEN, words).fails(1, "job 1 belongs to 61000");
+    }
+}
+
+fn ROOT_CGROUPS_AnAgentObeysOnlyTheMasterUser(s: &Sandbox) {
+    let _master = master_as_operator(s);
+    let _agent = Daemon::spawn(&mut s.agent_command(""))
+        .ready("it runs as uid 63000, which --master-user does not name");
+    assert_eq!(s.berth("agents --json").succeeds(), "[]\n");
+}

@@ -1,0 +1,98 @@
+//! The fence holds from inside.
+
+use std::os::unix::net::UnixListener;
+
+use crate::{
+    fence::{TRY_ALL, fence_of},
+    support::{ANA, CommandExt, GPUS, ROOT, Sandbox},
+};
+
+crate::tests![
+    ROOT_CGROUPS_ATaskCanNeitherLeaveItsCgroupNorChangeItsRules both,
+    ROOT_CGROUPS_PrivilegesAreDropped,
+    ROOT_CGROUPS_TheDaemonsStateAndTheHostsServicesAreOutOfReach,
+    ROOT_CGROUPS_TasksShareNeitherProcessesNorSharedMemory,
+];
+
+fn ROOT_CGROUPS_ATaskCanNeitherLeaveItsCgroupNorChangeItsRules(s: &Sandbox) {
+    let _up = s.up("");
+    // Each line prints something only if it works.
+    let attempts = r#"
+        files=$(find /sys/fs/cgroup -maxdepth 2 -name cgroup.procs)
+        [ -n "$files" ] || echo no cgroup files to try
+        for file in $files; do
+            dir=${file%/*}
+            (: >>$file) 2>/dev/null && echo can write $file
+            for rule in devices.allow pids.max; do
+                [ -e $dir/$rule ] && (: >>$dir/$rule) 2>/dev/null && echo can write $dir/$rule
+            done
+            mount -o remount,bind,rw $dir 2>/dev/null && echo can remount $dir
+            umount $dir 2>/dev/null && echo can unmount $dir
+        done
+        (: >>/proc/sys/kernel/core_pattern) 2>/dev/null && echo can write /proc/sys
+        mount -t cgroup2 none mnt 2>/dev/null && echo can mount
+        grep -v ':/$' /proc/self/cgroup"#;
+    // In namespaces of its own a user may mount cgroups, but finds only its own there, and root's.
+    let in_own_namespaces = r#"
+        unshare -UrmC sh -c 'mount -t cgroup -o devices none mnt || mount -t cgroup2 none mnt || exit
+            (: >>mnt/cgroup.procs) && echo can write; (echo a >mnt/devices.allow) && echo can allow' 2>/dev/null"#;
+    std::fs::create_dir(s.path("mnt")).unwrap();
+    for (user, extra) in [(ANA, in_own_namespaces), (ROOT, "")] {
+        let printed =
+            s.job(user, "run --gpus 1", &format!("{attempts}\n{extra}\n{TRY_ALL}")).succeeds();
+        assert_eq!(printed, fence_of(&[GPUS[0].1]) + "\n");
+    }
+}
+
+fn ROOT_CGROUPS_PrivilegesAreDropped(s: &Sandbox) {
+    let _up = s.up("");
+    let field = |user: u32, pid: &str, name: &str| {
+        let line = s.job(user, "run", &format!("grep ^{name}: /proc/{pid}/status")).succeeds();
+        line.split_whitespace().skip(1).collect::<Vec<_>>().join(" ")
+    };
+    for pid in ["self", "1"] {
+        assert_eq!(field(ANA, pid, "Uid"), "61000 61000 61000 61000");
+        assert_eq!(field(ANA, pid, "Gid"), "61000 61000 61000 61000");
+        assert_eq!(field(ANA, pid, "Groups"), "61001");
+        assert_eq!(field(ANA, pid, "NoNewPrivs"), "1");
+        for set in ["CapPrm", "CapBnd"] {
+            assert_eq!(field(ANA, pid, set), "0000000000000000");
+            let of_root = u64::from_str_radix(&field(ROOT, pid, set), 16).unwrap();
+            let (chown, ptrace, admin, mknod) = (1, 1 << 19, 1 << 21, 1 << 27);
+            assert_eq!(of_root & (chown | ptrace | admin | mknod), chown);
+        }
+    }
+    s.shell(ROOT, "cp /usr/bin/id setuid-id && chmod 4755 setuid-id").succeeds();
+    assert_eq!(s.shell(ANA, "./setuid-id -u").succeeds(), "0\n");
+    assert_eq!(s.berth_as(ANA, "run -- ./setuid-id -u").succeeds(), "61000\n");
+    for user in [ANA, ROOT] {
+        s.berth_as(user, "run -- cat /proc/1/mem").fails(1, "Permission denied");
+    }
+}
+
+fn ROOT_CGROUPS_TheDaemonsStateAndTheHostsServicesAreOutOfReach(s: &Sandbox) {
+    // Over the host's, in this test's namespace alone.
+    s.mount_tmpfs("/run", "mode=755");
+    s.shell(ROOT, "mkdir -p /run/user/0 /run/dbus /run/other && touch /run/user/0/bus /run/dbus/bus /run/other/file").succeeds();
+    let _docker = UnixListener::bind("/run/docker.sock").unwrap();
+    let _up = s.up("");
+    let look = "find state/agent state/master /run/user /run/dbus /run/other -mindepth 1; find /run -type s";
+    assert!(s.shell(ROOT, look).succeeds().contains("identity.json"));
+    assert_eq!(
+        s.job(ROOT, "run", &format!("{look} -exec test -S {{}} ';' -print")).succeeds(),
+        "/run/other/file\n"
+    );
+    s.shell(ANA, "ls state/master").fails(2, "Permission denied");
+    s.shell(ANA, "ls state/agent").fails(2, "Permission denied");
+}
+
+fn ROOT_CGROUPS_TasksShareNeitherProcessesNorSharedMemory(s: &Sandbox) {
+    let _up = s.up("");
+    let mut first = s.job(ANA, "run", "touch /dev/shm/mine && ipcmk -M 4096 && read stop").start();
+    first.line();
+    let seen = s
+        .job(ANA, "run", "ls /dev/shm; tail -n +2 /proc/sysvipc/shm; echo /proc/[0-9]*")
+        .succeeds();
+    assert_eq!(seen, "/proc/1 /proc/2\n");
+    first.finish();
+}

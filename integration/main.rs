@@ -1,0 +1,32 @@
+//! The tests that need root. Each drives the built binary against the kernel's own cgroups and
+//! namespaces; only the NVIDIA driver has a stand-in.
+//!
+//! A test's name begins with what it needs. If the host lacks any of that, the test is ignored with
+//! the reason, or fails if `CI` is set.
+#![allow(non_snake_case)]
+
+mod access;
+mod agent_flags;
+mod commands;
+mod confinement;
+mod fence;
+mod limits;
+mod local;
+mod programs;
+mod protocol;
+mod support;
+
+fn main() -> std::process::ExitCode {
+    let suites = [
+        access::tests(),
+        agent_flags::tests(),
+        commands::tests(),
+        confinement::tests(),
+        fence::tests(),
+        limits::tests(),
+        local::tests(),
+        programs::tests(),
+        protocol::tests(),
+    ];
+    support::run(suites.into_iter().flatten())
+}

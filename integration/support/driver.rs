@@ -1,0 +1,75 @@
+//! The stand-in NVIDIA driver: a library, `nvidia-smi`, and device nodes.
+
+use std::{
+    fs::{self, Permissions},
+    os::unix::fs::PermissionsExt,
+    path::Path,
+    process::Command,
+};
+
+use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
+use tempfile::TempDir;
+
+use super::CommandExt;
+
+/// Minor and UUID, by index. As on real hosts, no minor equals its index.
+pub const GPUS: [(u32, &str); 4] = [
+    (2, "GPU-aaaaaaaa-0000-0000-0000-000000000000"),
+    (0, "GPU-bbbbbbbb-0000-0000-0000-000000000000"),
+    (3, "GPU-cccccccc-0000-0000-0000-000000000000"),
+    (1, "GPU-dddddddd-0000-0000-0000-000000000000"),
+];
+
+const LIBRARY: &str = "libnvidia-ml.so.1";
+
+pub fn has_real_driver() -> bool {
+    Path::new("/dev/nvidiactl").exists()
+}
+
+/// Puts `berth` and the stand-in where every user can run them.
+pub fn build_tools() -> TempDir {
+    let open_to_all = Permissions::from_mode(0o755);
+    rustix::process::umask(Mode::from(0o022));
+    let dir = tempfile::Builder::new()
+        .prefix("berth-test-")
+        .permissions(open_to_all.clone())
+        .tempdir()
+        .unwrap();
+    fs::create_dir(dir.path().join("bin")).unwrap();
+    fs::copy(env!("CARGO_BIN_EXE_berth"), dir.path().join("bin/berth")).unwrap();
+    fs::set_permissions(dir.path().join("bin/berth"), open_to_all).unwrap();
+    let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("integration/driver");
+    let compile = |source: &str, arguments: &[&str]| {
+        let mut cc = Command::new("cc");
+        cc.current_dir(dir.path()).args(["-Wall", "-Wextra", "-Werror"]).arg(sources.join(source));
+        cc.args(arguments).succeeds();
+    };
+    compile("nvml.c", &["-shared", "-fPIC", "-ldl", "-o", LIBRARY]);
+    compile(
+        "nvidia-smi.c",
+        &["-L.", &format!("-l:{LIBRARY}"), "-Wl,-rpath,$ORIGIN", "-o", "nvidia-smi"],
+    );
+    dir
+}
+
+pub fn install(tools: &Path, home: &Path) {
+    fs::create_dir_all(home.join("dev/infiniband")).unwrap();
+    for file in [LIBRARY, "nvidia-smi"] {
+        fs::copy(tools.join(file), home.join(file)).unwrap();
+    }
+    fs::write(home.join("gpus"), GPUS.map(|(minor, uuid)| format!("{minor} {uuid}\n")).concat())
+        .unwrap();
+    let gpus = GPUS.map(|(minor, _)| (format!("nvidia{minor}"), 121, minor));
+    let others =
+        [("nvidiactl", 121, 255), ("nvidia-uvm", 122, 0), ("infiniband/uverbs0", 123, 192)];
+    for (name, major, minor) in
+        gpus.into_iter().chain(others.map(|(name, a, b)| (name.to_owned(), a, b)))
+    {
+        let path = home.join("dev").join(name);
+        mknodat(CWD, &path, FileType::CharacterDevice, Mode::empty(), makedev(major, minor))
+            .unwrap();
+        fs::set_permissions(path, Permissions::from_mode(0o666)).unwrap();
+    }
+    // As on a real host, where this folder's name also begins with "nvidia".
+    fs::create_dir(home.join("dev/nvidia-caps")).unwrap();
+}

@@ -1,0 +1,38 @@
+//! Checks the host against the words that begin a test's name.
+
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use super::{Test, cgroups};
+
+pub fn first_lacking(test: &Test) -> Option<String> {
+    let words = test.name.split('_').take_while(|word| *word == word.to_uppercase());
+    words.chain(test.device_control).find_map(lack).map(|lack| format!("needs {lack}"))
+}
+
+fn lack(need: &str) -> Option<&'static str> {
+    let (is_met, what) = match need {
+        "ROOT" => (nix::unistd::geteuid().is_root(), "root"),
+        "CGROUPS" => (cgroups::are_writable(), "a writable cgroup tree"),
+        // Without a real driver, the stand-in serves.
+        "NVIDIA" | "GPU" => return None,
+        "PYTHON" => (Path::new("/usr/bin/python3").exists(), "/usr/bin/python3"),
+        "GRPCIO" => {
+            (grpc_python().is_some(), "grpcio and grpcio-tools, which scripts/test installs")
+        }
+        "v1" => (cgroups::own_directory("devices").is_some(), "the v1 devices controller"),
+        "ebpf" => (cgroups::own_directory("").is_some(), "cgroup v2"),
+        unknown => panic!("a test's name begins with {unknown}, which is not a known need"),
+    };
+    (!is_met).then_some(what)
+}
+
+pub fn grpc_python() -> Option<PathBuf> {
+    let venv = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/venv/bin/python");
+    [venv, "/usr/bin/python3".into()].into_iter().find(|python| {
+        let imported = Command::new(python).args(["-c", "import grpc, grpc_tools"]).output();
+        imported.is_ok_and(|output| output.status.success())
+    })
+}

@@ -1,0 +1,168 @@
+//! Running commands, and waiting for processes.
+
+use std::{
+    io::{BufRead, BufReader, Read, Write},
+    os::{fd::OwnedFd, unix::process::ExitStatusExt},
+    process::{Child, ChildStdout, Command, Output, Stdio},
+    thread::{self, JoinHandle},
+};
+
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal},
+};
+
+pub struct Process {
+    pub pid: i32,
+    pidfd: OwnedFd,
+}
+
+impl Process {
+    pub fn open(pid: i32) -> Option<Self> {
+        Some(Self { pid, pidfd: pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()? })
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        pidfd_send_signal(&self.pidfd, signal).ok();
+    }
+
+    pub fn kill(&self) {
+        self.signal(Signal::KILL);
+    }
+
+    /// Waits for that, and gives up only when it is plain that it never will.
+    pub fn exits(&self) -> bool {
+        self.exits_within(30)
+    }
+
+    pub fn is_alive(&self) -> bool {
+        !self.exits_within(0)
+    }
+
+    fn exits_within(&self, tv_sec: i64) -> bool {
+        let wait = || {
+            poll(
+                &mut [PollFd::new(&self.pidfd, PollFlags::IN)],
+                Some(&Timespec { tv_sec, tv_nsec: 0 }),
+            )
+        };
+        rustix::io::retry_on_intr(wait).unwrap() == 1
+    }
+
+    pub fn command_line(&self) -> String {
+        let line = std::fs::read(format!("/proc/{}/cmdline", self.pid)).unwrap_or_default();
+        String::from_utf8_lossy(&line).replace('\0', " ").trim_end().to_owned()
+    }
+
+    pub fn name(&self) -> String {
+        std::fs::read_to_string(format!("/proc/{}/comm", self.pid))
+            .unwrap_or_default()
+            .trim()
+            .to_owned()
+    }
+}
+
+#[derive(Debug)]
+pub struct Ran {
+    /// Minus the signal, if one ended it.
+    pub code: i32,
+    pub bytes: Vec<u8>,
+    pub stderr: String,
+}
+
+impl From<Output> for Ran {
+    fn from(output: Output) -> Self {
+        let code = output.status.code().unwrap_or_else(|| -output.status.signal().unwrap());
+        Self { code, bytes: output.stdout, stderr: String::from_utf8_lossy(&output.stderr).into() }
+    }
+}
+
+impl Ran {
+    pub fn stdout(&self) -> String {
+        String::from_utf8_lossy(&self.bytes).into()
+    }
+
+    #[track_caller]
+    pub fn exits(self, code: i32, complaint: &str) -> Self {
+        let stdout: String = self.stdout().chars().take(2000).collect();
+        let (found, stderr) = (self.code, &self.stderr);
+        assert!(
+            found == code && stderr.contains(complaint),
+            "expected {code} and {complaint:?}, got {found}\nstdout: {stdout}\nstderr: {stderr}"
+        );
+        self
+    }
+}
+
+pub trait CommandExt {
+    fn start(&mut self) -> Background;
+    fn run(&mut self) -> Ran;
+
+    /// Its standard output.
+    #[track_caller]
+    fn succeeds(&mut self) -> String {
+        self.run().exits(0, "").stdout()
+    }
+
+    #[track_caller]
+    fn fails(&mut self, code: i32, complaint: &str) -> Ran {
+        self.run().exits(code, complaint)
+    }
+
+    #[track_caller]
+    fn json(&mut self) -> serde_json::Value {
+        serde_json::from_str(&self.succeeds()).unwrap()
+    }
+
+    fn given(&mut self, input: Vec<u8>) -> Ran {
+        let mut running = self.start();
+        let mut stdin = running.child.stdin.take().unwrap();
+        thread::spawn(move || stdin.write_all(&input));
+        running.finish()
+    }
+}
+
+impl CommandExt for Command {
+    #[allow(clippy::zombie_processes)]
+    fn start(&mut self) -> Background {
+        let piped = self.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = piped.spawn().unwrap();
+        let (stdout, stderr) =
+            (child.stdout.take().map(BufReader::new), child.stderr.take().unwrap());
+        let stderr = thread::spawn(move || std::io::read_to_string(stderr).unwrap());
+        Background { process: Process::open(child.id() as i32).unwrap(), child, stdout, stderr }
+    }
+
+    fn run(&mut self) -> Ran {
+        self.output().unwrap().into()
+    }
+}
+
+pub struct Background {
+    child: Child,
+    pub process: Process,
+    pub stdout: Option<BufReader<ChildStdout>>,
+    stderr: JoinHandle<String>,
+}
+
+impl Background {
+    #[track_caller]
+    pub fn line(&mut self) -> String {
+        let mut line = String::new();
+        self.stdout.as_mut().unwrap().read_line(&mut line).unwrap();
+        line.strip_suffix('\n').expect("the output ended early").to_owned()
+    }
+
+    pub fn send(&mut self, line: &str) {
+        writeln!(self.child.stdin.as_mut().unwrap(), "{line}").unwrap();
+    }
+
+    /// Closes its input, and gives the rest of its output.
+    pub fn finish(mut self) -> Ran {
+        drop(self.child.stdin.take());
+        let mut stdout = Vec::new();
+        self.stdout.map(|mut pipe| pipe.read_to_end(&mut stdout).unwrap());
+        let status = self.child.wait().unwrap();
+        Output { status, stdout, stderr: self.stderr.join().unwrap().into() }.into()
+    }
+}

@@ -1,0 +1,203 @@
+//! The binary as any user can run it: bad input, and a master with no agent.
+
+use std::{
+    io::{BufRead, BufReader},
+    process::{Child, Command, Stdio},
+};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+fn berth(dir: &TempDir, words: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_berth"));
+    command
+        .args(words.split_whitespace())
+        .current_dir(dir.path())
+        .env("BERTH_MASTER", "master.sock");
+    command
+}
+
+/// Its standard output.
+#[track_caller]
+fn expect(command: &mut Command, code: i32, complaint: &str) -> String {
+    let output = command.output().unwrap();
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        output.status.code() == Some(code) && stderr.contains(complaint),
+        "{}: {stderr}",
+        output.status
+    );
+    String::from_utf8(output.stdout).unwrap()
+}
+
+struct Master {
+    dir: TempDir,
+    child: Child,
+}
+
+impl Master {
+    fn start() -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        let child = berth(&dir, "master --state-dir state --socket master.sock")
+            .stderr(Stdio::piped())
+            .spawn();
+        let mut master = Self { dir, child: child.unwrap() };
+        let mut log = BufReader::new(master.child.stderr.take().unwrap()).lines();
+        assert!(log.any(|line| line.unwrap().contains("listening")));
+        master
+    }
+
+    #[track_caller]
+    fn ask(&self, words: &str) -> String {
+        expect(&mut berth(&self.dir, words), 0, "")
+    }
+
+    #[track_caller]
+    fn json(&self, words: &str) -> Value {
+        serde_json::from_str(&self.ask(words)).unwrap()
+    }
+}
+
+impl Drop for Master {
+    fn drop(&mut self) {
+        self.child.kill().unwrap();
+        self.child.wait().unwrap();
+    }
+}
+
+#[test]
+fn wrong_usage_is_named_and_exits_with_2() {
+    let dir = tempfile::tempdir().unwrap();
+    for (words, complaint) in [
+        ("launch", "'launch'"),
+        ("run --gpu 1 -- true", "'--gpu'"),
+        ("run --gpus 1", "<COMMAND>"),
+        ("run --gpus 0.5 -- true", "--gpu-share or --mig"),
+        ("run --gpus -1 -- true", "'-1' for '--gpus <N>'"),
+        ("submit --cpus 0 -- true", "more than 0"),
+        ("submit --mem 4X -- true", "expected a size"),
+        ("submit --time 30 -- true", "write 30s or 30m"),
+        ("submit --tasks 0 -- true", "--tasks"),
+        ("submit --env NAME -- true", "NAME=value"),
+        ("submit --resources cpus:1;mem:nan -- true", "`mem:nan`"),
+        ("submit --resources cpus(a):1 -- true", "has a role"),
+        ("submit --gpus 1 --resources gpus:2 -- true", "both give gpus"),
+        ("run --simulate-gpus 2 -- true", "--local"),
+        ("agent --resources ports:5", "`ports:5`"),
+        ("agent --gpu-devices 0,,1", "neither an index"),
+        ("agent --device-control v2", "expected v1 or ebpf"),
+        ("agent --cgroup-parent ../up", "`..`"),
+        ("kill 1.x", "a task such as 42.0"),
+        ("wait 1 --state DONE", "`DONE` is not a state of job 1"),
+        ("wait 1.0 --state COMPLETED", "TASK_FINISHED"),
+        ("ps --state DONE", "ACCEPTED"),
+    ] {
+        assert_eq!(expect(&mut berth(&dir, words), 2, complaint), "", "{words}");
+    }
+}
+
+#[test]
+fn without_a_master_a_client_says_what_to_do() {
+    let dir = tempfile::tempdir().unwrap();
+    for (words, code) in
+        [("run -- true", 125), ("submit -- true", 1), ("ps", 1), ("wait 1", 1), ("events -f", 1)]
+    {
+        expect(&mut berth(&dir, words), code, "no master answers at master.sock");
+        expect(
+            &mut berth(&dir, words),
+            code,
+            "`berth up`, or run one job without a daemon with `berth run --local`",
+        );
+    }
+    expect(&mut berth(&dir, "gpus --probe"), 0, "");
+}
+
+#[test]
+fn a_request_past_a_limit_is_refused_at_once() {
+    let master = Master::start();
+    expect(&mut berth(&master.dir, "submit --tasks 10001 -- true"), 1, "1 to 10000 tasks");
+    let large = (0..11).map(|n| (format!("V{n}"), "x".repeat(100_000)));
+    expect(berth(&master.dir, "run -- true").envs(large), 125, "the limit is 1048576");
+    assert_eq!(master.json("ps --all --json"), json!([]));
+    assert_eq!(master.ask("submit --tasks 10000 -- true"), "1\n");
+    assert_eq!(master.json("show --json 1")["tasks"][9999]["id"], "1.9999");
+}
+
+#[test]
+fn a_job_with_no_agent_waits_says_why_and_can_be_killed() {
+    let master = Master::start();
+    let mut submit = berth(&master.dir, "submit --gpus 1 --cpus 0.25 --mem 1G -- python train.py");
+    assert_eq!(expect(&mut submit, 0, "warning: job 1 will wait: no agent is registered"), "1\n");
+    let job = master.json("show --json 1");
+    let task = &job["tasks"][0];
+    assert_eq!(
+        json!([job["name"], job["state"], job["command"], job["started"]]),
+        json!(["python", "ACCEPTED", ["python", "train.py"], null])
+    );
+    assert_eq!(
+        json!([task["state"], task["agent"], task["gpus"], task["ports"]]),
+        json!(["TASK_PENDING", null, [], []])
+    );
+    assert_eq!(task["resources"], json!({"cpus": 0.25, "gpus": 1, "mem": 1024}));
+    assert_eq!(master.json("ps --json")[0]["message"], "no agent is registered");
+    expect(&mut berth(&master.dir, "wait 1 --timeout 0"), 124, "");
+    assert_eq!(master.ask("logs 1"), "");
+
+    expect(
+        &mut berth(&master.dir, "kill 7 1.1 1"),
+        1,
+        "there is no job 7\nerror: there is no task 1.1",
+    );
+    master.ask("wait 1 --state KILLING");
+    for words in
+        ["show 7", "wait 7", "logs 7", "events --job 7", "wait 1.1", "show 18446744073709551615"]
+    {
+        expect(&mut berth(&master.dir, words), 1, "there is no");
+    }
+    let count = |words: &str| master.json(words).as_array().unwrap().len();
+    assert_eq!(["ps --json", "ps --json --all", "ps --json --state killed"].map(count), [0, 1, 1]);
+    assert_eq!(["ps --json --since 1h", "ps --json --all --user nobody-at-all"].map(count), [1, 0]);
+}
+
+#[test]
+fn events_resume_with_no_gap_and_no_repeat() {
+    let master = Master::start();
+    master.ask("submit --tasks 600 -- true");
+    let events = |words: &str| -> Vec<Value> {
+        master
+            .ask(&format!("events --json {words}"))
+            .lines()
+            .map(|line| line.parse().unwrap())
+            .collect()
+    };
+    let all = events("");
+    assert!(all.iter().map(|event| event["seq"].as_u64().unwrap()).eq(1..=601));
+    assert_eq!(events("--after 255"), all[255..]);
+    assert_eq!(events("--after 601"), [] as [Value; 0]);
+    expect(&mut berth(&master.dir, "events --after 602"), 1, "there is no event 602");
+
+    let time = all[1]["time"].as_str().unwrap();
+    assert!(
+        time.len() == 24 && time.ends_with('Z') && time.parse::<jiff::Timestamp>().is_ok(),
+        "{time}"
+    );
+    let expected = json!({"seq": 2, "time": time, "job": 1, "task": "1.0", "attempt": 1,
+                          "state": "TASK_PENDING", "reason": null, "message": null});
+    assert_eq!(all[1], expected);
+    assert_eq!(all[0]["task"], Value::Null);
+}
+
+#[test]
+fn a_users_text_cannot_drive_the_terminal() {
+    let master = Master::start();
+    expect(
+        berth(&master.dir, "submit --name").args(["\x1b[2J", "--", "true"]),
+        1,
+        "control characters",
+    );
+    expect(berth(&master.dir, "submit --").args(["\x1b[2Jx", "a\rb"]), 0, "");
+    for words in ["ps", "show 1"] {
+        let shown = master.ask(words);
+        assert!(shown.contains("\\u{1b}[2Jx") && !shown.contains(['\x1b', '\r']), "{shown}");
+    }
+}
