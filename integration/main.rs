@@ -9,11 +9,16 @@ mod access;
 mod agent_flags;
 mod commands;
 mod confinement;
+mod crashes;
+mod disks;
 mod fence;
 mod limits;
 mod local;
 mod programs;
 mod protocol;
+mod recovery;
+mod silence;
+mod stored;
 mod support;
 
 fn main() -> std::process::ExitCode {
@@ -22,11 +27,16 @@ fn main() -> std::process::ExitCode {
         agent_flags::tests(),
         commands::tests(),
         confinement::tests(),
+        crashes::tests(),
+        disks::tests(),
         fence::tests(),
         limits::tests(),
         local::tests(),
         programs::tests(),
         protocol::tests(),
+        recovery::tests(),
+        silence::tests(),
+        stored::tests(),
     ];
     support::run(suites.into_iter().flatten())
 }

@@ -11,6 +11,8 @@ mod master;
 mod model;
 mod rpc;
 mod scheduler;
+#[cfg(test)]
+mod simulation;
 mod spool;
 mod state_dir;
 mod sys;

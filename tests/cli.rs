@@ -1,68 +1,12 @@
 //! The binary as any user can run it: bad input, and a master with no agent.
 
-use std::{
-    io::{BufRead, BufReader},
-    process::{Child, Command, Stdio},
-};
+mod common;
 
+use common::{Master, berth, expect};
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
-fn berth(dir: &TempDir, words: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_berth"));
-    command
-        .args(words.split_whitespace())
-        .current_dir(dir.path())
-        .env("BERTH_MASTER", "master.sock");
-    command
-}
-
-/// Its standard output.
-#[track_caller]
-fn expect(command: &mut Command, code: i32, complaint: &str) -> String {
-    let output = command.output().unwrap();
-    let stderr = String::from_utf8_lossy(&output.stderr);
-    assert!(
-        output.status.code() == Some(code) && stderr.contains(complaint),
-        "{}: {stderr}",
-        output.status
-    );
-    String::from_utf8(output.stdout).unwrap()
-}
-
-struct Master {
-    dir: TempDir,
-    child: Child,
-}
-
-impl Master {
-    fn start() -> Self {
-        let dir = tempfile::tempdir().unwrap();
-        let child = berth(&dir, "master --state-dir state --socket master.sock")
-            .stderr(Stdio::piped())
-            .spawn();
-        let mut master = Self { dir, child: child.unwrap() };
-        let mut log = BufReader::new(master.child.stderr.take().unwrap()).lines();
-        assert!(log.any(|line| line.unwrap().contains("listening")));
-        master
-    }
-
-    #[track_caller]
-    fn ask(&self, words: &str) -> String {
-        expect(&mut berth(&self.dir, words), 0, "")
-    }
-
-    #[track_caller]
-    fn json(&self, words: &str) -> Value {
-        serde_json::from_str(&self.ask(words)).unwrap()
-    }
-}
-
-impl Drop for Master {
-    fn drop(&mut self) {
-        self.child.kill().unwrap();
-        self.child.wait().unwrap();
-    }
+fn master() -> Master {
+    Master::start_in(tempfile::tempdir().unwrap())
 }
 
 #[test]
@@ -114,7 +58,7 @@ fn without_a_master_a_client_says_what_to_do() {
 
 #[test]
 fn a_request_past_a_limit_is_refused_at_once() {
-    let master = Master::start();
+    let master = master();
     expect(&mut berth(&master.dir, "submit --tasks 10001 -- true"), 1, "1 to 10000 tasks");
     let large = (0..11).map(|n| (format!("V{n}"), "x".repeat(100_000)));
     expect(berth(&master.dir, "run -- true").envs(large), 125, "the limit is 1048576");
@@ -125,7 +69,7 @@ fn a_request_past_a_limit_is_refused_at_once() {
 
 #[test]
 fn a_job_with_no_agent_waits_says_why_and_can_be_killed() {
-    let master = Master::start();
+    let master = master();
     let mut submit = berth(&master.dir, "submit --gpus 1 --cpus 0.25 --mem 1G -- python train.py");
     assert_eq!(expect(&mut submit, 0, "warning: job 1 will wait: no agent is registered"), "1\n");
     let job = master.json("show --json 1");
@@ -161,7 +105,7 @@ fn a_job_with_no_agent_waits_says_why_and_can_be_killed() {
 
 #[test]
 fn events_resume_with_no_gap_and_no_repeat() {
-    let master = Master::start();
+    let master = master();
     master.ask("submit --tasks 600 -- true");
     let events = |words: &str| -> Vec<Value> {
         master
@@ -189,7 +133,7 @@ fn events_resume_with_no_gap_and_no_repeat() {
 
 #[test]
 fn a_users_text_cannot_drive_the_terminal() {
-    let master = Master::start();
+    let master = master();
     expect(
         berth(&master.dir, "submit --name").args(["\x1b[2J", "--", "true"]),
         1,

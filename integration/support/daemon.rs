@@ -59,9 +59,13 @@ impl Daemon {
         status
     }
 
-    pub fn crash(mut self) {
+    pub fn kill(&mut self) {
         self.process.kill();
         self.wait();
+    }
+
+    pub fn crash(mut self) {
+        self.kill();
     }
 }
 

@@ -18,6 +18,7 @@ fn lack(need: &str) -> Option<&'static str> {
         "CGROUPS" => (cgroups::are_writable(), "a writable cgroup tree"),
         // Without a real driver, the stand-in serves.
         "NVIDIA" | "GPU" => return None,
+        "DEBUG" => (cfg!(debug_assertions), "a debug build, which has the crash points"),
         "PYTHON" => (Path::new("/usr/bin/python3").exists(), "/usr/bin/python3"),
         "GRPCIO" => {
             (grpc_python().is_some(), "grpcio and grpcio-tools, which scripts/test installs")

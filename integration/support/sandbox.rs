@@ -86,6 +86,21 @@ impl Sandbox {
             .unwrap();
     }
 
+    /// From now on, what this test starts sees that boot id.
+    pub fn set_boot_id(&self, id: &str) {
+        const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
+        self.write(id, id);
+        mount(Some(&self.path(id)), BOOT_ID, None::<&str>, MsFlags::MS_BIND, None::<&str>).unwrap();
+    }
+
+    /// The directory of the one attempt that is live.
+    pub fn live_attempt(&self) -> PathBuf {
+        let mut dirs = fs::read_dir(self.path("state/agent/live")).unwrap();
+        let dir = dirs.next().unwrap().unwrap().path();
+        assert!(dirs.next().is_none());
+        dir
+    }
+
     /// A FIFO at which `read x <NAME` waits until `open_gate`.
     pub fn make_gate(&self, name: &str) {
         self.shell(ROOT, &format!("mkfifo -m 666 {name}")).succeeds();

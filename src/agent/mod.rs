@@ -31,7 +31,7 @@ use self::{
     storage::{Identity, Shelf},
 };
 use crate::{
-    containerizer, gpu,
+    containerizer, crash_point, gpu,
     model::{AttemptId, Kill, MasterMessage, Reason, Resources, Update},
     rpc::pb,
     spool::journal,
@@ -148,10 +148,15 @@ impl Agent {
                 machine.disconnected();
             }
             Event::Master(message) => machine.obey(message),
-            Event::Update(update) => machine.update(update),
+            Event::Update(update) => self.hear(update),
             Event::ExecutorGone(attempt) => self.executor_gone(attempt),
             Event::TornDown(attempt) => machine.torn_down(attempt),
         }
+    }
+
+    fn hear(&mut self, update: Update) {
+        crash_point::reach(format_args!("heard:{}", update.state));
+        self.machine.update(update);
     }
 
     fn executor_gone(&mut self, attempt: AttemptId) {
@@ -159,7 +164,7 @@ impl Agent {
         let Some(live) = self.machine.host.live.get_mut(&attempt) else { return };
         let detail = match journal::read(&dir) {
             Ok(updates) => {
-                updates.into_iter().for_each(|update| self.machine.update(update));
+                updates.into_iter().for_each(|update| self.hear(update));
                 recovery::last_words(&dir)
             }
             Err(damage) => {

@@ -37,6 +37,7 @@ fn sweep(storage: &Storage, keep: Duration) -> io::Result<()> {
     let mut ended: Vec<(SystemTime, AttemptId)> =
         storage.attempts_on(Shelf::Ended)?.into_iter().filter_map(with_end).collect();
     ended.sort_unstable();
+    let mut removed = 0;
     for (end, attempt) in ended {
         let age = end.elapsed().unwrap_or_default();
         if age < keep && (age < LEAST_KEPT || disk::has_room_for_old_output(storage.root())) {
@@ -47,7 +48,11 @@ fn sweep(storage: &Storage, keep: Duration) -> io::Result<()> {
         // Otherwise someone is reading it.
         if pinned.file().try_lock().is_ok() {
             fs_err::remove_dir_all(dir)?;
+            removed += 1;
         }
+    }
+    if removed > 0 {
+        tracing::info!("removed the output of {removed} attempt(s)");
     }
     Ok(())
 }

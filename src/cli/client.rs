@@ -105,6 +105,7 @@ impl EventFeed {
                 },
                 None => match self.client.watch_events(self.request).await {
                     Ok(response) => {
+                        tracing::debug!("following events after {:?}", self.request.after);
                         self.stream = Some(response.into_inner());
                         continue;
                     }

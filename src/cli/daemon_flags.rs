@@ -15,7 +15,7 @@ use crate::{
     master,
     model::{
         AgentInfo, GPUS, Resources,
-        units::{bytes_of, parse_duration, parse_size},
+        units::{parse_bytes, parse_duration},
     },
     spool::MIN_OUTPUT_CAP,
 };
@@ -183,7 +183,7 @@ fn retention(text: &str) -> Result<Duration> {
 }
 
 fn output_cap(text: &str) -> Result<u64> {
-    let bytes = bytes_of(parse_size(text)?);
+    let bytes = parse_bytes(text)?;
     ensure!(bytes >= MIN_OUTPUT_CAP, "the least is {}K", MIN_OUTPUT_CAP >> 10);
     Ok(bytes)
 }

@@ -23,6 +23,8 @@ mod wait;
 use std::{io, path::PathBuf, process::ExitCode};
 
 use clap::{CommandFactory, Parser, error::ErrorKind};
+use tracing::Level;
+use tracing_subscriber::{filter::Targets, prelude::*};
 
 use self::terminal::say;
 
@@ -72,12 +74,7 @@ pub fn main() -> ExitCode {
     let command = Command::parse();
     let failure = if matches!(command, Command::Run(_)) { RUN_FAILED } else { 1 };
     let is_daemon = matches!(command, Command::Up(_) | Command::Master(_) | Command::Agent(_));
-    tracing_subscriber::fmt()
-        .with_writer(io::stderr)
-        .with_target(false)
-        .log_internal_errors(false)
-        .with_max_level(if is_daemon { tracing::Level::INFO } else { tracing::Level::WARN })
-        .init();
+    start_logging(if is_daemon { Level::INFO } else { Level::WARN });
     ExitCode::from(match dispatch(command) {
         Ok(code) => code,
         Err(error) if is_broken_pipe(&error) => BROKEN_PIPE,
@@ -86,6 +83,15 @@ pub fn main() -> ExitCode {
             failure
         }
     })
+}
+
+fn start_logging(default: Level) {
+    let level =
+        std::env::var("BERTH_LOG").ok().and_then(|name| name.parse().ok()).unwrap_or(default);
+    let ours =
+        Targets::new().with_target(env!("CARGO_CRATE_NAME"), level).with_default(Level::WARN);
+    let format = tracing_subscriber::fmt().with_max_level(Level::TRACE).with_target(false);
+    format.with_writer(io::stderr).log_internal_errors(false).finish().with(ours).init();
 }
 
 fn dispatch(command: Command) -> anyhow::Result<u8> {

@@ -106,9 +106,9 @@ impl Handle {
 
 impl Engine {
     pub fn new(mut store: Store, config: &Config) -> Result<(Self, Handle), StoreError> {
-        store.begin_epoch()?;
         let &Config { agent_timeout, keep_jobs, .. } = config;
-        let cluster = Cluster::restore(store.load()?, agent_timeout, Uuid::new_v4().as_u128());
+        let cluster =
+            Cluster::restore(store.begin_epoch()?, agent_timeout, Uuid::new_v4().as_u128());
         let core = Core { cluster, store, sessions: BTreeMap::new(), last_session: 0 };
         let ((sender, calls), events) = (mpsc::channel(), broadcast::Sender::new(BATCHES_KEPT));
         let handle = Handle { calls: sender, events: events.clone() };
@@ -137,8 +137,10 @@ impl Engine {
             if Instant::now() >= next_tick {
                 next_tick = Instant::now() + tick;
                 self.core.cluster.tick(tick);
-                if let Err(error) = self.core.store.expire(Time::now().minus(self.keep_jobs)) {
-                    tracing::warn!("cannot remove old jobs: {error}");
+                match self.core.store.expire(Time::now().minus(self.keep_jobs)) {
+                    Ok(0) => {}
+                    Ok(count) => tracing::info!("removed {count} ended job(s)"),
+                    Err(error) => tracing::warn!("cannot remove old jobs: {error}"),
                 }
             }
             let stored = self.settle()?;
@@ -178,7 +180,7 @@ impl Engine {
 fn reach_crash_points(side: &str, effects: &Effects) {
     for change in effects.changes.iter().filter(|_| cfg!(debug_assertions)) {
         if let Change::Event(Event { subject: Subject::Task { state, .. }, .. }) = change {
-            crash_point::reach(&format!("{side}:{state}"));
+            crash_point::reach(format_args!("{side}:{state}"));
         }
     }
 }

@@ -22,20 +22,25 @@ pub enum UnitError {
     TooLong,
 }
 
-/// In MiB. Every unit is a power of 1024.
-pub fn parse_size(text: &str) -> Result<Scalar, UnitError> {
+/// Every unit is a power of 1024.
+pub fn parse_bytes(text: &str) -> Result<u64, UnitError> {
     let text = text.trim().to_ascii_lowercase();
     let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
-    let kib: u128 = match &text[number.len()..] {
-        "k" | "kb" | "ki" | "kib" => 1,
-        "" | "m" | "mb" | "mi" | "mib" => 1 << 10,
-        "g" | "gb" | "gi" | "gib" => 1 << 20,
-        "t" | "tb" | "ti" | "tib" => 1 << 30,
+    let unit: u128 = match &text[number.len()..] {
+        "k" | "kb" | "ki" | "kib" => 1 << 10,
+        "" | "m" | "mb" | "mi" | "mib" => 1 << 20,
+        "g" | "gb" | "gi" | "gib" => 1 << 30,
+        "t" | "tb" | "ti" | "tib" => 1 << 40,
         _ => return Err(UnitError::Size),
     };
     let number: Scalar = number.trim_end().parse().map_err(|_| UnitError::Size)?;
-    let thousandths = u64::try_from((u128::from(number.thousandths()) * kib).div_ceil(1024));
-    thousandths.ok().and_then(|n| Scalar::from_thousandths(n).ok()).ok_or(UnitError::Size)
+    u64::try_from(u128::from(number.thousandths()) * unit / 1000).map_err(|_| UnitError::Size)
+}
+
+/// In MiB, as resources count memory.
+pub fn parse_size(text: &str) -> Result<Scalar, UnitError> {
+    let thousandths = (u128::from(parse_bytes(text)?) * 1000).div_ceil(1 << 20);
+    Scalar::from_thousandths(thousandths as u64).map_err(|_| UnitError::Size)
 }
 
 pub fn bytes_of(mib: Scalar) -> u64 {
@@ -100,7 +105,7 @@ mod tests {
         {
             assert_eq!(parse_size(text), Ok(Scalar::whole(mib)), "{text}");
         }
-        assert_eq!(bytes_of(parse_size("512k").unwrap()), 512 << 10);
+        assert_eq!(parse_bytes("64k"), Ok(64 << 10));
         for text in ["", "G", "-1G", "4X", "4 4G", "1e12T", "4é"] {
             assert_eq!(parse_size(text), Err(UnitError::Size), "{text}");
         }

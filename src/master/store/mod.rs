@@ -6,11 +6,13 @@ mod queries;
 mod schema;
 
 use std::{
+    fs::File,
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use rusqlite::{Connection, Params, Transaction, params, types::Type};
+use rustix::fs::{FallocateFlags, fallocate};
 use serde::{Serialize, de::DeserializeOwned};
 
 pub use self::queries::{JobDetail, JobFilter};
@@ -18,6 +20,8 @@ use super::cluster::{Change, Head, Snapshot, StoredJob};
 use crate::model::{Job, Task, Time};
 
 const FILE: &str = "berth.db";
+/// Twice what SQLite lets its log grow to between checkpoints.
+const LOG_RESERVE_BYTES: u64 = 8 << 20;
 /// Keeps each round of expiry short.
 const JOBS_EXPIRED_AT_ONCE: u32 = 200;
 
@@ -83,13 +87,22 @@ impl Store {
         self.atomically(|db| changes.iter().try_for_each(|change| apply(db, change)))
     }
 
-    /// Begins this master's term, and on an empty store a new cluster.
-    pub fn begin_epoch(&mut self) -> Result<(), StoreError> {
-        let head =
-            self.atomically(|db| Ok(records::<Head>(db, "SELECT record FROM head", [])?.pop()))?;
-        let cluster_id = uuid::Uuid::new_v4().to_string();
-        let head = head.unwrap_or(Head { cluster_id, epoch: 0, last_job: 0, last_seq: 0 });
-        self.commit(&[Change::Head(Head { epoch: head.epoch + 1, ..head })])
+    /// Begins this master's term. Nothing is written to a store that cannot be read.
+    pub fn begin_epoch(&mut self) -> Result<Snapshot, StoreError> {
+        let mut snapshot = self.load()?;
+        snapshot.head.epoch += 1;
+        self.commit(&[Change::Head(snapshot.head.clone())])?;
+        self.reserve_log();
+        Ok(snapshot)
+    }
+
+    /// SQLite writes commits to its log first, and reuses that file. With room set aside there,
+    /// jobs can still end and be killed for a while after something else has filled the disk.
+    fn reserve_log(&self) {
+        if let Ok(log) = File::options().write(true).open(self.path.with_extension("db-wal")) {
+            // Without it, we only notice a full disk sooner.
+            fallocate(log, FallocateFlags::KEEP_SIZE, 0, LOG_RESERVE_BYTES).ok();
+        }
     }
 
     /// Reads what is live, and none of the history.
@@ -124,19 +137,20 @@ impl Store {
         }
     }
 
-    /// Removes some of the jobs that ended before `cutoff`, with their history.
-    pub fn expire(&mut self, cutoff: Time) -> Result<(), StoreError> {
+    /// Removes some of the jobs that ended before `cutoff`, with their history, and says how many.
+    pub fn expire(&mut self, cutoff: Time) -> Result<usize, StoreError> {
         self.atomically(|db| {
             let mut oldest = db.prepare_cached("SELECT id FROM jobs WHERE ended < ? ORDER BY ended LIMIT ?")?;
             let jobs = oldest.query_map(params![cutoff.0, JOBS_EXPIRED_AT_ONCE], |row| row.get(0))?;
-            for job in jobs.collect::<Result<Vec<i64>, _>>()? {
+            let jobs: Vec<i64> = jobs.collect::<Result<_, _>>()?;
+ for job in &jobs {
                 let mark = "UPDATE expired SET seq = max(seq, coalesce((SELECT max(seq) FROM events WHERE job = ?), 0))";
                 run(db, mark, [job])?;
                 run(db, "DELETE FROM events WHERE job = ?", [job])?;
                 run(db, "DELETE FROM tasks WHERE job = ?", [job])?;
                 run(db, "DELETE FROM jobs WHERE id = ?", [job])?;
             }
-            Ok(())
+            Ok(jobs.len())
         })
     }
 }

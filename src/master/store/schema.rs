@@ -2,7 +2,7 @@
 
 use rusqlite::config::DbConfig;
 
-use super::{Store, StoreError};
+use super::{Change, Head, Store, StoreError, apply};
 
 /// Entry N takes the store from format N to N + 1. A released entry is never edited.
 const MIGRATIONS: [&str; 1] = ["
@@ -38,12 +38,16 @@ pub(super) fn prepare(store: &mut Store) -> Result<(), StoreError> {
         db.set_db_config(keep_untouched, false)?;
         db.set_prepared_statement_cache_capacity(32);
         db.execute_batch(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = FAST;",
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;",
         )
     })?;
     if found < known {
         store.atomically(|db| {
             MIGRATIONS[found as usize..].iter().try_for_each(|step| db.execute_batch(step))?;
+            if found == 0 {
+                let cluster_id = uuid::Uuid::new_v4().to_string();
+                apply(db, &Change::Head(Head { cluster_id, epoch: 0, last_job: 0, last_seq: 0 }))?;
+            }
             db.pragma_update(None, "user_version", known)
         })?;
     }

@@ -1,0 +1,107 @@
+//! Output is capped, old things expire, and a full disk heals.
+
+use serde_json::json;
+
+use crate::support::{ANA, CommandExt, ROOT, Sandbox};
+
+crate::tests![
+    ROOT_CGROUPS_UnreadOutputKeepsItsEndsAndNeverBlocks,
+    ROOT_CGROUPS_ASlowRunHoldsTheTaskBackAndLosesNothing,
+    ROOT_CGROUPS_OldOutputAndOldJobsExpire,
+    ROOT_CGROUPS_AFullDiskRefusesJobsKeepsTasksAndHeals,
+    ROOT_CGROUPS_AFloodLeavesRoomForRecordsAndMakesWayLater,
+];
+
+fn numbers(count: u32) -> String {
+    (1..=count).map(|n| format!("{n}\n")).collect()
+}
+
+fn ROOT_CGROUPS_UnreadOutputKeepsItsEndsAndNeverBlocks(s: &Sandbox) {
+    let _up = s.up("--max-output 64K");
+    s.submit("--output whole", "seq 200000");
+    s.wait("1");
+    let (all, logs) = (numbers(200_000), s.berth("logs 1").fails(0, "were dropped"));
+    let (head, tail) = logs.bytes.split_at(16 << 10);
+    assert!(all.as_bytes().starts_with(head) && all.as_bytes().ends_with(tail));
+    assert!((56 << 10..=64 << 10).contains(&logs.bytes.len()));
+    let dropped = all.len() - logs.bytes.len();
+    assert_eq!(
+        logs.stderr,
+        format!("berth: {dropped} bytes of task 1.0's stdout were dropped here\n")
+    );
+    assert!(s.read("whole") == all);
+}
+
+fn ROOT_CGROUPS_ASlowRunHoldsTheTaskBackAndLosesNothing(s: &Sandbox) {
+    let _up = s.up("--max-output 1M");
+    // Far more than the cap and every buffer on the way, and we read none of it for now.
+    let flood = "seq 4000000; touch finished-$BERTH_JOB";
+    let mut slow = s.job(ANA, "run -q", flood).start();
+    slow.line();
+    // The same work with no reader, begun later, gets to its end.
+    s.submit("", flood);
+    s.wait("2");
+    assert!(!s.path("finished-1").exists());
+    let ran = slow.finish().exits(0, "");
+    assert!(ran.stderr.is_empty() && ran.stdout() == numbers(4_000_000)[2..]);
+
+    // Once the reader is gone, nothing holds the task.
+    let mut lost = s.job(ANA, "run -q", flood).start();
+    lost.line();
+    lost.process.kill();
+    s.wait("3");
+}
+
+fn ROOT_CGROUPS_OldOutputAndOldJobsExpire(s: &Sandbox) {
+    let (master, mut agent) = (s.master(""), s.agent("--keep-output 1s"));
+    s.berth("run -- echo old").succeeds();
+    agent.until("removed the output of 1 attempt");
+    s.berth("logs 1").fails(1, "it has expired");
+    s.submit("--gpus 5", "true");
+
+    drop(master);
+    let _master = s.master("--keep-jobs 1s").ready("removed 1 ended job");
+    s.berth("show 1").fails(1, "there is no job 1");
+    s.berth("events --after 7").fails(1, "some events after 7 have expired");
+    let kept = s.berth("events --json").succeeds();
+    assert_eq!(kept, s.berth("events --json --after 8").succeeds());
+    assert_eq!(kept.lines().count(), 2);
+    assert_eq!(s.submit("--gpus 5", "true"), 3);
+}
+
+fn ROOT_CGROUPS_AFullDiskRefusesJobsKeepsTasksAndHeals(s: &Sandbox) {
+    s.mount_tmpfs("state", "size=16m");
+    let (mut master, agent) = (s.master(""), s.agent(""));
+    s.make_gate("gate");
+    s.submit("--gpus 4", "read x <gate; echo nowhere to go; exit 9");
+    s.submit("--gpus 1", "true");
+    s.wait("1 --state RUNNING");
+    s.shell(ROOT, "cat /dev/zero >state/filler").fails(1, "No space left");
+
+    s.berth("submit -- true").fails(1, "is full\n  help: free some space");
+    agent.crash();
+    let _agent = s.agent("");
+    assert_eq!(s.berth("ps --json").json()[0]["state"], "RUNNING");
+    s.open_gate("gate");
+    master.until("is full");
+
+    std::fs::remove_file(s.path("state/filler")).unwrap();
+    s.wait("2");
+    assert_eq!(s.show(1)["tasks"][0]["exit_code"], json!(9));
+    s.berth("logs 1").fails(0, "14 bytes of task 1.0's stdout were dropped");
+    assert_eq!(s.submit("", "true"), 3);
+    s.wait("3");
+}
+
+fn ROOT_CGROUPS_AFloodLeavesRoomForRecordsAndMakesWayLater(s: &Sandbox) {
+    s.mount_tmpfs("state", "size=32m");
+    let mut up = s.up("");
+    s.make_gate("full");
+    s.submit("", "head -c 64M /dev/zero; echo >full; exec yes");
+    s.shell(ROOT, "cat full").succeeds();
+    s.berth("run --gpus 1 --tasks 5 -- true").succeeds();
+    s.berth("kill 1").succeeds();
+    s.wait("1 --state KILLED");
+    up.until("removed the output of");
+    assert_eq!(s.berth("run -- echo room again").succeeds(), "room again\n");
+}

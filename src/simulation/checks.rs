@@ -1,0 +1,83 @@
+//! What must hold after every step, and once the cluster has come to rest. The store checks the
+//! history, and the hosts check that no attempt starts twice.
+
+use std::collections::BTreeSet;
+
+use super::world::World;
+use crate::model::{Quantities, TaskState};
+
+impl World {
+    pub fn check(&self) {
+        self.check_hosts();
+        for (id, name) in &self.acknowledged {
+            assert!(
+                self.store.jobs.get(id).is_some_and(|job| job.name == *name),
+                "job {id} is lost"
+            );
+        }
+        for agent in self.master.iter().flat_map(|master| master.agents()) {
+            let mut sum = Quantities::default();
+            for task in self.store.tasks.values().filter(|task| task.state.is_placed()) {
+                if task.current_run().unwrap().agent == agent.record.info.name {
+                    sum.add(&self.store.jobs[&task.id.job].resources);
+                }
+            }
+            assert_eq!(agent.used, sum, "`used` is not the sum of the live tasks");
+            assert!(agent.record.info.resources.total().covers(&sum), "an agent is overfilled");
+        }
+    }
+
+    fn check_hosts(&self) {
+        let mut alive = BTreeSet::new();
+        for host in self.nodes.iter().map(|node| node.host.borrow()) {
+            let mut held: BTreeSet<&String> = host.strangers.iter().collect();
+            for report in host.live.values().filter(|a| a.has_processes).map(|a| &a.report) {
+                assert_eq!(report.gpus.len(), report.resources.gpus());
+                report.gpus.iter().for_each(|gpu| assert!(held.insert(gpu), "{gpu} is held twice"));
+                // Removing an agent is the operator's word that its tasks are dead.
+                if !self.store.removed_agents.contains(&host.info.id) {
+                    assert!(alive.insert(report.task), "task {} has two copies", report.task);
+                    let task = &self.store.tasks[&report.task];
+                    let is_counted =
+                        task.state.is_placed() && task.current_run().unwrap().id == report.id;
+                    assert!(
+                        is_counted,
+                        "task {} runs, and the master has it as {}",
+                        task.id, task.state
+                    );
+                }
+            }
+        }
+    }
+
+    pub fn check_at_rest(&self) {
+        assert!(
+            self.master
+                .iter()
+                .flat_map(|m| m.agents())
+                .all(|agent| agent.used == Quantities::default())
+        );
+        assert!(
+            self.store.jobs.values().all(|job| !job.name.starts_with("adopted")),
+            "an ended attempt is adopted"
+        );
+        for task in self.store.tasks.values() {
+            for run in &task.runs {
+                let (state, outcome) = &self.store.ends[&(task.id, run.attempt)];
+                let truth = self
+                    .nodes
+                    .iter()
+                    .find_map(|node| node.host.borrow().truth.get(&run.id).cloned());
+                match truth.flatten() {
+                    _ if *state == TaskState::Gone => {}
+                    Some(end) => {
+                        assert_eq!((*state, outcome), (end.state, &end.outcome), "task {}", task.id)
+                    }
+                    None => {
+                        assert_ne!(*state, TaskState::Finished, "task {} never finished", task.id)
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! The real state machines of the master and the agent, in one thread and on virtual time, through
+//! seeded crashes, reboots, partitions, and lost, repeated and delayed messages.
+//!
+//! `BERTH_SEEDS=FIRST..END` chooses the seeds; a failure names its own.
+
+mod checks;
+mod host;
+mod store;
+mod world;
+
+use std::{ops::Range, panic::catch_unwind};
+
+use self::world::World;
+
+const STEPS: usize = 400;
+
+/// A fault in what surrounds the state machines, planted to show that the checks can fail.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Bug {
+    RecoveryForgetsGpus,
+    ArchiveIsNotKept,
+    AnswerComesBeforeCommit,
+}
+
+fn simulate(seed: u64, bug: Option<Bug>) -> World {
+    let mut world = World::new(seed, bug);
+    for _ in 0..STEPS {
+        world.random_step();
+        world.check();
+    }
+    world.heal();
+    world.check_at_rest();
+    world
+}
+
+fn seeds() -> Range<u64> {
+    let text = std::env::var("BERTH_SEEDS").unwrap_or("0..1000".into());
+    let (first, end) = text.split_once("..").expect("BERTH_SEEDS is FIRST..END");
+    first.parse().unwrap()..end.parse().unwrap()
+}
+
+#[test]
+fn nothing_is_lost_or_doubled_whatever_fails() {
+    let mut seen = std::collections::BTreeSet::new();
+    for seed in seeds() {
+        let world = catch_unwind(|| simulate(seed, None));
+        let world =
+            world.unwrap_or_else(|_| panic!("repeat this with BERTH_SEEDS={seed}..{}", seed + 1));
+        seen.extend(world.store.kinds_of_event);
+    }
+    // A simulation in which nothing happens would pass too.
+    for kind in [
+        "TASK_FINISHED",
+        "TASK_UNREACHABLE",
+        "TASK_KILLING",
+        "EXECUTOR_LOST",
+        "AGENT_REBOOTED",
+        "AGENT_REMOVED",
+    ] {
+        assert!(seen.contains(kind) || seeds().count() < 100, "no seed led to {kind}");
+    }
+}
+
+fn simulate_with(bug: Bug) {
+    (0..200).for_each(|seed| drop(simulate(seed, Some(bug))));
+}
+
+#[test]
+#[should_panic(expected = "is held twice")]
+fn an_agent_that_forgets_its_gpus_is_caught() {
+    simulate_with(Bug::RecoveryForgetsGpus);
+}
+
+#[test]
+#[should_panic(expected = "is started twice")]
+fn an_agent_that_forgets_what_it_ran_is_caught() {
+    simulate_with(Bug::ArchiveIsNotKept);
+}
+
+#[test]
+#[should_panic(expected = "is lost")]
+fn a_master_that_answers_before_it_commits_is_caught() {
+    simulate_with(Bug::AnswerComesBeforeCommit);
+}

@@ -1,0 +1,119 @@
+//! The master's disk. It checks the history as it is written.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use crate::{
+    master::cluster::{AgentRecord, Change, Head, Snapshot, StoredJob, StoredSpec},
+    model::{Event, Job, JobId, JobState, Outcome, Subject, Task, TaskId, TaskState},
+};
+
+pub struct Store {
+    pub head: Head,
+    pub jobs: BTreeMap<JobId, Job>,
+    pub tasks: BTreeMap<TaskId, Task>,
+    pub agents: BTreeMap<String, AgentRecord>,
+    pub removed_agents: BTreeSet<String>,
+    /// How each attempt of each task ended.
+    pub ends: BTreeMap<(TaskId, u32), (TaskState, Outcome)>,
+    pub kinds_of_event: BTreeSet<String>,
+    specs: BTreeMap<JobId, Arc<StoredSpec>>,
+    last_seq: u64,
+    last_of_job: BTreeMap<JobId, JobState>,
+    last_of_task: BTreeMap<TaskId, (u32, TaskState, bool)>,
+}
+
+impl Store {
+    pub fn new() -> Self {
+        Self {
+            head: Head { cluster_id: "cluster".into(), epoch: 0, last_job: 0, last_seq: 0 },
+            jobs: BTreeMap::new(),
+            tasks: BTreeMap::new(),
+            agents: BTreeMap::new(),
+            removed_agents: BTreeSet::new(),
+            ends: BTreeMap::new(),
+            kinds_of_event: BTreeSet::new(),
+            specs: BTreeMap::new(),
+            last_seq: 0,
+            last_of_job: BTreeMap::new(),
+            last_of_task: BTreeMap::new(),
+        }
+    }
+
+    pub fn commit(&mut self, changes: Vec<Change>) {
+        if changes.is_empty() {
+            return;
+        }
+        for change in changes {
+            match change {
+                Change::Head(head) => self.head = head,
+                Change::Job(job) => drop(self.jobs.insert(job.id, job)),
+                Change::Spec(job, spec) => {
+                    assert!(self.specs.insert(job, spec).is_none(), "job {job} is reused")
+                }
+                Change::Task(task) => drop(self.tasks.insert(task.id, task)),
+                Change::Event(event) => self.append(event),
+                Change::Agent(agent) => drop(self.agents.insert(agent.info.name.clone(), agent)),
+                Change::AgentRemoved { name, id } => {
+                    self.agents.remove(&name);
+                    self.removed_agents.insert(id);
+                }
+            }
+        }
+        assert_eq!(self.head.last_seq, self.last_seq);
+        assert!(self.jobs.values().map(|job| job.state).eq(self.last_of_job.values().copied()));
+        let told = self.last_of_task.values().map(|&(attempt, state, _)| (attempt, state));
+        assert!(
+            self.tasks.values().map(|task| (task.attempt, task.state)).eq(told),
+            "the history is not whole"
+        );
+    }
+
+    fn append(&mut self, Event { seq, job, subject, outcome, .. }: Event) {
+        self.last_seq += 1;
+        assert_eq!(seq, self.last_seq, "the history is out of order");
+        assert!(
+            !self.last_of_job.get(&job).is_some_and(|state| state.has_ended()),
+            "job {job} has ended"
+        );
+        self.kinds_of_event.extend(outcome.reason.map(|reason| reason.to_string()));
+        let is_in_order = match subject {
+            Subject::Job(state) => match self.last_of_job.insert(job, state) {
+                Some(before) => before.may_become(state),
+                None => state == JobState::Accepted,
+            },
+            Subject::Task { index, attempt, state, task_ended } => {
+                let id = TaskId { job, index };
+                self.kinds_of_event.insert(state.to_string());
+                if state.has_ended() {
+                    self.ends.insert((id, attempt), (state, outcome));
+                }
+                match self.last_of_task.insert(id, (attempt, state, task_ended)) {
+                    None => (attempt, state) == (1, TaskState::Pending),
+                    Some((_, _, true)) => false,
+                    Some((last, before, _)) if before.has_ended() => {
+                        (attempt, state) == (last + 1, TaskState::Pending)
+                    }
+                    Some((last, before, _)) => attempt == last && before.may_become(state),
+                }
+            }
+        };
+        assert!(is_in_order, "the history is out of order at {subject:?} of job {job}");
+    }
+
+    pub fn load(&self) -> Snapshot {
+        let stored = |job: &Job| StoredJob {
+            job: job.clone(),
+            spec: self.specs[&job.id].clone(),
+            tasks: self.tasks.values().filter(|task| task.id.job == job.id).cloned().collect(),
+        };
+        Snapshot {
+            head: self.head.clone(),
+            agents: self.agents.values().cloned().collect(),
+            removed_agents: self.removed_agents.clone(),
+            jobs: self.jobs.values().filter(|job| !job.state.has_ended()).map(stored).collect(),
+        }
+    }
+}
