@@ -9,6 +9,8 @@ crate::tests![
     ROOT_CGROUPS_TasksFailIndependentlyAndTheFirstFailureIsTheJobs,
     ROOT_CGROUPS_SignalsAndAClosedPipeKillTheJob,
     ROOT_CGROUPS_AHangUpLeavesTheJobRunning,
+    ROOT_CGROUPS_CtrlCStopsAShellLoop,
+    ROOT_CGROUPS_RetriesAreToldInOrder,
     ROOT_CGROUPS_LogsKeepTheStreamsApart,
     ROOT_CGROUPS_OneTaskCanBeKilledAlone,
     ROOT_CGROUPS_JobsRunInTheOrderTheyCame,
@@ -73,6 +75,9 @@ fn ROOT_CGROUPS_SignalsAndAClosedPipeKillTheJob(s: &Sandbox) {
     waiting.finish().exits(130, "no agent can fit it");
     assert_eq!(states(&s.show(5)["tasks"][0]), "TASK_PENDING TASK_KILLED");
     events.process.kill();
+
+    s.shell(ROOT, "berth run -- sh -c 'echo hi; sleep 600' >/dev/full")
+        .fails(125, "killed job 6, since its output");
 }
 
 fn ROOT_CGROUPS_AHangUpLeavesTheJobRunning(s: &Sandbox) {
@@ -88,6 +93,34 @@ fn ROOT_CGROUPS_AHangUpLeavesTheJobRunning(s: &Sandbox) {
     s.open_gate("gate");
     assert_eq!(logs.finish().exits(0, "").stdout(), "after\n");
     s.wait("1");
+}
+
+fn ROOT_CGROUPS_CtrlCStopsAShellLoop(s: &Sandbox) {
+    let _up = s.up("");
+    s.write("loop.sh", "for n in 1 2; do berth run -q -- sh -c 'echo ready; exec sleep 600'; done");
+    let mut terminal =
+        s.command(ANA, "script").args(["-qec", "exec bash loop.sh", "/dev/null"]).start();
+    assert_eq!(terminal.line(), "ready\r");
+    terminal.send("\x03");
+    assert!(terminal.process.exits());
+    terminal.finish().exits(130, "");
+    assert_eq!(s.show(1)["state"], "KILLED");
+    s.berth("show 2").fails(1, "there is no job 2");
+}
+
+fn ROOT_CGROUPS_RetriesAreToldInOrder(s: &Sandbox) {
+    let _up = s.up("");
+    let expected = "berth: job 1
+oops
+berth: task 1.0 TASK_FAILED (EXIT_CODE): exited with code 1
+berth: task 1.0, attempt 2, TASK_PENDING: retry 1 after a pause of 1s
+oops
+berth: task 1.0, attempt 2, TASK_FAILED (EXIT_CODE): exited with code 2
+";
+    assert_eq!(
+        s.job(ANA, "run --retries 1", "echo oops >&2; exit $BERTH_ATTEMPT").fails(2, "").stderr,
+        expected
+    );
 }
 
 fn ROOT_CGROUPS_LogsKeepTheStreamsApart(s: &Sandbox) {

@@ -9,6 +9,7 @@ use crate::{
 
 crate::tests![
     ROOT_CGROUPS_ATaskCanNeitherLeaveItsCgroupNorChangeItsRules both,
+    ROOT_CGROUPS_USERNS_NamespacesOfItsOwnGetATaskNoFurther both,
     ROOT_CGROUPS_PrivilegesAreDropped,
     ROOT_CGROUPS_TheDaemonsStateAndTheHostsServicesAreOutOfReach,
     ROOT_CGROUPS_TasksShareNeitherProcessesNorSharedMemory,
@@ -32,16 +33,28 @@ fn ROOT_CGROUPS_ATaskCanNeitherLeaveItsCgroupNorChangeItsRules(s: &Sandbox) {
         (: >>/proc/sys/kernel/core_pattern) 2>/dev/null && echo can write /proc/sys
         mount -t cgroup2 none mnt 2>/dev/null && echo can mount
         grep -v ':/$' /proc/self/cgroup"#;
-    // In namespaces of its own a user may mount cgroups, but finds only its own there, and root's.
-    let in_own_namespaces = r#"
-        unshare -UrmC sh -c 'mount -t cgroup -o devices none mnt || mount -t cgroup2 none mnt || exit
-            (: >>mnt/cgroup.procs) && echo can write; (echo a >mnt/devices.allow) && echo can allow' 2>/dev/null"#;
     std::fs::create_dir(s.path("mnt")).unwrap();
-    for (user, extra) in [(ANA, in_own_namespaces), (ROOT, "")] {
-        let printed =
-            s.job(user, "run --gpus 1", &format!("{attempts}\n{extra}\n{TRY_ALL}")).succeeds();
+    for user in [ANA, ROOT] {
+        let printed = s.job(user, "run --gpus 1", &format!("{attempts}\n{TRY_ALL}")).succeeds();
         assert_eq!(printed, fence_of(&[GPUS[0].1]) + "\n");
     }
+}
+
+/// There a user has every capability, and may mount cgroups afresh.
+fn ROOT_CGROUPS_USERNS_NamespacesOfItsOwnGetATaskNoFurther(s: &Sandbox) {
+    let _up = s.up("");
+    let attempts = r#"
+        echo inside
+        if mount -t cgroup -o devices none mnt || mount -t cgroup2 none mnt; then
+            (: >>mnt/cgroup.procs) && echo can write
+            (echo a >mnt/devices.allow) && echo can allow
+        fi"#;
+    s.write("inside.sh", &format!("{attempts}\n{TRY_ALL}"));
+    std::fs::create_dir(s.path("mnt")).unwrap();
+    let printed = s
+        .berth_as(ANA, "run --gpus 1 -- unshare -UrmC --propagation unchanged sh inside.sh")
+        .succeeds();
+    assert_eq!(printed, format!("inside\n{}\n", fence_of(&[GPUS[0].1])));
 }
 
 fn ROOT_CGROUPS_PrivilegesAreDropped(s: &Sandbox) {

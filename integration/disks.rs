@@ -33,7 +33,7 @@ fn ROOT_CGROUPS_UnreadOutputKeepsItsEndsAndNeverBlocks(s: &Sandbox) {
 }
 
 fn ROOT_CGROUPS_ASlowRunHoldsTheTaskBackAndLosesNothing(s: &Sandbox) {
-    let _up = s.up("--max-output 1M");
+    let (mut master, mut agent) = (s.master(""), s.agent("--max-output 1M"));
     // Far more than the cap and every buffer on the way, and we read none of it for now.
     let flood = "seq 4000000; touch finished-$BERTH_JOB";
     let mut slow = s.job(ANA, "run -q", flood).start();
@@ -41,6 +41,13 @@ fn ROOT_CGROUPS_ASlowRunHoldsTheTaskBackAndLosesNothing(s: &Sandbox) {
     // The same work with no reader, begun later, gets to its end.
     s.submit("", flood);
     s.wait("2");
+    // Nor does it lose what was on its way when a daemon dies.
+    master.kill();
+    let _master = s.master("");
+    agent.kill();
+    let _agent = s.agent("--max-output 1M");
+    s.submit("", flood);
+    s.wait("3");
     assert!(!s.path("finished-1").exists());
     let ran = slow.finish().exits(0, "");
     assert!(ran.stderr.is_empty() && ran.stdout() == numbers(4_000_000)[2..]);
@@ -49,7 +56,7 @@ fn ROOT_CGROUPS_ASlowRunHoldsTheTaskBackAndLosesNothing(s: &Sandbox) {
     let mut lost = s.job(ANA, "run -q", flood).start();
     lost.line();
     lost.process.kill();
-    s.wait("3");
+    s.wait("4");
 }
 
 fn ROOT_CGROUPS_OldOutputAndOldJobsExpire(s: &Sandbox) {
@@ -70,27 +77,41 @@ fn ROOT_CGROUPS_OldOutputAndOldJobsExpire(s: &Sandbox) {
 }
 
 fn ROOT_CGROUPS_AFullDiskRefusesJobsKeepsTasksAndHeals(s: &Sandbox) {
-    s.mount_tmpfs("state", "size=16m");
+    s.mount_tmpfs("state", "size=32m");
     let (mut master, agent) = (s.master(""), s.agent(""));
     s.make_gate("gate");
     s.submit("--gpus 4", "read x <gate; echo nowhere to go; exit 9");
     s.submit("--gpus 1", "true");
     s.wait("1 --state RUNNING");
+    let task = s.cgroups.processes().into_iter().find(|process| process.name() == "init").unwrap();
+    let large = [3, 4, 5].map(|_| s.submit("--gpus 5 --tasks 10000", "true"));
+    let small = s.submit("--gpus 5", "true");
     s.shell(ROOT, "cat /dev/zero >state/filler").fails(1, "No space left");
 
     s.berth("submit -- true").fails(1, "is full\n  help: free some space");
     agent.crash();
     let _agent = s.agent("");
     assert_eq!(s.berth("ps --json").json()[0]["state"], "RUNNING");
-    s.open_gate("gate");
+    // The store has some room of its own, but not enough for everything.
+    s.berth(&format!("kill {small}")).succeeds();
+    let refused = large
+        .map(|job| s.berth(&format!("kill {job}")).run())
+        .into_iter()
+        .find(|ran| ran.code != 0);
+    refused.unwrap().exits(1, "nothing was stored");
     master.until("is full");
+    s.open_gate("gate");
+    assert!(task.exits());
 
     std::fs::remove_file(s.path("state/filler")).unwrap();
     s.wait("2");
     assert_eq!(s.show(1)["tasks"][0]["exit_code"], json!(9));
-    s.berth("logs 1").fails(0, "14 bytes of task 1.0's stdout were dropped");
-    assert_eq!(s.submit("", "true"), 3);
-    s.wait("3");
+    let logs = s.berth("logs 1").fails(0, "");
+    assert!(
+        logs.stdout() == "nowhere to go\n" || logs.stderr.contains("14 bytes of task 1.0's stdout")
+    );
+    s.berth("kill 3 4 5").succeeds();
+    s.berth("run -- true").succeeds();
 }
 
 fn ROOT_CGROUPS_AFloodLeavesRoomForRecordsAndMakesWayLater(s: &Sandbox) {

@@ -105,8 +105,11 @@ fn ROOT_CGROUPS_ChildrenLeftBehindEndWithTheTask(s: &Sandbox) {
         assert!(s.processes("sleep 601").is_empty());
     }
     // What is only finishing its work is let finish.
-    let tee = "bash -c 'exec > >(trap \"\" TERM; exec tr a-z A-Z); echo last words'";
-    assert_eq!(s.job(ANA, "run", &format!("trap '' TERM; {tee}")).succeeds(), "LAST WORDS\n");
+    let mut run = s
+        .job(ANA, "run", "exec bash -c 'exec > >(exec cat); echo first; read go; echo last words'")
+        .start();
+    assert_eq!(run.line(), "first");
+    assert_eq!(run.finish().exits(0, "").stdout(), "last words\n");
 }
 
 fn ROOT_CGROUPS_ATaskStartsWithTheCallersSettingsAndNothingElse(s: &Sandbox) {

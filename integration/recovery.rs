@@ -84,9 +84,11 @@ fn ROOT_CGROUPS_ATaskThatEndsWhileTheDaemonsAreAwayIsReportedTruly(s: &Sandbox) 
 fn ROOT_CGROUPS_FollowersGoOnWithNoGapAndNoRepeat(s: &Sandbox) {
     let (master, _agent) = (s.master(""), s.agent(""));
     s.make_gate("gate");
-    s.submit("", "echo before; read x <gate; echo after");
+    s.submit("", "printf 'old\\nolder\\n' >&2; echo before; read x <gate; echo after");
+    let mut whole = s.berth("logs -f 1").start();
+    assert_eq!(whole.line(), "before");
     let (mut logs, mut events) =
-        (s.berth("logs -f 1").start(), s.berth("events --follow --json").start());
+        (s.berth("logs -f --tail 1 1").start(), s.berth("events --follow --json").start());
     assert_eq!(logs.line(), "before");
     let mut seen = vec![events.line()];
     let mut wait =
@@ -96,7 +98,13 @@ fn ROOT_CGROUPS_FollowersGoOnWithNoGapAndNoRepeat(s: &Sandbox) {
 
     let _master = s.master("");
     assert!(wait.wait().success());
-    assert_eq!(logs.finish().exits(0, "").stdout(), "after\n");
+    for (follower, old_lines) in [(whole, 2), (logs, 1)] {
+        let ran = follower.finish().exits(0, "");
+        assert_eq!(
+            (ran.stdout().as_str(), ran.stderr.matches("old").count()),
+            ("after\n", old_lines)
+        );
+    }
     let stored = s.berth("events --json").succeeds();
     while seen.len() < stored.lines().count() {
         seen.push(events.line());

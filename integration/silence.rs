@@ -41,6 +41,7 @@ fn ROOT_CGROUPS_AnAgentGivesUpASilentMasterAndReturns(s: &Sandbox) {
     let (master, mut agent) = (s.master("--agent-timeout 500ms"), s.agent(""));
     master.process.signal(Signal::STOP);
     agent.until("it has fallen silent");
+    s.berth("ps").fails(1, "the master does not answer");
     master.process.signal(Signal::CONT);
     s.berth("run -- true").succeeds();
 }
@@ -66,6 +67,7 @@ fn ROOT_CGROUPS_ARemovedAgentThatReturnsKillsItsTasksAndExits(s: &Sandbox) {
     s.agent_command("").fails(1, "an operator removed this agent");
     assert!(s.processes("sleep 604").is_empty());
     let _anew = s.agent("");
+    assert_eq!(s.berth("logs 1").succeeds(), "attempt 1\nattempt 2\n");
     s.berth("run --gpus 4 -- true").succeeds();
 }
 

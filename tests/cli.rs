@@ -136,7 +136,7 @@ fn a_users_text_cannot_drive_the_terminal() {
     let master = master();
     expect(
         berth(&master.dir, "submit --name").args(["\x1b[2J", "--", "true"]),
-        1,
+        2,
         "control characters",
     );
     expect(berth(&master.dir, "submit --").args(["\x1b[2Jx", "a\rb"]), 0, "");

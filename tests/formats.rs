@@ -58,7 +58,8 @@ fn every_fixture_shows_what_it_showed_when_it_was_made() {
 
 #[test]
 fn a_newer_or_damaged_store_is_refused_untouched() {
-    let cases: [(fn(&Path), &str); 3] = [
+    type Spoil = fn(&Path);
+    let cases: [(Spoil, &str); 3] = [
         (|store| sql(store, "PRAGMA user_version = 99"), "berth.db has format 99"),
         (|store| fs::write(store, "damage".repeat(1000)).unwrap(), "berth.db is damaged"),
         (|store| sql(store, "UPDATE tasks SET record = '{' WHERE job = 3"), "berth.db is damaged"),

@@ -1,6 +1,7 @@
 //! Checks the host against the words that begin a test's name.
 
 use std::{
+    os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -19,6 +20,10 @@ fn lack(need: &str) -> Option<&'static str> {
         // Without a real driver, the stand-in serves.
         "NVIDIA" | "GPU" => return None,
         "DEBUG" => (cfg!(debug_assertions), "a debug build, which has the crash points"),
+        "USERNS" => {
+            let made = Command::new("unshare").args(["-Ur", "true"]).uid(super::ANA).output();
+            (made.is_ok_and(|made| made.status.success()), "user namespaces for ordinary users")
+        }
         "PYTHON" => (Path::new("/usr/bin/python3").exists(), "/usr/bin/python3"),
         "GRPCIO" => {
             (grpc_python().is_some(), "grpcio and grpcio-tools, which scripts/test installs")

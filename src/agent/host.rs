@@ -13,6 +13,7 @@ use tokio::{
     sync::mpsc::{UnboundedSender, unbounded_channel},
     task::JoinSet,
 };
+use tracing::field::display;
 use uuid::Uuid;
 
 use super::{
@@ -26,7 +27,7 @@ use crate::{
     containerizer::{Cgroups, Containerizer, Request},
     crash_point,
     gpu::Inventory,
-    model::{AgentMessage, AttemptId, BusyGpus, Kill, Launch, Time, Update},
+    model::{AgentMessage, AttemptId, BusyGpus, Kill, Launch, TaskId, Time, Update},
     rpc::{
         self, Backoff,
         pb::{self, executor_order::Kind},
@@ -50,6 +51,7 @@ pub struct RealHost {
 }
 
 pub struct Live {
+    task: TaskId,
     cgroups: Cgroups,
     gpus: Vec<String>,
     orders: UnboundedSender<pb::ExecutorOrder>,
@@ -74,7 +76,14 @@ impl RealHost {
             to_executor,
             self.events.clone(),
         ));
-        let live = Live { cgroups, gpus: report.gpus, orders, has_ended: false, is_damaged: false };
+        let live = Live {
+            task: report.task,
+            cgroups,
+            gpus: report.gpus,
+            orders,
+            has_ended: false,
+            is_damaged: false,
+        };
         self.live.entry(report.id).insert_entry(live).into_mut()
     }
 
@@ -232,7 +241,11 @@ impl Host for RealHost {
     fn archive(&mut self, last: &Update) {
         crash_point::reach("teardown:acknowledged");
         self.order(last.attempt, Kind::Acknowledge(rpc::acknowledgement(last.attempt, last.uuid)));
-        tracing::info!(attempt = %last.attempt, state = %last.state, "ended");
+        let (task, why) = (
+            self.live.get(&last.attempt).map(|live| display(live.task)),
+            last.outcome.reason.map(display),
+        );
+        tracing::info!(task, attempt = %last.attempt, state = %last.state, reason = why, "ended");
         let Some(live) = self.live.remove(&last.attempt) else { return };
         let shelf = if live.is_damaged { Shelf::Damaged } else { Shelf::Ended };
         if let Err(error) = self.storage.archive(last.attempt, shelf) {
@@ -246,7 +259,10 @@ impl Host for RealHost {
     }
 
     fn recall(&mut self, attempt: AttemptId) -> Option<Vec<Update>> {
-        Some(journal::read(self.storage.find(attempt)?.path()).unwrap_or_default())
+        // In doubt it has run, since to start it again would be worse.
+        let read =
+            self.storage.find(attempt).transpose()?.and_then(|dir| journal::read(dir.path()));
+        Some(read.inspect_err(|error| tracing::warn!("{error}")).unwrap_or_default())
     }
 }
 

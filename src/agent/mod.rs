@@ -12,7 +12,7 @@ mod retention;
 mod startup;
 mod storage;
 
-use std::{path::PathBuf, time::Duration};
+use std::{io, path::PathBuf, time::Duration};
 
 use tokio::{
     sync::{
@@ -34,7 +34,7 @@ use crate::{
     containerizer, crash_point, gpu,
     model::{AttemptId, Kill, MasterMessage, Reason, Resources, Update},
     rpc::pb,
-    spool::journal,
+    spool::{Pinned, journal},
 };
 
 const TICK: Duration = Duration::from_secs(1);
@@ -77,7 +77,7 @@ pub enum RunError {
     )]
     Removed,
     #[error(transparent)]
-    Io(#[from] std::io::Error),
+    Io(#[from] io::Error),
 }
 
 impl Agent {
@@ -166,6 +166,15 @@ impl Agent {
             Ok(updates) => {
                 updates.into_iter().for_each(|update| self.hear(update));
                 recovery::last_words(&dir)
+            }
+            // We are out of descriptors, and the file is not to blame.
+            Err(_) if Pinned::open(&dir).is_err() && dir.exists() => {
+                let events = self.machine.host.events.clone();
+                tokio::spawn(async move {
+                    tokio::time::sleep(TICK).await;
+                    events.send(Event::ExecutorGone(attempt)).ok();
+                });
+                return;
             }
             Err(damage) => {
                 live.is_damaged = true;

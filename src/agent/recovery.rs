@@ -58,8 +58,12 @@ fn recover_attempt(machine: &mut Machine<RealHost>, id: AttemptId, earlier_paren
         let report = AttemptReport { gpus, ..AttemptReport::bare(id) };
         Record { report, cgroups: earlier_parent.child(&id.to_string()) }
     });
-    if has_executor && let Err(error) = machine.host.claim_for(&record) {
-        tracing::warn!("cannot renew the claims of the attempt {id}: {error}");
+    if has_executor && !updates.last().is_some_and(|last| last.state.has_ended()) {
+        match machine.host.claim_for(&record) {
+            Ok(true) => {}
+            Ok(false) => tracing::error!("another agent has claimed a GPU of the attempt {id}"),
+            Err(error) => tracing::warn!("cannot renew the claims of the attempt {id}: {error}"),
+        }
     }
     let report = record.report.clone();
     machine.host.attach(record, None).is_damaged = damage.is_some();

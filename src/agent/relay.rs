@@ -45,33 +45,43 @@ async fn relay_output(
     mut master: Master,
     storage: &Storage,
 ) -> Result<(), Status> {
+    let dir = storage.find(attempt);
+    let position = watch::Sender::new(range.from);
     let (pieces, stream) = mpsc::channel(1);
     let messages = tokio_stream::once(OutputKind::RelayId(id)).chain(ReceiverStream::new(stream));
     let call =
         master.relay_output(messages.map(|kind| pb::RelayOutputRequest { kind: Some(kind) }));
-    let produce = async move {
-        let error = send_output(storage.find(attempt), range, &pieces).await.err();
-        let error = error.map(|error| error.to_string()).unwrap_or_default();
-        pieces.send(OutputKind::End(pb::OutputEnd { error })).await.ok();
+    let produce = async {
+        match send_output(dir, range, &position, &pieces).await {
+            // A stream without an end has the reader try again.
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {}
+            sent => {
+                let error = sent.err().map(|error| error.to_string()).unwrap_or_default();
+                pieces.send(OutputKind::End(pb::OutputEnd { error })).await.ok();
+            }
+        }
         drop(pieces);
         std::future::pending().await
     };
     tokio::select! {
-        answer = call => answer.map(drop),
+        answer = call => answer?,
         never = produce => never,
-    }
+    };
+    // The master has answered, so it is the reader that has left, and not a daemon that has died.
+    position.send_replace(Offsets::END);
+    Ok(())
 }
 
 async fn send_output(
-    dir: Option<Pinned>,
+    dir: io::Result<Option<Pinned>>,
     range: OutputRange,
+    position: &watch::Sender<Offsets>,
     pieces: &mpsc::Sender<OutputKind>,
 ) -> io::Result<()> {
     // The lock keeps the directory from expiring while we read it.
-    let dir = dir.filter(|dir| dir.file().try_lock_shared().is_ok());
+    let dir = dir?.filter(|dir| dir.file().try_lock_shared().is_ok());
     let dir = dir.ok_or_else(|| io::Error::other("it has expired, or made way on a full disk"))?;
-    let mut reader =
-        Reader { dir: Arc::new(dir), position: watch::Sender::new(range.from), pieces };
+    let mut reader = Reader { dir: Arc::new(dir), position, pieces };
     if let Some(lines) = range.tail_lines {
         reader.skip_to_last(lines).await?;
     }
@@ -94,7 +104,7 @@ async fn send_output(
 
 struct Reader<'a> {
     dir: Arc<Pinned>,
-    position: watch::Sender<Offsets>,
+    position: &'a watch::Sender<Offsets>,
     pieces: &'a mpsc::Sender<OutputKind>,
 }
 
@@ -105,6 +115,9 @@ impl Reader<'_> {
             let find = move || spool::start_of_last_lines(dir.path(), stream, lines);
             let start = spawn_blocking(find).await??;
             self.position.send_modify(|position| position[stream] = position[stream].max(start));
+            let offset = self.position.borrow()[stream];
+            let mark = pb::OutputPiece { stream: stream.to_wire(), offset, ..Default::default() };
+            self.pieces.send(OutputKind::Piece(mark)).await.map_err(io::Error::other)?;
         }
         Ok(())
     }
@@ -153,7 +166,7 @@ async fn relay_input(
         .chain(ReceiverStream::new(stream).map(InputKind::Receipt))
         .map(|kind| pb::RelayInputRequest { kind: Some(kind) });
     let mut chunks = master.relay_input(messages).await?.into_inner();
-    let dir = storage.find(attempt);
+    let dir = storage.find(attempt)?;
     let executor = match &dir {
         Some(dir) => executor_link::connect(dir).await,
         None => None,

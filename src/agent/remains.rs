@@ -9,6 +9,7 @@ use super::{
     storage::{Shelf, Storage},
 };
 use crate::{
+    rpc::Backoff,
     spool::Pinned,
     state_dir::{self, StateDir},
 };
@@ -19,10 +20,12 @@ pub async fn remove_remains(state_dir: &Path, dev_root: &Path) -> io::Result<()>
     storage.make_shelves()?;
     for attempt in storage.attempts_on(Shelf::Live)? {
         let dir = Pinned::open(&storage.dir(Shelf::Live, attempt))?;
+        let mut backoff = Backoff::default();
         while let Some(mut executor) = executor_link::connect(&dir).await {
             if let Ok(mut progress) = executor.follow_output(tokio_stream::pending()).await {
                 while let Ok(Some(_)) = progress.get_mut().message().await {}
             }
+            backoff.pause().await;
         }
         if let Ok(record) = storage.read_record(attempt) {
             destroy_patiently(record.cgroups).await;

@@ -139,9 +139,16 @@ impl Storage {
     }
 
     /// Looks in the order in which a directory moves, so that a move cannot hide it.
-    pub fn find(&self, attempt: AttemptId) -> Option<spool::Pinned> {
-        let shelves = [Shelf::Live, Shelf::Ended, Shelf::Damaged].into_iter();
-        shelves.into_iter().find_map(|shelf| spool::Pinned::open(&self.dir(shelf, attempt)).ok())
+    pub fn find(&self, attempt: AttemptId) -> io::Result<Option<spool::Pinned>> {
+        for shelf in [Shelf::Live, Shelf::Ended, Shelf::Damaged] {
+            let dir = self.dir(shelf, attempt);
+            // A path can be looked up even when no descriptor is to be had.
+            match dir.metadata().and_then(|_| spool::Pinned::open(&dir)) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                found => return found.map(Some),
+            }
+        }
+        Ok(None)
     }
 
     /// It is whole before there is an executor, so a torn one belongs to an attempt that never ran.

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::{
     client::{Client, EventFeed, MasterFlag, answer, collect, persist},
     json,
-    terminal::{print_json, print_table},
+    terminal::{print_json, print_table, say},
 };
 use crate::{
     model::{CPUS, GPUS, MEM},
@@ -63,8 +63,9 @@ async fn until_idle(client: Client, name: &str, after: u64) -> Result<()> {
             found.into_inner().message().await.map(Into::into)
         };
         let agent: Option<pb::Agent> = persist(&client, find).await?;
-        if agent.is_none_or(|agent| agent.live_tasks == 0) {
-            return Ok(());
+        match agent.map_or(0, |agent| agent.live_tasks) {
+            0 => return Ok(()),
+            left => say(format_args!("berth: waiting for {left} task(s) on {name}")),
         }
         while let Some(event) = events.next().await?
             && !matches!(event.change, Some(pb::event::Change::Task(task)) if task.attempt_ended)

@@ -1,6 +1,9 @@
 //! A client's connection to the master, which it keeps through the master's restarts.
 
-use std::path::PathBuf;
+use std::{
+    path::PathBuf,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Result, anyhow};
 use tonic::{Response, Status, Streaming, transport::Channel};
@@ -17,6 +20,8 @@ use crate::{
 
 pub const DEFAULT_SOCKET: &str = "/run/berth/master.sock";
 
+const NOTICEABLE: Duration = Duration::from_secs(1);
+
 pub type Client = ClientServiceClient<Channel>;
 
 #[derive(clap::Args)]
@@ -28,21 +33,21 @@ pub struct MasterFlag {
 
 impl MasterFlag {
     pub async fn connect(&self) -> Result<Client> {
-        let channel = transport::dial(self.master.clone(), None).await.map_err(|error| {
+        let channel = transport::dial_with_pings(self.master.clone()).await.map_err(|error| {
             anyhow!(
                 "no master answers at {}: {error}\n  help: start one with `berth up`, or run one \
                  job without a daemon with `berth run --local`",
                 self.master.display()
             )
         })?;
-        // A job's history has no bound but the job's own.
+        // The 10,000 tasks of a job can pass gRPC's usual limit.
         Ok(Client::new(channel).max_decoding_message_size(usize::MAX))
     }
 }
 
 pub fn failure(status: Status) -> anyhow::Error {
     match std::error::Error::source(&status) {
-        Some(_) => anyhow!("the connection to the master broke: {}", transport::describe(&status)),
+        Some(_) => anyhow!("the master does not answer: {}", transport::describe(&status)),
         None => anyhow!("{}", status.message()),
     }
 }
@@ -59,15 +64,39 @@ pub async fn collect<T>(response: Result<Response<Streaming<T>>, Status>) -> Res
     Ok(items)
 }
 
+/// Pauses between tries, and says why once it has gone on for long enough to be noticed.
+pub struct Waiting {
+    backoff: Backoff,
+    pub since: Instant,
+    has_told: bool,
+}
+
+impl Waiting {
+    pub fn new() -> Self {
+        Self { backoff: Backoff::default(), since: Instant::now(), has_told: false }
+    }
+
+    pub fn quietly(self, is_quiet: bool) -> Self {
+        Self { has_told: is_quiet, ..self }
+    }
+
+    pub async fn pause(&mut self, cause: Status) {
+        if self.since.elapsed() >= NOTICEABLE && !std::mem::replace(&mut self.has_told, true) {
+            say(format_args!("berth: trying again: {}", failure(cause)));
+        }
+        self.backoff.pause().await;
+    }
+}
+
 /// Makes a call again until it gets an answer, good or bad.
 pub async fn persist<T, F>(client: &Client, call: impl Fn(Client) -> F) -> Result<T>
 where
     F: Future<Output = Result<Response<T>, Status>>,
 {
-    let mut backoff = Backoff::default();
+    let mut waiting = Waiting::new();
     loop {
         match call(client.clone()).await {
-            Err(status) if transport::is_transient(&status) => backoff.pause().await,
+            Err(status) if transport::is_transient(&status) => waiting.pause(status).await,
             response => return answer(response),
         }
     }
@@ -91,9 +120,14 @@ impl EventFeed {
         Self::new(client, pb::WatchEventsRequest { job: Some(job), after: None, follow: true })
     }
 
+    /// For a feed that follows a job, before that job's last event.
+    pub async fn next_of_job(&mut self) -> Result<pb::Event> {
+        self.next().await?.ok_or_else(|| anyhow!("the job's history ends early"))
+    }
+
     /// Safe to cancel.
     pub async fn next(&mut self) -> Result<Option<pb::Event>> {
-        let (mut backoff, mut has_told) = (Backoff::default(), self.is_quiet);
+        let mut waiting = None;
         loop {
             let status = match &mut self.stream {
                 Some(stream) => match stream.message().await {
@@ -114,11 +148,12 @@ impl EventFeed {
             };
             if !self.request.follow || !transport::is_transient(&status) {
                 return Err(failure(status));
-            } else if !std::mem::replace(&mut has_told, true) {
-                say("berth: lost the master; tasks run on, and this will go on when it is back");
             }
             self.stream = None;
-            backoff.pause().await;
+            waiting
+                .get_or_insert_with(|| Waiting::new().quietly(self.is_quiet))
+                .pause(status)
+                .await;
         }
     }
 }

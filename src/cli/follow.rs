@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use tokio::{
     sync::{Mutex, oneshot},
     task::JoinSet,
@@ -75,7 +75,7 @@ impl Follower {
                     done??;
                     continue;
                 }
-                event = events.next(), if has_room => event?.context("the job's history ends early")?,
+                event = events.next_of_job(), if has_room => event?,
             };
             let task = match event.change {
                 Some(Change::Task(task)) if self.target.includes(task.index) => task,
@@ -99,7 +99,22 @@ impl Follower {
             }
             match task.attempt_ended.then(|| running.remove(&task.index)).flatten() {
                 Some(ended) => drop(ended.send(event.clone())),
-                None => narrate(&event, self.narration),
+                None => match turns
+                    .get(&task.index)
+                    .cloned()
+                    .filter(|_| !running.contains_key(&task.index))
+                {
+                    // After the last words of the attempt before.
+                    Some(turn) => {
+                        let (event, narration) = (event.clone(), self.narration);
+                        readers.spawn(async move {
+                            let _turn = turn.lock().await;
+                            narrate(&event, narration);
+                            Ok(())
+                        });
+                    }
+                    None => narrate(&event, self.narration),
+                },
             }
             if super::wait::ends(&event, self.target)
                 || (task.attempt_ended && self.is_only(task.attempt))
@@ -176,10 +191,12 @@ fn narrate(event: &pb::Event, narration: Narration) {
         (Narration::Progress { .. }, _) => !event.message.is_empty(),
     };
     if is_told {
+        let attempt =
+            if task.attempt > 1 { format!(", attempt {},", task.attempt) } else { String::new() };
         let json::Event { task, state, reason, message, .. } = event.into();
         let reason = reason.map(|reason| format!(" ({reason})")).unwrap_or_default();
         say(format_args!(
-            "berth: task {} {state}{reason}: {}",
+            "berth: task {}{attempt} {state}{reason}: {}",
             task.unwrap_or_default(),
             message.unwrap_or_default()
         ));

@@ -3,6 +3,7 @@
 use std::{
     env,
     ffi::OsString,
+    num::NonZeroU32,
     os::unix::ffi::OsStringExt,
     path::{Path, PathBuf},
     time::Duration,
@@ -17,8 +18,8 @@ use nix::sys::{
 
 use super::usage_error;
 use crate::model::{
-    CPUS, GPUS, JobSpec, MEM, OpenFiles, OsText, Quantities, Resources, Scalar, TaskSpec,
-    printable,
+    CPUS, GPUS, JobSpec, MEM, OpenFiles, OsText, Quantities, Resources, Scalar, SpecError,
+    TaskSpec, printable,
     units::{parse_duration, parse_size},
 };
 
@@ -73,8 +74,8 @@ pub struct JobFlags {
     #[arg(long, value_name = "PATH")]
     output: Option<PathBuf>,
     /// How many tasks of this shape, numbered from 0
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
-    tasks: u32,
+    #[arg(long, value_name = "N", default_value = "1")]
+    tasks: NonZeroU32,
     /// End each task after this long, as in 90s, 2h30m or 3d
     #[arg(long, value_name = "DUR", value_parser = parse_duration)]
     time: Option<Duration>,
@@ -136,12 +137,16 @@ impl JobFlags {
                 takes_input: false,
                 expects_reader: false,
             },
-            task_count: self.tasks,
+            task_count: self.tasks.get(),
             retries: self.retries,
             requeue: !self.no_requeue,
         };
-        spec.check()?;
-        Ok(spec)
+        match spec.check() {
+            Err(wrong @ (SpecError::TimeLimit | SpecError::CpuLimit | SpecError::Name)) => {
+                usage_error(subcommand, wrong)
+            }
+            checked => Ok(checked.map(|()| spec)?),
+        }
     }
 }
 

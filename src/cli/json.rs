@@ -154,11 +154,11 @@ pub struct Task {
     pub history: Vec<Event>,
 }
 
-impl From<pb::GetJobResponse> for JobDetail {
-    fn from(response: pb::GetJobResponse) -> Self {
+impl JobDetail {
+    pub fn new(response: pb::GetJobResponse, events: Vec<Event>) -> Self {
         let job = Job::from(response.job.unwrap_or_default());
         let mut histories: BTreeMap<Option<String>, Vec<Event>> = BTreeMap::new();
-        for event in response.history.iter().map(Event::from) {
+        for event in events {
             histories.entry(event.task.clone()).or_default().push(event);
         }
         let history = histories.remove(&None).unwrap_or_default();

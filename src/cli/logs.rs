@@ -1,18 +1,18 @@
 //! `berth logs`, and the reading of one attempt's output.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use tonic::{Code, Status};
 
 use super::{
-    client::{Client, MasterFlag, answer, failure},
+    client::{Client, MasterFlag, Waiting, answer, failure},
     follow::Follower,
     terminal::{say, write_through},
 };
 use crate::{
     model::{OutputRange, Stream, Target, TaskId},
-    rpc::{Backoff, WireEnum, pb, transport},
+    rpc::{WireEnum, pb, transport},
 };
 
 /// Without `-f`: long enough for a daemon to restart.
@@ -63,14 +63,17 @@ pub async fn run(Args { target, follow, tail, attempt, master }: Args) -> Result
         bail!("{target} has no attempt {attempt}");
     }
     let mut code = 0;
-    for (id, task) in tasks {
+    let was_placed = |task: &pb::Task| task.attempt > 1 || !task.agent.is_empty();
+    for (id, task) in tasks.into_iter().filter(|(_, task)| was_placed(task)) {
         let first = if attempt.is_some() || tail.is_some() { latest(task) } else { 1 };
         for attempt in first..=latest(task).min(task.attempt) {
             let range = OutputRange { tail_lines: tail, ..OutputRange::default() };
             if let Err(why) =
                 (Reader { client: client.clone(), task: id, attempt, range }).copy().await?
             {
-                say(format_args!("error: output of task {id} is missing: {why}"));
+                say(format_args!(
+                    "error: output of task {id}, attempt {attempt}, is missing: {why}"
+                ));
                 code = 1;
             }
         }
@@ -89,16 +92,17 @@ impl Reader {
     /// Writes each byte once, to the stream that it came from, however often the connection breaks.
     /// The inner error says why output is missing, which need not stop the caller.
     pub async fn copy(mut self) -> Result<Result<(), String>> {
-        let (mut backoff, mut last_progress) = (Backoff::default(), Instant::now());
+        let mut waiting: Option<Waiting> = None;
         loop {
             let before = self.range.from;
             let Err(status) = self.copy_until_broken().await? else { return Ok(Ok(())) };
-            if self.range.from != before {
-                (backoff, last_progress) = (Backoff::default(), Instant::now());
-            }
-            let may_wait = self.range.follow || last_progress.elapsed() < PATIENCE;
+            waiting.take_if(|_| self.range.from != before);
+            // Those who follow are told of a lost master or agent by the events.
+            let waiting = waiting.get_or_insert_with(|| Waiting::new().quietly(self.range.follow));
             match transport::is_transient(&status) {
-                true if may_wait => backoff.pause().await,
+                true if self.range.follow || waiting.since.elapsed() < PATIENCE => {
+                    waiting.pause(status).await
+                }
                 false if status.code() != Code::NotFound => return Err(failure(status)),
                 _ => return Ok(Err(failure(status).to_string())),
             }
@@ -131,8 +135,8 @@ impl Reader {
                 piece.dropped, self.task
             ));
         }
-        // From now on the offsets say where we are.
-        self.range.tail_lines = None;
+        // Once the second stream's start is known too, the offsets say where we are.
+        self.range.tail_lines.take_if(|_| stream == Stream::Stderr);
         self.range.from[stream] = piece.offset.saturating_add(piece.data.len() as u64);
         Ok(tokio::task::spawn_blocking(move || write_through(stream, &piece.data)).await??)
     }

@@ -4,11 +4,10 @@ use anyhow::{Result, bail};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::{
-    BROKEN_PIPE, RUN_FAILED,
+    RUN_FAILED,
     client::{Client, MasterFlag, persist},
     daemon_flags::HostFlags,
     follow::{Follower, Narration},
-    is_broken_pipe,
     job_flags::JobFlags,
     local, stdin,
     submit::submit,
@@ -16,8 +15,9 @@ use super::{
     wait,
 };
 use crate::{
-    model::{JobId, JobSpec, Target},
+    model::{GPUS, JobId, JobSpec, Target},
     rpc::pb,
+    sys,
 };
 
 #[derive(clap::Args)]
@@ -41,28 +41,45 @@ pub async fn run(args: Args) -> Result<u8> {
     let mut spec = args.job.spec("run")?;
     spec.task.expects_reader = true;
     spec.task.takes_input = spec.task_count == 1 && stdin::may_have_data();
-    let run = Run { spec, is_quiet: args.quiet, is_local: args.local };
-    match args.local {
-        true => local::with_own_daemons(args.host, async |client| run.attend(client).await).await,
-        false => run.attend(args.master.connect().await?).await,
+    let mut run = Run { is_quiet: args.quiet, is_local: args.local, first_signal: None };
+    let code = match args.local {
+        true => {
+            local::with_own_daemons(args.host, async |client| run.attend(client, spec).await)
+                .await?
+        }
+        false => run.attend(args.master.connect().await?, spec).await?,
+    };
+    // A shell stops its loop or script at Ctrl-C only if the command has died of it.
+    if run.first_signal == Some(libc::SIGINT as u8) && code != 0 && is_in_foreground() {
+        sys::die_by(nix::sys::signal::Signal::SIGINT)?;
     }
+    Ok(code)
+}
+
+fn is_in_foreground() -> bool {
+    let terminal = std::fs::File::open("/dev/tty");
+    terminal.is_ok_and(|terminal| nix::unistd::tcgetpgrp(terminal) == Ok(nix::unistd::getpgrp()))
 }
 
 struct Run {
-    spec: JobSpec,
+    first_signal: Option<u8>,
     is_quiet: bool,
     is_local: bool,
 }
 
 impl Run {
-    async fn attend(self, client: Client) -> Result<u8> {
+    async fn attend(&mut self, client: Client, spec: JobSpec) -> Result<u8> {
         // From before the job exists, so that an early Ctrl-C cannot leave it running.
         let mut signals = Signals::new(self.is_local)?;
-        let takes_input = self.spec.task.takes_input;
-        let pb::SubmitJobResponse { job, message, fits_no_agent } =
-            submit(&client, self.spec).await?;
+        let takes_input = spec.task.takes_input;
+        let pb::SubmitJobResponse { job, message, fits_no_agent } = submit(&client, spec).await?;
         if fits_no_agent && self.is_local {
-            bail!("{message}\n  help: on a host without GPUs, try --simulate-gpus");
+            let help = if message.contains(GPUS) {
+                "\n  help: on a host without GPUs, try --simulate-gpus"
+            } else {
+                ""
+            };
+            bail!("{message}{help}");
         } else if fits_no_agent {
             say(format_args!("warning: job {job} will wait: {message}"));
         } else if !self.is_quiet && message.is_empty() {
@@ -83,12 +100,12 @@ impl Run {
         };
         let mut following = Box::pin(follower.until_end());
 
-        let (mut first_signal, mut kills) = (None, 0);
+        let mut kills = 0;
         let end = loop {
             tokio::select! {
                 end = &mut following => break end,
                 number = signals.next() => {
-                    let first = *first_signal.get_or_insert(number);
+                    let first = *self.first_signal.get_or_insert(number);
                     kills += 1;
                     match kills {
                         1 if !self.is_quiet => say(format_args!("berth: killing job {job}; Ctrl-C again to skip its grace period")),
@@ -103,16 +120,18 @@ impl Run {
             }
         };
         match end {
-            Ok(end) => Ok(exit_code(&end, first_signal)),
-            Err(error) if is_broken_pipe(&error) => {
+            Ok(end) => Ok(exit_code(&end, self.first_signal)),
+            // Our own output cannot be written, so nobody gets what the job is for.
+            Err(error) if error.is::<std::io::Error>() => {
                 let killed = async {
                     kill(client.clone(), job, None).await?;
                     wait::until_end(client, target).await
                 };
                 tokio::select! {
-                    killed = killed => killed.map(|_| BROKEN_PIPE),
-                    _ = signals.next() => Ok(BROKEN_PIPE),
+                    killed = killed => killed?,
+                    _ = signals.next() => {}
                 }
+                Err(error.context(format!("killed job {job}, since its output cannot be written")))
             }
             Err(error) if self.is_local => Err(error),
             Err(error) => {

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 
 use super::{
-    client::{MasterFlag, answer},
+    client::{MasterFlag, answer, collect},
     events,
     json::{self, JobDetail},
     terminal::{cell, headline, local_time, print_json, print_line, print_table},
@@ -25,12 +25,16 @@ pub struct Args {
 }
 
 pub async fn run(Args { job: target, json, master }: Args) -> Result<u8> {
-    let mut response =
-        answer(master.connect().await?.get_job(pb::GetJobRequest { job: target.job }).await)?;
+    let mut client = master.connect().await?;
+    let mut response = answer(client.get_job(pb::GetJobRequest { job: target.job }).await)?;
     response.tasks.retain(|task| target.includes(task.id.unwrap_or_default().index));
     ensure!(!response.tasks.is_empty(), "there is no {target}");
     let resources = response.job.as_ref().map(|job| json::quantities(&job.resources).to_string());
-    let detail = JobDetail::from(response);
+    let request = pb::WatchEventsRequest { job: Some(target.job), after: None, follow: false };
+    let events = collect(client.watch_events(request).await).await?;
+    let history =
+        events.iter().take_while(|event| event.seq <= response.last_seq).map(Into::into).collect();
+    let detail = JobDetail::new(response, history);
     if json {
         print_json(&detail)?;
         return Ok(0);
@@ -93,7 +97,8 @@ fn task_row(task: &json::Task) -> [String; 7] {
         cell(task.agent.as_ref()),
         task.state.clone(),
         signal.unwrap_or_else(|| cell(task.exit_code)),
-        task.gpus.join(","),
+        // Enough of each UUID to find it in `berth gpus`.
+        task.gpus.iter().map(|uuid| uuid.get(..12).unwrap_or(uuid)).collect::<Vec<_>>().join(","),
         headline(task.message.as_deref()),
     ]
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use strum::VariantNames;
 use tokio::time::{Instant, timeout_at};
 
@@ -46,26 +46,27 @@ pub async fn run(Args { target, state, timeout, master }: Args) -> Result<u8> {
     let wanted = wanted_state(target, state.as_deref());
     let client = master.connect().await?;
     let is_wanted = |event: &pb::Event| state_of(event, target) == Some(wanted);
-    let is_decisive = |event: &pb::Event| is_wanted(event) || ends(event, target);
     let deadline = Instant::now() + timeout.unwrap_or(MAX_DURATION);
 
     // What has happened already counts, however short the timeout.
+    let for_the_past = || deadline.max(Instant::now() + LEAST_PATIENCE);
     let request = pb::GetJobRequest { job: target.job };
-    let past = persist(&client, |mut client| async move { client.get_job(request).await });
-    let Ok(job) = timeout_at(deadline.max(Instant::now() + LEAST_PATIENCE), past).await else {
-        return Ok(timed_out(target));
-    };
-    let history = job?.history;
-    ensure!(history.iter().any(|event| state_of(event, target).is_some()), "there is no {target}");
-    let after = history.last().map(|event| event.seq);
-    let event = match history.into_iter().find(is_decisive) {
-        Some(event) => event,
-        None => {
-            let request = pb::WatchEventsRequest { job: Some(target.job), after, follow: true };
-            match timeout_at(deadline, find(EventFeed::new(client, request), is_decisive)).await {
-                Ok(event) => event?,
-                Err(_) => return Ok(timed_out(target)),
-            }
+    let job = persist(&client, |mut client| async move { client.get_job(request).await });
+    let Ok(job) = timeout_at(for_the_past(), job).await else { return Ok(timed_out(target)) };
+    let job = job?;
+    ensure!(
+        target.index.is_none_or(|index| (index as usize) < job.tasks.len()),
+        "there is no {target}"
+    );
+    let (mut events, mut seen) = (EventFeed::of_job(client, target.job), 0);
+    let event = loop {
+        let until = if seen < job.last_seq { for_the_past() } else { deadline };
+        let Ok(event) = timeout_at(until, events.next_of_job()).await else {
+            return Ok(timed_out(target));
+        };
+        match event? {
+            event if is_wanted(&event) || ends(&event, target) => break event,
+            event => seen = event.seq,
         }
     };
     if is_wanted(&event) {
@@ -82,17 +83,10 @@ fn timed_out(target: Target) -> u8 {
     TIMED_OUT
 }
 
-pub async fn until_end(client: Client, target: Target) -> Result<pb::Event> {
-    find(EventFeed::of_job(client, target.job), |event| ends(event, target)).await
-}
-
-async fn find(mut events: EventFeed, is_it: impl Fn(&pb::Event) -> bool) -> Result<pb::Event> {
-    loop {
-        let event = events.next().await?.context("the job's history ends early")?;
-        if is_it(&event) {
-            return Ok(event);
-        }
-    }
+pub async fn until_end(client: Client, target: Target) -> Result<()> {
+    let mut events = EventFeed::of_job(client, target.job);
+    while !ends(&events.next_of_job().await?, target) {}
+    Ok(())
 }
 
 /// The wire's number for the state that `event` puts `target` itself in.

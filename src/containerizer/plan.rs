@@ -22,6 +22,7 @@ pub struct Plan {
     pub mounts: Vec<Mount>,
     /// In MiB.
     pub memory_limit: Option<Scalar>,
+    pub oom_score: i32,
     pub process: Process,
 }
 

@@ -1,6 +1,7 @@
 //! One task from start to end. An executor is `berth` started again by the agent, outside the
 //! task's limits, and it outlives that agent.
 
+mod holds;
 mod input;
 mod outcome;
 mod output;
@@ -42,24 +43,26 @@ pub fn run(dir: &Path) -> io::Result<()> {
     let updates = Updates::begin(dir, &brief)?;
     let launched = containerizer::launch(&brief.plan);
     // From here on we handle the task's bytes, and must not write past its user's quota.
-    containerizer::keep_capabilities(CapabilitySet::KILL | CapabilitySet::DAC_OVERRIDE)?;
+    containerizer::keep_capabilities(
+        CapabilitySet::KILL | CapabilitySet::DAC_OVERRIDE | CapabilitySet::SETUID,
+    )?;
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let done = runtime.block_on(attend(Pinned::open(dir)?, &brief, listener, updates, launched));
+    let done = runtime.block_on(attend(dir, &brief, listener, updates, launched));
     // A write to a hung `--output` file must not keep us.
     runtime.shutdown_background();
     done
 }
 
 async fn attend(
-    dir: Pinned,
+    dir: &Path,
     brief: &Brief,
     listener: UnixListener,
     updates: Updates,
     mut launched: Result<Container, containerizer::Error>,
 ) -> io::Result<()> {
     let updates = Arc::new(updates);
-    let output = Arc::new(Output::new(dir, brief));
+    let output = Arc::new(Output::new(Pinned::open(dir)?, brief));
     let input = Input::new(launched.as_mut().ok().and_then(|container| container.stdin.take()))?;
     let (kill, kills) = mpsc::unbounded_channel();
     Service { updates: updates.clone(), output: output.clone(), input, kill }
@@ -78,6 +81,7 @@ async fn attend(
         tracing::warn!("{error}");
     }
     updates.publish(state, outcome);
-    updates.until_safe_to_exit().await;
+    // No agent will come for an attempt that is archived, or for that of a `run --local`.
+    updates.until_safe_to_exit(|| brief.ends_with.is_some() || !dir.exists()).await;
     Ok(())
 }

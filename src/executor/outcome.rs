@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use crate::model::{Outcome, Reason, Scalar, TaskState, units::format_duration};
+use crate::model::{
+    Outcome, Reason, Scalar, TaskState,
+    units::{bytes_of, format_duration},
+};
 
 #[derive(Default)]
 pub struct Facts {
@@ -66,7 +69,12 @@ pub fn judge(facts: Facts, time_limit: Option<Duration>) -> (TaskState, Outcome)
 fn describe(memory: &OutOfMemory) -> String {
     let peak = memory.peak_bytes.map(|bytes| format!(", and its peak was {} MiB", bytes >> 20));
     let peak = peak.unwrap_or_default();
+    let came_near =
+        |limit: Scalar| memory.peak_bytes.is_none_or(|peak| peak >= bytes_of(limit) / 10 * 9);
     match memory.limit_mib {
+        Some(limit) if !came_near(limit) => {
+            format!("the host ran out of memory: the task's limit is {limit} MiB{peak}")
+        }
         Some(limit) => format!("ran out of memory: its limit is {limit} MiB{peak}"),
         None => format!("the host ran out of memory: the task has no limit of its own{peak}"),
     }

@@ -2,39 +2,34 @@
 //! `--output` file.
 
 use std::{
-    collections::BTreeMap,
     fs::File,
     io::{self, Write},
     os::fd::OwnedFd,
     sync::{Arc, OnceLock},
-    time::Duration,
 };
 
-use tokio::{
-    io::AsyncReadExt,
-    net::unix::pipe,
-    sync::watch,
-    time::{Instant, sleep_until},
-};
-use uuid::Uuid;
+use nix::unistd::{Uid, setfsuid};
+use tokio::{io::AsyncReadExt, net::unix::pipe, sync::watch};
 
+use super::holds::Holds;
 use crate::{
     model::{Offsets, Stream},
     spool::{Brief, Pinned, SegmentWriter},
 };
 
 const BUFFER_BYTES: usize = 64 << 10;
-/// How long an expected reader has to arrive.
-const READER_PATIENCE: Duration = Duration::from_secs(10);
+/// More than all the buffers between the agent and a client hold. What the agent has read may
+/// yet be lost with a daemon, so this much of it is kept.
+const IN_FLIGHT_BYTES: u64 = 8 << 20;
 
 pub struct Output {
+    pub holds: Holds,
     dir: Pinned,
     cap: u64,
-    reader_due: Instant,
     progress: watch::Sender<Progress>,
-    holds: watch::Sender<Holds>,
     has_container_ended: watch::Sender<bool>,
-    copy: OnceLock<Arc<File>>,
+    user: Uid,
+    copy: watch::Sender<Option<Arc<File>>>,
     copy_error: OnceLock<String>,
 }
 
@@ -44,43 +39,16 @@ pub struct Progress {
     pub is_complete: bool,
 }
 
-struct Holds {
-    expects_reader: bool,
-    positions: BTreeMap<Uuid, Offsets>,
-}
-
-/// A reader's claim on what it has not read, from its first `move_to` until it is dropped.
-pub struct Hold<'a> {
-    id: Uuid,
-    holds: &'a watch::Sender<Holds>,
-}
-
-impl Hold<'_> {
-    pub fn move_to(&self, position: Offsets) {
-        self.holds.send_modify(|holds| {
-            holds.expects_reader = false;
-            holds.positions.insert(self.id, position);
-        });
-    }
-}
-
-impl Drop for Hold<'_> {
-    fn drop(&mut self) {
-        self.holds.send_if_modified(|holds| holds.positions.remove(&self.id).is_some());
-    }
-}
-
 impl Output {
     pub fn new(dir: Pinned, brief: &Brief) -> Self {
-        let holds = Holds { expects_reader: brief.expects_reader, positions: BTreeMap::new() };
         Self {
+            holds: Holds::new(brief.expects_reader),
             dir,
             cap: brief.output_cap,
-            reader_due: Instant::now() + READER_PATIENCE,
             progress: watch::Sender::default(),
-            holds: watch::Sender::new(holds),
             has_container_ended: watch::Sender::default(),
-            copy: OnceLock::new(),
+            user: Uid::from_raw(brief.plan.process.user.uid),
+            copy: watch::Sender::default(),
             copy_error: OnceLock::new(),
         }
     }
@@ -89,12 +57,8 @@ impl Output {
         self.progress.subscribe()
     }
 
-    pub fn hold(&self) -> Hold<'_> {
-        Hold { id: Uuid::new_v4(), holds: &self.holds }
-    }
-
     pub fn copy_to(&self, file: OwnedFd) {
-        self.copy.get_or_init(|| Arc::new(file.into()));
+        self.copy.send_replace(Some(Arc::new(file.into())));
     }
 
     pub fn copy_error(&self) -> Option<&String> {
@@ -106,6 +70,7 @@ impl Output {
     }
 
     pub fn close(&self) {
+        self.copy.send_replace(None);
         self.progress.send_modify(|progress| progress.is_complete = true);
     }
 
@@ -139,11 +104,12 @@ impl Output {
             while let Some(end) = writer.surplus() {
                 tokio::select! {
                     biased;
-                    () = self.until_read(stream, end) => writer.drop_surplus(),
+                    () = self.holds.until_read(stream, end) => writer.retire_surplus(),
                     // No more than a pipeful is left, and the GPUs should not wait for a reader.
                     () = self.until_container_ended() => break,
                 }
             }
+            writer.delete_retired(self.holds.position(stream).saturating_sub(IN_FLIGHT_BYTES));
             let (now, later) = rest.split_at(rest.len().min(writer.room()));
             writer.write(now);
             rest = later;
@@ -153,22 +119,18 @@ impl Output {
     }
 
     async fn copy(&self, bytes: &[u8]) {
-        let Some(file) = self.copy.get().cloned() else { return };
-        let bytes = bytes.to_vec();
+        let Some(file) = self.copy.borrow().clone() else { return };
+        let (bytes, user) = (bytes.to_vec(), self.user);
+        let write = move || {
+            // For this thread alone, so that the write cannot use the blocks reserved for root.
+            setfsuid(user);
+            file.as_ref().write_all(&bytes)
+        };
         // The user's file may be on a slow or hung server, and a kill must still get through.
-        let written = tokio::task::spawn_blocking(move || file.as_ref().write_all(&bytes)).await;
+        let written = tokio::task::spawn_blocking(write).await;
         if let Ok(Err(error)) = written {
             self.copy_error.get_or_init(|| error.to_string());
         }
-    }
-
-    async fn until_read(&self, stream: Stream, end: u64) {
-        let mut holds = self.holds.subscribe();
-        tokio::select! {
-            _ = holds.wait_for(|holds| !holds.expects_reader) => {}
-            () = sleep_until(self.reader_due) => {}
-        }
-        holds.wait_for(|holds| holds.positions.values().all(|at| at[stream] >= end)).await.ok();
     }
 
     async fn until_container_ended(&self) {

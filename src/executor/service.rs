@@ -34,7 +34,8 @@ impl Service {
     /// Serves in the background for as long as the executor lives.
     pub async fn serve(self, listener: std::os::unix::net::UnixListener) -> io::Result<()> {
         listener.set_nonblocking(true)?;
-        let connections = transport::accept(UnixListener::from_std(listener)?);
+        let connections =
+            transport::accept(UnixListener::from_std(listener)?, |_| Some(Arc::default()));
         let routes = introspection_routes(&[executor_service_server::SERVICE_NAME]).await;
         let routes = routes.add_service(ExecutorServiceServer::new(self));
         tokio::spawn(transport::server().serve_with_incoming(routes, connections));
@@ -77,7 +78,7 @@ impl Service {
     }
 
     async fn hold_output(&self, mut positions: Streaming<pb::Offsets>) {
-        let hold = self.output.hold();
+        let hold = self.output.holds.hold();
         while let Ok(Some(position)) = positions.message().await {
             hold.move_to(position.into());
         }

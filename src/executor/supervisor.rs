@@ -26,6 +26,8 @@ use crate::{
 /// `exec > >(tee log)` does. Then it gets SIGTERM, and after `LEFTOVER_GRACE` SIGKILL.
 const LEFTOVER_PATIENCE: Duration = Duration::from_millis(500);
 const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
+/// The time limit counts from `execve`. A launch that is stuck gets this, if it is longer.
+const LAUNCH_PATIENCE: Duration = Duration::from_secs(60);
 /// For the last writes to an `--output` file.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(30);
 
@@ -116,7 +118,9 @@ impl<'a> Supervisor<'a> {
             facts: Facts::default(),
             pipes: Some(pipes),
             captures: JoinSet::new(),
-            time_limit_at: brief.time_limit.map(|limit| Instant::now() + limit),
+            time_limit_at: brief
+                .time_limit
+                .map(|limit| Instant::now() + limit.max(LAUNCH_PATIENCE)),
             terminate_at: None,
             kill_at: None,
             unannounced_stop: None,
@@ -129,6 +133,10 @@ impl<'a> Supervisor<'a> {
             Report::OutputFile => file.into_iter().for_each(|file| self.output.copy_to(file)),
             Report::Running => {
                 self.facts.has_run = true;
+                self.time_limit_at = self
+                    .time_limit_at
+                    .and(self.brief.time_limit)
+                    .map(|limit| Instant::now() + limit);
                 self.updates.publish(TaskState::Running, Outcome::default());
                 self.announce_stop();
                 self.start_capture();

@@ -71,10 +71,10 @@ impl Updates {
     }
 
     /// To be called after the last update.
-    pub async fn until_safe_to_exit(&self) {
+    pub async fn until_safe_to_exit(&self, is_abandoned: impl Fn() -> bool) {
         let is_safe = |state: &State| {
             let is_acknowledged = state.acknowledged == state.updates.last().map(|last| last.uuid);
-            is_acknowledged || (state.agents == 0 && !state.is_off_disk)
+            is_acknowledged || (state.agents == 0 && (!state.is_off_disk || is_abandoned()))
         };
         self.subscribe().wait_for(is_safe).await.ok();
     }

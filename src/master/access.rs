@@ -65,6 +65,10 @@ impl Caller {
         peer.map(Self).ok_or_else(|| Status::unauthenticated("the caller is unknown"))
     }
 
+    pub fn uid(&self) -> u32 {
+        self.0.uid
+    }
+
     pub fn is_privy_to(&self, owner: u32) -> bool {
         self.0.uid == owner || self.0.uid == 0
     }

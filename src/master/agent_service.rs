@@ -12,7 +12,7 @@ use crate::{
     model::AgentMessage,
     rpc::{
         pb::{self, agent_service_server::AgentService, relay_input_request, relay_output_request},
-        transport::Replies,
+        transport::{self, Replies},
     },
 };
 
@@ -66,7 +66,10 @@ impl AgentService for Master {
 
 /// A message that makes no sense is refused alone, and the session goes on.
 async fn listen(engine: &Handle, session: SessionId, mut messages: Streaming<pb::AgentMessage>) {
-    while let Ok(Some(message)) = messages.message().await {
+    let broke = |status: &Status| {
+        tracing::info!("an agent's session broke: {}", transport::describe(status))
+    };
+    while let Ok(Some(message)) = messages.message().await.inspect_err(broke) {
         let is_registration = matches!(message.kind, Some(pb::agent_message::Kind::Register(_)));
         match AgentMessage::try_from(message) {
             Ok(message) => engine.hear(session, message),

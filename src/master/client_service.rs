@@ -12,7 +12,9 @@ use super::{
     access::Caller,
     cluster::{AgentChange, Explanation},
     engine::Core,
-    history, no_such, relay,
+    history, no_such,
+    quota::PER_USER,
+    relay,
     store::{JobDetail, JobFilter, StoreError},
     views,
 };
@@ -45,8 +47,8 @@ impl ClientService for Master {
         let request_id =
             request_id.map_err(|_| Status::invalid_argument("request_id is not a UUID"))?;
         let (spec, user) = (JobSpec::try_from(request)?, caller.into_user().await);
-        let job = self.engine.call(move |core| submit_once(core, user, spec, request_id)).await?;
-        let Explanation { message, fits_no_agent } =
+        let job = self.engine.change(move |core| submit_once(core, user, spec, request_id)).await?;
+        let Explanation { message, fits_no_agent, .. } =
             self.explain([job].into()).await.remove(&job).unwrap_or_default();
         Ok(Response::new(pb::SubmitJobResponse { job, message, fits_no_agent }))
     }
@@ -65,13 +67,15 @@ impl ClientService for Master {
         if request.state != 0 && filter.state.is_none() {
             return Err(Status::invalid_argument("this master does not know that state"));
         }
-        stream(|client| async move { master.send_jobs(&caller, filter, &client).await })
+        self.stream(caller.uid(), |client| async move {
+            master.send_jobs(&caller, filter, &client).await
+        })
     }
 
     async fn get_job(&self, request: Request<pb::GetJobRequest>) -> Answer<pb::GetJobResponse> {
         let (caller, id) = (Caller::of(&request)?, request.into_inner().job);
         let detail = self.read(move |store| store.job_detail(id)).await?;
-        let JobDetail { job, tasks, history } =
+        let JobDetail { job, tasks, last_seq } =
             detail.ok_or_else(|| no_such(Target { job: id, index: None }))?;
         let waits = self.explain([id].into()).await.remove(&id);
         let is_privy = caller.is_privy_to(job.user.uid);
@@ -81,7 +85,7 @@ impl ClientService for Master {
                 .into_iter()
                 .map(|task| views::task(task, waits.as_ref(), is_privy))
                 .collect(),
-            history: history.iter().map(|event| views::event(event, &caller)).collect(),
+            last_seq,
         }))
     }
 
@@ -90,7 +94,9 @@ impl ClientService for Master {
         request: Request<pb::WatchEventsRequest>,
     ) -> Answer<Self::WatchEventsStream> {
         let (master, caller, request) = (self.clone(), Caller::of(&request)?, request.into_inner());
-        stream(|client| async move { history::watch(&master, &caller, request, &client).await })
+        self.stream(caller.uid(), |client| async move {
+            history::watch(&master, &caller, request, &client).await
+        })
     }
 
     async fn kill_job(&self, request: Request<pb::KillJobRequest>) -> Answer<pb::KillJobResponse> {
@@ -105,7 +111,7 @@ impl ClientService for Master {
             core.cluster.kill(target, request.grace_ms.map(decode_duration));
             Ok(Response::new(pb::KillJobResponse {}))
         };
-        self.engine.call(kill).await
+        self.engine.change(kill).await
     }
 
     async fn read_output(
@@ -122,7 +128,7 @@ impl ClientService for Master {
             )));
         }
         let (run, range) = (started_run(&task, attempt), request.range.unwrap_or_default().into());
-        stream(|client| async move {
+        self.stream(caller.uid(), |client| async move {
             match run {
                 Some(run) => relay::output(&master, run, range, &client).await,
                 None => Ok(()),
@@ -142,7 +148,9 @@ impl ClientService for Master {
             .ok_or_else(|| Status::failed_precondition("the task has not started"))?;
         let messages = tokio_stream::once(first).chain(messages.map_while(Result::ok));
         let chunks = messages.filter_map(|message| message.chunk);
-        stream(|client| async move { relay::input(&master, run, chunks, &client).await })
+        self.stream(caller.uid(), |client| async move {
+            relay::input(&master, run, chunks, &client).await
+        })
     }
 
     async fn list_agents(
@@ -174,11 +182,30 @@ impl ClientService for Master {
             changed.map_err(|error| Status::not_found(error.to_string()))?;
             Ok(Response::new(pb::ChangeAgentResponse { last_seq: core.cluster.last_seq() }))
         };
-        self.engine.call(apply).await
+        self.engine.change(apply).await
     }
 }
 
 impl Master {
+    /// Streams what `produce` sends, and then its error if it has one.
+    fn stream<T, F>(&self, uid: u32, produce: impl FnOnce(Sender<T>) -> F) -> Answer<Replies<T>>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<(), Status>> + Send + 'static,
+    {
+        let too_many = || Status::unavailable(format!("one user may have {PER_USER} streams open"));
+        let share = self.streams.take(uid).ok_or_else(too_many)?;
+        let (client, replies) = mpsc::channel(4);
+        let work = produce(client.clone());
+        tokio::spawn(async move {
+            if let Err(status) = work.await {
+                client.send(Err(status)).await.ok();
+            }
+            drop(share);
+        });
+        Ok(Response::new(Box::pin(ReceiverStream::new(replies))))
+    }
+
     /// A courtesy: a listing does not fail for want of it.
     async fn explain(&self, jobs: BTreeSet<JobId>) -> BTreeMap<JobId, Explanation> {
         self.engine.call(move |core| Ok(core.cluster.explain(&jobs))).await.unwrap_or_default()
@@ -231,25 +258,12 @@ fn submit_once(
     if !disk::has_room_for_jobs(core.store.path()) {
         return Err(StoreError::Full(core.store.path().to_owned()).into());
     }
+    core.cluster
+        .check_backlog(&user, &spec)
+        .map_err(|error| Status::resource_exhausted(error.to_string()))?;
     Ok(core.cluster.submit(user, spec, request_id))
 }
 
 fn started_run(task: &Task, attempt: u32) -> Option<Run> {
     task.run_of(attempt).filter(|run| run.started).cloned()
-}
-
-/// Streams what `produce` sends, and then its error if it has one.
-fn stream<T, F>(produce: impl FnOnce(Sender<T>) -> F) -> Answer<Replies<T>>
-where
-    T: Send + 'static,
-    F: Future<Output = Result<(), Status>> + Send + 'static,
-{
-    let (client, replies) = mpsc::channel(4);
-    let work = produce(client.clone());
-    tokio::spawn(async move {
-        if let Err(status) = work.await {
-            client.send(Err(status)).await.ok();
-        }
-    });
-    Ok(Response::new(Box::pin(ReceiverStream::new(replies))))
 }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use tokio::sync::{broadcast, mpsc::UnboundedSender, oneshot};
-use tonic::Status;
+use tonic::{Code, Status};
 use uuid::Uuid;
 
 use super::{
@@ -25,7 +25,7 @@ const CALLS_IN_BATCH: usize = 512;
 /// A follower that is further behind catches up from the store.
 const BATCHES_KEPT: usize = 64;
 
-type Answer = Box<dyn FnOnce(Result<(), Status>) + Send>;
+type Answer = Box<dyn FnOnce(Result<(), String>) + Send>;
 type Call = Box<dyn FnOnce(&mut Core) -> Option<Answer> + Send>;
 
 pub struct Core {
@@ -52,14 +52,32 @@ pub struct Engine {
 
 impl Handle {
     /// Answers once what `work` changed is on disk.
+    pub async fn change<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Core) -> Result<T, Status> + Send + 'static,
+    ) -> Result<T, Status> {
+        self.ask(work, Code::ResourceExhausted).await
+    }
+
+    /// For `work` that stores nothing, and so can simply be tried again if its batch is lost.
     pub async fn call<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Core) -> Result<T, Status> + Send + 'static,
     ) -> Result<T, Status> {
+        self.ask(work, Code::Unavailable).await
+    }
+
+    async fn ask<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Core) -> Result<T, Status> + Send + 'static,
+        if_unstored: Code,
+    ) -> Result<T, Status> {
         let (reply, answer) = oneshot::channel();
         self.post(Box::new(move |core| {
             let result = work(core);
-            Some(Box::new(move |stored| drop(reply.send(stored.and(result)))))
+            Some(Box::new(move |stored| {
+                reply.send(stored.map_err(|why| Status::new(if_unstored, why)).and(result)).ok();
+            }))
         }));
         answer.await.map_err(|_| Status::unavailable("the master is stopping"))?
     }
@@ -148,7 +166,7 @@ impl Engine {
         }
     }
 
-    fn settle(&mut self) -> Result<Result<(), Status>, StoreError> {
+    fn settle(&mut self) -> Result<Result<(), String>, StoreError> {
         let effects = self.core.cluster.settle();
         reach_crash_points("before-commit", &effects);
         if let Err(error) = self.core.store.commit(&effects.changes) {
@@ -159,7 +177,7 @@ impl Engine {
             let snapshot = self.core.store.load()?;
             self.core.cluster =
                 Cluster::restore(snapshot, self.agent_timeout, Uuid::new_v4().as_u128());
-            return Ok(Err(Status::resource_exhausted(format!("nothing was stored: {error}"))));
+            return Ok(Err(format!("nothing was stored: {error}")));
         }
         reach_crash_points("after-commit", &effects);
         let events: Arc<[Event]> = effects.events().cloned().collect();

@@ -6,6 +6,7 @@ mod client_service;
 pub mod cluster;
 mod engine;
 mod history;
+mod quota;
 mod relay;
 mod socket;
 mod store;
@@ -24,6 +25,7 @@ use tower::util::MapRequestLayer;
 
 use self::{
     engine::{Engine, Handle},
+    quota::Quota,
     relay::{InputCall, OutputCall, Rendezvous},
     socket::{SocketError, SocketFile},
     store::{Store, StoreError},
@@ -72,6 +74,7 @@ struct Master {
     engine: Handle,
     /// Queries have a connection of their own, so that they never hold up the engine.
     reader: Arc<Mutex<Store>>,
+    streams: Arc<Quota>,
     outputs: Arc<Rendezvous<OutputCall>>,
     inputs: Arc<Rendezvous<InputCall>>,
 }
@@ -83,8 +86,13 @@ impl Server {
         let state_dir = StateDir::open(&config.state_dir, state_dir::MASTER)?;
         let (engine, handle) = Engine::new(Store::open(&state_dir.path)?, config)?;
         let reader = Arc::new(Mutex::new(Store::open(&state_dir.path)?));
-        let master =
-            Master { engine: handle, reader, outputs: Arc::default(), inputs: Arc::default() };
+        let master = Master {
+            engine: handle,
+            reader,
+            streams: Arc::default(),
+            outputs: Arc::default(),
+            inputs: Arc::default(),
+        };
         let (listener, socket) = socket::listen(&config.socket)?;
         tracing::info!("master listening on {}", config.socket.display());
         Ok(Self { master, engine, listener, _socket: socket, _state_dir: state_dir })
@@ -97,10 +105,14 @@ impl Server {
             .await
             .add_service(client_service_server::ClientServiceServer::new(self.master.clone()))
             .add_service(agent_service_server::AgentServiceServer::new(self.master.clone()));
+        let quota = Quota::default();
+        let connections = transport::accept(UnixListener::from_std(self.listener)?, move |peer| {
+            quota.take(peer.uid)
+        });
         let serve = transport::server()
             .layer(MapRequestLayer::new(access::attach_rule))
             .layer(InterceptorLayer::new(access::enforce))
-            .serve_with_incoming(routes, transport::accept(UnixListener::from_std(self.listener)?));
+            .serve_with_incoming(routes, connections);
         let mut engine = spawn_blocking(move || self.engine.run());
         tokio::select! {
             failed = &mut engine => return Ok(failed.map_err(io::Error::from)??),

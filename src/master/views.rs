@@ -44,14 +44,15 @@ pub fn job(job: Job, waits: Option<&Explanation>, caller: &Caller) -> pb::Job {
 }
 
 pub fn task(task: Task, waits: Option<&Explanation>, is_privy: bool) -> pb::Task {
-    let waits = waits.filter(|_| task.state == TaskState::Pending);
+    let waits =
+        waits.and_then(|waits| waits.of_task.clone()).filter(|_| task.state == TaskState::Pending);
     pb::Task {
         id: Some(task.id.into()),
         attempt: task.attempt,
         agent: task.current_run().map(|run| run.agent.clone()).unwrap_or_default(),
         state: task.state.to_wire(),
         reason: reason(&task.outcome),
-        message: waits.map_or_else(|| message(&task.outcome, is_privy), |w| w.message.clone()),
+        message: waits.unwrap_or_else(|| message(&task.outcome, is_privy)),
         exit_code: task.outcome.exit_code,
         signal: task.outcome.signal,
         gpus: task.gpus,

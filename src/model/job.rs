@@ -61,6 +61,9 @@ pub struct Task {
     pub last_reachable: TaskState,
     pub outcome: Outcome,
     pub gpus: Vec<String>,
+    /// By the agent's clock, which also knows of what happened while the master was away.
+    pub started: Option<Time>,
+    pub ended: Option<Time>,
     /// Every attempt that was placed, oldest first.
     pub runs: Vec<Run>,
     pub retries_used: u32,
@@ -75,7 +78,6 @@ pub struct Run {
     pub attempt: u32,
     pub id: AttemptId,
     pub agent: String,
-    pub agent_id: String,
     /// It reached TASK_STARTING, so its agent has output for it.
     pub started: bool,
 }
@@ -89,6 +91,8 @@ impl Task {
             last_reachable: TaskState::Pending,
             outcome: Outcome::default(),
             gpus: Vec::new(),
+            started: None,
+            ended: None,
             runs: Vec::new(),
             retries_used: 0,
             not_before: None,

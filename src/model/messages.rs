@@ -132,6 +132,7 @@ pub struct Launch {
     pub id: AttemptId,
     pub term: Term,
     pub boot_id: String,
+    pub agent_id: Option<String>,
     pub task: TaskId,
     pub attempt: u32,
     pub task_count: u32,
@@ -146,7 +147,8 @@ impl Launch {
             id: self.id,
             ended: false,
             task: self.task,
-            user: self.user.clone(),
+            // There may be thousands of them, in each of a thousand reports.
+            user: User { groups: Vec::new(), ..self.user.clone() },
             queue: self.queue.clone(),
             resources: self.spec.resources.clone(),
             gpus,
@@ -207,6 +209,10 @@ impl Stream {
 /// A position in each output stream.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Offsets(pub [u64; 2]);
+
+impl Offsets {
+    pub const END: Self = Self([u64::MAX; 2]);
+}
 
 impl Index<Stream> for Offsets {
     type Output = u64;

@@ -132,15 +132,22 @@ impl TaskSpec {
         }
     }
 
+    fn texts(&self) -> impl Iterator<Item = &OsText> {
+        self.command.iter().chain(&self.environment).chain([&self.workdir]).chain(&self.output_file)
+    }
+
+    /// As `execve` counts them: each with its terminator and a pointer to it.
+    pub fn text_bytes(&self) -> usize {
+        self.texts().map(|text| text.0.len() + 1 + size_of::<usize>()).sum()
+    }
+
     fn check_text(&self) -> Result<(), SpecError> {
-        let paths = || [&self.workdir].into_iter().chain(&self.output_file);
-        let texts = || self.command.iter().chain(&self.environment).chain(paths());
-        let size: usize = texts().map(|text| text.0.len() + 1).sum();
+        let size = self.text_bytes();
         if size > MAX_TEXT_BYTES {
             Err(SpecError::TooLarge(size))
-        } else if let Some(text) = texts().find(|text| text.0.len() > MAX_ENTRY_BYTES) {
+        } else if let Some(text) = self.texts().find(|text| text.0.len() > MAX_ENTRY_BYTES) {
             Err(SpecError::EntryTooLarge(text.0.len()))
-        } else if let Some(text) = texts().find(|text| text.0.contains(&0)) {
+        } else if let Some(text) = self.texts().find(|text| text.0.contains(&0)) {
             Err(SpecError::Nul(text.clone()))
         } else if self.command.first().is_none_or(|program| program.0.is_empty()) {
             Err(SpecError::NoCommand)

@@ -6,7 +6,9 @@ use std::{
     os::fd::AsFd,
     path::PathBuf,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll},
+    time::Duration,
 };
 
 use hyper_util::rt::TokioIo;
@@ -29,6 +31,10 @@ const STREAM_WINDOW: u32 = 1 << 20;
 const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
 const MAX_FRAME: u32 = 1 << 18;
 
+const ORIGIN: &str = "http://localhost";
+const PING_AFTER: Duration = Duration::from_secs(5);
+const PING_PATIENCE: Duration = Duration::from_secs(10);
+
 pub type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 
 /// The credentials of the process that connected.
@@ -42,6 +48,20 @@ pub struct Peer {
 /// Connects now, and again by itself whenever a call finds the connection broken.
 /// With `server_uid`, refuses a socket that anyone else but root listens on.
 pub async fn dial(socket: PathBuf, server_uid: Option<u32>) -> io::Result<Channel> {
+    connect(Endpoint::from_static(ORIGIN), socket, server_uid).await
+}
+
+/// For clients, which have no heartbeats: a call fails if the server stops answering pings.
+pub async fn dial_with_pings(socket: PathBuf) -> io::Result<Channel> {
+    let endpoint = Endpoint::from_static(ORIGIN).http2_keep_alive_interval(PING_AFTER);
+    connect(endpoint.keep_alive_timeout(PING_PATIENCE), socket, None).await
+}
+
+async fn connect(
+    endpoint: Endpoint,
+    socket: PathBuf,
+    server_uid: Option<u32>,
+) -> io::Result<Channel> {
     let connect = move |_| {
         let socket = socket.clone();
         async move {
@@ -54,7 +74,7 @@ pub async fn dial(socket: PathBuf, server_uid: Option<u32>) -> io::Result<Channe
             Ok(TokioIo::new(stream))
         }
     };
-    Endpoint::from_static("http://localhost")
+    endpoint
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
         .max_frame_size(MAX_FRAME)
@@ -89,11 +109,15 @@ pub fn server() -> Server {
         .max_concurrent_streams(1 << 16)
 }
 
-/// Connections whose requests carry a [`Peer`]. A failed `accept` never ends the server.
-pub fn accept(listener: UnixListener) -> impl Stream<Item = io::Result<Connection>> {
+/// Connections whose requests carry a [`Peer`]. Each keeps what `admit` gave for it, and is closed
+/// if that gave nothing. A failed `accept` never ends the server.
+pub fn accept(
+    listener: UnixListener,
+    admit: impl Fn(&Peer) -> Option<Arc<()>>,
+) -> impl Stream<Item = io::Result<Connection>> {
     let identify = |accepted: io::Result<UnixStream>| async {
         match accepted.and_then(Connection::new) {
-            Ok(connection) => Some(Ok(connection)),
+            Ok(connection) => Some(connection),
             Err(error) => {
                 tracing::warn!("cannot accept a connection: {error}");
                 // Out of descriptors, most likely: trying again at once would spin.
@@ -102,19 +126,27 @@ pub fn accept(listener: UnixListener) -> impl Stream<Item = io::Result<Connectio
             }
         }
     };
-    UnixListenerStream::new(listener).then(identify).filter_map(|connection| connection)
+    UnixListenerStream::new(listener).then(identify).filter_map(move |connection| {
+        let connection: Connection = connection?;
+        Some(Ok(Connection { _admission: Some(admit(&connection.peer)?), ..connection }))
+    })
 }
 
 pub struct Connection {
     stream: UnixStream,
     peer: Peer,
+    _admission: Option<Arc<()>>,
 }
 
 impl Connection {
     fn new(stream: UnixStream) -> io::Result<Self> {
         let credentials = stream.peer_cred()?;
         let groups = sys::peer_groups(stream.as_fd())?;
-        Ok(Self { stream, peer: Peer { uid: credentials.uid(), gid: credentials.gid(), groups } })
+        Ok(Self {
+            stream,
+            _admission: None,
+            peer: Peer { uid: credentials.uid(), gid: credentials.gid(), groups },
+        })
     }
 }
 

@@ -17,6 +17,17 @@ pub struct Node<'a> {
     pub free: Quantities,
     /// It is connected and not draining.
     pub takes_tasks: bool,
+    /// How many it has.
+    pub tasks: usize,
+}
+
+/// However little each asks for: an executor is outside every limit.
+const MAX_TASKS_ON_AGENT: usize = 1000;
+
+impl Node<'_> {
+    fn is_open(&self) -> bool {
+        self.takes_tasks && self.tasks < MAX_TASKS_ON_AGENT
+    }
 }
 
 /// One walk through the waiting jobs, oldest first.
@@ -38,6 +49,7 @@ pub enum Wait {
     AgentsAway,
     Short { agent: String, resource: String, wanted: Scalar, free: Scalar, capacity: Scalar },
     Behind(JobId),
+    Crowded(String),
 }
 
 impl<'a> Pass<'a> {
@@ -50,15 +62,16 @@ impl<'a> Pass<'a> {
 
     /// Every task needs some CPU, so without any the walk can stop.
     pub fn is_exhausted(&self) -> bool {
-        !self.slots.iter().any(|s| s.node.takes_tasks && s.unclaimed.get(CPUS) > Scalar::ZERO)
+        !self.slots.iter().any(|s| s.node.is_open() && s.unclaimed.get(CPUS) > Scalar::ZERO)
     }
 
     /// Gives one task of `job` an agent, or has it wait.
     pub fn place(&mut self, job: JobId, wanted: &Quantities) -> Option<&'a str> {
-        let fits = |slot: &&mut Slot<'_>| slot.node.takes_tasks && slot.unclaimed.covers(wanted);
+        let fits = |slot: &&mut Slot<'_>| slot.node.is_open() && slot.unclaimed.covers(wanted);
         if let Some(slot) = self.slots.iter_mut().find(fits) {
             slot.unclaimed.set_aside(wanted);
             slot.node.free.set_aside(wanted);
+            slot.node.tasks += 1;
             return Some(slot.node.name);
         }
         for slot in self.slots.iter_mut().filter(|slot| slot.node.attainable.covers(wanted)) {
@@ -74,8 +87,10 @@ impl<'a> Pass<'a> {
         let present = || large_enough().filter(|slot| slot.node.takes_tasks);
         if large_enough().next().is_none() {
             return Some(self.explain_misfit(wanted));
-        } else if present().any(|slot| slot.unclaimed.covers(wanted)) {
+        } else if present().any(|slot| slot.node.is_open() && slot.unclaimed.covers(wanted)) {
             return None;
+        } else if let Some(slot) = present().find(|slot| slot.unclaimed.covers(wanted)) {
+            return Some(Wait::Crowded(slot.node.name.to_owned()));
         } else if let Some(slot) = present().find(|slot| slot.node.free.covers(wanted)) {
             return slot.first_claimant.map(Wait::Behind);
         }
@@ -131,6 +146,9 @@ impl fmt::Display for Wait {
                 "waiting for {wanted} {}: {agent} has {free} of {capacity} free",
                 unit(resource)
             ),
+            Self::Crowded(agent) => {
+                write!(f, "{agent} runs {MAX_TASKS_ON_AGENT} tasks, which is the most")
+            }
             Self::Behind(job) => write!(f, "waiting behind job {job}, which came first"),
         }
     }

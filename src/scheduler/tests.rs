@@ -6,7 +6,14 @@ fn amounts(text: &str) -> Quantities {
 }
 
 fn node<'a>(name: &'a str, capacity: &'a Quantities, free: &str) -> Node<'a> {
-    Node { name, capacity, attainable: capacity.clone(), free: amounts(free), takes_tasks: true }
+    Node {
+        name,
+        capacity,
+        attainable: capacity.clone(),
+        free: amounts(free),
+        takes_tasks: true,
+        tasks: 0,
+    }
 }
 
 fn why(pass: &Pass, wanted: &str) -> String {
@@ -44,4 +51,12 @@ fn an_agent_that_takes_no_tasks_gets_none() {
     assert_eq!(pass.explain(&capacity), Some(Wait::AgentsAway));
     assert_eq!(pass.place(1, &capacity), None);
     assert_eq!(Pass::new([].into_iter()).explain(&capacity), Some(Wait::NoAgents));
+}
+
+#[test]
+fn an_agent_takes_only_so_many_tasks_however_small() {
+    let (capacity, tiny) = (amounts("cpus:8"), amounts("cpus:0.001"));
+    let mut pass = Pass::new([node("a", &capacity, "cpus:8")].into_iter());
+    assert_eq!((0..2000).map_while(|_| pass.place(1, &tiny)).count(), 1000);
+    assert_eq!(why(&pass, "cpus:0.001"), "a runs 1000 tasks, which is the most");
 }

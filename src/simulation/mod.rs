@@ -61,24 +61,18 @@ fn nothing_is_lost_or_doubled_whatever_fails() {
     }
 }
 
-fn simulate_with(bug: Bug) {
-    (0..200).for_each(|seed| drop(simulate(seed, Some(bug))));
-}
-
 #[test]
-#[should_panic(expected = "is held twice")]
-fn an_agent_that_forgets_its_gpus_is_caught() {
-    simulate_with(Bug::RecoveryForgetsGpus);
-}
-
-#[test]
-#[should_panic(expected = "is started twice")]
-fn an_agent_that_forgets_what_it_ran_is_caught() {
-    simulate_with(Bug::ArchiveIsNotKept);
-}
-
-#[test]
-#[should_panic(expected = "is lost")]
-fn a_master_that_answers_before_it_commits_is_caught() {
-    simulate_with(Bug::AnswerComesBeforeCommit);
+fn planted_bugs_are_caught() {
+    for (bug, complaint) in [
+        (Bug::RecoveryForgetsGpus, "is held twice"),
+        (Bug::ArchiveIsNotKept, "is started twice"),
+        (Bug::AnswerComesBeforeCommit, "is lost"),
+    ] {
+        let failures = (0..200).filter_map(|seed| catch_unwind(|| simulate(seed, Some(bug))).err());
+        let mut messages = failures.filter_map(|failure| failure.downcast::<String>().ok());
+        assert!(
+            messages.any(|message| message.contains(complaint)),
+            "no seed showed that something {complaint}"
+        );
+    }
 }

@@ -46,7 +46,7 @@ pub struct Pinned {
 
 impl Pinned {
     pub fn open(path: &Path) -> io::Result<Self> {
-        let directory = fs_err::File::open(path)?.into_file();
+        let directory = File::open(path)?;
         let path = format!("/proc/self/fd/{}", directory.as_raw_fd()).into();
         Ok(Self { directory, path })
     }

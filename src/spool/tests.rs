@@ -9,7 +9,8 @@ fn store(bytes: &[u8], cap: u64) -> tempfile::TempDir {
     let mut rest = bytes;
     while !rest.is_empty() {
         while writer.surplus().is_some() {
-            writer.drop_surplus();
+            writer.retire_surplus();
+            writer.delete_retired(u64::MAX);
         }
         let (now, later) = rest.split_at(rest.len().min(writer.room()).min(3));
         writer.write(now);

@@ -23,6 +23,7 @@ pub struct SegmentWriter {
     stream: Stream,
     segment_bytes: u64,
     segments: VecDeque<Range<u64>>,
+    retired: VecDeque<Range<u64>>,
     /// The last segment, while it can take more.
     open: Option<File>,
     offset: u64,
@@ -31,8 +32,16 @@ pub struct SegmentWriter {
 impl SegmentWriter {
     pub fn new(dir: &Path, stream: Stream, cap: u64) -> Self {
         let segment_bytes = (cap / SEGMENTS as u64).max(1);
-        let segments = VecDeque::new();
-        Self { dir: dir.to_owned(), stream, segment_bytes, segments, open: None, offset: 0 }
+        let (segments, retired) = Default::default();
+        Self {
+            dir: dir.to_owned(),
+            stream,
+            segment_bytes,
+            segments,
+            retired,
+            open: None,
+            offset: 0,
+        }
     }
 
     /// How many bytes the stream has had, stored or not.
@@ -46,15 +55,24 @@ impl SegmentWriter {
         (self.segment_bytes - used) as usize
     }
 
-    /// Where the segment ends that should be dropped before the next `write`, if one should.
+    /// Where the segment ends that should be retired before the next `write`, if one should.
     pub fn surplus(&self) -> Option<u64> {
         let closed = self.segments.len() - usize::from(self.open.is_some());
         let oldest = self.segments.get(HEAD_SEGMENTS).filter(|_| closed > HEAD_SEGMENTS)?;
         (closed >= SEGMENTS || !disk::has_room_for_output(&self.dir)).then_some(oldest.end)
     }
 
-    pub fn drop_surplus(&mut self) {
-        if let Some(segment) = self.segments.remove(HEAD_SEGMENTS) {
+    /// It no longer counts against the cap, and waits for `delete_retired`.
+    pub fn retire_surplus(&mut self) {
+        self.retired.extend(self.segments.remove(HEAD_SEGMENTS));
+    }
+
+    /// Deletes those that end at or before `offset`, and on a full disk all.
+    pub fn delete_retired(&mut self, offset: u64) {
+        let must_go = |segment: &mut Range<u64>| {
+            segment.end <= offset || !disk::has_room_for_output(&self.dir)
+        };
+        while let Some(segment) = self.retired.pop_front_if(must_go) {
             // If someone has deleted it already, so much the better.
             std::fs::remove_file(segment_path(&self.dir, self.stream, segment.start)).ok();
         }

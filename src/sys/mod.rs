@@ -10,7 +10,7 @@ mod socket;
 use std::io;
 
 pub use mount::make_tree_read_only;
-pub use process::{clone_namespaced, close_inherited_descriptors, start_clean};
+pub use process::{clone_namespaced, close_inherited_descriptors, die_by, start_clean};
 pub use readiness::watch;
 pub use socket::peer_groups;
 

@@ -13,7 +13,7 @@ use std::{
 
 use nix::{
     sched::{CloneFlags, unshare},
-    sys::signal::SigSet,
+    sys::signal::{SigHandler, SigSet, Signal},
 };
 
 use super::check;
@@ -110,4 +110,11 @@ pub fn start_clean(command: &mut Command) -> &mut Command {
     };
     // SAFETY: `reset` makes only system calls, and neither allocates nor locks.
     unsafe { command.pre_exec(reset) }
+}
+
+/// Ends this process by `signal`, whatever handler it has.
+pub fn die_by(signal: Signal) -> io::Result<()> {
+    // SAFETY: the default action runs no code of ours.
+    unsafe { nix::sys::signal::signal(signal, SigHandler::SigDfl) }?;
+    Ok(nix::sys::signal::raise(signal)?)
 }

@@ -7,13 +7,14 @@ use crate::model::{AttemptId, BusyGpus};
 pub struct Ledger {
     /// UUIDs, in the order of their indexes.
     managed: Vec<String>,
-    holders: BTreeMap<String, AttemptId>,
+    /// After a restart, an attempt that had let go of a GPU lists it again until it is torn down.
+    held: BTreeMap<AttemptId, Vec<String>>,
     busy: BusyGpus,
 }
 
 impl Ledger {
     pub fn new(managed: Vec<String>) -> Self {
-        Self { managed, holders: BTreeMap::new(), busy: BusyGpus::new() }
+        Self { managed, held: BTreeMap::new(), busy: BusyGpus::new() }
     }
 
     pub fn len(&self) -> usize {
@@ -21,7 +22,8 @@ impl Ledger {
     }
 
     pub fn unheld(&self) -> Vec<String> {
-        self.managed.iter().filter(|gpu| !self.holders.contains_key(*gpu)).cloned().collect()
+        let is_held = |gpu: &String| self.held.values().any(|gpus| gpus.contains(gpu));
+        self.managed.iter().filter(|gpu| !is_held(gpu)).cloned().collect()
     }
 
     /// In the order of their indexes, which is the order in which CUDA will number them.
@@ -31,11 +33,13 @@ impl Ledger {
     }
 
     pub fn grant(&mut self, attempt: AttemptId, gpus: &[String]) {
-        self.holders.extend(gpus.iter().map(|gpu| (gpu.clone(), attempt)));
+        if !gpus.is_empty() {
+            self.held.insert(attempt, gpus.to_vec());
+        }
     }
 
     pub fn release(&mut self, attempt: AttemptId) {
-        self.holders.retain(|_, holder| *holder != attempt);
+        self.held.remove(&attempt);
     }
 
     pub fn busy(&self) -> &BusyGpus {
@@ -45,5 +49,23 @@ impl Ledger {
     /// Says whether that is a change.
     pub fn set_busy(&mut self, busy: BusyGpus) -> bool {
         std::mem::replace(&mut self.busy, busy) != self.busy
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_gpu_that_two_recovered_attempts_list_is_free_only_after_both() {
+        let (gpus, [running, ended]) =
+            (["GPU-a".to_owned()], [1, 2].map(|n| AttemptId(uuid::Uuid::from_u128(n))));
+        let mut ledger = Ledger::new(gpus.to_vec());
+        ledger.grant(running, &gpus);
+        ledger.grant(ended, &gpus);
+        ledger.release(ended);
+        assert_eq!(ledger.choose(1), None);
+        ledger.release(running);
+        assert_eq!(ledger.choose(1), Some(gpus.to_vec()));
     }
 }

@@ -50,7 +50,9 @@ impl<H: Host> Machine<H> {
     }
 
     fn launch(&mut self, launch: Launch) {
-        if self.term.as_ref() != Some(&launch.term) || launch.boot_id != self.info.boot_id {
+        let is_for_us = launch.boot_id == self.info.boot_id
+            && launch.agent_id.as_ref().is_none_or(|id| *id == self.info.id);
+        if self.term.as_ref() != Some(&launch.term) || !is_for_us {
             tracing::warn!(
                 "ignoring a launch of {} that is meant for another session",
                 launch.task

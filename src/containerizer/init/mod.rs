@@ -52,10 +52,16 @@ fn enter_fence(plan: &Plan, dev: OwnedFd, channel: &Channel) -> Result<(), Error
     nix::unistd::setsid().context(|| "leave the agent's terminal")?;
     SigSet::all().thread_block().context(|| "block signals")?;
     nix::sys::prctl::set_name(c"init").context(|| "name init")?;
-    // When the host runs out of memory, tasks go before the daemons.
-    fs_err::write("/proc/self/oom_score_adj", "1000").context(|| "set the OOM score")?;
+    raise_oom_score(plan.oom_score).context(|| "set the OOM score")?;
     mounts::apply(dev, &plan.mounts)?;
     privileges::drop_to(&plan.process)?;
     // This fails if the executor died before the parent-death signal was set.
     channel.send(&Report::Fenced, None).context(|| "reach the executor")
+}
+
+/// Never to below the agent's own, which may not be allowed.
+fn raise_oom_score(wanted: i32) -> std::io::Result<()> {
+    const FILE: &str = "/proc/self/oom_score_adj";
+    let own: i32 = fs_err::read_to_string(FILE)?.trim().parse().map_err(std::io::Error::other)?;
+    fs_err::write(FILE, wanted.max(own).to_string())
 }

@@ -5,7 +5,7 @@ use std::io;
 use nix::{
     sys::{
         prctl,
-        resource::{Resource, getrlimit, setrlimit},
+        resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit},
         signal::Signal,
         stat::{Mode, umask},
     },
@@ -40,6 +40,7 @@ pub fn drop_to(process: &Process) -> Result<(), Error> {
     if let Some(wanted) = process.open_files {
         limit_open_files(wanted).context(|| "set the limit on open files")?;
     }
+    allow_locked_memory().context(|| "set the limit on locked memory")?;
     bound_capabilities(kept).context(|| "bound capabilities")?;
     become_user(user).context(|| format!("become the user {}", user.name))?;
     keep_capabilities(kept).context(|| "drop capabilities")?;
@@ -53,6 +54,14 @@ pub fn drop_to(process: &Process) -> Result<(), Error> {
 fn limit_open_files(wanted: OpenFiles) -> nix::Result<()> {
     let hard = wanted.hard.min(getrlimit(Resource::RLIMIT_NOFILE)?.1);
     setrlimit(Resource::RLIMIT_NOFILE, wanted.soft.min(hard), hard)
+}
+
+/// NCCL pins its buffers. Without CAP_SYS_RESOURCE, our own hard limit is the most there is.
+fn allow_locked_memory() -> nix::Result<()> {
+    setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY).or_else(|_| {
+        let (_, hard) = getrlimit(Resource::RLIMIT_MEMLOCK)?;
+        setrlimit(Resource::RLIMIT_MEMLOCK, hard, hard)
+    })
 }
 
 fn bound_capabilities(kept: CapabilitySet) -> io::Result<()> {

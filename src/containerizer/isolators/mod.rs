@@ -10,8 +10,7 @@ mod pids;
 
 use std::{io, path::PathBuf};
 
-pub use self::memory::shared_settings;
-use super::{Cgroups, Config, Error, Plan, error::Context, plan::Process};
+use super::{Cgroups, Config, Error, Plan, cgroup::Setting, error::Context, plan::Process};
 use crate::{gpu::Nodes, model::Launch};
 
 type Isolator = fn(&Host, &Request<'_>, &mut Plan);
@@ -32,6 +31,8 @@ pub struct Host {
     cgroup_mount_points: Vec<PathBuf>,
     private: Vec<PathBuf>,
     memory_mib: u64,
+    /// The most that the kernel allows.
+    processes: u64,
     max_processes: u64,
 }
 
@@ -61,6 +62,7 @@ impl Host {
             cgroup_mount_points,
             private,
             memory_mib: host_memory_mib(),
+            processes: of_host,
             max_processes,
         })
     }
@@ -73,6 +75,10 @@ pub fn host_memory_mib() -> u64 {
     total - (total / 4).min(1024)
 }
 
+pub fn shared_settings(host: &Host) -> [Setting; 2] {
+    [memory::shared_limit(host), pids::shared_limit(host)]
+}
+
 pub fn plan(host: &Host, request: &Request<'_>) -> Plan {
     let Launch { id, user, spec, attempt, .. } = request.launch;
     let mut plan = Plan {
@@ -82,6 +88,7 @@ pub fn plan(host: &Host, request: &Request<'_>) -> Plan {
         nodes: Vec::new(),
         mounts: Vec::new(),
         memory_limit: None,
+        oom_score: memory::OOM_SCORE,
         process: Process {
             command: spec.command.clone(),
             environment: spec.environment.clone(),

@@ -29,12 +29,14 @@ fn planned(version: Version, spec: TaskSpec) -> Plan {
         cgroup_mount_points: vec!["/sys/fs/cgroup".into(), "/mnt/cgroup".into()],
         private: vec!["/state/agent".into()],
         memory_mib: 4096,
+        processes: 2000,
         max_processes: 500,
     };
     let launch = Launch {
         id: AttemptId(uuid::Uuid::nil()),
         term: Term { cluster_id: String::new(), epoch: 1 },
         boot_id: String::new(),
+        agent_id: None,
         task: TaskId { job: 42, index: 3 },
         attempt: 1,
         task_count: 4,

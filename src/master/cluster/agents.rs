@@ -156,7 +156,7 @@ impl Cluster {
     }
 
     pub fn open_relay(&mut self, run: &Run, relay: Relay) -> Result<(), AgentError> {
-        match self.agents.get(&run.agent).filter(|agent| agent.record.info.id == run.agent_id) {
+        match self.agents.get(&run.agent) {
             None => Err(AgentError::Unknown(run.agent.clone())),
             Some(agent) if agent.session.is_none() => Err(AgentError::Away(run.agent.clone())),
             Some(_) => {

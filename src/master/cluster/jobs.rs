@@ -10,6 +10,23 @@ use crate::model::{
     Target, Task, TaskId, TaskState, User,
 };
 
+const MAX_LIVE_TASKS: usize = 200_000;
+const MAX_LIVE_BYTES: usize = 512 << 20;
+
+/// The size of one user's live jobs.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Backlog {
+    tasks: usize,
+    bytes: usize,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "one user's live jobs may have {MAX_LIVE_TASKS} tasks, and {} MiB of commands and \
+     environments\n  help: wait for some of yours to end, or kill them", MAX_LIVE_BYTES >> 20
+)]
+pub struct BacklogError;
+
 impl Cluster {
     pub fn submit(&mut self, user: User, spec: JobSpec, request_id: Option<Uuid>) -> JobId {
         self.head.last_job += 1;
@@ -36,14 +53,35 @@ impl Cluster {
         let spec = Arc::new(StoredSpec { task, retries, requeue });
         self.step.effects.changes.push(Change::Spec(id, spec.clone()));
         self.step.changed_jobs.insert(id);
-        self.jobs
-            .insert(id, LiveJob { job, spec, tasks, ready: BTreeSet::new(), placed: 0, ended: 0 });
+        self.add_job(LiveJob { job, spec, tasks, ready: BTreeSet::new(), placed: 0, ended: 0 });
         self.record(id, Subject::Job(JobState::Accepted), Outcome::default());
         for task in task_ids {
             self.enter(task, TaskState::Pending, Outcome::default(), false);
             self.enqueue(task);
         }
         id
+    }
+
+    /// Live jobs are kept in memory, so each user but root may have only so much of them.
+    pub fn check_backlog(&self, user: &User, spec: &JobSpec) -> Result<(), BacklogError> {
+        let Backlog { tasks, bytes } = self.backlogs.get(&user.uid).copied().unwrap_or_default();
+        let fits = tasks + spec.task_count as usize <= MAX_LIVE_TASKS
+            && bytes + spec.task.text_bytes() <= MAX_LIVE_BYTES;
+        if fits || user.uid == 0 { Ok(()) } else { Err(BacklogError) }
+    }
+
+    pub(super) fn add_job(&mut self, live: LiveJob) {
+        let backlog = self.backlogs.entry(live.job.user.uid).or_default();
+        backlog.tasks += live.tasks.len();
+        backlog.bytes += live.spec.task.text_bytes();
+        self.jobs.insert(live.job.id, live);
+    }
+
+    pub(super) fn remove_job(&mut self, id: JobId) {
+        let Some(live) = self.jobs.remove(&id) else { return };
+        let backlog = self.backlogs.entry(live.job.user.uid).or_default();
+        backlog.tasks -= live.tasks.len();
+        backlog.bytes -= live.spec.task.text_bytes();
     }
 
     /// A job that this batch has submitted, and that the store therefore cannot find yet.
@@ -121,14 +159,20 @@ impl Cluster {
     }
 
     fn move_job(&mut self, id: JobId, state: JobState, outcome: Outcome) {
-        let now = self.now;
-        let Some(job) = self.edit_job(id) else { return };
+        self.step.changed_jobs.insert(id);
+        let Some(LiveJob { job, tasks, .. }) = self.jobs.get_mut(&id) else { return };
         debug_assert!(job.state.may_become(state), "job {id}: {} to {state}", job.state);
         job.state = state;
-        if state == JobState::Running {
-            job.started.get_or_insert(now);
+        if state == JobState::Running && job.started.is_none() {
+            job.started = tasks.iter().filter_map(|task| task.started).min().or(Some(self.now));
         } else if state.has_ended() {
-            (job.ended, job.outcome) = (Some(now), outcome.clone());
+            job.ended = tasks
+                .iter()
+                .filter_map(|task| task.ended)
+                .chain(job.started)
+                .max()
+                .or(Some(self.now));
+            job.outcome = outcome.clone();
         }
         self.record(id, Subject::Job(state), outcome);
     }

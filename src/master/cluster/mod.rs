@@ -34,6 +34,7 @@ pub struct Cluster {
     id_source: u128,
     /// Live jobs only.
     jobs: BTreeMap<JobId, LiveJob>,
+    backlogs: BTreeMap<u32, jobs::Backlog>,
     /// Those with a task that is ready to be placed.
     waiting: BTreeSet<JobId>,
     /// Retries that are put off.
@@ -71,6 +72,7 @@ impl Cluster {
             now: Time::default(),
             id_source: random,
             jobs: BTreeMap::new(),
+            backlogs: BTreeMap::new(),
             waiting: BTreeSet::new(),
             deferred: BTreeSet::new(),
             agents: snapshot.agents.into_iter().map(agent).collect(),
@@ -82,7 +84,7 @@ impl Cluster {
             let ids: Vec<TaskId> = tasks.iter().map(|task| task.id).collect();
             let ended = tasks.iter().filter(|task| task.state.has_ended()).count();
             let live = LiveJob { job, spec, tasks, ready: BTreeSet::new(), placed: 0, ended };
-            cluster.jobs.insert(live.job.id, live);
+            cluster.add_job(live);
             for id in ids {
                 match cluster.task(id).map(|task| task.state) {
                     Some(TaskState::Pending) => cluster.enqueue(id),
@@ -123,7 +125,7 @@ impl Cluster {
         for id in changed_jobs {
             let Some(job) = self.jobs.get(&id).map(|live| live.job.clone()) else { continue };
             if job.state.has_ended() {
-                self.jobs.remove(&id);
+                self.remove_job(id);
             }
             effects.changes.push(Change::Job(job));
         }

@@ -14,6 +14,8 @@ use crate::{
 #[derive(Default)]
 pub struct Explanation {
     pub message: String,
+    /// The part of it that holds for each waiting task.
+    pub of_task: Option<String>,
     pub fits_no_agent: bool,
 }
 
@@ -27,7 +29,14 @@ impl Cluster {
             let mut free = attainable.clone();
             free.set_aside(&agent.used);
             let takes_tasks = agent.session.is_some() && !agent.record.draining;
-            Node { name, capacity: &agent.capacity, attainable, free, takes_tasks }
+            Node {
+                name,
+                capacity: &agent.capacity,
+                attainable,
+                free,
+                takes_tasks,
+                tasks: agent.attempts.len(),
+            }
         }))
     }
 
@@ -60,20 +69,10 @@ impl Cluster {
     }
 
     pub(super) fn assign(&mut self, id: TaskId, agent: &str, attempt: AttemptId) {
-        let Some(agent_id) = self.agents.get(agent).map(|agent| agent.record.info.id.clone())
-        else {
-            return;
-        };
         self.dequeue(id);
         if let Some(task) = self.edit_task(id) {
             let agent = agent.to_owned();
-            task.runs.push(Run {
-                attempt: task.attempt,
-                id: attempt,
-                agent,
-                agent_id,
-                started: false,
-            });
+            task.runs.push(Run { attempt: task.attempt, id: attempt, agent, started: false });
         }
         self.charge(id);
         self.enter(id, TaskState::Staging, Outcome::saying(format!("on {agent}")), false);
@@ -82,10 +81,12 @@ impl Cluster {
     pub(super) fn send_launch(&mut self, id: TaskId) -> Option<()> {
         let LiveJob { job, spec, .. } = self.jobs.get(&id.job)?;
         let run = self.task(id)?.current_run()?.clone();
+        let agent = &self.agents.get(&run.agent)?.record.info;
         let launch = Launch {
             id: run.id,
             term: self.head.term(),
-            boot_id: self.agents.get(&run.agent)?.record.info.boot_id.clone(),
+            boot_id: agent.boot_id.clone(),
+            agent_id: Some(agent.id.clone()),
             task: id,
             attempt: run.attempt,
             task_count: job.task_count,
@@ -112,13 +113,15 @@ impl Cluster {
                 (!live.ready.is_empty()).then(|| pass.explain(&live.job.resources)).flatten();
             let fits_no_agent = wait.as_ref().is_some_and(|wait| wait.fits_no_agent());
             let (ready, all) = (live.ready.len(), live.tasks.len());
+            let of_task = wait.as_ref().map(ToString::to_string);
             let message = match wait {
                 Some(wait) if ready < all => Some(format!("{ready} of {all} tasks: {wait}")),
                 Some(wait) => Some(wait.to_string()),
                 None => self.other_delay(live),
             };
             explanations.extend(
-                message.map(|message| (live.job.id, Explanation { message, fits_no_agent })),
+                message
+                    .map(|message| (live.job.id, Explanation { message, of_task, fits_no_agent })),
             );
         }
         explanations

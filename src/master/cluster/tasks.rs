@@ -16,9 +16,15 @@ impl Cluster {
         if !update.state.is_after(before) {
             return;
         }
-        if let Some(task) = self.edit_task(id).filter(|_| !update.gpus.is_empty()) {
+        let submitted = self.job(id.job).map_or(self.now, |job| job.submitted);
+        let is_credible = (submitted..=self.now).contains(&update.time);
+        let time = if is_credible { update.time } else { self.now };
+        let Some(task) = self.edit_task(id) else { return };
+        if !update.gpus.is_empty() {
             task.gpus = update.gpus;
         }
+        task.started = task.started.or((update.state == Running).then_some(time));
+        task.ended = update.state.has_ended().then_some(time);
         // Another kind of agent may leave out states that these imply. The history does not.
         if matches!(update.state, Running | Finished) {
             let implied =
@@ -42,7 +48,9 @@ impl Cluster {
         outcome: Outcome,
         task_ended: bool,
     ) {
+        let now = self.now;
         let Some(task) = self.edit_task(id) else { return };
+        task.ended = task.ended.or(task_ended.then_some(now));
         let is_legal = state == TaskState::Pending || task.state.may_become(state);
         debug_assert!(is_legal, "task {id}: {} to {state}", task.state);
         (task.state, task.outcome) = (state, outcome.clone());

@@ -257,3 +257,31 @@ fn an_agent_that_could_be_mistaken_for_another_is_refused_and_changes_nothing() 
         pb::Register { cluster_id: "other".into(), ..reporting(attempt, registration("b", "")) };
     assert!(refusal(&register(&mut cluster, 4, foreign)).contains("another cluster"));
 }
+
+#[test]
+fn a_jobs_times_are_those_of_its_agent_unless_they_are_absurd() {
+    for (reported, expected) in [(1500, 1500), (-5, 9000), (9001, 9000)] {
+        let (mut cluster, attempt) = running(job("cpus:1", 1));
+        cluster.set_time(Time(9000));
+        let (state, time, outcome) = (TaskState::Finished, Time(reported), Outcome::default());
+        let update = Update { uuid: Uuid::nil(), attempt, state, time, outcome, gpus: Vec::new() };
+        cluster.hear(1, AgentMessage::Update(update));
+        let is_stored = |change: &Change| matches!(change, Change::Job(job) if job.ended == Some(Time(expected)));
+        assert!(cluster.settle().changes.iter().any(is_stored));
+    }
+}
+
+#[test]
+fn one_users_backlog_is_limited_and_is_given_back() {
+    let (mut cluster, user) = (cluster(), |uid| User { uid, ..User::root() });
+    let mut spec = job("cpus:1", 1);
+    spec.task.environment = vec![crate::model::OsText(vec![b'x'; 1 << 20])];
+    while cluster.check_backlog(&user(1), &spec).is_ok() {
+        cluster.submit(user(1), spec.clone(), None);
+    }
+    assert_eq!(cluster.jobs.len(), 511);
+    assert!(cluster.check_backlog(&user(2), &spec).is_ok());
+    cluster.kill(Target { job: 1, index: None }, None);
+    cluster.settle();
+    assert!(cluster.check_backlog(&user(1), &spec).is_ok());
+}

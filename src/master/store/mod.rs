@@ -212,15 +212,16 @@ fn run(db: &Connection, sql: &str, params: impl Params) -> rusqlite::Result<()> 
     db.prepare_cached(sql)?.execute(params).map(drop)
 }
 
+fn parse<T: DeserializeOwned>(row: &rusqlite::Row<'_>) -> rusqlite::Result<T> {
+    serde_json::from_slice(row.get_ref(0)?.as_bytes()?)
+        .map_err(|error| rusqlite::Error::FromSqlConversionFailure(0, Type::Text, error.into()))
+}
+
 fn records<T: DeserializeOwned>(
     db: &Connection,
     sql: &str,
     params: impl Params,
 ) -> rusqlite::Result<Vec<T>> {
-    let parse = |row: &rusqlite::Row<'_>| {
-        serde_json::from_str(&row.get::<_, String>(0)?)
-            .map_err(|error| rusqlite::Error::FromSqlConversionFailure(0, Type::Text, error.into()))
-    };
     db.prepare_cached(sql)?.query_map(params, parse)?.collect()
 }
 

@@ -3,11 +3,12 @@
 use rusqlite::{Connection, params};
 use uuid::Uuid;
 
-use super::{Head, Store, StoreError, key, record, records, tasks_of};
+use super::{Head, Store, StoreError, key, parse, record, records, tasks_of};
 use crate::model::{Event, Job, JobId, JobState, Task, TaskId, Time};
 
 /// Listings come a page at a time, so that their cost in memory does not grow with the history.
 const PAGE: u32 = 256;
+const PAGE_BYTES: usize = 256 << 10;
 
 #[derive(Clone)]
 pub struct JobFilter {
@@ -20,7 +21,7 @@ pub struct JobFilter {
 pub struct JobDetail {
     pub job: Job,
     pub tasks: Vec<Task>,
-    pub history: Vec<Event>,
+    pub last_seq: u64,
 }
 
 pub struct EventPage {
@@ -50,9 +51,12 @@ impl Store {
     pub fn job_detail(&mut self, id: JobId) -> Result<Option<JobDetail>, StoreError> {
         self.atomically(|db| {
             let Some(job) = job(db, id)? else { return Ok(None) };
-            let history =
-                records(db, "SELECT record FROM events WHERE job = ? ORDER BY seq", [key(id)])?;
-            Ok(Some(JobDetail { tasks: tasks_of(db, &job)?, job, history }))
+            let last: Event = record(
+                db,
+                "SELECT record FROM events WHERE job = ? ORDER BY seq DESC LIMIT 1",
+                [key(id)],
+            )?;
+            Ok(Some(JobDetail { tasks: tasks_of(db, &job)?, job, last_seq: last.seq }))
         })
     }
 
@@ -66,7 +70,18 @@ impl Store {
         );
         let (state, since) =
             (filter.state.map(|s| s.to_string()), filter.not_ended_before.map(|t| t.0));
-        self.with(|db| records(db, &sql, params![key(after), filter.user, state, since]))
+        self.with(|db| {
+            let mut query = db.prepare_cached(&sql)?;
+            let mut rows = query.query(params![key(after), filter.user, state, since])?;
+            let (mut jobs, mut bytes) = (Vec::new(), 0);
+            while bytes < PAGE_BYTES
+                && let Some(row) = rows.next()?
+            {
+                bytes += row.get_ref(0)?.as_bytes()?.len();
+                jobs.push(parse(row)?);
+            }
+            Ok(jobs)
+        })
     }
 
     pub fn events_after(
