@@ -108,10 +108,11 @@ impl RealHost {
 
     /// `None` if a GPU is taken.
     fn start_executor(
-        &self,
+        &mut self,
         launch: &Launch,
         gpus: &[String],
     ) -> io::Result<Option<(Record, Child)>> {
+        self.containerizer.restore_scope()?;
         let nodes = self.inventory.nodes(gpus).map_err(io::Error::other)?;
         let plan = self.containerizer.plan(&Request { launch, gpus, nodes: &nodes });
         let record = Record { report: launch.report(gpus.to_vec()), cgroups: plan.cgroups.clone() };
@@ -130,6 +131,7 @@ impl RealHost {
             attempt: launch.id,
             gpus: gpus.to_vec(),
             plan,
+            homes: self.containerizer.executor_homes(),
             time_limit: launch.spec.time_limit,
             grace: launch.spec.grace,
             output_cap: self.output_cap,

@@ -47,6 +47,8 @@ pub struct Config {
     pub resources: Resources,
     pub gpus: gpu::Config,
     pub containers: containerizer::Config,
+    /// Cgroups that are denied the managed GPUs.
+    pub fences: Vec<PathBuf>,
     /// Bytes stored of each stream of each attempt.
     pub output_cap: u64,
     pub keep_output: Duration,
@@ -66,6 +68,7 @@ enum Event {
 pub struct Agent {
     config: Config,
     machine: Machine<RealHost>,
+    fences: containerizer::Fences,
     events: UnboundedReceiver<Event>,
 }
 
@@ -117,7 +120,12 @@ impl Agent {
                     }
                     self.handle(event);
                 }
-                _ = ticks.tick() => self.machine.tick(),
+                _ = ticks.tick() => {
+                    self.machine.tick();
+                    if let Err(error) = self.fences.renew() {
+                        tracing::error!("{error}");
+                    }
+                }
                 () = &mut stop, if !is_stopping => {
                     if !self.config.tasks_end_with_agent {
                         return Ok(());
@@ -187,5 +195,9 @@ impl Agent {
 
 /// Lets several agents share a parent cgroup.
 fn cgroup_name(identity: &Identity) -> String {
-    format!("berth-{:08x}", identity.id.as_fields().0)
+    format!("berth-{}", short_id(identity))
+}
+
+fn short_id(identity: &Identity) -> String {
+    format!("{:08x}", identity.id.as_fields().0)
 }

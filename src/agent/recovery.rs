@@ -43,7 +43,7 @@ fn recover_attempt(machine: &mut Machine<RealHost>, id: AttemptId, earlier_paren
     let has_executor = spool::has_executor(&dir);
     let journal = journal::read(&dir);
     let record = machine.host.storage.read_record(id);
-    // An executor deletes its brief before it does anything else.
+    // An executor deletes its brief before it starts anything.
     let never_ran = dir.join(spool::BRIEF).exists() || !dir.join(spool::LOG).exists();
     if !has_executor && never_ran && journal.as_ref().is_ok_and(Vec::is_empty) {
         // The master will launch it again.

@@ -9,12 +9,12 @@ use super::{
     claims::Claims,
     host::RealHost,
     machine::Machine,
-    recovery,
+    recovery, short_id,
     storage::{Identity, IdentityError, Storage},
 };
 use crate::{
     containerizer::{self, Containerizer},
-    gpu::{GpuError, Inventory},
+    gpu::{GpuError, Inventory, nvml::Failure},
     model::{AgentInfo, CPUS, GPUS, MEM, Resources, Scalar},
     state_dir::{self, StateDir, StateDirError},
 };
@@ -59,6 +59,7 @@ impl Agent {
         };
         storage.make_shelves()?;
         let inventory = Inventory::discover(&config.gpus, identity.id)?;
+        inventory.problems.iter().for_each(tell_of);
         let private = vec![storage.root().into(), storage.root().with_file_name(state_dir::MASTER)];
         let containerizer =
             Containerizer::start(&config.containers, &cgroup_name(&identity), private)?;
@@ -74,11 +75,7 @@ impl Agent {
         };
         let simulated = if config.gpus.simulate.is_some() { " (simulated GPUs)" } else { "" };
         let offer = format!("{}{simulated}", info.resources.total());
-        tracing::info!(
-            "agent {} offers {offer}, with device control {}",
-            info.name,
-            info.device_control
-        );
+        tracing::info!("agent {} offers {offer}, with {containerizer}", info.name);
 
         let (sender, events) = unbounded_channel();
         let cluster_id = identity.cluster_id.clone();
@@ -98,17 +95,31 @@ impl Agent {
             live: BTreeMap::new(),
             links: JoinSet::new(),
         };
+        let gpus =
+            if config.fences.is_empty() { Vec::new() } else { host.inventory.own_nodes()? };
+        let fences = host.containerizer.fence(&config.fences, &short_id(&host.identity), &gpus)?;
+        fences.lift_others(&host.identity.fences)?;
         let mut machine = Machine::new(host, info, cluster_id);
         recovery::recover(&mut machine, &boot_id)?;
 
         let host = &mut machine.host;
-        let parent_cgroups = host.containerizer.parent();
-        if host.identity.boot_id != boot_id || host.identity.parent_cgroups != *parent_cgroups {
-            (host.identity.boot_id, host.identity.parent_cgroups) =
-                (boot_id, parent_cgroups.clone());
+        let mut now = host.identity.clone();
+        (now.boot_id, now.fences) = (boot_id, fences.directories());
+        now.parent_cgroups = host.containerizer.parent().clone();
+        if std::mem::replace(&mut host.identity, now) != host.identity {
             host.storage.write_identity(&host.identity)?;
         }
-        Ok(Self { config, machine, events })
+        Ok(Self { config, machine, fences, events })
+    }
+}
+
+fn tell_of(problem: &Failure) {
+    match problem {
+        Failure::Library(cause) => {
+            tracing::info!("no NVIDIA driver is installed, so there are no GPUs ({cause})")
+        }
+        Failure::Driver(_) => tracing::warn!("running with no GPUs: {problem}"),
+        Failure::Gpu { .. } => tracing::warn!("{problem}"),
     }
 }
 

@@ -38,6 +38,9 @@ pub struct Identity {
     pub cluster_id: Option<String>,
     /// Where the last agent put its tasks.
     pub parent_cgroups: Cgroups,
+    /// What it fenced.
+    #[serde(default)]
+    pub fences: Vec<PathBuf>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -73,7 +76,7 @@ pub enum IdentityError {
 impl Identity {
     pub fn new(boot_id: String) -> Self {
         let (id, parent_cgroups) = (Uuid::new_v4(), Cgroups::default());
-        Self { format: FORMAT, id, boot_id, cluster_id: None, parent_cgroups }
+        Self { format: FORMAT, id, boot_id, cluster_id: None, parent_cgroups, fences: Vec::new() }
     }
 }
 

@@ -69,11 +69,15 @@ pub struct AgentFlags {
     /// How long the output of ended tasks is kept
     #[arg(long, value_name = "DUR", default_value = "90d", value_parser = retention)]
     pub keep_output: Duration,
+    /// Deny the managed GPUs to everything under this v2 cgroup, such as user.slice, until
+    /// `berth unfence`; may be repeated
+    #[arg(long, value_name = "CGROUP", value_parser = cgroup_path)]
+    pub fence: Vec<PathBuf>,
     #[command(flatten)]
     pub host: HostFlags,
 }
 
-/// Those that `run --local` takes too.
+/// Those that `run --local` and `doctor` take too.
 #[derive(clap::Args, Default)]
 #[group(id = "host", multiple = true)]
 pub struct HostFlags {
@@ -90,6 +94,9 @@ pub struct HostFlags {
     /// Where the driver's device nodes are [default: /dev]
     #[arg(long, value_name = "DIR")]
     dev_root: Option<PathBuf>,
+    /// Let every task open this character device, or all in this folder; may be repeated
+    #[arg(long, value_name = "PATH")]
+    allow_device: Vec<PathBuf>,
     /// How devices are fenced [default: v1 if the host has that controller]
     #[arg(long, value_name = "v1|ebpf", value_parser = device_control)]
     device_control: Option<DeviceControl>,
@@ -106,19 +113,40 @@ impl HostFlags {
     pub fn dev_root(&self) -> PathBuf {
         self.dev_root.clone().unwrap_or_else(|| "/dev".into())
     }
+
+    pub fn simulates(&self) -> bool {
+        self.simulate_gpus.is_some()
+    }
+
+    pub fn with_simulated_gpus(self, count: u32) -> Self {
+        Self { simulate_gpus: Some(count), gpu_devices: None, allow_device: Vec::new(), ..self }
+    }
+
+    pub fn gpu_config(&self, count: Option<usize>) -> gpu::Config {
+        gpu::Config {
+            dev_root: self.dev_root(),
+            simulate: self.simulate_gpus,
+            nvml_lib: self.nvml_lib.clone(),
+            devices: self.gpu_devices.clone(),
+            count,
+            extra_devices: self.allow_device.clone(),
+        }
+    }
+
+    pub fn container_config(&self) -> containerizer::Config {
+        let &Self { device_control, max_processes, .. } = self;
+        containerizer::Config {
+            device_control,
+            cgroup_parent: self.cgroup_parent.clone(),
+            max_processes,
+        }
+    }
 }
 
 impl AgentFlags {
     pub fn config(self, state_dir: PathBuf, master: PathBuf) -> Result<agent::Config> {
         let resources = self.resources.unwrap_or_default();
-        let gpus = gpu::Config {
-            dev_root: self.host.dev_root(),
-            simulate: self.host.simulate_gpus,
-            nvml_lib: self.host.nvml_lib,
-            devices: self.host.gpu_devices,
-            count: resources.mentions(GPUS).then(|| resources.total().gpus()),
-        };
-        let HostFlags { device_control, cgroup_parent, max_processes, .. } = self.host;
+        let gpus = self.host.gpu_config(resources.mentions(GPUS).then(|| resources.total().gpus()));
         Ok(agent::Config {
             name: self.name.map_or_else(host_name, Ok)?,
             state_dir,
@@ -126,7 +154,8 @@ impl AgentFlags {
             master_uid: self.master_user,
             resources,
             gpus,
-            containers: containerizer::Config { device_control, cgroup_parent, max_processes },
+            containers: self.host.container_config(),
+            fences: self.fence,
             output_cap: self.max_output.unwrap_or(DEFAULT_OUTPUT_CAP),
             keep_output: self.keep_output,
             tasks_end_with_agent: false,
@@ -158,7 +187,7 @@ fn device_control(text: &str) -> Result<DeviceControl> {
     text.parse().ok().context("expected v1 or ebpf")
 }
 
-fn cgroup_path(text: &str) -> Result<PathBuf> {
+pub fn cgroup_path(text: &str) -> Result<PathBuf> {
     let path = PathBuf::from(text);
     if path.components().any(|part| part == Component::ParentDir) {
         bail!("a cgroup's path cannot contain `..`");

@@ -1,6 +1,6 @@
 //! `berth master`, `berth agent` and `berth up`.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Result, anyhow};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -15,6 +15,8 @@ use super::{
     daemon_flags::{AgentFlags, MasterFlags, StateFlag},
 };
 use crate::{agent, master};
+
+const REGISTRATION_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Master {
@@ -35,7 +37,9 @@ pub struct Agent {
     flags: AgentFlags,
 }
 
+// A flag that both daemons take may come twice, once from the settings of each.
 #[derive(clap::Args)]
+#[command(args_override_self = true)]
 pub struct Up {
     #[command(flatten)]
     state: StateFlag,
@@ -48,21 +52,33 @@ pub struct Up {
 pub async fn master(args: Master) -> Result<u8> {
     allow_many_open_files()?;
     let stop = stop_signal()?;
-    master::Server::start(&args.flags.config(args.state.state_dir))?.run(stop).await?;
+    let master = master::Server::start(&args.flags.config(args.state.state_dir))?;
+    tell_systemd_ready();
+    master.run(stop).await?;
     Ok(0)
 }
 
 pub async fn agent(args: Agent) -> Result<u8> {
     allow_many_open_files()?;
     let agent = agent::Agent::start(args.flags.config(args.state.state_dir, args.master)?)?;
-    agent.run(stop_signal()?, oneshot::channel().0).await?;
+    let stop = stop_signal()?;
+    // It has taken its tasks back. Whether a master is there is not its affair.
+    tell_systemd_ready();
+    agent.run(stop, oneshot::channel().0).await?;
     Ok(0)
 }
 
 pub async fn up(args: Up) -> Result<u8> {
     let master = args.master.config(args.state.state_dir.clone());
     let agent = args.agent.config(args.state.state_dir, master.socket.clone())?;
-    Both::start(&master, agent)?.run(stop_signal()?, oneshot::channel().0).await?;
+    let both = Both::start(&master, agent)?;
+    let (answered, is_answered) = oneshot::channel();
+    tokio::spawn(async {
+        // If the agent is refused, the operator needs the master to put that right.
+        tokio::time::timeout(REGISTRATION_PATIENCE, is_answered).await.ok();
+        tell_systemd_ready();
+    });
+    both.run(stop_signal()?, answered).await?;
     Ok(0)
 }
 
@@ -102,6 +118,12 @@ impl Both {
         drop(agent_lives);
         master.join().map_err(|_| anyhow!("the master crashed"))??;
         Ok(agent?)
+    }
+}
+
+fn tell_systemd_ready() {
+    if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
+        tracing::warn!("cannot tell systemd that we are ready: {error}");
     }
 }
 

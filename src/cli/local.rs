@@ -18,10 +18,10 @@ use super::{
 };
 use crate::{agent, master, model::units::MAX_DURATION, spool::Pinned};
 
-pub async fn with_own_daemons(
+pub async fn with_own_daemons<T>(
     host: HostFlags,
-    job: impl AsyncFnOnce(Client) -> Result<u8>,
-) -> Result<u8> {
+    job: impl AsyncFnOnce(Client) -> Result<T>,
+) -> Result<T> {
     agent::Agent::check_privileges()?;
     let state = tempfile::Builder::new()
         .prefix("berth-")
@@ -41,14 +41,14 @@ pub async fn with_own_daemons(
     let removed = state.close();
     janitor.kill()?;
     janitor.wait()?;
-    result.and_then(|code| Ok(removed.map(|()| code)?))
+    result.and_then(|value| Ok(removed.map(|()| value)?))
 }
 
-async fn run_in(
+async fn run_in<T>(
     state_dir: PathBuf,
     host: HostFlags,
-    job: impl AsyncFnOnce(Client) -> Result<u8>,
-) -> Result<u8> {
+    job: impl AsyncFnOnce(Client) -> Result<T>,
+) -> Result<T> {
     // TMPDIR may be too long for a socket's address.
     let pinned = Pinned::open(&state_dir)?;
     let socket = pinned.path().join("master.sock");
@@ -63,6 +63,7 @@ async fn run_in(
         name,
         resources: None,
         master_user: 0,
+        fence: Vec::new(),
         max_output: None,
         keep_output: MAX_DURATION,
         host,

@@ -4,6 +4,7 @@ mod agents;
 mod client;
 mod daemon_flags;
 mod daemons;
+mod doctor;
 mod events;
 mod follow;
 mod gpus;
@@ -12,12 +13,14 @@ mod json;
 mod kill;
 mod local;
 mod logs;
+mod manual;
 mod ps;
 mod run;
 mod show;
 mod stdin;
 mod submit;
 mod terminal;
+mod unfence;
 mod wait;
 
 use std::{io, path::PathBuf, process::ExitCode};
@@ -62,6 +65,12 @@ enum Command {
     Agents(agents::Args),
     /// List GPUs and who holds them
     Gpus(gpus::Args),
+    /// Check this host, prove the fence with a real task, and say how to mend what fails
+    Doctor(doctor::Args),
+    /// Lift what an agent's --fence denies, until that agent next starts
+    Unfence(unfence::Args),
+    #[command(hide = true)]
+    Manual { dir: PathBuf },
     #[command(hide = true)]
     Executor { dir: PathBuf },
     #[command(hide = true)]
@@ -109,6 +118,9 @@ fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Kill(args) => block_on(kill::run(args)),
         Command::Agents(args) => block_on(agents::run(args)),
         Command::Gpus(args) => block_on(gpus::run(args)),
+        Command::Doctor(args) => block_on(doctor::run(args)),
+        Command::Unfence(args) => unfence::run(args),
+        Command::Manual { dir } => manual::write(Command::command(), &dir),
         Command::Executor { dir } => Ok(crate::executor::run(&dir).map(|()| 0)?),
         Command::Nvml { library } => Ok(crate::gpu::nvml::answer(&library).map(|()| 0)?),
         Command::Janitor { state_dir, dev_root } => block_on(local::janitor(state_dir, dev_root)),

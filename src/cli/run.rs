@@ -128,7 +128,7 @@ impl Run {
                     wait::until_end(client, target).await
                 };
                 tokio::select! {
-                    killed = killed => killed?,
+                    killed = killed => drop(killed?),
                     _ = signals.next() => {}
                 }
                 Err(error.context(format!("killed job {job}, since its output cannot be written")))

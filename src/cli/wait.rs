@@ -83,10 +83,14 @@ fn timed_out(target: Target) -> u8 {
     TIMED_OUT
 }
 
-pub async fn until_end(client: Client, target: Target) -> Result<()> {
+pub async fn until_end(client: Client, target: Target) -> Result<pb::Event> {
     let mut events = EventFeed::of_job(client, target.job);
-    while !ends(&events.next_of_job().await?, target) {}
-    Ok(())
+    loop {
+        let event = events.next_of_job().await?;
+        if ends(&event, target) {
+            return Ok(event);
+        }
+    }
 }
 
 /// The wire's number for the state that `event` puts `target` itself in.

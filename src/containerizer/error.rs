@@ -2,13 +2,16 @@
 
 use std::{fmt::Display, io, path::PathBuf};
 
+use super::kernel::OLDEST;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot {step}: {cause}")]
     Step { step: String, cause: io::Error },
     #[error(
         "this host has no {0} cgroup controller that the agent can use, so tasks cannot be fenced\n  \
-         help: mount /sys/fs/cgroup, and look for cgroup_disable= in /proc/cmdline"
+         help: mount /sys/fs/cgroup; look for cgroup_disable= in /proc/cmdline; on v2, enable it in \
+         cgroup.subtree_control of each cgroup above"
     )]
     NoController(&'static str),
     #[error(
@@ -23,7 +26,7 @@ pub enum Error {
     ReadOnly(PathBuf),
     #[error(
         "the cgroup {} holds processes, so it cannot hand controllers to tasks\n  \
-         help: give --cgroup-parent a cgroup that has none", .0.display()
+         help: move them into a child cgroup, and give this one as --cgroup-parent", .0.display()
     )]
     Occupied(PathBuf),
     #[error(
@@ -31,6 +34,18 @@ pub enum Error {
         .0.display()
     )]
     NoParent(PathBuf),
+    #[error(
+        "Linux {0} is too old: Berth needs {major}.{minor}\n  help: upgrade the kernel",
+        major = OLDEST.0, minor = OLDEST.1
+    )]
+    OldKernel(String),
+    #[error(
+        "cannot have systemd start {unit}, where tasks would live: {cause}\n  \
+         help: see whether `systemd-run --scope true` works"
+    )]
+    Scope { unit: String, cause: io::Error },
+    #[error("cannot fence {}: {why}", cgroup.display())]
+    Fence { cgroup: PathBuf, why: &'static str },
 }
 
 impl From<Error> for io::Error {

@@ -3,23 +3,30 @@
 
 mod cgroup;
 mod error;
+mod fence;
 mod init;
 mod isolators;
+mod kernel;
 mod launcher;
 mod plan;
 mod report;
+mod scope;
 
-use std::path::PathBuf;
+use std::{fmt, path::PathBuf};
 
 pub use cgroup::{Cgroups, DeviceControl, MemoryWatch};
 pub use error::Error;
+pub use fence::{Fences, lift as lift_fences};
 pub use init::keep_capabilities;
 pub use isolators::{Request, host_memory_mib};
+pub use kernel::check_kernel;
 pub use launcher::{Container, launch};
 pub use plan::Plan;
 pub use report::{Order, Report};
+pub use scope::{is_unit, join as join_executors};
 
-use self::{error::Context, isolators::Host};
+use self::{error::Context, isolators::Host, scope::Scope};
+use crate::gpu::DeviceNode;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -31,15 +38,21 @@ pub struct Config {
 /// The part that lives in the agent: it owns the cgroup that holds all tasks, and makes plans.
 pub struct Containerizer {
     host: Host,
+    scope: Option<Scope>,
+    config: Config,
+    name: String,
 }
 
 impl Containerizer {
     /// Makes the cgroup `name`, and proves that a task's devices can be fenced beneath it.
     /// No task will see the directories in `private`.
     pub fn start(config: &Config, name: &str, private: Vec<PathBuf>) -> Result<Self, Error> {
-        let found = cgroup::discover(config.device_control, config.cgroup_parent.as_deref())?;
+        check_kernel()?;
+        let scope = scope::is_systemd_running().then(|| Scope::open(name)).transpose()?;
+        let parent = config.cgroup_parent.as_ref().or(scope.as_ref().map(|scope| &scope.path));
+        let found = cgroup::discover(config.device_control, parent.map(PathBuf::as_path))?;
         let host = Host::survey(found.base.child(name), found.mount_points, config, private)?;
-        let containerizer = Self { host };
+        let containerizer = Self { host, scope, config: config.clone(), name: name.to_owned() };
         match containerizer.prepare(&found.base) {
             Ok(()) => Ok(containerizer),
             Err(error) => {
@@ -50,8 +63,9 @@ impl Containerizer {
     }
 
     fn prepare(&self, base: &Cgroups) -> Result<(), Error> {
-        base.share_controllers()?;
         self.parent().create()?;
+        base.step_aside_if_alone(&format!("{}-agent", self.name))?;
+        base.share_controllers()?;
         self.parent().share_controllers()?;
         self.parent().apply(&isolators::shared_settings(&self.host))?;
         let trial = self.parent().child("trial");
@@ -61,12 +75,46 @@ impl Containerizer {
         fenced.context(|| "use the devices controller")
     }
 
+    /// Starts afresh if someone has stopped our scope.
+    pub fn restore_scope(&mut self) -> Result<(), Error> {
+        if self.scope.as_mut().is_some_and(|scope| !scope.is_kept()) {
+            *self = Self::start(&self.config, &self.name, self.host.private.clone())?;
+        }
+        Ok(())
+    }
+
     /// The cgroup that holds one child for each attempt.
     pub fn parent(&self) -> &Cgroups {
         &self.host.parent
     }
 
+    /// What an executor must join so as to outlive the agent's unit.
+    pub fn executor_homes(&self) -> Vec<PathBuf> {
+        self.scope.iter().flat_map(|scope| scope.homes.clone()).collect()
+    }
+
     pub fn plan(&self, request: &Request<'_>) -> Plan {
         isolators::plan(&self.host, request)
+    }
+
+    /// Denies `gpus` to everything under `cgroups`. `agent` is eight characters that tell this
+    /// agent's fences from another's.
+    pub fn fence(
+        &self,
+        cgroups: &[PathBuf],
+        agent: &str,
+        gpus: &[DeviceNode],
+    ) -> Result<Fences, Error> {
+        let ours = self.parent().0.iter().map(|directory| directory.path.clone());
+        Fences::raise(cgroups, agent, gpus, &ours.chain(self.executor_homes()).collect::<Vec<_>>())
+    }
+}
+
+impl fmt::Display for Containerizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (devices, limits) =
+            (self.parent().device_control(), self.parent().version_of(cgroup::Controller::Memory));
+        let place = if self.scope.is_some() { "a systemd scope" } else { "no systemd" };
+        write!(f, "device control {devices}, limits by cgroup {limits}, {place}")
     }
 }

@@ -25,7 +25,7 @@ use self::{input::Input, output::Output, service::Service, updates::Updates};
 use crate::{
     containerizer::{self, Container},
     model::{Outcome, Reason, TaskState},
-    spool::{Brief, Pinned},
+    spool::{self, Brief, Pinned},
     sys,
 };
 
@@ -38,7 +38,10 @@ pub fn run(dir: &Path) -> io::Result<()> {
     // `pkill berth` is meant for the daemons. A task is ended by `berth kill`.
     SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]).thread_block()?;
 
-    let brief = Brief::take(dir)?;
+    let brief = Brief::read(dir)?;
+    containerizer::join_executors(&brief.homes)?;
+    // While the brief is there, an executor that dies has done nothing and is simply started again.
+    fs_err::remove_file(dir.join(spool::BRIEF))?;
     // Nothing is started until this is on disk: an empty journal means "never ran".
     let updates = Updates::begin(dir, &brief)?;
     let launched = containerizer::launch(&brief.plan);

@@ -24,18 +24,24 @@ pub struct Config {
     pub devices: Option<GpuList>,
     /// From `--resources gpus:N`.
     pub count: Option<usize>,
+    /// Nodes, or folders of them, that every task may open.
+    pub extra_devices: Vec<PathBuf>,
 }
 
 /// The GPUs that an agent manages, and where their nodes are.
 #[derive(Debug)]
 pub struct Inventory {
     pub gpus: Vec<Gpu>,
+    pub driver_version: Option<String>,
+    /// What is wrong, but does not keep the agent from running without those GPUs.
+    pub problems: Vec<nvml::Failure>,
     source: Source,
+    config: Config,
 }
 
 #[derive(Debug)]
 enum Source {
-    Driver { dev_root: PathBuf, bus_ids: BTreeMap<String, String> },
+    Driver { bus_ids: BTreeMap<String, String> },
     Simulated { all: Vec<Gpu> },
 }
 
@@ -52,6 +58,8 @@ pub enum GpuError {
     MissingNode(PathBuf),
     #[error("cannot simulate GPUs: a driver on this host uses device major {}", simulated::MAJOR)]
     MajorInUse,
+    #[error("--allow-device {}: {why}", path.display())]
+    ExtraDevice { path: PathBuf, why: &'static str },
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -59,68 +67,78 @@ pub enum GpuError {
 impl Inventory {
     /// `agent_id` keeps one agent's simulated GPUs apart from another's.
     pub fn discover(config: &Config, agent_id: uuid::Uuid) -> Result<Self, GpuError> {
+        let mut listing = nvml::Listing::default();
         let (all, source) = match config.simulate {
             Some(count) => {
                 let all = simulated::gpus(count, agent_id)?;
                 (all.clone(), Source::Simulated { all })
             }
             None => {
-                let found = ask_driver(config)?;
+                listing = ask_driver(config)?;
                 let bus_id = |f: &nvml::Found| Some((f.gpu.uuid.clone(), f.bus_id.clone()?));
-                let bus_ids = found.iter().filter_map(bus_id).collect();
-                let source = Source::Driver { dev_root: config.dev_root.clone(), bus_ids };
-                (found.into_iter().map(|found| found.gpu).collect(), source)
+                let source =
+                    Source::Driver { bus_ids: listing.found.iter().filter_map(bus_id).collect() };
+                (listing.found.drain(..).map(|found| found.gpu).collect(), source)
             }
         };
         let gpus = selection::select(all, config.devices.as_ref(), config.count)?;
-        if let (Source::Driver { dev_root, .. }, false) = (&source, gpus.is_empty()) {
-            nodes::make_missing_uvm(dev_root);
+        if config.simulate.is_none() && !gpus.is_empty() {
+            nodes::make_missing_uvm(&config.dev_root);
         }
-        Ok(Self { gpus, source })
+        let nvml::Listing { driver_version, problems, .. } = listing;
+        let inventory = Self { gpus, driver_version, problems, source, config: config.clone() };
+        inventory.nodes(&[])?;
+        Ok(inventory)
     }
 
     /// The nodes for a task that holds `granted`. Looked up each time, because a reloaded
     /// driver may have other numbers.
     pub fn nodes(&self, granted: &[String]) -> Result<Nodes, GpuError> {
         let granted: Vec<&Gpu> = self.gpus.iter().filter(|g| granted.contains(&g.uuid)).collect();
+        let mut nodes = match &self.source {
+            Source::Driver { bus_ids } => {
+                nodes::of_driver(&self.config.dev_root, &granted, bus_ids)?
+            }
+            Source::Simulated { all } => simulated::nodes(all, &granted),
+        };
+        if !self.config.extra_devices.is_empty() {
+            let mut of_gpus = self.own_nodes()?;
+            of_gpus.extend(nodes.denied.iter().filter(|node| node.is_gpu()).cloned());
+            for path in &self.config.extra_devices {
+                nodes.allowed.extend(nodes::extra(path, &self.config.dev_root, &of_gpus)?);
+            }
+            nodes
+                .denied
+                .retain(|node| !nodes.allowed.iter().any(|allowed| allowed.name == node.name));
+        }
+        Ok(nodes)
+    }
+
+    /// The nodes that each lead to one of the managed GPUs, without those that all share.
+    pub fn own_nodes(&self) -> Result<Vec<DeviceNode>, GpuError> {
+        let managed: Vec<&Gpu> = self.gpus.iter().collect();
         match &self.source {
-            Source::Driver { dev_root, bus_ids } => nodes::of_driver(dev_root, &granted, bus_ids),
-            Source::Simulated { all } => Ok(simulated::nodes(all, &granted)),
+            Source::Driver { bus_ids } => nodes::of_gpus(&self.config.dev_root, &managed, bus_ids),
+            Source::Simulated { all } => Ok(simulated::nodes(all, &managed).allowed),
         }
     }
 
     /// Where the nodes are, unless the GPUs are simulated.
     pub fn dev_root(&self) -> Option<&PathBuf> {
-        match &self.source {
-            Source::Driver { dev_root, .. } => Some(dev_root),
-            Source::Simulated { .. } => None,
-        }
+        self.config.simulate.is_none().then_some(&self.config.dev_root)
     }
 }
 
 /// A driver that is absent or broken is an error only if the flags count on it.
-fn ask_driver(config: &Config) -> Result<Vec<nvml::Found>, GpuError> {
+fn ask_driver(config: &Config) -> Result<nvml::Listing, GpuError> {
     if config.count == Some(0) {
-        return Ok(Vec::new());
+        return Ok(nvml::Listing::default());
     }
-    match nvml::list_in_child(config.nvml_lib.as_deref()) {
-        Ok(listing) => {
-            for problem in &listing.problems {
-                tracing::warn!("{problem}");
-            }
-            Ok(listing.found)
+    nvml::list_in_child(config.nvml_lib.as_deref()).or_else(|failure| {
+        let is_named = config.nvml_lib.is_some() && failure.is_absent_driver();
+        match is_named || config.devices.is_some() || config.count.is_some() {
+            true => Err(failure.into()),
+            false => Ok(nvml::Listing { problems: vec![failure], ..Default::default() }),
         }
-        Err(failure) if config.devices.is_some() || config.count.is_some() => Err(failure.into()),
-        Err(failure @ nvml::Failure::Library(_)) if config.nvml_lib.is_some() => {
-            Err(failure.into())
-        }
-        Err(nvml::Failure::Library(cause)) => {
-            tracing::info!("no NVIDIA driver is installed, so there are no GPUs ({cause})");
-            Ok(Vec::new())
-        }
-        Err(failure) => {
-            tracing::warn!("running with no GPUs: {failure}");
-            Ok(Vec::new())
-        }
-    }
+    })
 }

@@ -65,26 +65,67 @@ fn names_in(folder: &Path) -> io::Result<Vec<String>> {
     }
 }
 
+fn require(dev_root: &Path, name: &str) -> Result<DeviceNode, GpuError> {
+    DeviceNode::find(dev_root, name).ok_or_else(|| GpuError::MissingNode(dev_root.join(name)))
+}
+
+pub(super) fn of_gpus(
+    dev_root: &Path,
+    gpus: &[&Gpu],
+    bus_ids: &BTreeMap<String, String>,
+) -> Result<Vec<DeviceNode>, GpuError> {
+    let mut nodes = Vec::new();
+    for gpu in gpus {
+        nodes.push(require(dev_root, &format!("nvidia{}", gpu.minor))?);
+        if let Some(bus_id) = bus_ids.get(&gpu.uuid) {
+            let drm = names_in(&Path::new("/sys/bus/pci/devices").join(bus_id).join("drm"))?;
+            nodes.extend(
+                drm.iter().filter_map(|name| DeviceNode::find(dev_root, format!("dri/{name}"))),
+            );
+        }
+    }
+    Ok(nodes)
+}
+
+/// The node at `path`, or those in that folder, unless one has the number of any of `gpus`.
+pub(super) fn extra(
+    path: &Path,
+    dev_root: &Path,
+    gpus: &[DeviceNode],
+) -> Result<Vec<DeviceNode>, GpuError> {
+    let refuse = |why| GpuError::ExtraDevice { path: path.to_owned(), why };
+    let beneath = |root| Some((root, path.strip_prefix(root).ok()?.to_str()?));
+    let found = [dev_root, Path::new("/dev")]
+        .into_iter()
+        .find_map(beneath)
+        .filter(|(_, name)| !name.contains(".."));
+    let (root, name) = found.ok_or(refuse("it must be a path beneath /dev"))?;
+    let nodes = if path.is_dir() {
+        scan(root, name, "")?
+    } else {
+        Vec::from_iter(DeviceNode::find(root, name))
+    };
+    if nodes.is_empty() {
+        Err(refuse("there is no character device there"))
+    } else if nodes
+        .iter()
+        .any(|node| gpus.iter().any(|gpu| (gpu.major, gpu.minor) == (node.major, node.minor)))
+    {
+        Err(refuse("that would give every task a GPU"))
+    } else {
+        Ok(nodes)
+    }
+}
+
 pub(super) fn of_driver(
     dev_root: &Path,
     granted: &[&Gpu],
     bus_ids: &BTreeMap<String, String>,
 ) -> Result<Nodes, GpuError> {
-    let require = |name: &str| {
-        DeviceNode::find(dev_root, name).ok_or_else(|| GpuError::MissingNode(dev_root.join(name)))
-    };
-    let mut allowed = Vec::new();
-    for gpu in granted {
-        allowed.push(require(&format!("nvidia{}", gpu.minor))?);
-        if let Some(bus_id) = bus_ids.get(&gpu.uuid) {
-            let drm = names_in(&Path::new("/sys/bus/pci/devices").join(bus_id).join("drm"))?;
-            allowed
-                .extend(drm.iter().filter_map(|n| DeviceNode::find(dev_root, format!("dri/{n}"))));
-        }
-    }
+    let mut allowed = of_gpus(dev_root, granted, bus_ids)?;
     if !granted.is_empty() {
         for name in REQUIRED {
-            allowed.push(require(name)?);
+            allowed.push(require(dev_root, name)?);
         }
         allowed.extend(IF_PRESENT.iter().filter_map(|name| DeviceNode::find(dev_root, name)));
         allowed.extend(scan(dev_root, "infiniband", "uverbs")?);

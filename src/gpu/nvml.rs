@@ -33,7 +33,8 @@ pub struct Found {
 pub struct Listing {
     pub found: Vec<Found>,
     /// One for each GPU that was left out.
-    pub problems: Vec<String>,
+    pub problems: Vec<Failure>,
+    pub driver_version: Option<String>,
 }
 
 #[derive(Debug, thiserror::Error, Serialize, Deserialize)]
@@ -47,6 +48,16 @@ pub enum Failure {
         "NVML does not work: {0}\n  help: see what `nvidia-smi` says; after a driver upgrade, reboot"
     )]
     Driver(String),
+    #[error(
+        "leaving out GPU {index}: {cause}\n  help: look for Xid in `dmesg`; a reset or a reboot may bring it back"
+    )]
+    Gpu { index: u32, cause: String },
+}
+
+impl Failure {
+    pub fn is_absent_driver(&self) -> bool {
+        matches!(self, Self::Library(_))
+    }
 }
 
 pub fn list_in_child(library: Option<&Path>) -> Result<Listing, Failure> {
@@ -88,12 +99,13 @@ fn list(library: &Path) -> Result<Listing, Failure> {
             _ => Failure::Driver(error.to_string()),
         })?;
     let count = nvml.device_count().map_err(|error| Failure::Driver(error.to_string()))?;
-    let mut listing = Listing::default();
+    let mut listing =
+        Listing { driver_version: nvml.sys_driver_version().ok(), ..Listing::default() };
     // By index, because a look-up by UUID can fail for another GPU's fault.
     for index in 0..count {
         match describe(&nvml, index) {
             Ok(found) => listing.found.push(found),
-            Err(error) => listing.problems.push(format!("leaving out GPU {index}: {error}")),
+            Err(error) => listing.problems.push(Failure::Gpu { index, cause: error.to_string() }),
         }
     }
     Ok(listing)

@@ -1,6 +1,10 @@
 //! What an agent tells a new executor. Both are the same program, so this needs no version.
 
-use std::{io, path::Path, time::Duration};
+use std::{
+    io,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +17,8 @@ pub struct Brief {
     pub attempt: AttemptId,
     pub gpus: Vec<String>,
     pub plan: Plan,
+    /// The cgroups that the executor itself belongs in, if not the agent's.
+    pub homes: Vec<PathBuf>,
     pub time_limit: Option<Duration>,
     pub grace: Duration,
     /// Bytes stored of each stream.
@@ -27,9 +33,7 @@ impl Brief {
         fs_err::write(dir.join(FILE), serde_json::to_vec(self)?)
     }
 
-    pub fn take(dir: &Path) -> io::Result<Self> {
-        let bytes = fs_err::read(dir.join(FILE))?;
-        fs_err::remove_file(dir.join(FILE))?;
-        Ok(serde_json::from_slice(&bytes)?)
+    pub fn read(dir: &Path) -> io::Result<Self> {
+        Ok(serde_json::from_slice(&fs_err::read(dir.join(FILE))?)?)
     }
 }

@@ -5,6 +5,7 @@ pub mod bpf;
 mod mount;
 mod process;
 mod readiness;
+mod seccomp;
 mod socket;
 
 use std::io;
@@ -12,6 +13,7 @@ use std::io;
 pub use mount::make_tree_read_only;
 pub use process::{clone_namespaced, close_inherited_descriptors, die_by, start_clean};
 pub use readiness::watch;
+pub use seccomp::install_seccomp_filter;
 pub use socket::peer_groups;
 
 fn check(result: libc::c_long) -> io::Result<libc::c_long> {

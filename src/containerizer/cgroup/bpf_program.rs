@@ -11,20 +11,31 @@ const ACCESS: u8 = 2;
 const MAJOR: u8 = 3;
 const MINOR: u8 = 4;
 
+const KIND_OF_DEVICE: u32 = 0xffff;
 const CHARACTER_DEVICE: u32 = 2;
 const READ_OR_WRITE: u32 = (2 | 4) << 16;
 
-pub fn assemble(allowed: &[DeviceRule]) -> Vec<Instruction> {
+/// Allows reading and writing these, and nothing else.
+pub fn allowing(rules: &[DeviceRule]) -> Vec<Instruction> {
+    // Anything that is left but "character device" is a block device or `mknod`.
+    assemble(rules, !READ_OR_WRITE, true)
+}
+
+/// Denies any access to these, and nothing else.
+pub fn denying(rules: &[DeviceRule]) -> Vec<Instruction> {
+    assemble(rules, KIND_OF_DEVICE, false)
+}
+
+fn assemble(rules: &[DeviceRule], access_mask: u32, if_listed: bool) -> Vec<Instruction> {
     let mut program = vec![
         load_word(ACCESS, 0),
         load_word(MAJOR, 4),
         load_word(MINOR, 8),
-        // Anything that is left but "character device" is a block device or `mknod`.
-        and(ACCESS, !READ_OR_WRITE),
+        and(ACCESS, access_mask),
         skip_if_equal(ACCESS, CHARACTER_DEVICE, 2),
     ];
-    program.extend(answer(false));
-    for rule in allowed {
+    program.extend(answer(!if_listed));
+    for rule in rules {
         match rule.minor {
             Some(minor) => program.extend([
                 skip_unless_equal(MAJOR, rule.major, 3),
@@ -32,9 +43,9 @@ pub fn assemble(allowed: &[DeviceRule]) -> Vec<Instruction> {
             ]),
             None => program.push(skip_unless_equal(MAJOR, rule.major, 2)),
         }
-        program.extend(answer(true));
+        program.extend(answer(if_listed));
     }
-    program.extend(answer(false));
+    program.extend(answer(!if_listed));
     program
 }
 

@@ -50,5 +50,5 @@ fn write_rules(path: &Path, mount_point: &Path, allowed: &[DeviceRule]) -> io::R
 }
 
 fn attach_program(path: &Path, allowed: &[DeviceRule]) -> io::Result<()> {
-    sys::bpf::attach_device_program(File::open(path)?.as_fd(), &bpf_program::assemble(allowed))
+    sys::bpf::attach(File::open(path)?.as_fd(), "berth_devices", &bpf_program::allowing(allowed))
 }

@@ -24,11 +24,7 @@ pub fn discover(
     control: Option<DeviceControl>,
     parent: Option<&Path>,
 ) -> Result<Discovered, Error> {
-    let mounts = MountInfos::from_file("/proc/self/mountinfo").map_err(io::Error::other);
-    let mut mounts = mounts.context(|| "list mounts")?.0;
-    mounts.retain(|mount| mount.fs_type.starts_with("cgroup") && is_visible(mount));
-    let own = ProcessCGroups::from_file("/proc/self/cgroup").map_err(io::Error::other);
-    let own = own.context(|| "find the agent's own cgroup")?.0;
+    let (mounts, own) = survey()?;
     let place = |controller| locate(&mounts, &own, controller, parent.unwrap_or(Path::new("")));
 
     let mut base: Vec<Directory> = Vec::new();
@@ -42,6 +38,31 @@ pub fn discover(
     }
     let mount_points = mounts.into_iter().map(|mount| mount.mount_point).collect();
     Ok(Discovered { base: Cgroups(base), mount_points })
+}
+
+/// The v2 cgroup at `path`, which need not exist. `None` if there is no v2 tree.
+pub fn v2_directory(path: &Path) -> Result<Option<PathBuf>, Error> {
+    let (mounts, own) = survey()?;
+    Ok(locate(&mounts, &own, None, path).map(|directory| directory.path))
+}
+
+/// The cgroup at that absolute path, in each hierarchy that has it.
+pub fn directories_at(path: &Path) -> Result<Vec<(PathBuf, Version)>, Error> {
+    let in_mount = |mount: MountInfo| {
+        let directory = mount.mount_point.join(path.strip_prefix(&mount.root).ok()?);
+        let version = if mount.fs_type == "cgroup2" { Version::V2 } else { Version::V1 };
+        directory.is_dir().then_some((directory, version))
+    };
+    Ok(survey()?.0.into_iter().filter_map(in_mount).collect())
+}
+
+/// The cgroup file systems, and our own place in each.
+fn survey() -> Result<(Vec<MountInfo>, Vec<ProcessCGroup>), Error> {
+    let mounts = MountInfos::from_file("/proc/self/mountinfo").map_err(io::Error::other);
+    let mut mounts = mounts.context(|| "list mounts")?.0;
+    mounts.retain(|mount| mount.fs_type.starts_with("cgroup") && is_visible(mount));
+    let own = ProcessCGroups::from_file("/proc/self/cgroup").map_err(io::Error::other);
+    Ok((mounts, own.context(|| "find the agent's own cgroup")?.0))
 }
 
 /// The table of mounts also lists those that later ones have covered.

@@ -1,7 +1,7 @@
 //! Cgroups. Each controller is used from whichever hierarchy has it, so one cgroup of ours is a
 //! directory in each of up to four hierarchies.
 
-mod bpf_program;
+pub mod bpf_program;
 mod devices;
 mod discovery;
 mod memory_watch;
@@ -15,7 +15,12 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-pub use self::{devices::DeviceRule, discovery::discover, memory_watch::MemoryWatch};
+pub use self::{
+    devices::DeviceRule,
+    discovery::{directories_at, discover, v2_directory},
+    memory_watch::MemoryWatch,
+    teardown::children,
+};
 use super::{Error, error::Context};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, Serialize, Deserialize)]
@@ -28,7 +33,8 @@ pub enum Controller {
     Pids,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, Serialize, Deserialize)]
+#[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 pub enum Version {
     V1,
@@ -117,6 +123,22 @@ impl Cgroups {
             }
             made => made.context(|| format!("make the cgroup {}", path.display())),
         })
+    }
+
+    /// On v2, a cgroup with processes cannot hand controllers down. If its only one is ours, as
+    /// in a container, that moves to the child `leaf`.
+    pub(super) fn step_aside_if_alone(&self, leaf: &str) -> Result<(), Error> {
+        let needs_controllers = |dir: &&Directory| dir.controllers != [Controller::Devices];
+        for Directory { path, .. } in self.of_version(Version::V2).filter(needs_controllers) {
+            let listed =
+                fs_err::read_to_string(path.join("cgroup.procs")).context(|| "read a cgroup")?;
+            if listed.trim() == std::process::id().to_string() {
+                let moved = std::fs::create_dir_all(path.join(leaf))
+                    .and_then(|()| write(&path.join(leaf).join("cgroup.procs"), "0"));
+                moved.context(|| format!("move the agent beneath {}", path.display()))?;
+            }
+        }
+        Ok(())
     }
 
     /// On v2, a cgroup has only the controllers that its parent hands down.

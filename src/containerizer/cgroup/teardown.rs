@@ -99,7 +99,7 @@ fn processes(path: &Path) -> io::Result<Vec<Pid>> {
     Ok(listed.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)).collect())
 }
 
-fn children(path: &Path) -> io::Result<Vec<PathBuf>> {
+pub fn children(path: &Path) -> io::Result<Vec<PathBuf>> {
     let entries: Vec<fs::DirEntry> = or_gone(fs::read_dir(path).and_then(Iterator::collect))?;
     let is_cgroup = |entry: &&fs::DirEntry| entry.file_type().is_ok_and(|kind| kind.is_dir());
     Ok(entries.iter().filter(is_cgroup).map(fs::DirEntry::path).collect())

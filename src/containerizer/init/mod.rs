@@ -5,6 +5,7 @@ mod command;
 mod mounts;
 mod privileges;
 mod reaper;
+mod seccomp;
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 
@@ -55,6 +56,7 @@ fn enter_fence(plan: &Plan, dev: OwnedFd, channel: &Channel) -> Result<(), Error
     raise_oom_score(plan.oom_score).context(|| "set the OOM score")?;
     mounts::apply(dev, &plan.mounts)?;
     privileges::drop_to(&plan.process)?;
+    seccomp::install().context(|| "install the seccomp filter")?;
     // This fails if the executor died before the parent-death signal was set.
     channel.send(&Report::Fenced, None).context(|| "reach the executor")
 }

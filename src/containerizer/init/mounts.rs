@@ -62,9 +62,9 @@ fn make_folder(dev: &OwnedFd, folder: &Path) -> io::Result<()> {
 
 /// Open to everyone by its mode: the cgroup decides.
 fn make_node(dev: &OwnedFd, node: &DeviceNode) -> io::Result<()> {
-    if let Some(folder) = node.name.parent().filter(|folder| *folder != Path::new("")) {
-        make_folder(dev, folder)?;
-    }
+    let folders: Vec<&Path> =
+        node.name.ancestors().skip(1).filter(|folder| *folder != Path::new("")).collect();
+    folders.into_iter().rev().try_for_each(|folder| make_folder(dev, folder))?;
     let number = fs::makedev(node.major, node.minor);
     fs::mknodat(dev, &node.name, FileType::CharacterDevice, Mode::empty(), number)?;
     Ok(fs::chmodat(dev, &node.name, Mode::from(0o666), AtFlags::empty())?)

@@ -28,5 +28,7 @@ pub fn isolate(_: &Host, _: &Request<'_>, plan: &mut Plan) {
 
 pub fn allow(plan: &mut Plan, node: DeviceNode) {
     plan.allowed_devices.push(DeviceRule { major: node.major, minor: Some(node.minor) });
-    plan.nodes.push(node);
+    if !plan.nodes.iter().any(|present| present.name == node.name) {
+        plan.nodes.push(node);
+    }
 }

@@ -29,7 +29,7 @@ const ISOLATORS: [Isolator; 7] = [
 pub struct Host {
     pub parent: Cgroups,
     cgroup_mount_points: Vec<PathBuf>,
-    private: Vec<PathBuf>,
+    pub private: Vec<PathBuf>,
     memory_mib: u64,
     /// The most that the kernel allows.
     processes: u64,

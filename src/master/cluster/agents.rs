@@ -18,6 +18,8 @@ pub struct Agent {
     /// What jobs may have of its resources.
     pub(super) capacity: Quantities,
     pub(super) silent_for: Duration,
+    /// Also once that has ended: a registration on an earlier one is out of date.
+    pub(super) newest_session: SessionId,
 }
 
 impl Agent {
@@ -30,6 +32,7 @@ impl Agent {
             used: Quantities::default(),
             busy_gpus: BusyGpus::new(),
             silent_for: Duration::ZERO,
+            newest_session: 0,
         }
     }
 }

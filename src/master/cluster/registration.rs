@@ -37,7 +37,12 @@ impl Cluster {
         if stored.as_ref() != Some(&record) {
             self.step.effects.changes.push(Change::Agent(record.clone()));
         }
-        let mut agent = Agent { session: Some(session), busy_gpus, ..Agent::new(record) };
+        let mut agent = Agent {
+            session: Some(session),
+            newest_session: session,
+            busy_gpus,
+            ..Agent::new(record)
+        };
         if let Some(before) = self.agents.remove(&name) {
             (agent.attempts, agent.used) = (before.attempts, before.used);
         }
@@ -73,8 +78,8 @@ impl Cluster {
                 "another agent is named {name}; give this one another --name, or run \
                  `berth agents remove {name}` if the other is gone for good"
             ))
-        } else if namesake.and_then(|agent| agent.session).is_some_and(|newer| newer > session) {
-            Some("it has a newer session".into())
+        } else if namesake.is_some_and(|agent| agent.newest_session > session) {
+            Some("it has had a newer session".into())
         } else if namesake.is_some_and(|agent| agent.record.info.id == info.id) {
             None
         } else {

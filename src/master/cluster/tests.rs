@@ -285,3 +285,13 @@ fn one_users_backlog_is_limited_and_is_given_back() {
     cluster.settle();
     assert!(cluster.check_backlog(&user(1), &spec).is_ok());
 }
+
+#[test]
+fn a_registration_that_arrives_after_a_later_session_is_refused() {
+    let (mut cluster, attempt) = running(job("cpus:1", 1));
+    register(&mut cluster, 3, reporting(attempt, registration("a", "cpus:1")));
+    report(&mut cluster, 3, attempt, TaskState::Finished);
+    cluster.disconnect(3);
+    let late = register(&mut cluster, 2, reporting(attempt, registration("a", "cpus:1")));
+    assert!(refusal(&late).contains("newer session"));
+}

@@ -1,0 +1,60 @@
+//! The checks of the master and its agents.
+
+use std::path::Path;
+
+use super::Finding;
+use crate::{
+    cli::client::{DEFAULT_SOCKET, MasterFlag, collect},
+    containerizer,
+    rpc::pb,
+};
+
+const START: &str = "start it with `systemctl start berth` or `berth up`";
+
+pub async fn check(flag: &MasterFlag) -> (Finding, Finding) {
+    let ask = async {
+        collect(flag.connect().await?.list_agents(pb::ListAgentsRequest::default()).await).await
+    };
+    let socket = flag.master.display();
+    match ask.await {
+        Ok(agents) => (Finding::ok(format!("it answers at {socket}")), judge(&agents)),
+        Err(error) => {
+            let cause = error.to_string();
+            let text = format!(
+                "{}\n  help: {START}; `journalctl -u berth` says why it stopped",
+                cause.lines().next().unwrap_or_default()
+            );
+            // A host that has not been set up yet may be asking whether it could be.
+            let is_expected = flag.master != Path::new(DEFAULT_SOCKET)
+                || flag.master.exists()
+                || containerizer::is_unit("berth.service");
+            (
+                if is_expected { Finding::failed(text) } else { Finding::warning(text) },
+                Finding::skipped("a master"),
+            )
+        }
+    }
+}
+
+fn judge(agents: &[pb::Agent]) -> Finding {
+    if agents.is_empty() {
+        Finding::failed(
+            "no agent is registered\n  help: start one with `systemctl start berth-agent` or `berth agent`",
+        )
+    } else if let Some(pb::Agent { name, .. }) = agents.iter().find(|agent| !agent.connected) {
+        Finding::failed(format!(
+            "agent {name} is not connected\n  help: start it, or run `berth agents remove {name}` if it is gone for good"
+        ))
+    } else if let Some(pb::Agent { name, .. }) =
+        agents.iter().find(|agent| agent.state() == pb::AgentState::Draining)
+    {
+        Finding::warning(format!(
+            "agent {name} is draining\n  help: run `berth agents resume {name}`"
+        ))
+    } else {
+        let each = agents.iter().map(|agent| {
+            format!("{} (version {}, {} GPUs)", agent.name, agent.version, agent.gpus.len())
+        });
+        Finding::ok(each.collect::<Vec<_>>().join(", "))
+    }
+}

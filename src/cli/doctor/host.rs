@@ -1,0 +1,67 @@
+//! The checks of the host itself. Each does what an agent would do as it starts.
+
+use anyhow::Result;
+
+use super::Finding;
+use crate::{
+    agent::Agent,
+    cli::daemon_flags::HostFlags,
+    containerizer::{self, Containerizer},
+    gpu::Inventory,
+};
+
+pub fn root() -> Finding {
+    Agent::check_privileges().map_or_else(Finding::failed, |()| Finding::ok("running as root"))
+}
+
+pub fn kernel() -> Finding {
+    let describe = |release| Finding::ok(format!("Linux {release} on {}", std::env::consts::ARCH));
+    containerizer::check_kernel().map_or_else(Finding::failed, describe)
+}
+
+pub fn cgroups(flags: &HostFlags) -> Finding {
+    let try_them = || -> Result<String> {
+        let name = format!("berth-doctor-{}", std::process::id());
+        let containerizer = Containerizer::start(&flags.container_config(), &name, Vec::new())?;
+        containerizer.parent().remove_if_unused();
+        Ok(containerizer.to_string())
+    };
+    Finding::of(try_them())
+}
+
+/// Also gives the inventory, if it has GPUs.
+pub fn driver(flags: &HostFlags) -> (Finding, Option<Inventory>) {
+    let inventory = match Inventory::discover(&flags.gpu_config(None), uuid::Uuid::new_v4()) {
+        Ok(inventory) => inventory,
+        Err(error) => return (Finding::failed(error), None),
+    };
+    let models: Vec<&str> = inventory.gpus.iter().map(|gpu| gpu.model.as_str()).collect();
+    let finding = match inventory.problems.first() {
+        // A host without GPUs can still run other tasks.
+        Some(problem)
+            if problem.is_absent_driver() && !flags.dev_root().join("nvidiactl").exists() =>
+        {
+            Finding::warning(problem)
+        }
+        Some(problem) => Finding::failed(problem),
+        None if models.is_empty() => {
+            Finding::warning("there are no GPUs\n  help: see what `nvidia-smi -L` says")
+        }
+        None => {
+            let groups =
+                models.chunk_by(|a, b| a == b).map(|same| format!("{} x {}", same.len(), same[0]));
+            let version =
+                inventory.driver_version.as_ref().map(|version| format!("; driver {version}"));
+            Finding::ok(groups.collect::<Vec<_>>().join(", ") + &version.unwrap_or_default())
+        }
+    };
+    (finding, Some(inventory).filter(|inventory| !inventory.gpus.is_empty()))
+}
+
+pub fn nodes(inventory: &Inventory) -> Finding {
+    let all: Vec<String> = inventory.gpus.iter().map(|gpu| gpu.uuid.clone()).collect();
+    inventory.nodes(&all).map_or_else(Finding::failed, |nodes| {
+        let names: Vec<_> = nodes.allowed.iter().map(|node| node.name.to_string_lossy()).collect();
+        Finding::ok(names.join(" "))
+    })
+}

@@ -1,0 +1,150 @@
+//! `--fence`: denies the managed GPUs to cgroups that are not Berth's, such as those of logins.
+//!
+//! The kernel is the only record. Each fence is a BPF program named after its agent, and stays
+//! attached until it is lifted or its cgroup goes.
+
+use std::{
+    fs::File,
+    io,
+    os::{fd::AsFd, unix::fs::MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use super::{
+    Error,
+    cgroup::{self, DeviceRule, bpf_program},
+    error::Context,
+    scope,
+};
+use crate::{gpu::DeviceNode, sys::bpf};
+
+/// With an agent's short id, this fills the 15 characters that a program's name may have.
+const NAME_PREFIX: &str = "berth_f";
+
+pub struct Fences {
+    name: String,
+    denied: Vec<DeviceRule>,
+    /// Each directory, and the inode that it had when it was fenced.
+    cgroups: Vec<(PathBuf, Option<u64>)>,
+}
+
+impl Fences {
+    /// Fences `wanted`, and lifts this agent's fences from everywhere else. No cgroup in `wanted`
+    /// may hold the agent or any of `ours`.
+    pub(super) fn raise(
+        wanted: &[PathBuf],
+        agent: &str,
+        gpus: &[DeviceNode],
+        ours: &[PathBuf],
+    ) -> Result<Self, Error> {
+        let denied =
+            gpus.iter().map(|node| DeviceRule { major: node.major, minor: Some(node.minor) });
+        let mut fences = Self {
+            name: format!("{NAME_PREFIX}{agent}"),
+            denied: denied.collect(),
+            cgroups: Vec::new(),
+        };
+        for path in wanted {
+            let refuse = |why| Err(Error::Fence { cgroup: path.clone(), why });
+            let directory = directory_of(path)?;
+            let unit = path.file_name().unwrap_or_default().to_string_lossy();
+            if cgroup::v2_directory(Path::new(""))?.is_some_and(|own| own.starts_with(&directory)) {
+                return refuse(
+                    "it holds this agent\n  help: run the agent as a service, or fence a smaller cgroup",
+                );
+            } else if ours
+                .iter()
+                .any(|own| own.starts_with(&directory) || directory.starts_with(own))
+            {
+                return refuse("it holds this agent's tasks\n  help: fence a cgroup beside them");
+            } else if !directory.is_dir() && !scope::is_unit(&unit) {
+                return refuse(
+                    "there is no such cgroup\n  help: give its path in the v2 tree, such as user.slice",
+                );
+            }
+            fences.cgroups.push((directory, None));
+        }
+        fences.renew()?;
+        Ok(fences)
+    }
+
+    /// Fences the cgroups that are new since the last time: a service gets one at each start.
+    pub fn renew(&mut self) -> Result<(), Error> {
+        for (directory, fenced) in &mut self.cgroups {
+            let Ok(cgroup) = File::open(&directory) else { continue };
+            let inode = cgroup.metadata().ok().map(|found| found.ino());
+            if std::mem::replace(fenced, inode) != inode {
+                // The new one goes up before the old one comes down.
+                let replace = || {
+                    let old = attached(&cgroup, &self.name)?;
+                    bpf::attach(cgroup.as_fd(), &self.name, &bpf_program::denying(&self.denied))?;
+                    old.iter().try_for_each(|program| bpf::detach(cgroup.as_fd(), program))
+                };
+                replace().context(|| format!("fence {}", directory.display()))?;
+                tracing::info!("fenced {}", directory.display());
+            }
+        }
+        Ok(())
+    }
+
+    /// Lifts this agent's fence from those of `earlier` that are no longer wanted.
+    pub fn lift_others(&self, earlier: &[PathBuf]) -> Result<(), Error> {
+        for directory in earlier.iter().filter(|directory| !self.directories().contains(directory))
+        {
+            lift_from(directory, &self.name)?;
+        }
+        Ok(())
+    }
+
+    pub fn directories(&self) -> Vec<PathBuf> {
+        self.cgroups.iter().map(|(directory, _)| directory.clone()).collect()
+    }
+}
+
+/// Lifts every agent's fence from that cgroup and all beneath it, and says where there were any.
+pub fn lift(path: &Path) -> Result<Vec<PathBuf>, Error> {
+    let mut unvisited = vec![directory_of(path)?];
+    if !unvisited[0].is_dir() {
+        return Err(Error::Step {
+            step: format!("find the cgroup {}", path.display()),
+            cause: io::ErrorKind::NotFound.into(),
+        });
+    }
+    let mut lifted = Vec::new();
+    while let Some(directory) = unvisited.pop() {
+        unvisited.extend(
+            cgroup::children(&directory).context(|| format!("list {}", directory.display()))?,
+        );
+        if lift_from(&directory, NAME_PREFIX)? {
+            lifted.push(directory);
+        }
+    }
+    Ok(lifted)
+}
+
+fn lift_from(directory: &Path, prefix: &str) -> Result<bool, Error> {
+    let detach_all = || -> io::Result<bool> {
+        let cgroup = File::open(directory)?;
+        let programs = attached(&cgroup, prefix)?;
+        programs.iter().try_for_each(|program| bpf::detach(cgroup.as_fd(), program))?;
+        Ok(!programs.is_empty())
+    };
+    match detach_all() {
+        // It has gone meanwhile.
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        result => result.context(|| format!("lift the fence from {}", directory.display())),
+    }
+}
+
+fn attached(cgroup: &File, prefix: &str) -> io::Result<Vec<bpf::Program>> {
+    let mut programs = bpf::attached(cgroup.as_fd())?;
+    programs.retain(|program| program.name.starts_with(prefix));
+    Ok(programs)
+}
+
+fn directory_of(path: &Path) -> Result<PathBuf, Error> {
+    let why =
+        "this host has no cgroup v2 tree\n  help: boot with systemd.unified_cgroup_hierarchy=1";
+    cgroup::v2_directory(&Path::new("/").join(path))?
+        .ok_or(Error::Fence { cgroup: path.to_owned(), why })
+}
