@@ -11,6 +11,7 @@ crate::tests![
     ROOT_CGROUPS_ATaskCanNeitherLeaveItsCgroupNorChangeItsRules both,
     ROOT_CGROUPS_USERNS_NamespacesOfItsOwnGetATaskNoFurther both,
     ROOT_CGROUPS_PrivilegesAreDropped,
+    ROOT_CGROUPS_PYTHON_STRACE_SeccompRefusesWhatNoTaskNeedsAndSparesDebuggers,
     ROOT_CGROUPS_TheDaemonsStateAndTheHostsServicesAreOutOfReach,
     ROOT_CGROUPS_TasksShareNeitherProcessesNorSharedMemory,
 ];
@@ -40,17 +41,16 @@ fn ROOT_CGROUPS_ATaskCanNeitherLeaveItsCgroupNorChangeItsRules(s: &Sandbox) {
     }
 }
 
-/// There a user has every capability, and may mount cgroups afresh.
+/// There a user has every capability, and could otherwise mount cgroups afresh.
 fn ROOT_CGROUPS_USERNS_NamespacesOfItsOwnGetATaskNoFurther(s: &Sandbox) {
     let _up = s.up("");
     let attempts = r#"
         echo inside
-        if mount -t cgroup -o devices none mnt || mount -t cgroup2 none mnt; then
-            (: >>mnt/cgroup.procs) && echo can write
-            (echo a >mnt/devices.allow) && echo can allow
-        fi"#;
+        mount -t tmpfs none mnt && echo can mount
+        mknod node c 121 0 && echo can make nodes"#;
     s.write("inside.sh", &format!("{attempts}\n{TRY_ALL}"));
     std::fs::create_dir(s.path("mnt")).unwrap();
+    s.shell(ANA, "unshare -Urm mount -t tmpfs none mnt").succeeds();
     let printed = s
         .berth_as(ANA, "run --gpus 1 -- unshare -UrmC --propagation unchanged sh inside.sh")
         .succeeds();
@@ -108,4 +108,31 @@ fn ROOT_CGROUPS_TasksShareNeitherProcessesNorSharedMemory(s: &Sandbox) {
         .succeeds();
     assert_eq!(seen, "/proc/1 /proc/2\n");
     first.finish();
+}
+
+fn ROOT_CGROUPS_PYTHON_STRACE_SeccompRefusesWhatNoTaskNeedsAndSparesDebuggers(s: &Sandbox) {
+    let _up = s.up("");
+    // With these arguments no call does anything, and root in a shell is told something else.
+    let errors = |calls: &[libc::c_long]| {
+        let program = format!(
+            "import ctypes\nc = ctypes.CDLL(None, use_errno=True)\n\
+             for n in {calls:?}: c.syscall(n, *[ctypes.c_long(-1)] * 5); print(ctypes.get_errno())"
+        );
+        let in_task = s.berth("run -- /usr/bin/python3 -c").arg(&program).succeeds();
+        (s.command(ROOT, "/usr/bin/python3").args(["-c", &program]).succeeds(), in_task)
+    };
+    let refused = [
+        libc::SYS_bpf,
+        libc::SYS_mount,
+        libc::SYS_umount2,
+        libc::SYS_finit_module,
+        libc::SYS_kexec_load,
+    ];
+    let (in_shell, in_task) = errors(&refused);
+    assert_eq!(in_task, "1\n".repeat(refused.len()));
+    assert!(in_shell.lines().take(3).all(|errno| errno != "1"), "{in_shell}");
+    let (in_shell, in_task) =
+        errors(&[libc::SYS_perf_event_open, libc::SYS_process_vm_readv, libc::SYS_mbind]);
+    assert_eq!(in_task, in_shell);
+    s.berth_as(ANA, "run -- strace -e trace=exit_group true").fails(0, "exit_group(0)");
 }

@@ -11,15 +11,18 @@ mod commands;
 mod confinement;
 mod crashes;
 mod disks;
+mod doctor;
 mod fence;
 mod limits;
 mod local;
+mod outside;
 mod programs;
 mod protocol;
 mod recovery;
 mod silence;
 mod stored;
 mod support;
+mod systemd;
 
 fn main() -> std::process::ExitCode {
     let suites = [
@@ -29,14 +32,17 @@ fn main() -> std::process::ExitCode {
         confinement::tests(),
         crashes::tests(),
         disks::tests(),
+        doctor::tests(),
         fence::tests(),
         limits::tests(),
         local::tests(),
+        outside::tests(),
         programs::tests(),
         protocol::tests(),
         recovery::tests(),
         silence::tests(),
         stored::tests(),
+        systemd::tests(),
     ];
     support::run(suites.into_iter().flatten())
 }

@@ -4,7 +4,10 @@
 use std::{
     collections::BTreeSet,
     fs,
+    os::unix::process::CommandExt,
     path::{Path, PathBuf},
+    process::Command,
+    sync::OnceLock,
 };
 
 use super::Process;
@@ -25,9 +28,39 @@ pub fn own_directory(controller: &str) -> Option<PathBuf> {
     })
 }
 
-fn own_directories() -> BTreeSet<PathBuf> {
-    ["", "devices", "cpu", "memory", "pids"].into_iter().filter_map(own_directory).collect()
+/// Where the tests' cgroups go: beneath the one that the suite was started in.
+fn own_directories() -> &'static BTreeSet<PathBuf> {
+    static OWN: OnceLock<BTreeSet<PathBuf>> = OnceLock::new();
+    OWN.get_or_init(|| {
+        ["", "devices", "cpu", "memory", "pids"].into_iter().filter_map(own_directory).collect()
+    })
 }
+
+pub fn is_pure_v2() -> bool {
+    Path::new("/sys/fs/cgroup/cgroup.controllers").exists()
+}
+
+/// On v2, only a cgroup without processes can hand controllers down. So the suite starts again in a
+/// scope of its own, which systemd removes afterwards, and steps aside within that.
+pub fn prepare_pure_v2() {
+    const MARK: &str = "BERTH_TEST_SCOPE";
+    if std::env::var_os(MARK).is_none() {
+        let mut again = Command::new("systemd-run");
+        again.args(["--quiet", "--scope", "-pDelegate=yes", "-pTasksMax=infinity"]).env(MARK, "1");
+        panic!(
+            "on pure cgroup v2 the suite needs systemd: {}",
+            again.args(std::env::args_os()).exec()
+        );
+    }
+    let own = own_directories().first().unwrap();
+    fs::create_dir(own.join("suite")).unwrap();
+    fs::write(own.join("suite/cgroup.procs"), "0").unwrap();
+    fs::write(own.join("cgroup.subtree_control"), CONTROLLERS).unwrap();
+}
+
+const CONTROLLERS: &str = "+cpu +memory +pids";
+/// On pure v2, the child of a test's cgroup that holds its commands.
+const LEAF: &str = "commands";
 
 pub fn are_writable() -> bool {
     let is_writable =
@@ -43,7 +76,30 @@ impl TestCgroups {
         let name = format!("berth-test-{:08x}", fastrand::u32(..));
         let dirs: Vec<PathBuf> = own_directories().iter().map(|own| own.join(&name)).collect();
         dirs.iter().for_each(|dir| fs::create_dir(dir).unwrap());
+        if is_pure_v2() {
+            fs::write(dirs[0].join("cgroup.subtree_control"), CONTROLLERS).unwrap();
+            fs::create_dir(dirs[0].join(LEAF)).unwrap();
+        }
         Self(dirs)
+    }
+
+    /// A child in the v2 tree: its directory, and its path from that tree's root.
+    pub fn in_v2(&self, name: &str) -> (PathBuf, String) {
+        let root = if is_pure_v2() { "/sys/fs/cgroup" } else { "/sys/fs/cgroup/unified" };
+        let directory: PathBuf = self
+            .0
+            .iter()
+            .find(|dir| dir.starts_with(root))
+            .unwrap()
+            .join(name)
+            .components()
+            .collect();
+        let path = format!("/{}", directory.strip_prefix(root).unwrap().display());
+        (directory, path)
+    }
+
+    pub fn remove_tree(&self, directory: &Path) {
+        Self(vec![directory.to_owned()]).remove();
     }
 
     /// A new process writes 0 to each of these. `tasks` is the quick way on v1.
@@ -51,11 +107,16 @@ impl TestCgroups {
         let entrance = |dir: &PathBuf| {
             Some(dir.join("tasks")).filter(|f| f.exists()).unwrap_or(dir.join("cgroup.procs"))
         };
-        self.0.iter().map(entrance).collect()
+        self.0.iter().map(|dir| entrance(&dir.join(if is_pure_v2() { LEAF } else { "" }))).collect()
+    }
+
+    /// Those that a test or the product has made.
+    pub fn descendants(&self) -> Vec<PathBuf> {
+        self.all_descendants().into_iter().filter(|dir| !dir.ends_with(LEAF)).collect()
     }
 
     /// Deepest first.
-    pub fn descendants(&self) -> Vec<PathBuf> {
+    fn all_descendants(&self) -> Vec<PathBuf> {
         fn visit(dir: &Path, found: &mut Vec<PathBuf>) {
             for entry in
                 fs::read_dir(dir).into_iter().flatten().flatten().filter(|e| e.path().is_dir())
@@ -70,7 +131,7 @@ impl TestCgroups {
     }
 
     fn pids(&self) -> BTreeSet<i32> {
-        let lists = self.descendants().into_iter().chain(self.0.clone());
+        let lists = self.all_descendants().into_iter().chain(self.0.clone());
         let lists = lists.filter_map(|dir| fs::read_to_string(dir.join("cgroup.procs")).ok());
         lists
             .flat_map(|list| list.lines().map(|pid| pid.parse().unwrap()).collect::<Vec<_>>())
@@ -96,7 +157,7 @@ impl TestCgroups {
         // A process that has exited leaves its cgroup a moment later, and v1 has no event for that.
         for _ in 0..100_000 {
             self.kill_all();
-            self.descendants().iter().chain(&self.0).for_each(|dir| drop(fs::remove_dir(dir)));
+            self.all_descendants().iter().chain(&self.0).for_each(|dir| drop(fs::remove_dir(dir)));
             if !self.0.iter().any(|dir| dir.exists()) {
                 return;
             }

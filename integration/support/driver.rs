@@ -38,17 +38,16 @@ pub fn build_tools() -> TempDir {
     fs::create_dir(dir.path().join("bin")).unwrap();
     fs::copy(env!("CARGO_BIN_EXE_berth"), dir.path().join("bin/berth")).unwrap();
     fs::set_permissions(dir.path().join("bin/berth"), open_to_all).unwrap();
-    let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("integration/driver");
-    let compile = |source: &str, arguments: &[&str]| {
-        let mut cc = Command::new("cc");
-        cc.current_dir(dir.path()).args(["-Wall", "-Wextra", "-Werror"]).arg(sources.join(source));
-        cc.args(arguments).succeeds();
+    match std::env::var_os("BERTH_TEST_HOST") {
+        // The test host has no compiler.
+        Some(job) => Command::new("cp")
+            .arg("-rT")
+            .args([&Path::new(&job).join("driver"), dir.path()])
+            .succeeds(),
+        None => Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/integration/driver/build"))
+            .arg(dir.path())
+            .succeeds(),
     };
-    compile("nvml.c", &["-shared", "-fPIC", "-ldl", "-o", LIBRARY]);
-    compile(
-        "nvidia-smi.c",
-        &["-L.", &format!("-l:{LIBRARY}"), "-Wl,-rpath,$ORIGIN", "-o", "nvidia-smi"],
-    );
     dir
 }
 

@@ -47,7 +47,11 @@ macro_rules! tests {
 
 pub fn run(tests: impl Iterator<Item = Test>) -> ExitCode {
     let arguments = Arguments::from_args();
-    let tools = (!arguments.list && nix::unistd::geteuid().is_root()).then(driver::build_tools);
+    let will_run = !arguments.list && nix::unistd::geteuid().is_root();
+    if will_run && cgroups::is_pure_v2() && cgroups::are_writable() {
+        cgroups::prepare_pure_v2();
+    }
+    let tools = will_run.then(driver::build_tools);
     let tools_path = Arc::new(tools.as_ref().map(|dir| dir.path().to_owned()).unwrap_or_default());
     libtest_mimic::run(&arguments, tests.map(|test| trial(test, tools_path.clone())).collect())
         .exit_code()

@@ -29,7 +29,11 @@ fn lack(need: &str) -> Option<&'static str> {
             (grpc_python().is_some(), "grpcio and grpcio-tools, which scripts/test installs")
         }
         "v1" => (cgroups::own_directory("devices").is_some(), "the v1 devices controller"),
-        "ebpf" => (cgroups::own_directory("").is_some(), "cgroup v2"),
+        "TESTHOST" => {
+            (std::env::var_os("BERTH_TEST_HOST").is_some(), "the host that scripts/test-host boots")
+        }
+        "STRACE" => (Path::new("/usr/bin/strace").exists(), "strace"),
+        "ebpf" | "UNIFIED" => (cgroups::own_directory("").is_some(), "cgroup v2"),
         unknown => panic!("a test's name begins with {unknown}, which is not a known need"),
     };
     (!is_met).then_some(what)

@@ -19,7 +19,11 @@ use nix::{
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{CommandExt, Daemon, Process, cgroups::TestCgroups, driver};
+use super::{
+    CommandExt, Daemon, Process,
+    cgroups::{self, TestCgroups},
+    driver,
+};
 
 pub const ROOT: u32 = 0;
 /// Ordinary users, who need no account. Each has a group of that number, and one of the next.
@@ -64,6 +68,10 @@ impl Sandbox {
         sandbox.mount_tmpfs("", "mode=1777");
         mount(None::<&str>, sandbox.dir.path(), None::<&str>, MsFlags::MS_SHARED, None::<&str>)
             .unwrap();
+        // An agent would otherwise have systemd take its tasks out of this test's cgroup.
+        if Path::new("/run/systemd/system").exists() {
+            sandbox.mount_tmpfs("/run/systemd", "mode=755");
+        }
         driver::install(tools, &sandbox.path("driver"));
         sandbox
     }
@@ -179,11 +187,10 @@ impl Sandbox {
         );
         let has_own_gpus = flags.contains("--simulate-gpus") || flags.contains("--dev-root");
         let control = self.device_control.map(|control| format!("--device-control {control}"));
-        format!(
-            "{} {} {flags}",
-            if has_own_gpus { "" } else { &stand_in },
-            control.unwrap_or_default()
-        )
+        let needs_parent = cgroups::is_pure_v2() && !flags.contains("--cgroup-parent");
+        let parent = needs_parent.then(|| format!("--cgroup-parent {}", self.cgroups.in_v2("").1));
+        let (control, parent) = (control.unwrap_or_default(), parent.unwrap_or_default());
+        format!("{} {control} {parent} {flags}", if has_own_gpus { "" } else { &stand_in })
     }
 
     /// Unless `flags` says otherwise, it is `node1` and has CPUs to spare.

@@ -42,6 +42,7 @@ pub struct Scope {
     pub path: PathBuf,
     /// The directories that an executor joins, one in each hierarchy.
     pub homes: Vec<PathBuf>,
+    unit: String,
     keeper: Keeper,
 }
 
@@ -87,12 +88,31 @@ impl Scope {
         }
         // Now that it has a process of ours, a scope that is still active stays so.
         active_cgroup(unit)?.ok_or_else(gone)?;
-        Ok(Self { path, homes, keeper })
+        Ok(Self { path, homes, unit: unit.to_owned(), keeper })
     }
 
     /// False once someone has stopped the scope or killed its keeper.
     pub fn is_kept(&mut self) -> bool {
         matches!(self.keeper.0.try_wait(), Ok(None))
+    }
+}
+
+impl Drop for Scope {
+    /// systemd would remove an empty scope by itself, but only a moment after we have exited.
+    fn drop(&mut self) {
+        let was_kept = self.is_kept();
+        self.keeper.0.wait().ok();
+        let is_empty = |home: &PathBuf| {
+            let events = fs::read_to_string(home.with_file_name("cgroup.events"));
+            events.is_ok_and(|events| events.contains("populated 0"))
+        };
+        if was_kept && self.homes.iter().any(is_empty) {
+            Command::new("systemctl")
+                .args(["stop", &self.unit])
+                .env_remove("NOTIFY_SOCKET")
+                .output()
+                .ok();
+        }
     }
 }
 

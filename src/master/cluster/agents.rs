@@ -102,6 +102,7 @@ impl Cluster {
         if let Some(agent) =
             self.sessions.remove(&session).and_then(|name| self.agents.get_mut(&name))
         {
+            tracing::info!("agent {} disconnected", agent.record.info.name);
             agent.session = None;
         }
     }

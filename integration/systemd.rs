@@ -1,0 +1,246 @@
+//! Life under systemd, and the package. These change the whole host, so they run only on the test
+//! host that `scripts/test-host` boots, and one at a time.
+
+use std::{
+    process::{Command, Stdio},
+    sync::Mutex,
+};
+
+use crate::{
+    doctor::expect_failure,
+    support::{Background, CommandExt, Daemon, Process, Sandbox},
+};
+
+crate::tests![
+    ROOT_TESTHOST_ATaskSeesNoChangeWhateverSystemdDoes,
+    ROOT_TESTHOST_ThePackageTakesJobsFencesLoginsAndPurgesClean,
+    ROOT_TESTHOST_BerthWorksFromARootLogin,
+    ROOT_TESTHOST_WithoutSystemdACgroupMustBeFreeToHandDownControllers,
+];
+
+static HOST: Mutex<()> = Mutex::new(());
+
+/// Has the host to itself, with the user `ana`, and puts it back as it was.
+struct Host(#[expect(dead_code)] std::sync::MutexGuard<'static, ()>);
+
+impl Host {
+    fn take() -> Self {
+        let host = Self(HOST.lock().unwrap_or_else(|poisoned| poisoned.into_inner()));
+        sh("id ana || useradd --create-home ana").succeeds();
+        // The strictest that an administrator could choose.
+        let strict = "mkdir -p /etc/systemd/logind.conf.d && cd $_ && printf '[Login]\\nKillUserProcesses=yes\\nKillExcludeUsers=\\nUserStopDelaySec=0\\n' >strict.conf";
+        sh(&format!("{strict} && systemctl restart systemd-logind")).succeeds();
+        host
+    }
+}
+
+impl Drop for Host {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("{}", sh("journalctl --no-pager -n 40").run().stdout());
+        }
+        sh("dpkg --purge berth; loginctl terminate-user ana; rm -f /dev/nvidia* /usr/local/bin/berth").run();
+    }
+}
+
+/// As root, outside any sandbox.
+fn sh(script: &str) -> Command {
+    let mut command = Command::new("timeout");
+    command
+        .args(["300", "nsenter", "--target=1", "--mount", "bash", "-ec", script])
+        .stdin(Stdio::null());
+    command
+}
+
+/// In a session that logind knows, beneath `user.slice`.
+fn login(user: &str, script: &str) -> Command {
+    let mut command = sh(r#"exec runuser --login "$0" --command "$1""#);
+    command.args([user, script]);
+    command
+}
+
+fn install(revision: u32) {
+    sh(&format!("dpkg --install /job/packages/{revision}.deb")).succeeds();
+}
+
+/// The stand-in driver, with its nodes in the host's own `/dev`.
+fn install_driver_and_set(s: &Sandbox, flags: &str) {
+    let gpus = s.read("driver/gpus");
+    let nodes = "for n in 0 1 2 3; do mknod -m 666 /dev/nvidia$n c 121 $n; done; mknod -m 666 /dev/nvidiactl c 121 255; mknod -m 666 /dev/nvidia-uvm c 122 0";
+    sh(&format!("{nodes}; cp -rT /job/driver /opt/driver; printf '{gpus}' >/opt/driver/gpus"))
+        .succeeds();
+    let flags = format!("--nvml-lib /opt/driver/libnvidia-ml.so.1 {flags}");
+    sh(&format!(
+        r#"echo 'BERTH_AGENT_FLAGS="{flags}"' >>/etc/default/berth; systemctl restart berth"#
+    ))
+    .succeeds();
+}
+
+/// Keeps reopening its own GPU and another's. It says what it sees whenever that changes, and
+/// whenever a file named `ask` appears.
+const WATCHER: &str = r#"
+import errno, os, time
+def attempt(minor):
+    try: os.open(f"/dev/nvidia{minor}", os.O_RDWR)
+    except OSError as error: return errno.errorcode[error.errno]
+def limit(name): return open(f"/sys/fs/cgroup/{name}").read().strip()
+last = None
+while True:
+    seen = [attempt(2), attempt(0), *map(limit, ["memory.max", "cpu.max", "cpu.weight", "pids.max"])]
+    if seen != last or os.path.exists("ask"):
+        if last == seen: os.remove("ask")
+        print("same" if last == seen else "new", *seen, flush=True)
+    last = seen
+    time.sleep(0.05)
+"#;
+
+fn ROOT_TESTHOST_ATaskSeesNoChangeWhateverSystemdDoes(s: &Sandbox) {
+    let _host = Host::take();
+    install(1);
+    install_driver_and_set(s, "--max-processes 77");
+    std::fs::write("/home/ana/watcher.py", WATCHER).unwrap();
+    let submit = "berth submit --gpus 1 --cpus 0.5 --cpu-limit 0.5 --mem 64M -- python3 watcher.py; cat /proc/self/cgroup; read logout";
+    let mut session = login("ana", submit).start();
+    assert_eq!(session.line(), "1");
+    assert!(session.line().starts_with("0::/user.slice/"));
+    let mut logs: Background = sh("exec berth logs -f 1").start();
+    let seen = "ENXIO EPERM 67108864 50000 100000 20 77";
+    assert_eq!(logs.line(), format!("new {seen}"));
+    let pid = sh("grep -l '^python3.watcher' /proc/[0-9]*/cmdline | cut -d/ -f3").succeeds();
+    let task = Process::open(pid.trim().parse().unwrap()).unwrap();
+    let cgroup = sh(&format!("cat /proc/{}/cgroup", task.pid)).succeeds();
+    assert!(
+        cgroup.starts_with("0::/system.slice/berth-") && cgroup.contains(".scope/"),
+        "{cgroup}"
+    );
+
+    // From the login, the user's manager starts a process. From a task, it cannot be reached.
+    let escape = "XDG_RUNTIME_DIR=/run/user/$(id -u) systemd-run --user --wait --quiet true";
+    login("ana", escape).succeeds();
+    login("ana", &format!("berth run -- sh -c '{escape}'")).fails(1, "Failed to connect");
+    login("ana", "berth run -- systemd-run --user --machine ana@ true").fails(1, "Failed to");
+    sh("berth run -- systemd-run true").fails(1, "Failed to");
+
+    let mut is_unchanged_by = |action: &str| {
+        sh(&format!("{action}; touch /home/ana/ask")).succeeds();
+        assert_eq!(logs.line(), format!("same {seen}"), "{action}");
+        assert!(task.is_alive(), "{action}");
+    };
+    session.finish();
+    is_unchanged_by("systemctl stop user-$(id -u ana).slice");
+    is_unchanged_by("systemctl restart berth");
+    is_unchanged_by("systemctl stop berth; systemctl start berth");
+    is_unchanged_by("systemctl kill --signal KILL berth; systemctl restart berth");
+    is_unchanged_by("systemctl daemon-reload");
+    is_unchanged_by("systemctl daemon-reexec");
+    is_unchanged_by("dpkg --install /job/packages/2.deb");
+    is_unchanged_by("systemctl start berth-master berth-agent");
+    is_unchanged_by("systemctl restart berth-agent; systemctl restart berth-master");
+    assert_eq!(
+        sh("systemctl is-active berth berth-master berth-agent").run().stdout(),
+        "inactive\nactive\nactive\n"
+    );
+
+    sh("berth kill 1; berth wait 1 --state KILLED").succeeds();
+    logs.finish();
+    // An agent whose scope has been stopped makes another.
+    sh("systemctl stop 'berth-????????.scope'; berth run --gpus 4 -- true").succeeds();
+}
+
+fn ROOT_TESTHOST_ThePackageTakesJobsFencesLoginsAndPurgesClean(s: &Sandbox) {
+    let _host = Host::take();
+    install(1);
+    assert_eq!(login("ana", "berth run -q -- id -un").succeeds(), "ana\n");
+    let files = sh("dpkg --listfiles berth").succeeds();
+    assert!(files.contains("man1/berth-run.1.gz") && !files.contains("executor"), "{files}");
+    assert_eq!(sh(". /usr/share/bash-completion/completions/berth; COMP_WORDS=(berth su) COMP_CWORD=1; _berth berth su berth; echo $COMPREPLY").succeeds(), "submit\n");
+
+    install_driver_and_set(s, "--fence user.slice");
+    let denied = |command: &mut Command| command.succeeds().matches("denied").count();
+    assert_eq!(denied(&mut login("ana", "berth gpus --probe")), 4);
+    assert!(
+        login("ana", "berth run --gpus 1 -- /opt/driver/nvidia-smi -L")
+            .succeeds()
+            .starts_with("GPU 0")
+    );
+    sh("berth doctor --nvml-lib /opt/driver/libnvidia-ml.so.1").succeeds();
+    sh("systemctl daemon-reload; systemctl stop berth").succeeds();
+    expect_failure(
+        &mut sh("berth doctor --json"),
+        "master",
+        "no master answers",
+        "systemctl start berth",
+    );
+    assert_eq!(denied(&mut login("ana", "berth gpus --probe")), 4);
+    sh("berth unfence").succeeds();
+    assert_eq!(denied(&mut login("ana", "berth gpus --probe")), 0);
+    sh("systemctl start berth").succeeds();
+    assert_eq!(denied(&mut login("ana", "berth gpus --probe")), 4);
+
+    login("ana", "berth wait --state RUNNING $(berth submit --gpus 1 -- sleep 600)").succeeds();
+    sh("dpkg --remove berth").succeeds();
+    login("ana", "cat /dev/nvidia0").fails(1, "No such device or address");
+    sh("dpkg --purge berth").succeeds();
+    assert_nothing_of_berth();
+    assert_eq!(
+        sh("ls -d /var/lib/berth /etc/default/berth /run/berth /etc/systemd/system/*/berth*")
+            .fails(2, "")
+            .stdout(),
+        ""
+    );
+}
+
+fn assert_nothing_of_berth() {
+    let units = "systemctl list-units --all --plain --no-legend 'berth*'; systemctl list-unit-files --no-legend 'berth*' || true";
+    let cgroups = "find /sys/fs/cgroup/{system,user}.slice -maxdepth 1 -name 'berth*'";
+    assert_eq!(sh(&format!("{units}; {cgroups}")).succeeds(), "");
+}
+
+fn ROOT_TESTHOST_BerthWorksFromARootLogin(s: &Sandbox) {
+    let _host = Host::take();
+    sh(&format!("cp {}/berth /usr/local/bin/", s.bin.display())).succeeds();
+    let probe = login(
+        "root",
+        "berth run --local --simulate-gpus 2 --gpus 1 --mem 64M -- berth gpus --probe",
+    )
+    .succeeds();
+    assert_eq!(probe, "/dev/nvidia0  allowed  (simulated)\n/dev/nvidia1  denied   (simulated)\n");
+    assert_nothing_of_berth();
+    login("root", "berth up --state-dir /tmp/login --fence user.slice")
+        .fails(1, "it holds this agent");
+
+    let up = "berth up --state-dir /tmp/login --simulate-gpus 1";
+    let mut session = Daemon::spawn(&mut login("root", up)).ready("registered with the master");
+    sh("berth submit --gpus 1 --mem 64M -- sleep 605; berth wait 1 --state RUNNING").succeeds();
+    sh("systemctl stop user-0.slice").succeeds();
+    session.wait();
+    sh(&format!("systemd-run --collect --unit again --service-type notify {up}")).succeeds();
+    sh("berth run -- true; berth kill 1; berth wait 1 --state KILLED").succeeds();
+    assert_eq!(sh("berth show --json 1").json()["tasks"][0]["signal"], 15);
+    sh("systemctl stop again; rm -r /tmp/login").succeeds();
+    assert_nothing_of_berth();
+}
+
+/// As in a container.
+fn ROOT_TESTHOST_WithoutSystemdACgroupMustBeFreeToHandDownControllers(s: &Sandbox) {
+    let (directory, path) = s.cgroups.in_v2("container");
+    let inside = |script: &str| {
+        s.shell(0, &format!("echo 0 >{}/cgroup.procs; {script}", directory.display()))
+    };
+    std::fs::create_dir(&directory).unwrap();
+    expect_failure(
+        &mut inside("berth doctor --json; exit $?"),
+        "cgroups",
+        "holds processes",
+        "--cgroup-parent",
+    );
+    std::fs::create_dir(directory.join("bare")).unwrap();
+    let mut bare = s.berth(&format!("doctor --json --cgroup-parent {path}/bare"));
+    expect_failure(&mut bare, "cgroups", "no cpu cgroup controller", "cgroup.subtree_control");
+
+    let alone = "exec berth up --state-dir state --socket master.sock";
+    let up = Daemon::spawn(&mut inside(alone)).ready("registered with the master");
+    s.berth("run --mem 64M -- true").succeeds();
+    drop(up);
+    s.cgroups.remove_tree(&directory);
+}
