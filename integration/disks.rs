@@ -123,6 +123,8 @@ fn ROOT_CGROUPS_AFloodLeavesRoomForRecordsAndMakesWayLater(s: &Sandbox) {
     s.berth("run --gpus 1 --tasks 5 -- true").succeeds();
     s.berth("kill 1").succeeds();
     s.wait("1 --state KILLED");
-    up.until("removed the output of");
+    while s.berth("logs --tail 0 1").run().code == 0 {
+        up.until("removed the output of");
+    }
     assert_eq!(s.berth("run -- echo room again").succeeds(), "room again\n");
 }

@@ -39,7 +39,7 @@ impl Drop for Host {
         if std::thread::panicking() {
             eprintln!("{}", sh("journalctl --no-pager -n 40").run().stdout());
         }
-        sh("dpkg --purge berth; loginctl terminate-user ana; rm -f /dev/nvidia* /usr/local/bin/berth").run();
+        sh("set +e; dpkg --purge berth; loginctl terminate-user ana; rm -f /dev/nvidia* /usr/local/bin/berth").run();
     }
 }
 
@@ -106,7 +106,7 @@ fn ROOT_TESTHOST_ATaskSeesNoChangeWhateverSystemdDoes(s: &Sandbox) {
     let mut logs: Background = sh("exec berth logs -f 1").start();
     let seen = "ENXIO EPERM 67108864 50000 100000 20 77";
     assert_eq!(logs.line(), format!("new {seen}"));
-    let pid = sh("grep -l '^python3.watcher' /proc/[0-9]*/cmdline | cut -d/ -f3").succeeds();
+    let pid = sh("grep -al '^python3.watcher' /proc/[0-9]*/cmdline | cut -d/ -f3").succeeds();
     let task = Process::open(pid.trim().parse().unwrap()).unwrap();
     let cgroup = sh(&format!("cat /proc/{}/cgroup", task.pid)).succeeds();
     assert!(

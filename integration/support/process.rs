@@ -2,7 +2,10 @@
 
 use std::{
     io::{BufRead, BufReader, Read, Write},
-    os::{fd::OwnedFd, unix::process::ExitStatusExt},
+    os::{
+        fd::OwnedFd,
+        unix::process::{CommandExt as _, ExitStatusExt},
+    },
     process::{Child, ChildStdout, Command, Output, Stdio},
     thread::{self, JoinHandle},
 };
@@ -126,7 +129,8 @@ impl CommandExt for Command {
     #[allow(clippy::zombie_processes)]
     fn start(&mut self) -> Background {
         let piped = self.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = piped.spawn().unwrap();
+        // Out of the foreground, in case the suite runs at a terminal.
+        let mut child = piped.process_group(0).spawn().unwrap();
         let (stdout, stderr) =
             (child.stdout.take().map(BufReader::new), child.stderr.take().unwrap());
         let stderr = thread::spawn(move || std::io::read_to_string(stderr).unwrap());

@@ -139,6 +139,7 @@ impl HostFlags {
             device_control,
             cgroup_parent: self.cgroup_parent.clone(),
             max_processes,
+            may_step_aside: false,
         }
     }
 }
@@ -154,7 +155,10 @@ impl AgentFlags {
             master_uid: self.master_user,
             resources,
             gpus,
-            containers: self.host.container_config(),
+            containers: containerizer::Config {
+                may_step_aside: true,
+                ..self.host.container_config()
+            },
             fences: self.fence,
             output_cap: self.max_output.unwrap_or(DEFAULT_OUTPUT_CAP),
             keep_output: self.keep_output,

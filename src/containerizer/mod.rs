@@ -33,6 +33,8 @@ pub struct Config {
     pub device_control: Option<DeviceControl>,
     pub cgroup_parent: Option<PathBuf>,
     pub max_processes: Option<u64>,
+    /// Whether this process may move to a child of its cgroup for good, as a daemon may.
+    pub may_step_aside: bool,
 }
 
 /// The part that lives in the agent: it owns the cgroup that holds all tasks, and makes plans.
@@ -64,7 +66,9 @@ impl Containerizer {
 
     fn prepare(&self, base: &Cgroups) -> Result<(), Error> {
         self.parent().create()?;
-        base.step_aside_if_alone(&format!("{}-agent", self.name))?;
+        if self.config.may_step_aside {
+            base.step_aside_if_alone(&format!("{}-agent", self.name))?;
+        }
         base.share_controllers()?;
         self.parent().share_controllers()?;
         self.parent().apply(&isolators::shared_settings(&self.host))?;
