@@ -45,7 +45,7 @@ fn ROOT_CGROUPS_ATaskSeesItsOwnLimits(s: &Sandbox) {
     let script = format!(
         "{memory}; df -k --output=size /dev/shm | tail -n 1 | tr -d ' '; cat /proc/self/oom_score_adj"
     );
-    assert_eq!(s.job(ANA, "run --mem 1.5g", &script).succeeds(), "1610612736\n1572864\n100\n");
+    assert_eq!(s.job(ANA, "run --mem 0.5g", &script).succeeds(), "536870912\n524288\n100\n");
     assert_eq!(s.job(ANA, "run", "cat /proc/self/oom_score_adj").succeeds(), "1000\n");
     let locked = s.job(ANA, "run", "ulimit -Sl").succeeds();
     assert!(locked == "unlimited\n" || locked == s.shell(ROOT, "ulimit -Hl").succeeds());
