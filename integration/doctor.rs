@@ -10,6 +10,7 @@ crate::tests![
     ROOT_CGROUPS_DoctorPassesAGoodHostAndProvesTheFence both,
     ROOT_CGROUPS_DoctorNamesWhatTheHostLacks,
     ROOT_CGROUPS_DoctorNamesWhatIsWrongWithTheDriver,
+    ROOT_CGROUPS_DoctorNamesSettingsThatSystemdWouldMisread,
     ROOT_CGROUPS_DoctorNamesWhichDaemonIsMissing,
 ];
 
@@ -30,9 +31,15 @@ pub fn expect_failure(doctor: &mut Command, check: &str, detail: &str, remedy: &
 
 fn ROOT_CGROUPS_DoctorPassesAGoodHostAndProvesTheFence(s: &Sandbox) {
     let _up = s.up("");
+    s.mount_tmpfs("/etc/default", "mode=755");
+    std::fs::write(
+        "/etc/default/berth",
+        "\u{feff}# Flags\r\n\r\nBERTH_AGENT_FLAGS=\"--name a \\\r\n  --gpu-devices 0\"\r\n",
+    )
+    .unwrap();
     let printed = s.berth(&format!("doctor {}", s.host_flags(""))).succeeds();
     assert!(
-        printed.lines().count() == 8 && printed.lines().all(|line| line.starts_with("ok ")),
+        printed.lines().count() == 10 && printed.lines().all(|line| line.starts_with("ok ")),
         "{printed}"
     );
     assert!(printed.contains("4 x Stand-in GPU"), "{printed}");
@@ -112,9 +119,9 @@ fn ROOT_CGROUPS_DoctorNamesWhatIsWrongWithTheDriver(s: &Sandbox) {
 
 fn ROOT_CGROUPS_DoctorNamesWhichDaemonIsMissing(s: &Sandbox) {
     let doctor = || s.berth(&words(s));
-    expect_failure(&mut doctor(), "master", "no master answers", "berth up");
+    expect_failure(&mut doctor(), "master", "no master answers", "start");
     let mut master = s.master("");
-    expect_failure(&mut doctor(), "agents", "no agent is registered", "berth agent");
+    expect_failure(&mut doctor(), "agents", "no agent is registered", "start");
     drop(s.agent(""));
     master.until("agent node1 disconnected");
     expect_failure(
@@ -123,4 +130,21 @@ fn ROOT_CGROUPS_DoctorNamesWhichDaemonIsMissing(s: &Sandbox) {
         "agent node1 is not connected",
         "berth agents remove node1",
     );
+}
+
+fn ROOT_CGROUPS_DoctorNamesSettingsThatSystemdWouldMisread(s: &Sandbox) {
+    s.mount_tmpfs("/etc/default", "mode=755");
+    for (text, detail, remedy) in [
+        (&b"\xef\xbb\xbfBERTH_AGENT_FLAGS=--name a"[..], "byte order mark", "without one"),
+        (
+            b"\nBERTH_AGENT_FLAG=--name a",
+            "line 2 of /etc/default/berth sets nothing",
+            "BERTH_AGENT_FLAGS",
+        ),
+        (b"BERTH_AGENT_FLAGS=\"--name a\" # note", "ends in a comment", "a line of its own"),
+        (b"\xff\xfeB\0", "/etc/default/berth", "UTF-8"),
+    ] {
+        std::fs::write("/etc/default/berth", text).unwrap();
+        expect_failure(&mut s.berth(&words(s)), "settings", detail, remedy);
+    }
 }

@@ -37,6 +37,11 @@ fn ROOT_CGROUPS_UNIFIED_AFenceDeniesTheManagedGpusUntilItIsLifted(s: &Sandbox) {
     // A restart replaces the fence, and does not add to it.
     let mut up = s.up(&format!("--fence {path} --gpu-devices 1,2"));
     opens(&[a, d]);
+    let told = s.berth(&format!("doctor {}", s.host_flags(""))).run().stdout();
+    assert!(
+        told.lines().any(|line| line.contains("GPUs are denied under") && line.contains(&path)),
+        "{told}"
+    );
     s.berth_as(ANA, &format!("unfence {path}")).fails(1, "only root");
     assert!(s.berth(&format!("unfence {path}")).succeeds().starts_with("lifted the fence from"));
     opens(&[a, b, c, d]);
@@ -48,6 +53,10 @@ fn ROOT_CGROUPS_UNIFIED_AFenceDeniesTheManagedGpusUntilItIsLifted(s: &Sandbox) {
     up.until("fenced");
     opens(&[a, d]);
     drop(up);
+    // An agent that cannot tell which GPUs are its own does not open them.
+    s.write("driver/init-error", "18");
+    drop(s.up(&format!("--fence {path}")));
+    opens(&[]);
     drop(s.up(""));
     opens(&[a, b, c, d]);
     s.cgroups.remove_tree(&directory);
@@ -69,7 +78,7 @@ fn ROOT_CGROUPS_UNIFIED_AFenceAroundTheAgentIsRefused(s: &Sandbox) {
 }
 
 fn ROOT_CGROUPS_ExtraDevicesAreAllowedButNeverAGpu(s: &Sandbox) {
-    s.shell(ROOT, "cd driver/dev; mkdir -p a/b; mknod gdrdrv c 124 0; mknod a/b/channel0 c 124 1; mknod alias c 121 3").succeeds();
+    s.shell(ROOT, "cd driver/dev; mkdir -p a/b; mknod gdrdrv c 124 0; mknod a/b/channel0 c 124 1; mknod alias c 121 3; mknod nvidia-caps/nvidia-cap1 c 124 2").succeeds();
     let dev = s.path("driver/dev").display().to_string();
     let up = s.up(&format!(
         "--allow-device {dev}/gdrdrv --allow-device {dev}/a/b --allow-device /dev/null"
@@ -81,6 +90,7 @@ fn ROOT_CGROUPS_ExtraDevicesAreAllowedButNeverAGpu(s: &Sandbox) {
     for (path, complaint) in [
         (format!("{dev}/nvidia0"), "would give every task a GPU"),
         (format!("{dev}/alias --gpu-devices 0"), "would give every task a GPU"),
+        (format!("{dev}/nvidia-caps"), "power over all of them"),
         (format!("{dev}/absent"), "no character device there"),
         ("/etc/passwd".into(), "beneath /dev"),
     ] {

@@ -11,6 +11,7 @@ crate::tests![
     ROOT_CGROUPS_ASilentAgentsTasksAreUnreachableAndComeBack,
     ROOT_CGROUPS_AnAgentGivesUpASilentMasterAndReturns,
     ROOT_CGROUPS_ARemovedAgentThatReturnsKillsItsTasksAndExits,
+    ROOT_CGROUPS_RemovingTheAgentOfUpLeavesItsMaster,
     ROOT_CGROUPS_ADrainEvictsNothingAndLastsThroughRestarts,
 ];
 
@@ -69,6 +70,16 @@ fn ROOT_CGROUPS_ARemovedAgentThatReturnsKillsItsTasksAndExits(s: &Sandbox) {
     let _anew = s.agent("");
     assert_eq!(s.berth("logs 1").succeeds(), "attempt 1\nattempt 2\n");
     s.berth("run --gpus 4 -- true").succeeds();
+}
+
+fn ROOT_CGROUPS_RemovingTheAgentOfUpLeavesItsMaster(s: &Sandbox) {
+    let mut up = s.up("");
+    s.submit("", "[ $BERTH_ATTEMPT = 2 ] || sleep 600");
+    s.wait("1 --state RUNNING");
+    s.berth("agents remove node1").succeeds();
+    up.until("only the master runs on");
+    let _spare = s.agent(SECOND);
+    s.wait("1");
 }
 
 fn ROOT_CGROUPS_ADrainEvictsNothingAndLastsThroughRestarts(s: &Sandbox) {

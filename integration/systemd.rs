@@ -136,6 +136,7 @@ fn ROOT_TESTHOST_ATaskSeesNoChangeWhateverSystemdDoes(s: &Sandbox) {
     is_unchanged_by("dpkg --install /job/packages/2.deb");
     is_unchanged_by("systemctl start berth-master berth-agent");
     is_unchanged_by("systemctl restart berth-agent; systemctl restart berth-master");
+    is_unchanged_by("dpkg --install /job/packages/2.deb");
     assert_eq!(
         sh("systemctl is-active berth berth-master berth-agent").run().stdout(),
         "inactive\nactive\nactive\n"
@@ -145,6 +146,12 @@ fn ROOT_TESTHOST_ATaskSeesNoChangeWhateverSystemdDoes(s: &Sandbox) {
     logs.finish();
     // An agent whose scope has been stopped makes another.
     sh("systemctl stop 'berth-????????.scope'; berth run --gpus 4 -- true").succeeds();
+    // A removed agent has not failed, so systemd leaves it down.
+    let removed = "pid=$(systemctl show -P MainPID berth-agent); berth agents remove test-host; tail --pid $pid -f /dev/null";
+    assert_eq!(
+        sh(&format!("{removed}; systemctl show -P Result berth-agent")).succeeds(),
+        "success\n"
+    );
 }
 
 fn ROOT_TESTHOST_ThePackageTakesJobsFencesLoginsAndPurgesClean(s: &Sandbox) {
@@ -155,7 +162,18 @@ fn ROOT_TESTHOST_ThePackageTakesJobsFencesLoginsAndPurgesClean(s: &Sandbox) {
     assert!(files.contains("man1/berth-run.1.gz") && !files.contains("executor"), "{files}");
     assert_eq!(sh(". /usr/share/bash-completion/completions/berth; COMP_WORDS=(berth su) COMP_CWORD=1; _berth berth su berth; echo $COMPREPLY").succeeds(), "submit\n");
 
-    install_driver_and_set(s, "--fence user.slice");
+    // A service that is not running yet, and that tries a GPU once it is told to.
+    let service =
+        "[Service]\\nExecStart=/bin/sh -c \"read go </run/go; berth gpus --probe >/run/go\"\\n";
+    sh(&format!("printf '{service}' >/run/systemd/system/other.service; mkfifo /run/go"))
+        .succeeds();
+    sh("berth agent --state-dir /tmp/other --fence other.service")
+        .fails(1, "write system.slice/other.service");
+    install_driver_and_set(s, "--fence user.slice --fence system.slice/other.service");
+    let fenced = "grep -q 'fenced.*other.service' <(exec journalctl --follow --unit berth 2>&-)";
+    let probe =
+        sh(&format!("systemctl start other; {fenced}; echo >/run/go; cat /run/go")).succeeds();
+    assert_eq!(probe.matches("denied").count(), 4);
     let denied = |command: &mut Command| command.succeeds().matches("denied").count();
     assert_eq!(denied(&mut login("ana", "berth gpus --probe")), 4);
     assert!(
@@ -164,6 +182,7 @@ fn ROOT_TESTHOST_ThePackageTakesJobsFencesLoginsAndPurgesClean(s: &Sandbox) {
             .starts_with("GPU 0")
     );
     sh("berth doctor --nvml-lib /opt/driver/libnvidia-ml.so.1").succeeds();
+    assert!(login("root", "berth doctor").succeeds().contains("this shell is fenced"));
     sh("systemctl daemon-reload; systemctl stop berth").succeeds();
     expect_failure(
         &mut sh("berth doctor --json"),

@@ -32,7 +32,7 @@ pub fn recover(machine: &mut Machine<RealHost>, boot_id: &str) -> io::Result<()>
         remove_ownerless(&earlier, &owned, true)?;
     }
     if !owned.is_empty() {
-        tracing::info!("took back {} attempts", owned.len());
+        tracing::info!("took back {} attempt(s)", owned.len());
     }
     Ok(())
 }

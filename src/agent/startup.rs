@@ -96,7 +96,7 @@ impl Agent {
             links: JoinSet::new(),
         };
         let gpus =
-            if config.fences.is_empty() { Vec::new() } else { host.inventory.own_nodes()? };
+            if config.fences.is_empty() { Vec::new() } else { host.inventory.nodes_to_fence()? };
         let fences = host.containerizer.fence(&config.fences, &short_id(&host.identity), &gpus)?;
         fences.lift_others(&host.identity.fences)?;
         let mut machine = Machine::new(host, info, cluster_id);

@@ -25,16 +25,16 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Give it no new tasks, until it is resumed. Evicts nothing, and lasts through a reboot
+    /// Give an agent no new tasks until it is resumed; evicts nothing, and lasts through a reboot
     Drain {
         name: String,
         /// Return only once its tasks have ended
         #[arg(long)]
         wait: bool,
     },
-    /// Give it tasks again
+    /// Give a drained agent tasks again
     Resume { name: String },
-    /// Forget it, and requeue its tasks. If it is still alive, it kills them and exits
+    /// Forget an agent and requeue its tasks; if it is still alive, it kills them and exits
     Remove { name: String },
 }
 
@@ -77,7 +77,8 @@ async fn until_idle(client: Client, name: &str, after: u64) -> Result<()> {
 async fn list(client: &mut Client, json: bool) -> Result<u8> {
     let agents = collect(client.list_agents(pb::ListAgentsRequest::default()).await).await?;
     let agents: Vec<json::Agent> = agents.into_iter().map(Into::into).collect();
-    let header = ["AGENT", "STATE", "TASKS", "CPUS", "MEM (MiB)", "GPUS", "FENCE", "VERSION"];
+    let header =
+        ["AGENT", "STATE", "TASKS", "CPUS USED", "MIB USED", "GPUS USED", "DEVICES", "VERSION"];
     match json {
         true => print_json(&agents)?,
         false => print_table(header, agents.into_iter().map(row))?,

@@ -35,8 +35,8 @@ impl MasterFlag {
     pub async fn connect(&self) -> Result<Client> {
         let channel = transport::dial_with_pings(self.master.clone()).await.map_err(|error| {
             anyhow!(
-                "no master answers at {}: {error}\n  help: start one with `berth up`, or run one \
-                 job without a daemon with `berth run --local`",
+                "no master answers at {}: {error}\n  help: as root, start one with `systemctl start berth` or \
+                 `berth up`, or run one job without a daemon with `berth run --local`",
                 self.master.display()
             )
         })?;

@@ -64,7 +64,13 @@ pub async fn agent(args: Agent) -> Result<u8> {
     let stop = stop_signal()?;
     // It has taken its tasks back. Whether a master is there is not its affair.
     tell_systemd_ready();
-    agent.run(stop, oneshot::channel().0).await?;
+    match agent.run(stop, oneshot::channel().0).await {
+        // After a failure, systemd would start it again, and it would join as a new agent.
+        Err(removed @ agent::RunError::Removed) if std::env::var_os("NOTIFY_SOCKET").is_some() => {
+            tracing::warn!("{removed}")
+        }
+        stopped => stopped?,
+    }
     Ok(0)
 }
 
@@ -114,7 +120,21 @@ impl Both {
                 _ = master_ended => {}
             }
         };
-        let agent = self.agent.run(stop, registered).await;
+        let mut stop = Box::pin(stop);
+        let mut has_stopped = false;
+        let stopping = async {
+            (&mut stop).await;
+            has_stopped = true;
+        };
+        let mut agent = self.agent.run(stopping, registered).await;
+        if let Err(removed @ agent::RunError::Removed) = &agent {
+            // The requeued jobs and any other agents still need their master.
+            tracing::warn!("only the master runs on: {removed}");
+            agent = Ok(());
+            if !has_stopped {
+                stop.await;
+            }
+        }
         drop(agent_lives);
         master.join().map_err(|_| anyhow!("the master crashed"))??;
         Ok(agent?)

@@ -35,9 +35,12 @@ use self::terminal::say;
 const RUN_FAILED: u8 = 125;
 const BROKEN_PIPE: u8 = 128 + libc::SIGPIPE as u8;
 
+const MORE: &str = "With the Debian package, the units are berth, berth-master and berth-agent, their \
+                    flags are in /etc/default/berth, and the manual is in /usr/share/doc/berth.";
+
 /// Share NVIDIA GPUs: a job waits its turn, and gets GPUs that no other job can open.
 #[derive(Parser)]
-#[command(name = "berth", version, max_term_width = 100)]
+#[command(name = "berth", version, max_term_width = 100, after_long_help = MORE)]
 enum Command {
     /// Run a master and an agent on this host
     Up(daemons::Up),

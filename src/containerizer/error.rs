@@ -45,7 +45,7 @@ pub enum Error {
     )]
     Scope { unit: String, cause: io::Error },
     #[error("cannot fence {}: {why}", cgroup.display())]
-    Fence { cgroup: PathBuf, why: &'static str },
+    Fence { cgroup: PathBuf, why: String },
 }
 
 impl From<Error> for io::Error {

@@ -6,7 +6,10 @@
 use std::{
     fs::File,
     io,
-    os::{fd::AsFd, unix::fs::MetadataExt},
+    os::{
+        fd::{AsFd, BorrowedFd},
+        unix::fs::MetadataExt,
+    },
     path::{Path, PathBuf},
 };
 
@@ -45,22 +48,36 @@ impl Fences {
             cgroups: Vec::new(),
         };
         for path in wanted {
-            let refuse = |why| Err(Error::Fence { cgroup: path.clone(), why });
+            let refuse =
+                |why: &str| Err(Error::Fence { cgroup: path.clone(), why: why.to_owned() });
             let directory = directory_of(path)?;
             let unit = path.file_name().unwrap_or_default().to_string_lossy();
             if cgroup::v2_directory(Path::new(""))?.is_some_and(|own| own.starts_with(&directory)) {
                 return refuse(
-                    "it holds this agent\n  help: run the agent as a service, or fence a smaller cgroup",
+                    "it holds this agent\n  help: fence a smaller cgroup, or start the agent outside it, as a service is outside user.slice",
                 );
             } else if ours
                 .iter()
                 .any(|own| own.starts_with(&directory) || directory.starts_with(own))
             {
                 return refuse("it holds this agent's tasks\n  help: fence a cgroup beside them");
-            } else if !directory.is_dir() && !scope::is_unit(&unit) {
-                return refuse(
-                    "there is no such cgroup\n  help: give its path in the v2 tree, such as user.slice",
-                );
+            } else if !directory.is_dir() {
+                match scope::cgroup_of(&unit) {
+                    Some(own) if directory_of(&own)? == directory => {
+                        tracing::info!("{unit} is not running, and will be fenced when it starts");
+                    }
+                    Some(own) => {
+                        return refuse(&format!(
+                            "there is no such cgroup\n  help: write {}",
+                            own.display()
+                        ));
+                    }
+                    None => {
+                        return refuse(
+                            "there is no such cgroup, and no such unit is installed\n  help: give a path in the v2 tree, such as user.slice",
+                        );
+                    }
+                }
             }
             fences.cgroups.push((directory, None));
         }
@@ -70,28 +87,40 @@ impl Fences {
 
     /// Fences the cgroups that are new since the last time: a service gets one at each start.
     pub fn renew(&mut self) -> Result<(), Error> {
+        let mut result = Ok(());
         for (directory, fenced) in &mut self.cgroups {
-            let Ok(cgroup) = File::open(&directory) else { continue };
-            let inode = cgroup.metadata().ok().map(|found| found.ino());
-            if std::mem::replace(fenced, inode) != inode {
-                // The new one goes up before the old one comes down.
-                let replace = || {
+            let mut replace = || -> io::Result<()> {
+                let cgroup = File::open(&directory)?;
+                let inode = Some(cgroup.metadata()?.ino());
+                if *fenced != inode {
+                    // The new one goes up before the old one comes down.
                     let old = attached(&cgroup, &self.name)?;
                     bpf::attach(cgroup.as_fd(), &self.name, &bpf_program::denying(&self.denied))?;
-                    old.iter().try_for_each(|program| bpf::detach(cgroup.as_fd(), program))
-                };
-                replace().context(|| format!("fence {}", directory.display()))?;
-                tracing::info!("fenced {}", directory.display());
+                    old.iter().try_for_each(|program| bpf::detach(cgroup.as_fd(), program))?;
+                    *fenced = inode;
+                    tracing::info!("fenced {}", directory.display());
+                }
+                Ok(())
+            };
+            // One that fails is tried again next time, and does not keep the others open.
+            match replace() {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                replaced => {
+                    result =
+                        result.and(replaced.context(|| format!("fence {}", directory.display())))
+                }
             }
         }
-        Ok(())
+        result
     }
 
     /// Lifts this agent's fence from those of `earlier` that are no longer wanted.
     pub fn lift_others(&self, earlier: &[PathBuf]) -> Result<(), Error> {
         for directory in earlier.iter().filter(|directory| !self.directories().contains(directory))
         {
-            lift_from(directory, &self.name)?;
+            if visit(directory, &self.name, bpf::detach)? {
+                tracing::info!("lifted the fence from {}", directory.display());
+            }
         }
         Ok(())
     }
@@ -101,38 +130,50 @@ impl Fences {
     }
 }
 
+/// The cgroups that any agent has fenced.
+pub fn find() -> Result<Vec<PathBuf>, Error> {
+    match cgroup::v2_directory(Path::new("/"))? {
+        Some(root) => visit_tree(root, |_, _| Ok(())),
+        None => Ok(Vec::new()),
+    }
+}
+
 /// Lifts every agent's fence from that cgroup and all beneath it, and says where there were any.
 pub fn lift(path: &Path) -> Result<Vec<PathBuf>, Error> {
-    let mut unvisited = vec![directory_of(path)?];
-    if !unvisited[0].is_dir() {
-        return Err(Error::Step {
-            step: format!("find the cgroup {}", path.display()),
-            cause: io::ErrorKind::NotFound.into(),
-        });
+    match directory_of(path)? {
+        top if top.is_dir() => visit_tree(top, bpf::detach),
+        _ => Err(io::Error::other("there is no such cgroup"))
+            .context(|| format!("unfence {}", path.display())),
     }
-    let mut lifted = Vec::new();
+}
+
+type Action = fn(BorrowedFd<'_>, &bpf::Program) -> io::Result<()>;
+
+fn visit_tree(top: PathBuf, action: Action) -> Result<Vec<PathBuf>, Error> {
+    let (mut unvisited, mut fenced) = (vec![top], Vec::new());
     while let Some(directory) = unvisited.pop() {
         unvisited.extend(
             cgroup::children(&directory).context(|| format!("list {}", directory.display()))?,
         );
-        if lift_from(&directory, NAME_PREFIX)? {
-            lifted.push(directory);
+        if visit(&directory, NAME_PREFIX, action)? {
+            fenced.push(directory);
         }
     }
-    Ok(lifted)
+    Ok(fenced)
 }
 
-fn lift_from(directory: &Path, prefix: &str) -> Result<bool, Error> {
-    let detach_all = || -> io::Result<bool> {
+/// Does `action` to each fence there whose name has that prefix, and says whether there was any.
+fn visit(directory: &Path, prefix: &str, action: Action) -> Result<bool, Error> {
+    let each = || -> io::Result<bool> {
         let cgroup = File::open(directory)?;
         let programs = attached(&cgroup, prefix)?;
-        programs.iter().try_for_each(|program| bpf::detach(cgroup.as_fd(), program))?;
+        programs.iter().try_for_each(|program| action(cgroup.as_fd(), program))?;
         Ok(!programs.is_empty())
     };
-    match detach_all() {
+    match each() {
         // It has gone meanwhile.
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
-        result => result.context(|| format!("lift the fence from {}", directory.display())),
+        result => result.context(|| format!("reach the fence on {}", directory.display())),
     }
 }
 
@@ -146,5 +187,5 @@ fn directory_of(path: &Path) -> Result<PathBuf, Error> {
     let why =
         "this host has no cgroup v2 tree\n  help: boot with systemd.unified_cgroup_hierarchy=1";
     cgroup::v2_directory(&Path::new("/").join(path))?
-        .ok_or(Error::Fence { cgroup: path.to_owned(), why })
+        .ok_or(Error::Fence { cgroup: path.to_owned(), why: why.to_owned() })
 }

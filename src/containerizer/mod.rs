@@ -16,7 +16,7 @@ use std::{fmt, path::PathBuf};
 
 pub use cgroup::{Cgroups, DeviceControl, MemoryWatch};
 pub use error::Error;
-pub use fence::{Fences, lift as lift_fences};
+pub use fence::{Fences, find as find_fences, lift as lift_fences};
 pub use init::keep_capabilities;
 pub use isolators::{Request, host_memory_mib};
 pub use kernel::check_kernel;

@@ -26,11 +26,13 @@ const LEAF: &str = "executors";
 /// An old scope of the same name may be on its way out.
 const TRIES: u32 = 8;
 
-const PROPERTIES: [&str; 3] = [
+const PROPERTIES: [&str; 4] = [
     "Delegate=yes",
     "TasksMax=infinity",
     // At shutdown the daemons then stop first, and the tasks count as gone and not as failed.
     "Before=berth.service berth-agent.service systemd-user-sessions.service",
+    // And a task that saves its work on SIGTERM still has its files and its GPUs.
+    "After=network.target remote-fs.target autofs.service nvidia-fabricmanager.service",
 ];
 
 pub fn is_systemd_running() -> bool {
@@ -158,6 +160,29 @@ fn active_cgroup(unit: &str) -> io::Result<Option<PathBuf>> {
 pub fn is_unit(name: &str) -> bool {
     // A slice is "loaded" whatever its name, so it must also have a file.
     is_systemd_running() && show(name, "FragmentPath").is_ok_and(|shown| shown.contains('/'))
+}
+
+/// The cgroup that a unit has whenever it runs. `None` if there is no such unit.
+pub fn cgroup_of(unit: &str) -> Option<PathBuf> {
+    let is_users =
+        |slice: &str| slice.strip_prefix("user-").is_some_and(|uid| uid.parse::<u32>().is_ok());
+    match unit.strip_suffix(".slice") {
+        Some(slice) => {
+            (is_unit(unit) || is_systemd_running() && is_users(slice)).then(|| slice_path(slice))
+        }
+        None => {
+            let shown = is_unit(unit).then(|| show(unit, "Slice"))?.ok()?;
+            Some(
+                slice_path(shown.trim().strip_prefix("Slice=")?.strip_suffix(".slice")?).join(unit),
+            )
+        }
+    }
+}
+
+/// The slice `a-b` lives at `a.slice/a-b.slice`.
+fn slice_path(slice: &str) -> PathBuf {
+    let ends = slice.match_indices('-').map(|(at, _)| at).chain([slice.len()]);
+    ends.map(|end| format!("{}.slice", &slice[..end])).collect()
 }
 
 fn show(unit: &str, properties: &str) -> io::Result<String> {

@@ -114,8 +114,18 @@ impl Inventory {
         Ok(nodes)
     }
 
+    /// What `--fence` denies. If NVML could not tell us all the GPUs that are ours, that is all.
+    pub fn nodes_to_fence(&self) -> Result<Vec<DeviceNode>, GpuError> {
+        let mut nodes = self.own_nodes()?;
+        if !self.problems.is_empty() && self.config.devices.is_none() {
+            tracing::warn!("fencing every GPU, since NVML has not listed them all");
+            nodes.extend(nodes::of_any_gpu(&self.config.dev_root)?);
+        }
+        Ok(nodes)
+    }
+
     /// The nodes that each lead to one of the managed GPUs, without those that all share.
-    pub fn own_nodes(&self) -> Result<Vec<DeviceNode>, GpuError> {
+    fn own_nodes(&self) -> Result<Vec<DeviceNode>, GpuError> {
         let managed: Vec<&Gpu> = self.gpus.iter().collect();
         match &self.source {
             Source::Driver { bus_ids } => nodes::of_gpus(&self.config.dev_root, &managed, bus_ids),

@@ -42,6 +42,11 @@ impl DeviceNode {
         metadata.file_type().is_char_device().then_some(Self { name, major, minor })
     }
 
+    fn is_on_nvidia_card(&self) -> bool {
+        let vendor = format!("/sys/dev/char/{}:{}/device/vendor", self.major, self.minor);
+        std::fs::read_to_string(vendor).is_ok_and(|vendor| vendor.trim() == "0x10de")
+    }
+
     /// Whether it is `nvidia<minor>`, and not one of the control nodes.
     pub fn is_gpu(&self) -> bool {
         let suffix = self.name.to_str().and_then(|name| name.strip_prefix("nvidia"));
@@ -87,6 +92,18 @@ pub(super) fn of_gpus(
     Ok(nodes)
 }
 
+/// Those that exist, and those that a driver which is not up yet would make.
+pub(super) fn of_any_gpu(dev_root: &Path) -> io::Result<Vec<DeviceNode>> {
+    const NVIDIA_MAJOR: u32 = 195;
+    const MOST_GPUS: u32 = 32;
+    let mut nodes = scan(dev_root, "", "nvidia")?;
+    nodes.retain(DeviceNode::is_gpu);
+    nodes.extend(scan(dev_root, "dri", "")?.into_iter().filter(DeviceNode::is_on_nvidia_card));
+    let to_come =
+        |minor| DeviceNode { name: format!("nvidia{minor}").into(), major: NVIDIA_MAJOR, minor };
+    Ok(nodes.into_iter().chain((0..MOST_GPUS).map(to_come)).collect())
+}
+
 /// The node at `path`, or those in that folder, unless one has the number of any of `gpus`.
 pub(super) fn extra(
     path: &Path,
@@ -112,6 +129,11 @@ pub(super) fn extra(
         .any(|node| gpus.iter().any(|gpu| (gpu.major, gpu.minor) == (node.major, node.minor)))
     {
         Err(refuse("that would give every task a GPU"))
+    } else if nodes
+        .iter()
+        .any(|node| node.is_on_nvidia_card() || node.name.starts_with("nvidia-caps"))
+    {
+        Err(refuse("that would give every task a GPU, or power over all of them"))
     } else {
         Ok(nodes)
     }

@@ -9,7 +9,18 @@ use crate::{
     rpc::pb,
 };
 
-const START: &str = "start it with `systemctl start berth` or `berth up`";
+/// By the unit that this host runs `daemon` in.
+fn how_to_start(daemon: &str) -> String {
+    let is_enabled = |unit: &String| {
+        Path::new(&format!("/etc/systemd/system/multi-user.target.wants/{unit}.service")).exists()
+    };
+    match [format!("berth-{daemon}"), "berth".to_owned()].into_iter().find(is_enabled) {
+        Some(unit) => format!(
+            "see why it stopped with `journalctl -u {unit}`, and run `systemctl start {unit}`"
+        ),
+        None => format!("start it with `berth up` or `berth {daemon}`"),
+    }
+}
 
 pub async fn check(flag: &MasterFlag) -> (Finding, Finding) {
     let ask = async {
@@ -21,8 +32,9 @@ pub async fn check(flag: &MasterFlag) -> (Finding, Finding) {
         Err(error) => {
             let cause = error.to_string();
             let text = format!(
-                "{}\n  help: {START}; `journalctl -u berth` says why it stopped",
-                cause.lines().next().unwrap_or_default()
+                "{}\n  help: {}",
+                cause.lines().next().unwrap_or_default(),
+                how_to_start("master")
             );
             // A host that has not been set up yet may be asking whether it could be.
             let is_expected = flag.master != Path::new(DEFAULT_SOCKET)
@@ -37,13 +49,12 @@ pub async fn check(flag: &MasterFlag) -> (Finding, Finding) {
 }
 
 fn judge(agents: &[pb::Agent]) -> Finding {
+    let start = how_to_start("agent");
     if agents.is_empty() {
-        Finding::failed(
-            "no agent is registered\n  help: start one with `systemctl start berth-agent` or `berth agent`",
-        )
+        Finding::failed(format!("no agent is registered\n  help: {start}"))
     } else if let Some(pb::Agent { name, .. }) = agents.iter().find(|agent| !agent.connected) {
         Finding::failed(format!(
-            "agent {name} is not connected\n  help: start it, or run `berth agents remove {name}` if it is gone for good"
+            "agent {name} is not connected\n  help: {start}; or run `berth agents remove {name}` if it is gone for good"
         ))
     } else if let Some(pb::Agent { name, .. }) =
         agents.iter().find(|agent| agent.state() == pb::AgentState::Draining)

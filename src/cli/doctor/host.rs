@@ -7,7 +7,7 @@ use crate::{
     agent::Agent,
     cli::daemon_flags::HostFlags,
     containerizer::{self, Containerizer},
-    gpu::Inventory,
+    gpu::{self, Inventory},
 };
 
 pub fn root() -> Finding {
@@ -31,6 +31,12 @@ pub fn cgroups(flags: &HostFlags) -> Finding {
 
 /// Also gives the inventory, if it has GPUs.
 pub fn driver(flags: &HostFlags) -> (Finding, Option<Inventory>) {
+    let nodes = gpu::probe(&flags.dev_root()).unwrap_or_default();
+    if !flags.simulates() && nodes.iter().any(|node| node.access == "denied") {
+        let fenced = "this shell is fenced off from GPUs, so the driver was not checked\n  \
+                      help: run `systemd-run --pipe --wait berth doctor`";
+        return (Finding::warning(fenced), None);
+    }
     let inventory = match Inventory::discover(&flags.gpu_config(None), uuid::Uuid::new_v4()) {
         Ok(inventory) => inventory,
         Err(error) => return (Finding::failed(error), None),
@@ -64,4 +70,19 @@ pub fn nodes(inventory: &Inventory) -> Finding {
         let names: Vec<_> = nodes.allowed.iter().map(|node| node.name.to_string_lossy()).collect();
         Finding::ok(names.join(" "))
     })
+}
+
+/// Only tells: whether logins should be fenced is the operator's choice.
+pub fn logins() -> Finding {
+    match containerizer::find_fences() {
+        Ok(fenced) if fenced.is_empty() => {
+            Finding::ok("not fenced: processes outside tasks can open any GPU")
+        }
+        Ok(fenced) => {
+            let fenced: Vec<_> =
+                fenced.iter().map(|directory| directory.to_string_lossy()).collect();
+            Finding::ok(format!("GPUs are denied under {}", fenced.join(", ")))
+        }
+        Err(error) => Finding::warning(error),
+    }
 }

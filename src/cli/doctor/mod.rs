@@ -3,6 +3,7 @@
 mod daemons;
 mod fence;
 mod host;
+mod settings;
 
 use anyhow::Result;
 use serde::Serialize;
@@ -98,10 +99,15 @@ pub async fn run(Args { json, master, host }: Args) -> Result<u8> {
         Status::Ok => Finding::of(fence::prove(host, inventory.is_some()).await),
         _ => Finding::skipped("cgroups"),
     };
+    let logins = if root.status == Status::Ok { host::logins() } else { Finding::skipped("root") };
     let (master, agents) = daemons::check(&master).await;
 
-    let names = ["root", "kernel", "cgroups", "driver", "nodes", "fence", "master", "agents"];
-    let findings = [root, kernel, cgroups, driver, nodes, fence, master, agents];
+    let names = [
+        "root", "kernel", "cgroups", "driver", "nodes", "fence", "logins", "settings", "master",
+        "agents",
+    ];
+    let findings =
+        [root, kernel, cgroups, driver, nodes, fence, logins, settings::check(), master, agents];
     let ok = findings.iter().all(|finding| finding.status != Status::Failed);
     let checks =
         names.into_iter().zip(findings).map(|(check, finding)| Check { check, finding }).collect();
