@@ -1,0 +1,100 @@
+//! A real master, and an agent that is older, newer and sometimes wrong.
+
+mod common;
+
+#[allow(clippy::all, dead_code)]
+mod pb {
+    tonic::include_proto!("berth.v1");
+}
+
+use common::Master;
+use hyper_util::rt::TokioIo;
+use pb::{
+    agent_message::Kind, agent_service_client::AgentServiceClient, master_message::Kind as Answer,
+};
+use serde_json::json;
+use tonic::{Streaming, transport::Endpoint};
+
+const ATTEMPT: &str = "11111111-1111-1111-1111-111111111111";
+
+/// Sends these, and keeps the session open.
+async fn session(master: &Master, kinds: Vec<Option<Kind>>) -> Streaming<pb::MasterMessage> {
+    use tokio_stream::StreamExt;
+    let socket = master.dir.path().join("master.sock");
+    let connector = tower::service_fn(move |_| {
+        let socket = socket.clone();
+        async { tokio::net::UnixStream::connect(socket).await.map(TokioIo::new) }
+    });
+    let channel = Endpoint::from_static("http://localhost").connect_with_connector(connector).await;
+    let messages = tokio_stream::iter(kinds)
+        .map(|kind| pb::AgentMessage { kind })
+        .chain(tokio_stream::pending());
+    AgentServiceClient::new(channel.unwrap()).session(messages).await.unwrap().into_inner()
+}
+
+async fn next(answers: &mut Streaming<pb::MasterMessage>) -> Answer {
+    answers.message().await.unwrap().unwrap().kind.unwrap()
+}
+
+fn update(number: u32, state: i32, ended: bool) -> Option<Kind> {
+    let (uuid, attempt_id) = (format!("{number:032}"), ATTEMPT.into());
+    Some(Kind::Update(pb::Update {
+        uuid,
+        attempt_id,
+        state,
+        ended,
+        reason: 999,
+        ..Default::default()
+    }))
+}
+
+/// MESOS-7077: an agent came back with tasks that lacked a newer field, and the master died.
+#[tokio::test]
+async fn tasks_are_adopted_nonsense_is_refused_alone_and_the_master_serves_on() {
+    let master = Master::start_in(tempfile::tempdir().unwrap());
+    let mut nameless = session(&master, vec![Some(Kind::Register(Default::default()))]).await;
+    assert!(
+        matches!(next(&mut nameless).await, Answer::Refused(refused) if refused.message.contains("`name`"))
+    );
+
+    let register = pb::Register {
+        name: "old".into(),
+        agent_id: "old".into(),
+        boot_id: "boot".into(),
+        attempts: vec![pb::AttemptReport { attempt_id: ATTEMPT.into(), ..Default::default() }],
+        ..Default::default()
+    };
+    let messages = vec![
+        update(1, pb::TaskState::TaskFailed.into(), true),
+        Some(Kind::Register(register.clone())),
+        None,
+        Some(Kind::Update(Default::default())),
+        Some(Kind::Register(register)),
+        update(2, 999, false),
+        update(3, pb::TaskState::TaskRunning.into(), false),
+        update(4, 999, true),
+    ];
+    let mut answers = session(&master, messages).await;
+    assert!(matches!(next(&mut answers).await, Answer::Registered(_)));
+    for last_digit in ['2', '3', '4'] {
+        assert!(
+            matches!(next(&mut answers).await, Answer::Acknowledge(receipt) if receipt.uuid.ends_with(last_digit))
+        );
+    }
+
+    let job = master.json("show --json 1");
+    assert_eq!(
+        json!([job["queue"], job["user"], job["state"]]),
+        json!(["root.default", "root", "FAILED"])
+    );
+    let history =
+        job["tasks"][0]["history"].as_array().unwrap().iter().map(|event| &event["state"]);
+    assert!(history.eq(&[
+        "TASK_PENDING",
+        "TASK_STAGING",
+        "TASK_STARTING",
+        "TASK_RUNNING",
+        "TASK_FAILED"
+    ]));
+    assert_eq!(master.ask("submit -- true"), "2\n");
+}
