@@ -14,6 +14,7 @@ use std::{
 use nix::{
     mount::{MntFlags, MsFlags, mount, umount2},
     sched::{CloneFlags, unshare},
+    sys::signal::{SigHandler, Signal, signal},
     unistd::{self, Gid, Uid},
 };
 use serde_json::Value;
@@ -128,6 +129,11 @@ impl Sandbox {
         let entrances: Vec<File> = self.cgroups.entrances().iter().map(open).collect();
         let enter = move || {
             entrances.iter().try_for_each(|mut entrance| entrance.write_all(b"0"))?;
+            // A suite that was started with `&` or `nohup` ignores these, and so would its children.
+            for ignored in [Signal::SIGINT, Signal::SIGQUIT, Signal::SIGHUP] {
+                // SAFETY: the default action runs no code of ours.
+                unsafe { signal(ignored, SigHandler::SigDfl) }?;
+            }
             if user != ROOT {
                 unistd::setgroups(&[Gid::from_raw(user + 1)])?;
                 unistd::setgid(Gid::from_raw(user))?;
