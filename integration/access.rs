@@ -84,6 +84,7 @@ fn ROOT_CGROUPS_EachCallIsTriedAsEachKindOfCaller(s: &Sandbox) {
     try_call!("/berth.v1.ClientService/GetJob", pb::GetJobRequest { job: 1 }, anyone);
     try_call!("/berth.v1.ClientService/WatchEvents", (), anyone);
     try_call!("/berth.v1.ClientService/ListAgents", (), anyone);
+    try_call!("/berth.v1.ClientService/ListQueues", (), anyone);
     try_call!(
         "/berth.v1.ClientService/KillJob",
         pb::KillJobRequest { job: 1, ..Default::default() },

@@ -166,7 +166,7 @@ fn ROOT_CGROUPS_JobsRunInTheOrderTheyCame(s: &Sandbox) {
         .fails(0, "warning: job 2 will wait: no agent can fit it");
     s.submit("--gpus 4", "echo large >>order");
     s.submit("--gpus 1", "echo small >>order");
-    assert_eq!(s.show(4)["message"], "waiting behind job 3, which came first");
+    assert_eq!(s.show(4)["message"], "waiting behind job 3, which has reserved the room");
     s.job(ROOT, "run", "echo no-gpu >>order").succeeds();
     s.open_gate("gate");
     s.wait("4");

@@ -13,12 +13,14 @@ mod crashes;
 mod disks;
 mod doctor;
 mod fence;
+mod gangs;
 mod limits;
 mod local;
 mod outside;
 mod programs;
 mod protocol;
 mod recovery;
+mod sharing;
 mod silence;
 mod stored;
 mod support;
@@ -34,12 +36,14 @@ fn main() -> std::process::ExitCode {
         disks::tests(),
         doctor::tests(),
         fence::tests(),
+        gangs::tests(),
         limits::tests(),
         local::tests(),
         outside::tests(),
         programs::tests(),
         protocol::tests(),
         recovery::tests(),
+        sharing::tests(),
         silence::tests(),
         stored::tests(),
         systemd::tests(),

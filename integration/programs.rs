@@ -142,6 +142,7 @@ fn ROOT_CGROUPS_ATaskStartsWithTheCallersSettingsAndNothingElse(s: &Sandbox) {
         "BERTH_ATTEMPT=1",
         &gpus,
         "BERTH_JOB=4",
+        "BERTH_PORTS=",
         "BERTH_TASK=4.0",
         "BERTH_TASK_COUNT=1",
         "BERTH_TASK_INDEX=0",

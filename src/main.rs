@@ -6,6 +6,7 @@ mod containerizer;
 mod crash_point;
 mod disk;
 mod executor;
+mod files;
 mod gpu;
 mod master;
 mod model;

@@ -157,6 +157,13 @@ impl Background {
         line.strip_suffix('\n').expect("the output ended early").to_owned()
     }
 
+    /// For a command that would go on for ever, which is then ended.
+    pub fn until_line(mut self, text: &str) {
+        while !self.line().contains(text) {}
+        self.process.kill();
+        self.finish();
+    }
+
     pub fn send(&mut self, line: &str) {
         writeln!(self.child.stdin.as_mut().unwrap(), "{line}").unwrap();
     }

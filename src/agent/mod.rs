@@ -44,6 +44,7 @@ pub struct Config {
     pub state_dir: PathBuf,
     pub master: PathBuf,
     pub master_uid: u32,
+    pub advertise: Option<String>,
     pub resources: Resources,
     pub gpus: gpu::Config,
     pub containers: containerizer::Config,

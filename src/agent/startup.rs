@@ -15,9 +15,12 @@ use super::{
 use crate::{
     containerizer::{self, Containerizer},
     gpu::{GpuError, Inventory, nvml::Failure},
-    model::{AgentInfo, CPUS, GPUS, MEM, Resources, Scalar},
+    model::{AgentInfo, CPUS, GPUS, MEM, Ports, Resources, Scalar},
     state_dir::{self, StateDir, StateDirError},
 };
+
+/// Below those that Linux gives to outgoing connections.
+const DEFAULT_PORTS: (u16, u16) = (31000, 32000);
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartupError {
@@ -72,6 +75,7 @@ impl Agent {
             device_control: containerizer.parent().device_control().to_string(),
             resources: with_detected(config.resources.clone(), &inventory),
             gpus: inventory.gpus.clone(),
+            address: config.advertise.clone(),
         };
         let simulated = if config.gpus.simulate.is_some() { " (simulated GPUs)" } else { "" };
         let offer = format!("{}{simulated}", info.resources.total());
@@ -128,5 +132,6 @@ fn with_detected(mut resources: Resources, inventory: &Inventory) -> Resources {
     resources.or_default(CPUS, Scalar::whole(cpus as u64));
     resources.or_default(MEM, Scalar::whole(containerizer::host_memory_mib()));
     resources.or_default(GPUS, Scalar::whole(inventory.gpus.len() as u64));
+    resources.or_default_ports(Ports::from_ranges(vec![DEFAULT_PORTS]).unwrap_or_default());
     resources
 }

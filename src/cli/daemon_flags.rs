@@ -38,6 +38,12 @@ pub struct MasterFlags {
     /// Silence after which an agent is UNREACHABLE
     #[arg(long, value_name = "DUR", default_value = "60s", value_parser = agent_timeout)]
     agent_timeout: Duration,
+    /// A YAML file of queues, read again on SIGHUP [default: one queue, root.default]
+    #[arg(long, value_name = "FILE")]
+    queues: Option<PathBuf>,
+    /// How long a gang's task may be unreachable before the rest are stopped
+    #[arg(long, value_name = "DUR", default_value = "10m", value_parser = parse_duration)]
+    gang_patience: Duration,
     /// How long ended jobs and their events are kept
     #[arg(long, value_name = "DUR", default_value = "365d", value_parser = retention)]
     keep_jobs: Duration,
@@ -45,8 +51,16 @@ pub struct MasterFlags {
 
 impl MasterFlags {
     pub fn config(self, state_dir: PathBuf) -> master::Config {
-        let Self { socket, agent_timeout, keep_jobs } = self;
-        master::Config { state_dir, socket, agent_timeout, keep_jobs }
+        let Self { socket, agent_timeout, queues: queue_file, gang_patience, keep_jobs } = self;
+        master::Config {
+            state_dir,
+            socket,
+            agent_timeout,
+            gang_patience,
+            keep_jobs,
+            queue_file,
+            reloads_on_hangup: true,
+        }
     }
 }
 
@@ -62,6 +76,9 @@ pub struct AgentFlags {
     /// Besides root, who may be the master at the other end of the socket
     #[arg(long, value_name = "NAME", default_value = "0", hide_default_value = true, value_parser = uid)]
     pub master_user: u32,
+    /// Where other hosts reach this one's tasks [default: its address toward the master]
+    #[arg(long, value_name = "HOST", value_parser = address)]
+    pub advertise: Option<String>,
     /// How much of each of a task's output streams is stored; past it, the middle is dropped
     /// [default: 256M]
     #[arg(long, value_name = "SIZE", value_parser = output_cap)]
@@ -153,6 +170,7 @@ impl AgentFlags {
             state_dir,
             master,
             master_uid: self.master_user,
+            advertise: self.advertise,
             resources,
             gpus,
             containers: containerizer::Config {
@@ -175,6 +193,14 @@ fn host_name() -> Result<String> {
 
 fn agent_name(text: &str) -> Result<String> {
     ensure!(AgentInfo::is_valid_name(text), "a name is made of letters, digits, `.`, `-` and `_`");
+    Ok(text.to_owned())
+}
+
+fn address(text: &str) -> Result<String> {
+    ensure!(
+        AgentInfo::is_valid_address(text),
+        "expected a host's name or an IP address, with no port"
+    );
     Ok(text.to_owned())
 }
 

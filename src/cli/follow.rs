@@ -179,8 +179,9 @@ async fn read_attempt(
 fn narrate(event: &pb::Event, narration: Narration) {
     use pb::TaskState::*;
     let Some(Change::Task(task)) = event.change else { return };
-    let is_error =
-        matches!(task.state(), TaskFailed | TaskGone) && event.reason() != pb::Reason::ExitCode;
+    let is_error = (matches!(task.state(), TaskFailed | TaskGone)
+        && event.reason() != pb::Reason::ExitCode)
+        || (task.attempt_ended && event.reason() == pb::Reason::Preempted);
     let is_told = match (narration, task.state()) {
         (Narration::None, _) => false,
         (Narration::Errors, _) => {

@@ -16,10 +16,10 @@ use nix::sys::{
     stat::{Mode, umask},
 };
 
-use super::usage_error;
+use super::{job_file, usage_error};
 use crate::model::{
-    CPUS, GPUS, JobSpec, MEM, OpenFiles, OsText, Quantities, Resources, Scalar, SpecError,
-    TaskSpec, printable,
+    CPUS, DEFAULT_GRACE, DEFAULT_QUEUE, GPUS, Gang, JobId, JobSpec, MEM, OpenFiles, OsText,
+    Placement, Quantities, Resources, Scalar, SpecError, TaskSpec, printable,
     units::{parse_duration, parse_size},
 };
 
@@ -43,7 +43,13 @@ const LOGIN_VARIABLES: [&str; 16] = [
     "XDG_SESSION_TYPE",
 ];
 
-#[derive(clap::Args)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum GangKind {
+    Hard,
+    Soft,
+}
+
+#[derive(clap::Args, Default)]
 #[command(next_help_heading = "Job")]
 pub struct JobFlags {
     /// Whole GPUs for each task [default: 0]
@@ -61,6 +67,9 @@ pub struct JobFlags {
     /// Any scalar resources for each task, as in `cpus:2;licences:1`
     #[arg(long, value_name = "TEXT", value_parser = resources)]
     resources: Option<Quantities>,
+    /// Host ports for each task, given as BERTH_PORTS [default: 0]
+    #[arg(long, value_name = "N")]
+    ports: Option<u16>,
     /// A name that everyone can see [default: the program's]
     #[arg(long)]
     name: Option<String>,
@@ -73,40 +82,118 @@ pub struct JobFlags {
     /// Also append the output to this file; %j is the job, and %t the task's index
     #[arg(long, value_name = "PATH")]
     output: Option<PathBuf>,
-    /// How many tasks of this shape, numbered from 0
-    #[arg(long, value_name = "N", default_value = "1")]
-    tasks: NonZeroU32,
+    /// How many tasks of this shape, numbered from 0 [default: 1]
+    #[arg(long, value_name = "N")]
+    tasks: Option<NonZeroU32>,
+    /// How many of them may run at once [default: all]
+    #[arg(long, value_name = "N")]
+    max_running: Option<NonZeroU32>,
+    /// Start all tasks together; at the timeout a hard gang fails, and a soft one goes on task by task
+    #[arg(long, value_name = "KIND", ignore_case = true)]
+    gang: Option<GangKind>,
+    /// How long a gang may wait for its first start [default: for ever]
+    #[arg(long, value_name = "DUR", value_parser = parse_duration)]
+    gang_timeout: Option<Duration>,
+    /// A hard gang of N tasks, one to a host
+    #[arg(long, value_name = "N")]
+    nodes: Option<NonZeroU32>,
+    /// The queue, with or without `root.` [default: root.default]
+    #[arg(long, value_name = "Q")]
+    queue: Option<String>,
+    /// Higher goes first within the queue [default: 0]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    priority: Option<i32>,
+    /// Run only on this agent
+    #[arg(long, value_name = "AGENT")]
+    on: Option<String>,
+    /// Start once these jobs have completed, and fail if one does not
+    #[arg(long, value_name = "JOB", value_delimiter = ',')]
+    after: Vec<JobId>,
     /// End each task after this long, as in 90s, 2h30m or 3d
     #[arg(long, value_name = "DUR", value_parser = parse_duration)]
     time: Option<Duration>,
-    /// How long a task has between SIGTERM and SIGKILL
-    #[arg(long, value_name = "DUR", default_value = "30s", value_parser = parse_duration)]
-    grace: Duration,
-    /// New attempts for a task that fails
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    retries: u32,
-    /// Do not start a task again after its host has rebooted or been removed
+    /// How long a task has between SIGTERM and SIGKILL [default: 30s]
+    #[arg(long, value_name = "DUR", value_parser = parse_duration)]
+    grace: Option<Duration>,
+    /// New attempts for a task that fails [default: 0]
+    #[arg(long, value_name = "N")]
+    retries: Option<u32>,
+    /// Do not start a task again after it was preempted, or its host rebooted or was removed
     #[arg(long)]
     no_requeue: bool,
+    /// A YAML job: its keys are these flags and `command`, and flags override it
+    #[arg(short, long, value_name = "FILE")]
+    file: Option<PathBuf>,
     /// The program and its arguments; no shell reads them
-    #[arg(required = true, trailing_var_arg = true, help_heading = "Arguments")]
+    #[arg(required_unless_present = "file", trailing_var_arg = true, help_heading = "Arguments")]
     command: Vec<OsString>,
 }
 
 impl JobFlags {
-    pub fn spec(self, subcommand: &str) -> Result<JobSpec> {
-        let mut resources = self.resources.unwrap_or_default();
-        for (name, flag) in [(CPUS, self.cpus), (GPUS, self.gpus), (MEM, self.mem)] {
+    /// Takes from `other` what these leave open.
+    pub fn or(self, other: Self) -> Self {
+        fn either<T>(first: Vec<T>, second: Vec<T>) -> Vec<T> {
+            if first.is_empty() { second } else { first }
+        }
+        Self {
+            gpus: self.gpus.or(other.gpus),
+            cpus: self.cpus.or(other.cpus),
+            cpu_limit: self.cpu_limit.or(other.cpu_limit),
+            mem: self.mem.or(other.mem),
+            resources: self.resources.or(other.resources),
+            ports: self.ports.or(other.ports),
+            name: self.name.or(other.name),
+            env: [other.env, self.env].concat(),
+            workdir: self.workdir.or(other.workdir),
+            output: self.output.or(other.output),
+            tasks: self.tasks.or(other.tasks),
+            max_running: self.max_running.or(other.max_running),
+            gang: self.gang.or(other.gang),
+            gang_timeout: self.gang_timeout.or(other.gang_timeout),
+            nodes: self.nodes.or(other.nodes),
+            queue: self.queue.or(other.queue),
+            priority: self.priority.or(other.priority),
+            on: self.on.or(other.on),
+            after: either(self.after, other.after),
+            time: self.time.or(other.time),
+            grace: self.grace.or(other.grace),
+            retries: self.retries.or(other.retries),
+            no_requeue: self.no_requeue || other.no_requeue,
+            file: None,
+            command: either(self.command, other.command),
+        }
+    }
+
+    pub fn spec(mut self, subcommand: &str) -> Result<JobSpec> {
+        if let Some(path) = self.file.take() {
+            let mut file = job_file::read(&path)?;
+            // Each of these says the same as another, and the one on the command line wins.
+            file.nodes = file.nodes.filter(|_| self.tasks.is_none());
+            file.tasks = file.tasks.filter(|_| self.nodes.is_none());
+            for (name, _) in self.amounts().into_iter().filter(|(_, flag)| flag.is_some()) {
+                file.resources.iter_mut().for_each(|resources| resources.set(name, Scalar::ZERO));
+            }
+            self = self.or(file);
+            ensure!(
+                !self.command.is_empty(),
+                "{} has no `command`, and none follows `--`",
+                path.display()
+            );
+        }
+        let placement = self.placement().unwrap_or_else(|wrong| usage_error(subcommand, wrong));
+        let mut resources = self.resources.clone().unwrap_or_default();
+        for (name, flag) in self.amounts() {
             match flag {
                 Some(_) if resources.get(name) != Scalar::ZERO => {
                     usage_error(subcommand, format!("--{name} and --resources both give {name}"))
                 }
                 Some(amount) => resources.set(name, amount),
-                None if name == CPUS && resources.get(CPUS) == Scalar::ZERO => {
-                    resources.set(CPUS, Scalar::ONE)
-                }
                 None => {}
             }
+        }
+        let has_default_cpus = resources.get(CPUS) == Scalar::ZERO;
+        if has_default_cpus {
+            resources.set(CPUS, Scalar::ONE);
         }
         let workdir = std::path::absolute(self.workdir.as_deref().unwrap_or(Path::new(".")));
         let workdir = workdir.context("cannot tell the current directory; give --workdir")?;
@@ -130,23 +217,54 @@ impl JobFlags {
                 resources,
                 cpu_limit: self.cpu_limit,
                 time_limit: self.time,
-                grace: self.grace,
+                grace: self.grace.unwrap_or(DEFAULT_GRACE),
                 umask: current_umask(),
                 open_files: Some(OpenFiles { soft, hard }),
                 output_file: self.output.map(|path| os_text(path.into())),
                 takes_input: false,
                 expects_reader: false,
             },
-            task_count: self.tasks.get(),
-            retries: self.retries,
+            task_count: self.nodes.or(self.tasks).map_or(1, Into::into),
+            retries: self.retries.unwrap_or(0),
             requeue: !self.no_requeue,
+            queue: self.queue.unwrap_or_else(|| DEFAULT_QUEUE.to_owned()),
+            placement,
+            has_default_cpus,
         };
+        use SpecError::*;
         match spec.check() {
-            Err(wrong @ (SpecError::TimeLimit | SpecError::CpuLimit | SpecError::Name)) => {
-                usage_error(subcommand, wrong)
-            }
+            Err(
+                wrong @ (TimeLimit | CpuLimit | Name | Place(_) | ThrottledGang | GangOnOneAgent),
+            ) => usage_error(subcommand, wrong),
             checked => Ok(checked.map(|()| spec)?),
         }
+    }
+
+    fn amounts(&self) -> [(&'static str, Option<Scalar>); 3] {
+        [(CPUS, self.cpus), (GPUS, self.gpus), (MEM, self.mem)]
+    }
+
+    fn placement(&self) -> Result<Placement> {
+        let kind = self.gang.or(self.nodes.map(|_| GangKind::Hard));
+        let counts = self.nodes.zip(self.tasks);
+        ensure!(counts.is_none_or(|(nodes, tasks)| nodes == tasks), "--nodes and --tasks disagree");
+        ensure!(
+            kind.is_some() || self.gang_timeout.is_none(),
+            "--gang-timeout needs --gang or --nodes"
+        );
+        let gang = kind.map(|kind| Gang {
+            is_hard: kind == GangKind::Hard,
+            timeout: self.gang_timeout,
+            one_per_host: self.nodes.is_some(),
+        });
+        Ok(Placement {
+            priority: self.priority.unwrap_or(0),
+            gang,
+            on: self.on.clone(),
+            after: self.after.iter().copied().collect(),
+            max_running: self.max_running,
+            ports: self.ports.unwrap_or(0),
+        })
     }
 }
 
@@ -192,7 +310,7 @@ fn resources(text: &str) -> Result<Quantities> {
     let resources: Resources = text.parse()?;
     ensure!(
         resources.ports().next().is_none(),
-        "a job can ask for scalars only, and not for `ports`"
+        "a job can ask for scalars only; ask for `ports` with --ports"
     );
     if let Some((name, ..)) = resources.scalars().find(|(_, role, _)| role.queue().is_some()) {
         bail!("`{name}` has a role, which only an agent's resources can have");

@@ -100,6 +100,10 @@ pub struct Job {
     pub command: Option<Vec<String>>,
     pub workdir: Option<String>,
     pub task_count: u32,
+    pub priority: i32,
+    /// `hard`, `soft` or null.
+    pub gang: Option<&'static str>,
+    pub after: Vec<u64>,
     pub resources: Map<String, Value>,
     pub submitted: Time,
     pub started: Option<Time>,
@@ -110,6 +114,7 @@ pub struct Job {
 
 impl From<pb::Job> for Job {
     fn from(job: pb::Job) -> Self {
+        let placement = job.placement.unwrap_or_default();
         Self {
             id: job.id,
             name: job.name,
@@ -120,6 +125,9 @@ impl From<pb::Job> for Job {
                 .then(|| job.command.iter().map(|a| text(a)).collect()),
             workdir: non_empty(text(&job.workdir)),
             task_count: job.task_count,
+            priority: placement.priority,
+            gang: placement.gang.map(|gang| if gang.soft { "soft" } else { "hard" }),
+            after: placement.after,
             resources: amounts(&quantities(&job.resources)),
             submitted: Time::new(job.submitted_ms),
             started: job.started_ms.map(Time::new),
@@ -150,7 +158,7 @@ pub struct Task {
     pub signal: Option<i32>,
     pub resources: Map<String, Value>,
     pub gpus: Vec<String>,
-    pub ports: Vec<u16>,
+    pub ports: Vec<u32>,
     pub history: Vec<Event>,
 }
 
@@ -176,7 +184,7 @@ impl JobDetail {
                 signal: task.signal,
                 resources: job.resources.clone(),
                 gpus: task.gpus,
-                ports: Vec::new(),
+                ports: task.ports,
             }
         };
         Self { tasks: response.tasks.into_iter().map(task).collect(), job, history }
@@ -234,6 +242,44 @@ impl From<pb::Agent> for Agent {
                 .into_iter()
                 .filter_map(|(r, all)| Some((r.queue()?.to_owned(), all)))
                 .collect(),
+        }
+    }
+}
+
+#[derive(Serialize)]
+pub struct Queue {
+    pub name: String,
+    pub guaranteed: Map<String, Value>,
+    pub max: Map<String, Value>,
+    pub used: Map<String, Value>,
+    pub pending: Map<String, Value>,
+    pub weight: Value,
+    pub takes_jobs: bool,
+    pub removed: bool,
+}
+
+impl From<pb::Queue> for Queue {
+    fn from(queue: pb::Queue) -> Self {
+        let amount =
+            |thousandths: u64| number(Scalar::from_thousandths(thousandths).unwrap_or(Scalar::MAX));
+        let limits = |all: &BTreeMap<String, u64>| {
+            all.iter().map(|(name, n)| (name.clone(), amount(*n))).collect()
+        };
+        // Each resource that has a limit is listed, zero included.
+        let counts = |mut all: BTreeMap<String, u64>| {
+            let named = queue.guaranteed.keys().chain(queue.max.keys());
+            named.for_each(|name| _ = all.entry(name.clone()).or_default());
+            limits(&all)
+        };
+        Self {
+            guaranteed: limits(&queue.guaranteed),
+            max: limits(&queue.max),
+            used: counts(queue.used),
+            pending: counts(queue.pending),
+            name: queue.name,
+            weight: amount(queue.weight),
+            takes_jobs: queue.takes_jobs,
+            removed: queue.removed,
         }
     }
 }

@@ -56,13 +56,17 @@ async fn run_in<T>(
         state_dir: state_dir.clone(),
         socket: socket.clone(),
         agent_timeout: MAX_DURATION,
+        gang_patience: MAX_DURATION,
         keep_jobs: MAX_DURATION,
+        queue_file: None,
+        reloads_on_hangup: false,
     };
     let name = Some("localhost".to_owned());
     let flags = AgentFlags {
         name,
         resources: None,
         master_user: 0,
+        advertise: None,
         fence: Vec::new(),
         max_output: None,
         keep_output: MAX_DURATION,

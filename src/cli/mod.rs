@@ -8,6 +8,7 @@ mod doctor;
 mod events;
 mod follow;
 mod gpus;
+mod job_file;
 mod job_flags;
 mod json;
 mod kill;
@@ -15,6 +16,7 @@ mod local;
 mod logs;
 mod manual;
 mod ps;
+mod queues;
 mod run;
 mod show;
 mod stdin;
@@ -66,6 +68,8 @@ enum Command {
     Kill(kill::Args),
     /// List, drain, resume or remove agents
     Agents(agents::Args),
+    /// List queues, with what each is guaranteed and uses
+    Queues(queues::Args),
     /// List GPUs and who holds them
     Gpus(gpus::Args),
     /// Check this host, prove the fence with a real task, and say how to mend what fails
@@ -120,6 +124,7 @@ fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Logs(args) => block_on(logs::run(args)),
         Command::Kill(args) => block_on(kill::run(args)),
         Command::Agents(args) => block_on(agents::run(args)),
+        Command::Queues(args) => block_on(queues::run(args)),
         Command::Gpus(args) => block_on(gpus::run(args)),
         Command::Doctor(args) => block_on(doctor::run(args)),
         Command::Unfence(args) => unfence::run(args),

@@ -52,14 +52,14 @@ pub async fn run(args: Args) -> Result<u8> {
     match args.json {
         true => print_json(&jobs)?,
         false => print_table(
-            ["JOB", "NAME", "USER", "STATE", "TASKS", "GPUS", "TIME", "MESSAGE"],
+            ["JOB", "NAME", "USER", "QUEUE", "STATE", "TASKS", "GPUS", "TIME", "MESSAGE"],
             jobs.into_iter().map(row),
         )?,
     }
     Ok(0)
 }
 
-fn row(job: json::Job) -> [String; 8] {
+fn row(job: json::Job) -> [String; 9] {
     let gpus = job.resources.get(GPUS).map_or_else(|| "0".to_owned(), ToString::to_string);
     let until = job.ended.map_or_else(Timestamp::now, |ended| ended.0);
     let run_time = job.started.map(|started| {
@@ -68,7 +68,8 @@ fn row(job: json::Job) -> [String; 8] {
     });
     let (id, tasks, message) =
         (job.id.to_string(), job.task_count.to_string(), headline(job.message.as_deref()));
-    [id, job.name, job.user, job.state, tasks, gpus, run_time.unwrap_or_default(), message]
+    let queue = job.queue.strip_prefix("root.").unwrap_or(&job.queue).to_owned();
+    [id, job.name, job.user, queue, job.state, tasks, gpus, run_time.unwrap_or_default(), message]
 }
 
 fn job_state(text: &str) -> Result<JobState> {

@@ -72,7 +72,8 @@ impl Run {
         // From before the job exists, so that an early Ctrl-C cannot leave it running.
         let mut signals = Signals::new(self.is_local)?;
         let takes_input = spec.task.takes_input;
-        let pb::SubmitJobResponse { job, message, fits_no_agent } = submit(&client, spec).await?;
+        let pb::SubmitJobResponse { job, message, fits_no_agent, .. } =
+            submit(&client, spec).await?;
         if fits_no_agent && self.is_local {
             let help = if message.contains(GPUS) {
                 "\n  help: on a host without GPUs, try --simulate-gpus"

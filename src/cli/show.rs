@@ -62,6 +62,8 @@ fn print_summary(job: &json::Job, resources: Option<String>) -> Result<()> {
         ("name", Some(job.name.clone())),
         ("user", Some(job.user.clone())),
         ("queue", Some(job.queue.clone())),
+        ("priority", (job.priority != 0).then(|| job.priority.to_string())),
+        ("gang", job.gang.map(str::to_owned)),
         ("state", Some(job.state.clone())),
         ("reason", job.reason.clone()),
         ("message", job.message.as_ref().map(|message| message.replace("\n ", ";"))),

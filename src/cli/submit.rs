@@ -9,7 +9,10 @@ use super::{
     job_flags::JobFlags,
     terminal::{print_line, say},
 };
-use crate::{model::JobSpec, rpc::pb};
+use crate::{
+    model::{DEFAULT_GRACE, JobSpec, units::format_duration},
+    rpc::pb,
+};
 
 /// How long a master that broke off in the middle of the call has to come back.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -34,14 +37,23 @@ pub async fn run(args: Args) -> Result<u8> {
 
 /// The request's id lets it be sent again without making a second job.
 pub async fn submit(client: &Client, spec: JobSpec) -> Result<pb::SubmitJobResponse> {
+    let grace = spec.task.grace;
     let request =
         &pb::SubmitJobRequest { request_id: uuid::Uuid::new_v4().to_string(), ..spec.into() };
     let call = |mut client: Client| async move { client.submit_job(request.clone()).await };
     let answered = tokio::time::timeout(PATIENCE, persist(client, call));
-    answered.await.map_err(|_| {
+    let response = answered.await.map_err(|_| {
         anyhow!(
             "the master has not answered, and may or may not have stored the job\n  \
              help: look with `berth ps --all` once it is back"
         )
-    })?
+    })??;
+    let granted = response.grace_ms.map(Duration::from_millis);
+    if let Some(most) = granted.filter(|&most| most < grace && grace != DEFAULT_GRACE) {
+        say(format_args!(
+            "warning: the queue allows a grace period of {} at most",
+            format_duration(most)
+        ));
+    }
+    Ok(response)
 }

@@ -59,20 +59,26 @@ pub async fn run(Args { target, state, timeout, master }: Args) -> Result<u8> {
         "there is no {target}"
     );
     let (mut events, mut seen) = (EventFeed::of_job(client, target.job), 0);
-    let event = loop {
+    let mut latest = pb::Event::default();
+    loop {
         let until = if seen < job.last_seq { for_the_past() } else { deadline };
         let Ok(event) = timeout_at(until, events.next_of_job()).await else {
             return Ok(timed_out(target));
         };
-        match event? {
-            event if is_wanted(&event) || ends(&event, target) => break event,
-            event => seen = event.seq,
+        let event = event?;
+        let has_ended = ends(&event, target);
+        seen = event.seq;
+        if state_of(&event, target).is_some() {
+            latest = event;
         }
-    };
-    if is_wanted(&event) {
-        return Ok(0);
+        // A gang's task that has finished may yet have to run again.
+        if is_wanted(&latest) && (has_ended || state.is_some()) {
+            return Ok(0);
+        } else if has_ended {
+            break;
+        }
     }
-    let json::Event { state, message, .. } = (&event).into();
+    let json::Event { state, message, .. } = (&latest).into();
     let message = message.map(|message| format!(": {message}")).unwrap_or_default();
     say(format_args!("berth: {target} ended as {state}{message}"));
     Ok(1)
@@ -104,7 +110,7 @@ fn state_of(event: &pb::Event, target: Target) -> Option<i32> {
 
 pub fn ends(event: &pb::Event, target: Target) -> bool {
     match (event.change, target.index) {
-        (Some(Change::JobState(state)), None) => {
+        (Some(Change::JobState(state)), _) => {
             JobState::from_wire(state).is_some_and(JobState::has_ended)
         }
         (Some(Change::Task(task)), Some(index)) => task.index == index && task.task_ended,

@@ -21,7 +21,9 @@ enum Rule {
 fn rule_for(path: &str) -> Option<Rule> {
     Some(match path.strip_prefix('/')?.split_once('/')? {
         ("berth.v1.ClientService", method) => match method {
-            "SubmitJob" | "ListJobs" | "GetJob" | "WatchEvents" | "ListAgents" => Rule::Anyone,
+            "SubmitJob" | "ListJobs" | "GetJob" | "WatchEvents" | "ListAgents" | "ListQueues" => {
+                Rule::Anyone
+            }
             "KillJob" | "ReadOutput" | "WriteInput" => Rule::Owner,
             "ChangeAgent" => Rule::Operator,
             _ => return None,

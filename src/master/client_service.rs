@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use tokio::sync::mpsc;
 use tokio_stream::{StreamExt, wrappers::ReceiverStream};
 use tonic::{Request, Response, Status, Streaming};
-use uuid::Uuid;
 
 use super::{
     Master, Sender,
@@ -15,12 +14,12 @@ use super::{
     history, no_such,
     quota::PER_USER,
     relay,
-    store::{JobDetail, JobFilter, StoreError},
+    store::{JobDetail, JobFilter},
+    submission::submit_once,
     views,
 };
 use crate::{
-    disk,
-    model::{JobId, JobSpec, JobState, Run, Target, Task, TaskId, Time, User},
+    model::{JobId, JobSpec, JobState, Run, Target, Task, TaskId, Time},
     rpc::{
         WireEnum, WireError, decode_duration, non_empty,
         pb::{self, change_agent_request::Change, client_service_server::ClientService},
@@ -37,6 +36,7 @@ impl ClientService for Master {
     type ReadOutputStream = Replies<pb::OutputPiece>;
     type WriteInputStream = Replies<pb::InputReceipt>;
     type ListAgentsStream = Replies<pb::Agent>;
+    type ListQueuesStream = Replies<pb::Queue>;
 
     async fn submit_job(
         &self,
@@ -47,10 +47,14 @@ impl ClientService for Master {
         let request_id =
             request_id.map_err(|_| Status::invalid_argument("request_id is not a UUID"))?;
         let (spec, user) = (JobSpec::try_from(request)?, caller.into_user().await);
-        let job = self.engine.change(move |core| submit_once(core, user, spec, request_id)).await?;
+        let submit = move |core: &mut Core| {
+            let job = submit_once(core, user, spec, request_id)?;
+            Ok((job, core.cluster.grace_of(job).map(|grace| grace.as_millis() as u64)))
+        };
+        let (job, grace_ms) = self.engine.change(submit).await?;
         let Explanation { message, fits_no_agent, .. } =
             self.explain([job].into()).await.remove(&job).unwrap_or_default();
-        Ok(Response::new(pb::SubmitJobResponse { job, message, fits_no_agent }))
+        Ok(Response::new(pb::SubmitJobResponse { job, message, fits_no_agent, grace_ms }))
     }
 
     async fn list_jobs(
@@ -79,14 +83,10 @@ impl ClientService for Master {
             detail.ok_or_else(|| no_such(Target { job: id, index: None }))?;
         let waits = self.explain([id].into()).await.remove(&id);
         let is_privy = caller.is_privy_to(job.user.uid);
-        Ok(Response::new(pb::GetJobResponse {
-            job: Some(views::job(job, waits.as_ref(), &caller)),
-            tasks: tasks
-                .into_iter()
-                .map(|task| views::task(task, waits.as_ref(), is_privy))
-                .collect(),
-            last_seq,
-        }))
+        let tasks =
+            tasks.into_iter().map(|t| views::task(&job, t, waits.as_ref(), is_privy)).collect();
+        let job = Some(views::job(job, waits.as_ref(), &caller));
+        Ok(Response::new(pb::GetJobResponse { job, tasks, last_seq }))
     }
 
     async fn watch_events(
@@ -166,6 +166,15 @@ impl ClientService for Master {
         Ok(Response::new(Box::pin(tokio_stream::iter(self.engine.call(list).await?).map(Ok))))
     }
 
+    async fn list_queues(
+        &self,
+        _: Request<pb::ListQueuesRequest>,
+    ) -> Answer<Self::ListQueuesStream> {
+        let list =
+            |core: &mut Core| Ok(core.cluster.queue_use().map(views::queue).collect::<Vec<_>>());
+        Ok(Response::new(Box::pin(tokio_stream::iter(self.engine.call(list).await?).map(Ok))))
+    }
+
     async fn change_agent(
         &self,
         request: Request<pb::ChangeAgentRequest>,
@@ -240,28 +249,6 @@ impl Master {
             }
         }
     }
-}
-
-fn submit_once(
-    core: &mut Core,
-    user: User,
-    spec: JobSpec,
-    request_id: Option<Uuid>,
-) -> Result<JobId, Status> {
-    if let Some(request_id) = request_id {
-        let stored = core.store.jobs_by_request(request_id)?;
-        let mut earlier = stored.iter().chain(core.cluster.unstored_job(request_id));
-        if let Some(job) = earlier.find(|job| job.user.uid == user.uid) {
-            return Ok(job.id);
-        }
-    }
-    if !disk::has_room_for_jobs(core.store.path()) {
-        return Err(StoreError::Full(core.store.path().to_owned()).into());
-    }
-    core.cluster
-        .check_backlog(&user, &spec)
-        .map_err(|error| Status::resource_exhausted(error.to_string()))?;
-    Ok(core.cluster.submit(user, spec, request_id))
 }
 
 fn started_run(task: &Task, attempt: u32) -> Option<Run> {

@@ -12,8 +12,7 @@ use tonic::{Code, Status};
 use uuid::Uuid;
 
 use super::{
-    Config,
-    cluster::{Change, Cluster, Effects, SessionId},
+    cluster::{Change, Cluster, Effects, SessionId, Settings},
     store::{Store, StoreError},
 };
 use crate::{
@@ -46,7 +45,6 @@ pub struct Engine {
     core: Core,
     calls: mpsc::Receiver<Option<Call>>,
     events: broadcast::Sender<Arc<[Event]>>,
-    agent_timeout: Duration,
     keep_jobs: Duration,
 }
 
@@ -123,19 +121,21 @@ impl Handle {
 }
 
 impl Engine {
-    pub fn new(mut store: Store, config: &Config) -> Result<(Self, Handle), StoreError> {
-        let &Config { agent_timeout, keep_jobs, .. } = config;
-        let cluster =
-            Cluster::restore(store.begin_epoch()?, agent_timeout, Uuid::new_v4().as_u128());
+    pub fn new(
+        mut store: Store,
+        settings: Settings,
+        keep_jobs: Duration,
+    ) -> Result<(Self, Handle), StoreError> {
+        let cluster = Cluster::restore(store.begin_epoch()?, settings, Uuid::new_v4().as_u128());
         let core = Core { cluster, store, sessions: BTreeMap::new(), last_session: 0 };
         let ((sender, calls), events) = (mpsc::channel(), broadcast::Sender::new(BATCHES_KEPT));
         let handle = Handle { calls: sender, events: events.clone() };
-        Ok((Self { core, calls, events, agent_timeout, keep_jobs }, handle))
+        Ok((Self { core, calls, events, keep_jobs }, handle))
     }
 
     /// Until `Handle::stop`, or until the store cannot even be read.
     pub fn run(mut self) -> Result<(), StoreError> {
-        let tick = (self.agent_timeout / 10).min(Duration::from_secs(1));
+        let tick = (self.core.cluster.settings.agent_timeout / 10).min(Duration::from_secs(1));
         let mut next_tick = Instant::now() + tick;
         loop {
             let first = match self
@@ -175,8 +175,11 @@ impl Engine {
             tracing::error!("{error}");
             self.core.sessions.clear();
             let snapshot = self.core.store.load()?;
-            self.core.cluster =
-                Cluster::restore(snapshot, self.agent_timeout, Uuid::new_v4().as_u128());
+            self.core.cluster = Cluster::restore(
+                snapshot,
+                self.core.cluster.settings.clone(),
+                Uuid::new_v4().as_u128(),
+            );
             return Ok(Err(format!("nothing was stored: {error}")));
         }
         reach_crash_points("after-commit", &effects);

@@ -8,8 +8,10 @@ mod engine;
 mod history;
 mod quota;
 mod relay;
+mod reload;
 mod socket;
 mod store;
+mod submission;
 mod views;
 
 use std::{
@@ -19,11 +21,17 @@ use std::{
     time::Duration,
 };
 
-use tokio::{net::UnixListener, sync::mpsc, task::spawn_blocking};
+use tokio::{
+    net::UnixListener,
+    signal::unix::{SignalKind, signal},
+    sync::mpsc,
+    task::spawn_blocking,
+};
 use tonic::{Status, service::InterceptorLayer};
 use tower::util::MapRequestLayer;
 
 use self::{
+    cluster::Settings,
     engine::{Engine, Handle},
     quota::Quota,
     relay::{InputCall, OutputCall, Rendezvous},
@@ -31,6 +39,7 @@ use self::{
     store::{Store, StoreError},
 };
 use crate::{
+    files::{self, yaml::FileError},
     model::{Job, JobId, Target},
     rpc::{
         introspection_routes,
@@ -44,7 +53,11 @@ pub struct Config {
     pub state_dir: PathBuf,
     pub socket: PathBuf,
     pub agent_timeout: Duration,
+    pub gang_patience: Duration,
     pub keep_jobs: Duration,
+    pub queue_file: Option<PathBuf>,
+    /// Not under `run --local`, where a hang-up ends the job.
+    pub reloads_on_hangup: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -53,6 +66,8 @@ pub enum MasterError {
     StateDir(#[from] StateDirError),
     #[error(transparent)]
     Store(#[from] StoreError),
+    #[error(transparent)]
+    Queues(#[from] FileError),
     #[error(transparent)]
     Socket(#[from] SocketError),
     #[error(transparent)]
@@ -83,8 +98,16 @@ type Sender<T> = mpsc::Sender<Result<T, Status>>;
 
 impl Server {
     pub fn start(config: &Config) -> Result<Self, MasterError> {
+        let queues = config.queue_file.as_deref().map(files::queues::load).transpose()?;
+        let &Config { agent_timeout, gang_patience, keep_jobs, .. } = config;
+        let settings =
+            Settings { agent_timeout, gang_patience, queues: queues.unwrap_or_default().into() };
         let state_dir = StateDir::open(&config.state_dir, state_dir::MASTER)?;
-        let (engine, handle) = Engine::new(Store::open(&state_dir.path)?, config)?;
+        let (engine, handle) = Engine::new(Store::open(&state_dir.path)?, settings, keep_jobs)?;
+        if config.reloads_on_hangup {
+            let hangups = signal(SignalKind::hangup())?;
+            tokio::spawn(reload::run(hangups, config.queue_file.clone(), handle.clone()));
+        }
         let reader = Arc::new(Mutex::new(Store::open(&state_dir.path)?));
         let master = Master {
             engine: handle,

@@ -5,8 +5,9 @@ use super::{
     cluster::{Agent, Cluster, Explanation},
 };
 use crate::{
-    model::{Event, Gpu, Job, Outcome, Reason, Subject, Task, TaskState},
+    model::{Event, Gpu, Job, Limits, Outcome, Reason, Subject, Task, TaskState},
     rpc::{WireEnum, encode_quantities, pb, resource_list},
+    scheduler::QueueUse,
 };
 
 /// A failed launch's message quotes the command or its paths.
@@ -40,15 +41,22 @@ pub fn job(job: Job, waits: Option<&Explanation>, caller: &Caller) -> pb::Job {
         message: waits.map_or_else(|| message(&job.outcome, is_privy), |w| w.message.clone()),
         task_count: job.task_count,
         resources: encode_quantities(&job.resources),
+        placement: Some(job.placement.into()),
     }
 }
 
-pub fn task(task: Task, waits: Option<&Explanation>, is_privy: bool) -> pb::Task {
+pub fn task(job: &Job, task: Task, waits: Option<&Explanation>, is_privy: bool) -> pb::Task {
     let waits =
         waits.and_then(|waits| waits.of_task.clone()).filter(|_| task.state == TaskState::Pending);
     pb::Task {
         id: Some(task.id.into()),
         attempt: task.attempt,
+        ports: task
+            .current_run()
+            .iter()
+            .flat_map(|run| job.ports_of(run))
+            .map(|&p| p.into())
+            .collect(),
         agent: task.current_run().map(|run| run.agent.clone()).unwrap_or_default(),
         state: task.state.to_wire(),
         reason: reason(&task.outcome),
@@ -81,6 +89,22 @@ pub fn event(event: &Event, caller: &Caller) -> pb::Event {
         message: message(&event.outcome, caller.is_privy_to(event.owner)),
         exit_code: event.outcome.exit_code,
         signal: event.outcome.signal,
+    }
+}
+
+pub fn queue(QueueUse { queue, takes_jobs, is_removed, used, pending }: QueueUse<'_>) -> pb::Queue {
+    let limits = |limits: &Limits| {
+        limits.iter().map(|(name, n)| (name.to_owned(), n.thousandths())).collect()
+    };
+    pb::Queue {
+        name: queue.name.clone(),
+        guaranteed: limits(&queue.guaranteed),
+        max: limits(&queue.max),
+        used: encode_quantities(used),
+        pending: encode_quantities(&pending),
+        weight: queue.weight.thousandths(),
+        takes_jobs,
+        removed: is_removed,
     }
 }
 

@@ -1,10 +1,13 @@
 //! What the master knows of jobs and tasks, and the events that make up their history.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{
-    AttemptId, JobId, JobState, Kill, OsText, Quantities, Reason, TaskId, TaskState, Time, User,
+    AttemptId, JobId, JobState, Kill, OsText, Placement, Quantities, Reason, TaskId, TaskState,
+    Time, User,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,6 +28,37 @@ pub struct Job {
     pub ended: Option<Time>,
     /// That of the first task to fail or be killed.
     pub outcome: Outcome,
+    #[serde(default)]
+    pub placement: Placement,
+    /// Those of `placement.after` that have yet to complete.
+    #[serde(default)]
+    pub awaits: BTreeSet<JobId>,
+    /// Since when it has had a task waiting for room.
+    pub waiting_since: Option<Time>,
+    /// A soft gang that timed out, and whose tasks now fare alone.
+    #[serde(default)]
+    pub is_disbanded: bool,
+    /// A gang that is being stopped starts again so, once all its tasks have ended.
+    pub restart: Option<Restart>,
+}
+
+impl Job {
+    pub fn is_gang(&self) -> bool {
+        self.placement.gang.is_some() && !self.is_disbanded
+    }
+
+    /// Those that it asked for.
+    pub fn ports_of<'a>(&self, run: &'a Run) -> &'a [u16] {
+        run.ports.get(..self.placement.ports.into()).unwrap_or_default()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Restart {
+    Retry,
+    /// The task was not at fault, and keeps its retries.
+    Requeue,
 }
 
 /// What comes with a state: why it was entered, and how the command ended.
@@ -71,6 +105,8 @@ pub struct Task {
     pub not_before: Option<Time>,
     /// Kept so that it can be sent again, and so that no new attempt follows.
     pub kill: Option<Kill>,
+    /// Why, for people: its agent is told only the reason.
+    pub kill_message: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -80,6 +116,11 @@ pub struct Run {
     pub agent: String,
     /// It reached TASK_STARTING, so its agent has output for it.
     pub started: bool,
+    #[serde(default)]
+    pub placed: Time,
+    /// A gang's task has one more than it asked for: the last, at which the gang can meet.
+    #[serde(default)]
+    pub ports: Vec<u16>,
 }
 
 impl Task {
@@ -97,6 +138,7 @@ impl Task {
             retries_used: 0,
             not_before: None,
             kill: None,
+            kill_message: None,
         }
     }
 

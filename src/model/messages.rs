@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{
-    AttemptId, Outcome, Quantities, Reason, Resources, TaskId, TaskSpec, TaskState, Time, User,
-    text::is_identifier,
+    AttemptId, Outcome, Quantities, Reason, Rendezvous, Resources, TaskId, TaskSpec, TaskState,
+    Time, User, text::is_identifier,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -71,11 +71,17 @@ pub struct AgentInfo {
     pub device_control: String,
     pub resources: Resources,
     pub gpus: Vec<Gpu>,
+    /// Where other hosts reach its tasks. `None` if it is on the master's host.
+    pub address: Option<String>,
 }
 
 impl AgentInfo {
     pub fn is_valid_name(name: &str) -> bool {
         is_identifier(name)
+    }
+
+    pub fn is_valid_address(host: &str) -> bool {
+        is_identifier(host) || host.parse::<std::net::IpAddr>().is_ok()
     }
 }
 
@@ -139,6 +145,8 @@ pub struct Launch {
     pub user: User,
     pub queue: String,
     pub spec: Arc<TaskSpec>,
+    pub ports: Vec<u16>,
+    pub rendezvous: Option<Rendezvous>,
 }
 
 impl Launch {

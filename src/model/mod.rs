@@ -3,8 +3,10 @@
 mod ids;
 mod job;
 mod messages;
+mod placement;
 mod ports;
 mod quantities;
+mod queue;
 mod resources;
 mod scalar;
 mod spec;
@@ -13,15 +15,17 @@ mod text;
 pub mod units;
 
 pub use ids::{AttemptId, JobId, Target, TaskId, Time};
-pub use job::{Event, Job, Outcome, Run, Subject, Task};
+pub use job::{Event, Job, Outcome, Restart, Run, Subject, Task};
 pub use messages::{
     AgentInfo, AgentMessage, AttemptReport, BusyGpus, Gpu, Kill, Launch, MasterMessage, Offsets,
     OutputRange, Registration, Relay, RelayKind, Stream, Term, Update,
 };
+pub use placement::{Gang, Placement, Rendezvous};
 pub use ports::Ports;
 pub use quantities::{CPUS, GPUS, MEM, PORTS, Quantities};
+pub use queue::{Limits, Members, Queue, Queues, ROOT_QUEUE, Refusal, Rules, full_queue_name};
 pub use resources::{Resources, Role};
 pub use scalar::Scalar;
 pub use spec::{DEFAULT_GRACE, DEFAULT_QUEUE, JobSpec, OpenFiles, SpecError, TaskSpec, User};
 pub use state::{JobState, Reason, TaskState};
-pub use text::{OsText, printable};
+pub use text::{OsText, is_identifier, printable};

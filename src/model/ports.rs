@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr};
 use serde::{Deserialize, Serialize};
 
 /// Inclusive ranges in order, none of which touch.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Ports(Vec<(u16, u16)>);
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -44,6 +44,18 @@ impl Ports {
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = u16> + Clone {
+        self.0.iter().flat_map(|&(first, last)| first..=last)
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.iter().map(|&(first, last)| (first..=last).len()).sum()
+    }
+
+    pub fn contains(&self, port: u16) -> bool {
+        self.0.iter().any(|&(first, last)| (first..=last).contains(&port))
     }
 
     pub fn union(&self, other: &Self) -> Self {

@@ -13,7 +13,7 @@ pub const MEM: &str = "mem";
 pub const PORTS: &str = "ports";
 
 /// Holds no zeros, so that equal amounts compare equal.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Quantities(BTreeMap<String, Scalar>);
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -53,6 +53,17 @@ impl Quantities {
         }
     }
 
+    pub fn times(&self, count: u32) -> Self {
+        self.iter().map(|(name, amount)| (name, amount.times(count))).collect()
+    }
+
+    /// How many times over it covers `wanted`.
+    pub fn count_of(&self, wanted: &Self) -> u32 {
+        let counts =
+            wanted.iter().map(|(name, n)| self.get(name).thousandths() / n.thousandths().max(1));
+        counts.min().and_then(|count| count.try_into().ok()).unwrap_or(u32::MAX)
+    }
+
     /// Takes all of `other` away, or changes nothing.
     pub fn subtract(&mut self, other: &Self) -> Result<(), Underflow> {
         if let Some(name) = self.first_short_of(other) {
@@ -76,6 +87,7 @@ impl Quantities {
         names.find(|name| self.get(name) < wanted.get(name))
     }
 
+    #[cfg(test)]
     pub fn covers(&self, wanted: &Self) -> bool {
         self.first_short_of(wanted).is_none()
     }

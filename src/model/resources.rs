@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, str::FromStr};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    GPUS, PORTS, Ports, Quantities, Scalar, ports::PortsError, printable, scalar::ScalarError,
-    text::is_identifier,
+    GPUS, PORTS, Ports, Quantities, Scalar, full_queue_name, ports::PortsError, printable,
+    scalar::ScalarError, text::is_identifier,
 };
 
 /// The queue that something is reserved for, in full (`root.system`), or `*` for none.
@@ -22,7 +22,8 @@ impl Role {
         (self.0 != "*").then_some(&self.0)
     }
 
-    fn admits(&self, queue: &str) -> bool {
+    /// It is unreserved, or reserved for that queue or one above it.
+    pub fn admits(&self, queue: &str) -> bool {
         self.queue().is_none_or(|role| {
             queue.strip_prefix(role).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
         })
@@ -37,10 +38,8 @@ impl FromStr for Role {
             Ok(Self::unreserved())
         } else if !text.split('.').all(is_identifier) {
             Err(Problem::Role)
-        } else if text == "root" || text.starts_with("root.") {
-            Ok(Self(text.to_owned()))
         } else {
-            Ok(Self(format!("root.{text}")))
+            Ok(Self(full_queue_name(text)))
         }
     }
 }
@@ -119,6 +118,13 @@ impl Resources {
         roles.or_insert_with(|| BTreeMap::from([(Role::unreserved(), amount)]));
     }
 
+    /// Likewise.
+    pub fn or_default_ports(&mut self, ports: Ports) {
+        if self.ports.is_empty() {
+            self.ports.insert(Role::unreserved(), ports);
+        }
+    }
+
     pub fn scalars(&self) -> impl Iterator<Item = (&str, &Role, Scalar)> {
         self.scalars.iter().flat_map(|(name, roles)| {
             roles.iter().map(move |(role, amount)| (name.as_str(), role, *amount))
@@ -139,12 +145,6 @@ impl Resources {
 
     pub fn total(&self) -> Quantities {
         self.scalars().map(|(name, _, amount)| (name, amount)).collect()
-    }
-
-    /// What is unreserved, or reserved for that queue or one above it.
-    pub fn open_to(&self, queue: &str) -> Quantities {
-        let open = self.scalars().filter(|(_, role, _)| role.admits(queue));
-        open.map(|(name, _, amount)| (name, amount)).collect()
     }
 
     fn add_entry(&mut self, entry: &str) -> Result<(), Problem> {

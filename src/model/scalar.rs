@@ -44,6 +44,10 @@ impl Scalar {
         Self(self.0.saturating_add(other.0))
     }
 
+    pub fn times(self, count: u32) -> Self {
+        Self(self.0.saturating_mul(count.into()))
+    }
+
     pub fn checked_sub(self, other: Self) -> Option<Self> {
         self.0.checked_sub(other.0).map(Self)
     }

@@ -4,13 +4,15 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{CPUS, GPUS, MEM, OsText, PORTS, Quantities, Scalar, text::is_identifier};
+use super::{CPUS, GPUS, MEM, OsText, PORTS, Placement, Quantities, Scalar, text::is_identifier};
 
 pub const DEFAULT_QUEUE: &str = "root.default";
 pub const DEFAULT_GRACE: Duration = Duration::from_secs(30);
 
 const MAX_TASKS: u32 = 10_000;
 const MAX_RETRIES: u32 = 1000;
+const MAX_DEPENDENCIES: usize = 1000;
+const MAX_PORTS: u16 = 100;
 const MAX_NAME_BYTES: usize = 256;
 const MAX_RESOURCE_NAMES: usize = 32;
 /// Half of what `execve` takes with the usual stack limit.
@@ -56,13 +58,17 @@ pub struct TaskSpec {
     pub expects_reader: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct JobSpec {
     pub name: String,
     pub task: TaskSpec,
     pub task_count: u32,
     pub retries: u32,
     pub requeue: bool,
+    pub queue: String,
+    pub placement: Placement,
+    /// The user did not say how many, so the queue may.
+    pub has_default_cpus: bool,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -107,6 +113,16 @@ pub enum SpecError {
     Name,
     #[error("only a job of one task can take standard input")]
     SharedInput,
+    #[error("a job may come after {MAX_DEPENDENCIES} others at most")]
+    Dependencies,
+    #[error("a task may have {MAX_PORTS} ports at most")]
+    Ports,
+    #[error("`{0}` is not the name of a queue or an agent")]
+    Place(OsText),
+    #[error("a gang's tasks all run at once, so it cannot have a lower --max-running")]
+    ThrottledGang,
+    #[error("a gang with one task to a host cannot be on one agent")]
+    GangOnOneAgent,
 }
 
 impl TaskSpec {
@@ -162,6 +178,38 @@ impl TaskSpec {
 }
 
 impl JobSpec {
+    /// One task, in the default queue.
+    pub fn new(name: String, task: TaskSpec) -> Self {
+        Self {
+            name,
+            task,
+            task_count: 1,
+            retries: 0,
+            requeue: true,
+            queue: DEFAULT_QUEUE.to_owned(),
+            placement: Placement::default(),
+            has_default_cpus: false,
+        }
+    }
+
+    fn check_placement(&self) -> Result<(), SpecError> {
+        let Placement { gang, on, after, max_running, ports, .. } = &self.placement;
+        if after.len() > MAX_DEPENDENCIES {
+            Err(SpecError::Dependencies)
+        } else if *ports > MAX_PORTS {
+            Err(SpecError::Ports)
+        } else if let Some(name) = on.iter().chain([&self.queue]).find(|n| !is_identifier(n)) {
+            Err(SpecError::Place(name.as_str().into()))
+        } else if gang.is_some() && max_running.is_some_and(|most| most.get() < self.task_count) {
+            Err(SpecError::ThrottledGang)
+        } else if gang.is_some_and(|gang| gang.one_per_host) && on.is_some() && self.task_count > 1
+        {
+            Err(SpecError::GangOnOneAgent)
+        } else {
+            Ok(())
+        }
+    }
+
     pub fn check(&self) -> Result<(), SpecError> {
         if !(1..=MAX_TASKS).contains(&self.task_count) {
             Err(SpecError::TaskCount(self.task_count))
@@ -172,7 +220,7 @@ impl JobSpec {
         } else if self.task.takes_input && self.task_count > 1 {
             Err(SpecError::SharedInput)
         } else {
-            self.task.check()
+            self.task.check().and(self.check_placement())
         }
     }
 }

@@ -103,6 +103,10 @@ pub enum Reason {
     KilledByUser,
     AgentRebooted,
     AgentRemoved,
+    Preempted,
+    GangTimeout,
+    GangMemberFailed,
+    DependencyFailed,
 }
 
 impl Reason {
@@ -113,6 +117,6 @@ impl Reason {
 
     /// The task was not at fault, so it starts again without using up a retry.
     pub fn calls_for_requeue(self) -> bool {
-        matches!(self, Self::AgentRebooted | Self::AgentRemoved)
+        matches!(self, Self::AgentRebooted | Self::AgentRemoved | Self::Preempted)
     }
 }

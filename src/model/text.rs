@@ -76,7 +76,7 @@ pub fn printable(text: &str) -> Cow<'_, str> {
 }
 
 /// The rule for names of agents, resources and queues.
-pub(super) fn is_identifier(text: &str) -> bool {
+pub fn is_identifier(text: &str) -> bool {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
     (1..=253).contains(&text.len()) && text.chars().all(allowed)
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Scalar;
+use super::{MEM, Scalar};
 
 /// Longer than any job, and short enough to add to any clock.
 pub const MAX_DURATION: Duration = Duration::from_secs(100 * 365 * 86_400);
@@ -45,6 +45,11 @@ pub fn parse_size(text: &str) -> Result<Scalar, UnitError> {
 
 pub fn bytes_of(mib: Scalar) -> u64 {
     u64::try_from(u128::from(mib.thousandths()) * (1 << 20) / 1000).unwrap_or(u64::MAX)
+}
+
+/// Such as `4 gpus`.
+pub fn format_amount(resource: &str, amount: Scalar) -> String {
+    format!("{amount} {}{resource}", if resource == MEM { "MiB of " } else { "" })
 }
 
 pub fn parse_duration(text: &str) -> Result<Duration, UnitError> {

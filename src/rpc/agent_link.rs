@@ -11,7 +11,8 @@ use super::{
 };
 use crate::model::{
     AgentInfo, AgentMessage, AttemptId, AttemptReport, DEFAULT_QUEUE, GPUS, Launch, MasterMessage,
-    Quantities, Registration, Relay, RelayKind, Scalar, Term, User,
+    Quantities, Registration, Relay, RelayKind, Rendezvous, Scalar, Term, User, full_queue_name,
+    is_identifier,
 };
 
 impl From<AgentMessage> for pb::AgentMessage {
@@ -64,6 +65,7 @@ impl From<Registration> for pb::Register {
             device_control: info.device_control,
             resources: resource_list(&info.resources),
             gpus: info.gpus.into_iter().map(Into::into).collect(),
+            address: info.address.unwrap_or_default(),
             busy_gpus: Some(pb::BusyGpus { gpus: busy_gpus }),
             attempts: attempts.into_iter().map(report).collect(),
         }
@@ -85,6 +87,7 @@ impl TryFrom<pb::Register> for Registration {
             device_control: register.device_control,
             resources: register.resources.as_slice().try_into()?,
             gpus: register.gpus.into_iter().map(Into::into).collect(),
+            address: host("address", register.address)?,
         };
         Ok(Self {
             info,
@@ -111,7 +114,20 @@ fn decode_report(report: pb::AttemptReport) -> Result<AttemptReport, WireError> 
 }
 
 fn queue_or_default(queue: String) -> String {
-    non_empty(queue).unwrap_or_else(|| DEFAULT_QUEUE.to_owned())
+    if is_identifier(&queue) { full_queue_name(&queue) } else { DEFAULT_QUEUE.to_owned() }
+}
+
+fn host(field: &'static str, text: String) -> Result<Option<String>, WireError> {
+    match non_empty(text) {
+        Some(text) if !AgentInfo::is_valid_address(&text) => {
+            Err(invalid(field)("expected a host's name or an IP address"))
+        }
+        host => Ok(host),
+    }
+}
+
+fn port(number: u32) -> Result<u16, WireError> {
+    number.try_into().map_err(invalid("port"))
 }
 
 impl From<MasterMessage> for pb::MasterMessage {
@@ -209,11 +225,19 @@ impl From<Launch> for pb::Launch {
             attempt: launch.attempt,
             task_count: launch.task_count,
             queue: launch.queue,
+            ports: launch.ports.into_iter().map(Into::into).collect(),
+            rendezvous: launch.rendezvous.map(|Rendezvous { host, port }| pb::Rendezvous {
+                host: host.unwrap_or_default(),
+                port: port.into(),
+            }),
         }
     }
 }
 
 fn decode_launch(id: AttemptId, launch: pb::Launch) -> Result<Launch, WireError> {
+    let rendezvous = |at: pb::Rendezvous| -> Result<Rendezvous, WireError> {
+        Ok(Rendezvous { host: host("rendezvous", at.host)?, port: port(at.port)? })
+    };
     Ok(Launch {
         id,
         term: Term { cluster_id: launch.cluster_id, epoch: launch.epoch },
@@ -224,6 +248,8 @@ fn decode_launch(id: AttemptId, launch: pb::Launch) -> Result<Launch, WireError>
         task_count: launch.task_count.max(1),
         user: launch.user.ok_or(WireError::Missing("user"))?.try_into()?,
         queue: queue_or_default(launch.queue),
+        ports: launch.ports.into_iter().map(port).collect::<Result<_, _>>()?,
+        rendezvous: launch.rendezvous.map(rendezvous).transpose()?,
         spec: Arc::new(launch.spec.ok_or(WireError::Missing("spec"))?.try_into()?),
     })
 }

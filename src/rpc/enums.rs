@@ -59,6 +59,10 @@ wire_enum!(Reason = Reason {
     KilledByUser = KilledByUser,
     AgentRebooted = AgentRebooted,
     AgentRemoved = AgentRemoved,
+    Preempted = Preempted,
+    GangTimeout = GangTimeout,
+    GangMemberFailed = GangMemberFailed,
+    DependencyFailed = DependencyFailed,
 });
 
 wire_enum!(Stream = OutputStream { Stdout = Stdout, Stderr = Stderr });

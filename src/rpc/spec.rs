@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::{WireError, encode_quantities, invalid, pb};
+use super::{WireError, encode_quantities, invalid, non_empty, pb};
 use crate::model::{
-    CPUS, DEFAULT_GRACE, JobSpec, OpenFiles, OsText, Quantities, Scalar, TaskSpec,
-    units::MAX_DURATION,
+    CPUS, DEFAULT_GRACE, DEFAULT_QUEUE, Gang, JobSpec, OpenFiles, OsText, Placement, Quantities,
+    Scalar, TaskSpec, units::MAX_DURATION,
 };
 
 pub fn decode_duration(millis: u64) -> Duration {
@@ -64,15 +64,57 @@ impl TryFrom<pb::TaskSpec> for TaskSpec {
     }
 }
 
+impl From<Placement> for pb::Placement {
+    fn from(Placement { priority, gang, on, after, max_running, ports }: Placement) -> Self {
+        let gang = gang.map(|Gang { is_hard, timeout, one_per_host }| pb::Gang {
+            soft: !is_hard,
+            timeout_ms: timeout.map(|timeout| timeout.as_millis() as u64),
+            one_per_host,
+        });
+        Self {
+            priority,
+            gang,
+            on: on.unwrap_or_default(),
+            after: after.into_iter().collect(),
+            max_running: max_running.map_or(0, Into::into),
+            ports: ports.into(),
+        }
+    }
+}
+
+impl From<pb::Placement> for Placement {
+    fn from(
+        pb::Placement { priority, gang, on, after, max_running, ports }: pb::Placement,
+    ) -> Self {
+        let gang = gang.map(|pb::Gang { soft, timeout_ms, one_per_host }| Gang {
+            is_hard: !soft,
+            timeout: timeout_ms.map(decode_duration),
+            one_per_host,
+        });
+        Self {
+            priority,
+            gang,
+            on: non_empty(on),
+            after: after.into_iter().collect(),
+            max_running: max_running.try_into().ok(),
+            ports: ports.try_into().unwrap_or(u16::MAX),
+        }
+    }
+}
+
 impl From<JobSpec> for pb::SubmitJobRequest {
     fn from(spec: JobSpec) -> Self {
+        let mut task = pb::TaskSpec::from(spec.task);
+        task.resources.retain(|name, _| !(name == CPUS && spec.has_default_cpus));
         Self {
             name: spec.name,
-            task: Some(spec.task.into()),
+            task: Some(task),
             task_count: spec.task_count,
             retries: spec.retries,
             no_requeue: !spec.requeue,
             request_id: String::new(),
+            queue: spec.queue,
+            placement: Some(spec.placement.into()),
         }
     }
 }
@@ -81,12 +123,16 @@ impl TryFrom<pb::SubmitJobRequest> for JobSpec {
     type Error = WireError;
 
     fn try_from(request: pb::SubmitJobRequest) -> Result<Self, WireError> {
+        let task = request.task.ok_or(WireError::Missing("task"))?;
         let spec = Self {
             name: request.name,
-            task: request.task.ok_or(WireError::Missing("task"))?.try_into()?,
+            has_default_cpus: !task.resources.contains_key(CPUS),
+            task: task.try_into()?,
             task_count: request.task_count.max(1),
             retries: request.retries,
             requeue: !request.no_requeue,
+            queue: non_empty(request.queue).unwrap_or_else(|| DEFAULT_QUEUE.to_owned()),
+            placement: request.placement.unwrap_or_default().into(),
         };
         spec.check()?;
         Ok(spec)

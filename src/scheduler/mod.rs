@@ -1,156 +1,140 @@
-//! Decides where tasks go. No I/O, no clock, no hash order.
+//! Decides which task goes where, and which must make room. No I/O, no clock, no hash order.
+//! `docs/scheduling.md` states the rules.
 //!
-//! First come, first served: a task that must wait sets aside what it needs on every agent that
-//! could hold it, and later tasks get only what is left over. So nothing starves.
+//! It is told of each change and keeps its indexes up to date, so a decision costs about the same
+//! however many tasks wait and however many agents there are.
 
-use std::fmt;
+mod accounts;
+mod eviction;
+mod forecast;
+mod job;
+mod line;
+mod nodes;
+mod offer;
+mod order;
+mod pass;
+mod reservation;
+mod share;
+mod tree;
+mod victims;
+mod wait;
 
-use crate::model::{CPUS, JobId, MEM, Quantities, Scalar};
+use std::{collections::BTreeMap, sync::Arc};
 
-/// An agent, as the scheduler sees it.
-pub struct Node<'a> {
-    pub name: &'a str,
-    /// What it would have if it were idle.
-    pub capacity: &'a Quantities,
-    /// The same, less what is held outside Berth.
-    pub attainable: Quantities,
-    pub free: Quantities,
-    /// It is connected and not draining.
-    pub takes_tasks: bool,
-    /// How many it has.
-    pub tasks: usize,
+use self::{job::Job, line::LineId, nodes::Nodes, tree::Tree};
+pub use self::{
+    job::{Ask, Placed, Shape},
+    tree::QueueUse,
+    wait::Wait,
+};
+use crate::model::{JobId, Queues, Resources, TaskId, Time};
+
+/// An agent's.
+pub type Name = Arc<str>;
+/// How many tasks go to which agents.
+type Spots = Vec<(Name, u32)>;
+
+#[derive(Debug, PartialEq)]
+pub enum Decision {
+    /// One task, or a whole gang. The scheduler has counted them already.
+    Place(Vec<(TaskId, Placed)>),
+    /// The scheduler counts on the victims' end, and keeps their room for the asker.
+    Evict { victims: Vec<TaskId>, asker: JobId },
 }
 
-/// However little each asks for: an executor is outside every limit.
-const MAX_TASKS_ON_AGENT: usize = 1000;
-
-impl Node<'_> {
-    fn is_open(&self) -> bool {
-        self.takes_tasks && self.tasks < MAX_TASKS_ON_AGENT
-    }
+pub struct Scheduler {
+    tree: Tree,
+    nodes: Nodes,
+    jobs: BTreeMap<JobId, Job>,
+    /// Room that evicted tasks are leaving, and who gets it. The oldest comes first.
+    promises: Vec<(JobId, Spots)>,
+    /// Groups that no agent could run, set aside until the agents change.
+    parked: Vec<(LineId, Arc<Shape>)>,
+    /// Numbers turns and seniority.
+    counter: u64,
+    next_wake: Option<Time>,
 }
 
-/// One walk through the waiting jobs, oldest first.
-pub struct Pass<'a> {
-    slots: Vec<Slot<'a>>,
-}
-
-struct Slot<'a> {
-    node: Node<'a>,
-    /// What is free and not set aside.
-    unclaimed: Quantities,
-    first_claimant: Option<JobId>,
-}
-
-#[derive(Debug, PartialEq, Eq)]
-pub enum Wait {
-    NoAgents,
-    FitsNoAgent { resource: String, wanted: Scalar, most: Scalar },
-    AgentsAway,
-    Short { agent: String, resource: String, wanted: Scalar, free: Scalar, capacity: Scalar },
-    Behind(JobId),
-    Crowded(String),
-}
-
-impl<'a> Pass<'a> {
-    /// Agents are tried in the order given.
-    pub fn new(nodes: impl Iterator<Item = Node<'a>>) -> Self {
-        let slot =
-            |node: Node<'a>| Slot { unclaimed: node.free.clone(), node, first_claimant: None };
-        Self { slots: nodes.map(slot).collect() }
-    }
-
-    /// Every task needs some CPU, so without any the walk can stop.
-    pub fn is_exhausted(&self) -> bool {
-        !self.slots.iter().any(|s| s.node.is_open() && s.unclaimed.get(CPUS) > Scalar::ZERO)
-    }
-
-    /// Gives one task of `job` an agent, or has it wait.
-    pub fn place(&mut self, job: JobId, wanted: &Quantities) -> Option<&'a str> {
-        let fits = |slot: &&mut Slot<'_>| slot.node.is_open() && slot.unclaimed.covers(wanted);
-        if let Some(slot) = self.slots.iter_mut().find(fits) {
-            slot.unclaimed.set_aside(wanted);
-            slot.node.free.set_aside(wanted);
-            slot.node.tasks += 1;
-            return Some(slot.node.name);
+impl Scheduler {
+    pub fn new(queues: Arc<Queues>) -> Self {
+        Self {
+            tree: Tree::new(queues),
+            nodes: Nodes::default(),
+            jobs: BTreeMap::new(),
+            promises: Vec::new(),
+            parked: Vec::new(),
+            counter: 0,
+            next_wake: None,
         }
-        for slot in self.slots.iter_mut().filter(|slot| slot.node.attainable.covers(wanted)) {
-            slot.unclaimed.set_aside(wanted);
-            slot.first_claimant.get_or_insert(job);
-        }
-        None
     }
 
-    /// Why `place` would have a task wait now, if it would.
-    pub fn explain(&self, wanted: &Quantities) -> Option<Wait> {
-        let large_enough = || self.slots.iter().filter(|slot| slot.node.capacity.covers(wanted));
-        let present = || large_enough().filter(|slot| slot.node.takes_tasks);
-        if large_enough().next().is_none() {
-            return Some(self.explain_misfit(wanted));
-        } else if present().any(|slot| slot.node.is_open() && slot.unclaimed.covers(wanted)) {
-            return None;
-        } else if let Some(slot) = present().find(|slot| slot.unclaimed.covers(wanted)) {
-            return Some(Wait::Crowded(slot.node.name.to_owned()));
-        } else if let Some(slot) = present().find(|slot| slot.node.free.covers(wanted)) {
-            return slot.first_claimant.map(Wait::Behind);
+    pub fn set_queues(&mut self, queues: Arc<Queues>) {
+        self.tree = Tree::new(queues);
+        self.parked.clear();
+        for job in self.jobs.values_mut() {
+            (job.leaf, job.is_in_line) = (self.tree.leaf_for(&job.ask.queue), false);
+            let (now, soon) = job.counts();
+            self.tree.charge(job, now.into(), soon.into());
+            job.placed
+                .iter()
+                .for_each(|(&at, placed)| self.tree.note_ending(job, at, placed, true));
+            self.tree.follow(job);
         }
-        let shortages =
-            present().filter_map(|s| Some((&s.node, s.node.free.first_short_of(wanted)?)));
-        let nearest = shortages.rev().max_by_key(|(node, resource)| node.free.get(resource));
-        Some(nearest.map_or(Wait::AgentsAway, |(node, resource)| Wait::Short {
-            agent: node.name.to_owned(),
-            resource: resource.to_owned(),
-            wanted: wanted.get(resource),
-            free: node.free.get(resource),
-            capacity: node.capacity.get(resource),
-        }))
     }
 
-    fn explain_misfit(&self, wanted: &Quantities) -> Wait {
-        // Narrow the agents one resource at a time, to name the one that leaves none.
-        let mut left: Vec<&Quantities> = self.slots.iter().map(|slot| slot.node.capacity).collect();
-        for (resource, amount) in wanted.iter() {
-            let Some(most) = left.iter().map(|capacity| capacity.get(resource)).max() else {
-                break;
-            };
-            if most < amount {
-                return Wait::FitsNoAgent { resource: resource.to_owned(), wanted: amount, most };
-            }
-            left.retain(|capacity| capacity.get(resource) >= amount);
+    /// `busy_gpus` are held outside Berth. Only an open agent gets tasks.
+    pub fn set_agent(&mut self, name: &str, offered: &Resources, busy_gpus: usize, is_open: bool) {
+        self.nodes.set(name, offered, busy_gpus, is_open, &self.jobs);
+        if is_open {
+            self.parked.drain(..).for_each(|(line, shape)| self.tree.unpark(line, &shape));
         }
-        Wait::NoAgents
     }
-}
 
-impl Wait {
-    pub fn fits_no_agent(&self) -> bool {
-        matches!(self, Self::NoAgents | Self::FitsNoAgent { .. })
+    /// Once its tasks are released.
+    pub fn remove_agent(&mut self, name: &str) {
+        self.nodes.remove(name);
     }
-}
 
-impl fmt::Display for Wait {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let unit = |resource: &String| {
-            if resource == MEM { "MiB of mem".into() } else { resource.clone() }
-        };
-        match self {
-            Self::NoAgents => write!(f, "no agent is registered"),
-            Self::FitsNoAgent { resource, wanted, most } => write!(
-                f,
-                "no agent can fit it: it needs {wanted} {}, and the most on offer is {most}",
-                unit(resource)
-            ),
-            Self::AgentsAway => write!(f, "every agent that could fit it is draining or away"),
-            Self::Short { agent, resource, wanted, free, capacity } => write!(
-                f,
-                "waiting for {wanted} {}: {agent} has {free} of {capacity} free",
-                unit(resource)
-            ),
-            Self::Crowded(agent) => {
-                write!(f, "{agent} runs {MAX_TASKS_ON_AGENT} tasks, which is the most")
-            }
-            Self::Behind(job) => write!(f, "waiting behind job {job}, which came first"),
-        }
+    pub fn add_job(&mut self, id: JobId, ask: Ask) {
+        let leaf = self.tree.leaf_for(&ask.queue);
+        self.jobs.insert(id, Job::new(id, ask, leaf));
+    }
+
+    /// Once its tasks are withdrawn or released.
+    pub fn remove_job(&mut self, id: JobId) {
+        self.break_promises_to(id);
+        self.jobs.remove(&id);
+    }
+
+    /// From now on its tasks are placed one by one.
+    pub fn disband(&mut self, id: JobId) {
+        self.break_promises_to(id);
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        self.tree.leave_line(job);
+        Arc::make_mut(&mut job.ask.shape).together = 1;
+        self.tree.follow(job);
+    }
+
+    /// `since` is when its job began to wait.
+    pub fn enqueue(&mut self, task: TaskId, since: Time) {
+        self.edit_job(task.job, |job| {
+            job.ready.insert(task.index);
+            job.waiting_since = since;
+        });
+    }
+
+    pub fn withdraw(&mut self, task: TaskId) {
+        self.edit_job(task.job, |job| _ = job.ready.remove(&task.index));
+    }
+
+    /// How many of its tasks wait for room.
+    pub fn waiting(&self, id: JobId) -> usize {
+        self.jobs.get(&id).map_or(0, |job| job.ready.len())
+    }
+
+    /// When there may be something to decide even if nothing changes.
+    pub fn next_wake(&self) -> Option<Time> {
+        self.next_wake
     }
 }
 

@@ -3,12 +3,13 @@
 
 use std::collections::BTreeSet;
 
-use super::world::World;
-use crate::model::{Quantities, TaskState};
+use super::{workload::MAX_GPUS_OF_B, world::World};
+use crate::model::{Quantities, Task, TaskId, TaskState};
 
 impl World {
     pub fn check(&self) {
         self.check_hosts();
+        self.check_sharing();
         for (id, name) in &self.acknowledged {
             assert!(
                 self.store.jobs.get(id).is_some_and(|job| job.name == *name),
@@ -25,6 +26,29 @@ impl World {
             assert_eq!(agent.used, sum, "`used` is not the sum of the live tasks");
             assert!(agent.record.info.resources.total().covers(&sum), "an agent is overfilled");
         }
+    }
+
+    fn check_sharing(&self) {
+        let (mut gpus_of_b, mut ports) = (0, BTreeSet::new());
+        for task in self.store.tasks.values() {
+            let job = &self.store.jobs[&task.id.job];
+            if let Some(run) = task.current_run().filter(|_| task.state.is_placed()) {
+                gpus_of_b += if job.queue == "root.b" { job.resources.gpus() } else { 0 };
+                assert!(
+                    run.ports.iter().all(|port| ports.insert((&run.agent, port))),
+                    "a port is held twice"
+                );
+            }
+            if job.is_gang() {
+                let first = &self.store.tasks[&TaskId { index: 0, ..task.id }];
+                let progress = |t: &Task| (t.attempt, t.runs.len(), t.state == TaskState::Pending);
+                assert_eq!(progress(task), progress(first), "gang {} has started in part", job.id);
+                let has_failed = first.state.has_ended() && first.state != TaskState::Finished;
+                let is_stopping = task.state.has_ended() || task.kill.is_some();
+                assert!(!has_failed || is_stopping, "gang {} runs on in part", job.id);
+            }
+        }
+        assert!(gpus_of_b <= MAX_GPUS_OF_B, "a max is passed");
     }
 
     fn check_hosts(&self) {
@@ -70,6 +94,8 @@ impl World {
                     .find_map(|node| node.host.borrow().truth.get(&run.id).cloned());
                 match truth.flatten() {
                     _ if *state == TaskState::Gone => {}
+                    // The master has the last word on why it killed.
+                    Some(end) if end.state == TaskState::Killed => assert_eq!(*state, end.state),
                     Some(end) => {
                         assert_eq!((*state, outcome), (end.state, &end.outcome), "task {}", task.id)
                     }

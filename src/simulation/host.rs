@@ -57,12 +57,13 @@ impl State {
         };
         let info = AgentInfo {
             gpus: (0..3).map(gpu).collect(),
-            resources: "cpus:4;gpus:3".parse().unwrap(),
+            resources: "cpus:4;gpus:3;ports:[1-4]".parse().unwrap(),
             id: name.clone(),
             name,
             boot_id: "boot".into(),
             version: String::new(),
             device_control: String::new(),
+            address: None,
         };
         Rc::new(RefCell::new(Self {
             info,

@@ -6,6 +6,7 @@
 mod checks;
 mod host;
 mod store;
+mod workload;
 mod world;
 
 use std::{ops::Range, panic::catch_unwind};
@@ -56,6 +57,10 @@ fn nothing_is_lost_or_doubled_whatever_fails() {
         "EXECUTOR_LOST",
         "AGENT_REBOOTED",
         "AGENT_REMOVED",
+        "PREEMPTED",
+        "GANG_MEMBER_FAILED",
+        "GANG_TIMEOUT",
+        "DEPENDENCY_FAILED",
     ] {
         assert!(seen.contains(kind) || seeds().count() < 100, "no seed led to {kind}");
     }

@@ -6,18 +6,15 @@ use super::{
     Bug,
     host::{self, Shared},
     store::Store,
+    workload,
 };
 use crate::{
     agent::machine::Machine,
     master::cluster::{AgentChange, Cluster},
-    model::{
-        AgentMessage, AttemptId, JobId, JobSpec, MasterMessage, Resources, Target, TaskSpec, Time,
-        User,
-    },
+    model::{AgentMessage, AttemptId, JobId, MasterMessage, Target, Time, User},
 };
 
-const AGENTS: usize = 2;
-const AGENT_TIMEOUT: Duration = Duration::from_secs(10);
+pub const AGENTS: usize = 2;
 
 pub struct World {
     pub store: Store,
@@ -183,8 +180,11 @@ impl World {
     fn start_daemons(&mut self, n: usize) {
         if self.master.is_none() {
             self.store.head.epoch += 1;
-            self.master =
-                Some(Cluster::restore(self.store.load(), AGENT_TIMEOUT, self.random.u128(..)));
+            self.master = Some(Cluster::restore(
+                self.store.load(),
+                workload::settings(),
+                self.random.u128(..),
+            ));
         }
         if self.nodes[n].agent.is_none() {
             self.nodes[n].agent = Some(host::start_agent(&self.nodes[n].host));
@@ -346,17 +346,7 @@ impl World {
     }
 
     fn submit(&mut self, _: usize) {
-        let shape = format!("cpus:0.{};gpus:{}", self.random.u32(1..10), self.random.u32(..4));
-        let spec = JobSpec {
-            name: self.random.u64(..).to_string(),
-            task: TaskSpec {
-                resources: shape.parse::<Resources>().unwrap().total(),
-                ..TaskSpec::default()
-            },
-            task_count: self.random.u32(1..3),
-            retries: self.random.u32(..2),
-            requeue: self.random.u32(..4) > 0,
-        };
+        let spec = workload::job(&mut self.random, &self.store);
         let answer =
             self.in_master(|master| (master.submit(User::root(), spec.clone(), None), spec.name));
         self.acknowledged.extend(answer);

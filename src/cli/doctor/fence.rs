@@ -64,8 +64,7 @@ async fn probe(client: &Client, gpus: u64) -> Result<Option<Vec<Node>>> {
         time_limit: Some(Duration::from_secs(120)),
         ..TaskSpec::default()
     };
-    let spec =
-        JobSpec { name: "doctor".to_owned(), task, task_count: 1, retries: 0, requeue: false };
+    let spec = JobSpec { requeue: false, ..JobSpec::new("doctor".to_owned(), task) };
     let pb::SubmitJobResponse { job, message, .. } = submit(client, spec).await?;
     if !message.is_empty() {
         return Ok(None);

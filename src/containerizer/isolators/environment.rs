@@ -3,17 +3,36 @@
 use super::{Host, Request};
 use crate::{
     containerizer::Plan,
-    model::{Launch, OsText, TaskId},
+    model::{Launch, OsText, Rendezvous, TaskId},
 };
 
 pub fn isolate(_: &Host, request: &Request<'_>, plan: &mut Plan) {
-    let Launch { task, task_count, attempt, spec, .. } = request.launch;
+    let Launch { task, task_count, attempt, spec, ports, rendezvous, .. } = request.launch;
     let process = &mut plan.process;
     process.set_variable("BERTH_JOB", task.job);
     process.set_variable("BERTH_TASK", task);
     process.set_variable("BERTH_TASK_INDEX", task.index);
     process.set_variable("BERTH_TASK_COUNT", task_count);
     process.set_variable("BERTH_ATTEMPT", attempt);
+    process.set_variable(
+        "BERTH_PORTS",
+        ports.iter().map(u16::to_string).collect::<Vec<_>>().join(","),
+    );
+    if let Some(Rendezvous { host, port }) = rendezvous {
+        // torchrun takes the default of each flag from PET_ and the flag's name.
+        for prefix in ["", "PET_"] {
+            process.set_variable(
+                &format!("{prefix}MASTER_ADDR"),
+                host.as_deref().unwrap_or("127.0.0.1"),
+            );
+            process.set_variable(&format!("{prefix}MASTER_PORT"), port);
+            process.set_variable(&format!("{prefix}NODE_RANK"), task.index);
+        }
+        process.set_variable("PET_NNODES", task_count);
+        if process.variable("PET_NPROC_PER_NODE").is_none() {
+            process.set_variable("PET_NPROC_PER_NODE", request.gpus.len().max(1));
+        }
+    }
     // Python buffers what it writes to a pipe, so a first run would look hung.
     if process.variable("PYTHONUNBUFFERED").is_none() {
         process.set_variable("PYTHONUNBUFFERED", 1);

@@ -43,6 +43,8 @@ fn planned(version: Version, spec: TaskSpec) -> Plan {
         user: User::root(),
         queue: String::new(),
         spec: Arc::new(spec),
+        ports: Vec::new(),
+        rendezvous: None,
     };
     let nodes = Nodes { allowed: vec![gpu_node(2), gpu_node(5)], denied: vec![gpu_node(0)] };
     plan(

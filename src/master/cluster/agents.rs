@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, time::Duration};
 
 use super::{AgentRecord, Change, Cluster, SessionId};
 use crate::model::{
-    AgentMessage, AttemptId, BusyGpus, DEFAULT_QUEUE, MasterMessage, Outcome, Quantities, Reason,
-    Relay, Run, TaskId, TaskState, units::format_duration,
+    AgentMessage, AttemptId, BusyGpus, MasterMessage, Outcome, Quantities, Reason, Relay, Run,
+    TaskId, TaskState, units::format_duration,
 };
 
 pub struct Agent {
@@ -15,9 +15,9 @@ pub struct Agent {
     /// The sum of `attempts`.
     pub used: Quantities,
     pub busy_gpus: BusyGpus,
-    /// What jobs may have of its resources.
-    pub(super) capacity: Quantities,
     pub(super) silent_for: Duration,
+    /// Since it last registered; zero while it is unreachable.
+    pub(super) in_reach_for: Duration,
     /// Also once that has ended: a registration on an earlier one is out of date.
     pub(super) newest_session: SessionId,
 }
@@ -25,13 +25,13 @@ pub struct Agent {
 impl Agent {
     pub(super) fn new(record: AgentRecord) -> Self {
         Self {
-            capacity: record.info.resources.open_to(DEFAULT_QUEUE),
             record,
             session: None,
             attempts: BTreeMap::new(),
             used: Quantities::default(),
             busy_gpus: BusyGpus::new(),
             silent_for: Duration::ZERO,
+            in_reach_for: Duration::ZERO,
             newest_session: 0,
         }
     }
@@ -79,8 +79,9 @@ impl Cluster {
             }
             AgentMessage::Heartbeat => self.send(&name, MasterMessage::Heartbeat),
             AgentMessage::BusyGpus(busy) => {
-                agent.busy_gpus = busy;
-                self.step.may_place = true;
+                if std::mem::replace(&mut agent.busy_gpus, busy) != agent.busy_gpus {
+                    self.offer_agent(&name);
+                }
             }
             AgentMessage::UnknownUpdate { attempt, uuid } => {
                 self.send(&name, MasterMessage::Acknowledge { attempt, uuid });
@@ -99,19 +100,27 @@ impl Cluster {
     /// Its tasks are not touched: most likely it is only restarting.
     pub fn disconnect(&mut self, session: SessionId) {
         self.step.effects.closed.push(session);
-        if let Some(agent) =
-            self.sessions.remove(&session).and_then(|name| self.agents.get_mut(&name))
+        if let Some(name) = self.sessions.remove(&session)
+            && let Some(agent) = self.agents.get_mut(&name)
         {
-            tracing::info!("agent {} disconnected", agent.record.info.name);
+            tracing::info!("agent {name} disconnected");
             agent.session = None;
+            self.offer_agent(&name);
         }
     }
 
     pub(super) fn count_silence(&mut self, elapsed: Duration) {
-        let mut silent = Vec::new();
-        for (name, agent) in self.agents.iter_mut().filter(|(_, agent)| !agent.record.unreachable) {
+        let super::Settings { agent_timeout, gang_patience, .. } = self.settings;
+        let (mut silent, mut long_silent) = (Vec::new(), Vec::new());
+        for (name, agent) in &mut self.agents {
             agent.silent_for += elapsed;
-            if agent.silent_for > self.agent_timeout {
+            let is_in_reach = agent.silent_for <= agent_timeout;
+            agent.in_reach_for =
+                if is_in_reach { agent.in_reach_for + elapsed } else { Duration::ZERO };
+            if agent.silent_for > agent_timeout + gang_patience && !agent.attempts.is_empty() {
+                long_silent.push(name.clone());
+            }
+            if !is_in_reach && !agent.record.unreachable {
                 agent.record.unreachable = true;
                 self.step.effects.changes.push(Change::Agent(agent.record.clone()));
                 silent.push((name.clone(), agent.session));
@@ -119,28 +128,30 @@ impl Cluster {
         }
         for (name, session) in silent {
             let message =
-                format!("agent {name} has been silent for {}", format_duration(self.agent_timeout));
+                format!("agent {name} has been silent for {}", format_duration(agent_timeout));
             tracing::warn!("{message}");
             session.into_iter().for_each(|session| self.disconnect(session));
             for task in self.tasks_on(&name) {
                 self.enter(task, TaskState::Unreachable, Outcome::saying(&message), false);
             }
         }
+        long_silent.iter().for_each(|name| self.stop_gangs_on(name));
     }
 
     pub fn change_agent(&mut self, name: &str, change: AgentChange) -> Result<(), AgentError> {
         let agent =
             self.agents.get_mut(name).ok_or_else(|| AgentError::Unknown(name.to_owned()))?;
-        self.step.may_place = true;
         if change != AgentChange::Remove {
             agent.record.draining = change == AgentChange::Drain;
             self.step.effects.changes.push(Change::Agent(agent.record.clone()));
+            self.offer_agent(name);
             return Ok(());
         }
         let (id, session) = (agent.record.info.id.clone(), agent.session);
         self.give_up_tasks(name, Reason::AgentRemoved, format!("agent {name} was removed"));
         session.into_iter().for_each(|session| self.refuse_removed(session));
         self.agents.remove(name);
+        self.scheduler.remove_agent(name);
         self.removed_agents.insert(id.clone());
         self.step.effects.changes.push(Change::AgentRemoved { name: name.to_owned(), id });
         Ok(())

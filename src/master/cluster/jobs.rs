@@ -1,13 +1,12 @@
-//! A job's life: submitted, killed, and otherwise led by its tasks.
+//! A job's life: submitted, and then led by its tasks.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use uuid::Uuid;
 
-use super::{Change, Cluster, LiveJob, StoredSpec};
+use super::{Change, Cluster, LiveJob, StoredSpec, kills::killed_on_request};
 use crate::model::{
-    DEFAULT_QUEUE, Job, JobId, JobSpec, JobState, Kill, MasterMessage, Outcome, Reason, Subject,
-    Target, Task, TaskId, TaskState, User,
+    Job, JobId, JobSpec, JobState, Outcome, Reason, Subject, Task, TaskId, TaskState, User,
 };
 
 const MAX_LIVE_TASKS: usize = 200_000;
@@ -28,6 +27,7 @@ pub(super) struct Backlog {
 pub struct BacklogError;
 
 impl Cluster {
+    /// For a job that its queue has admitted. Those that it comes after must be live, or completed.
     pub fn submit(&mut self, user: User, spec: JobSpec, request_id: Option<Uuid>) -> JobId {
         self.head.last_job += 1;
         let id = self.head.last_job;
@@ -36,7 +36,7 @@ impl Cluster {
             request_id,
             name: spec.name,
             user,
-            queue: DEFAULT_QUEUE.to_owned(),
+            queue: spec.queue,
             command: spec.task.command.clone(),
             workdir: spec.task.workdir.clone(),
             resources: spec.task.resources.clone(),
@@ -46,6 +46,17 @@ impl Cluster {
             started: None,
             ended: None,
             outcome: Outcome::default(),
+            awaits: spec
+                .placement
+                .after
+                .iter()
+                .copied()
+                .filter(|id| self.jobs.contains_key(id))
+                .collect(),
+            placement: spec.placement,
+            waiting_since: None,
+            is_disbanded: false,
+            restart: None,
         };
         let task_ids = (0..spec.task_count).map(|index| TaskId { job: id, index });
         let tasks = task_ids.clone().map(Task::new).collect();
@@ -53,7 +64,7 @@ impl Cluster {
         let spec = Arc::new(StoredSpec { task, retries, requeue });
         self.step.effects.changes.push(Change::Spec(id, spec.clone()));
         self.step.changed_jobs.insert(id);
-        self.add_job(LiveJob { job, spec, tasks, ready: BTreeSet::new(), placed: 0, ended: 0 });
+        self.add_job(LiveJob { job, spec, tasks, placed: 0, ended: 0 });
         self.record(id, Subject::Job(JobState::Accepted), Outcome::default());
         for task in task_ids {
             self.enter(task, TaskState::Pending, Outcome::default(), false);
@@ -74,6 +85,8 @@ impl Cluster {
         let backlog = self.backlogs.entry(live.job.user.uid).or_default();
         backlog.tasks += live.tasks.len();
         backlog.bytes += live.spec.task.text_bytes();
+        self.scheduler.add_job(live.job.id, live.ask());
+        self.dependents.extend(live.job.awaits.iter().map(|&first| (first, live.job.id)));
         self.jobs.insert(live.job.id, live);
     }
 
@@ -82,35 +95,13 @@ impl Cluster {
         let backlog = self.backlogs.entry(live.job.user.uid).or_default();
         backlog.tasks -= live.tasks.len();
         backlog.bytes -= live.spec.task.text_bytes();
+        self.scheduler.remove_job(id);
     }
 
     /// A job that this batch has submitted, and that the store therefore cannot find yet.
     pub fn unstored_job(&self, request_id: Uuid) -> Option<&Job> {
         let mut jobs = self.step.changed_jobs.iter().filter_map(|&id| self.job(id));
         jobs.find(|job| job.request_id == Some(request_id))
-    }
-
-    pub fn kill(&mut self, target: Target, grace: Option<Duration>) {
-        let Some(live) = self.jobs.get(&target.job) else { return };
-        let grace = grace.unwrap_or(live.spec.task.grace);
-        let is_victim = |task: &&Task| target.includes(task.id.index) && !task.state.has_ended();
-        let victims: Vec<TaskId> =
-            live.tasks.iter().filter(is_victim).map(|task| task.id).collect();
-        let is_whole_job = target.index.is_none() || live.tasks.len() == 1;
-        if is_whole_job && !victims.is_empty() && live.job.state != JobState::Killing {
-            self.move_job(target.job, JobState::Killing, killed_on_request());
-        }
-        victims.into_iter().for_each(|id| self.kill_task(id, grace));
-    }
-
-    fn kill_task(&mut self, id: TaskId, grace: Duration) {
-        let Some(task) = self.edit_task(id) else { return };
-        let grace = task.kill.and_then(|kill| kill.grace).map_or(grace, |before| before.min(grace));
-        let kill = *task.kill.insert(Kill { reason: Reason::KilledByUser, grace: Some(grace) });
-        match task.current_run().cloned() {
-            Some(run) => self.send(&run.agent, MasterMessage::Kill(run.id, kill)),
-            None => self.end_attempt(id, TaskState::Killed, killed_on_request()),
-        }
     }
 
     pub(super) fn task_is_running(&mut self, id: JobId) {
@@ -122,8 +113,9 @@ impl Cluster {
     /// The first task to fail gives the job its reason. Until one has, the first to be killed does.
     pub(super) fn task_went_wrong(&mut self, id: TaskId, state: TaskState, outcome: &Outcome) {
         let Some(job) = self.edit_job(id.job) else { return };
-        let was_killed = job.outcome.reason == Some(Reason::KilledByUser);
-        if job.outcome == Outcome::default() || (was_killed && state != TaskState::Killed) {
+        if job.outcome == Outcome::default()
+            || (was_killed(&job.outcome) && state != TaskState::Killed)
+        {
             job.outcome = outcome.clone();
             if job.task_count > 1 {
                 let what = outcome.message.clone().unwrap_or_else(|| state.to_string());
@@ -140,6 +132,8 @@ impl Cluster {
         let path: &[JobState] = match job.state {
             Running if *ended < tasks.len() && *placed == 0 => &[Accepted],
             _ if *ended < tasks.len() => &[],
+            Completed | Failed | Killed => &[],
+            Failing => &[Failed],
             Killing => &[Killed],
             _ if any(TaskState::Failed) || any(TaskState::Gone) => &[Failing, Failed],
             _ if any(TaskState::Killed) => &[Killing, Killed],
@@ -148,7 +142,7 @@ impl Cluster {
         };
         let outcome = match path {
             [Accepted] => Outcome::default(),
-            [.., Killed] if job.outcome.reason != Some(Reason::KilledByUser) => Outcome {
+            [Killed] if !was_killed(&job.outcome) => Outcome {
                 exit_code: job.outcome.exit_code,
                 signal: job.outcome.signal,
                 ..killed_on_request()
@@ -158,7 +152,7 @@ impl Cluster {
         path.iter().for_each(|&state| self.move_job(id, state, outcome.clone()));
     }
 
-    fn move_job(&mut self, id: JobId, state: JobState, outcome: Outcome) {
+    pub(super) fn move_job(&mut self, id: JobId, state: JobState, outcome: Outcome) {
         self.step.changed_jobs.insert(id);
         let Some(LiveJob { job, tasks, .. }) = self.jobs.get_mut(&id) else { return };
         debug_assert!(job.state.may_become(state), "job {id}: {} to {state}", job.state);
@@ -175,9 +169,12 @@ impl Cluster {
             job.outcome = outcome.clone();
         }
         self.record(id, Subject::Job(state), outcome);
+        if state.has_ended() {
+            self.tell_dependents(id, state);
+        }
     }
 }
 
-fn killed_on_request() -> Outcome {
-    Outcome::because(Reason::KilledByUser, "killed on request")
+fn was_killed(outcome: &Outcome) -> bool {
+    matches!(outcome.reason, Some(Reason::KilledByUser | Reason::Preempted))
 }

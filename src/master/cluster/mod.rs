@@ -3,7 +3,11 @@
 
 mod agents;
 mod changes;
+mod dependencies;
+mod explanation;
+mod gangs;
 mod jobs;
+mod kills;
 mod placement;
 mod registration;
 mod tasks;
@@ -17,26 +21,41 @@ use std::{
 pub use self::{
     agents::{Agent, AgentChange, AgentError},
     changes::{AgentRecord, Change, Effects, Head, Snapshot, StoredJob, StoredSpec},
-    placement::Explanation,
+    explanation::Explanation,
 };
-use crate::model::{
-    AttemptId, Event, Job, JobId, MasterMessage, Outcome, Subject, Task, TaskId, TaskState, Time,
+use crate::{
+    model::{
+        AttemptId, Event, Job, JobId, MasterMessage, Outcome, Queues, Subject, Task, TaskId,
+        TaskState, Time,
+    },
+    scheduler::{QueueUse, Scheduler},
 };
 
 /// One control stream of one agent.
 pub type SessionId = u64;
 
+#[derive(Clone)]
+pub struct Settings {
+    pub agent_timeout: Duration,
+    /// How long a gang waits for a task that is unreachable.
+    pub gang_patience: Duration,
+    pub queues: Arc<Queues>,
+}
+
 pub struct Cluster {
     head: Head,
-    agent_timeout: Duration,
+    pub settings: Settings,
     now: Time,
     /// Random at each start, so that no two masters make the same attempt id.
     id_source: u128,
     /// Live jobs only.
     jobs: BTreeMap<JobId, LiveJob>,
     backlogs: BTreeMap<u32, jobs::Backlog>,
-    /// Those with a task that is ready to be placed.
-    waiting: BTreeSet<JobId>,
+    scheduler: Scheduler,
+    /// Each job that others await, with one of those.
+    dependents: BTreeSet<(JobId, JobId)>,
+    /// When each gang that has yet to start times out.
+    gang_deadlines: BTreeSet<(Time, JobId)>,
     /// Retries that are put off.
     deferred: BTreeSet<(Time, TaskId)>,
     agents: BTreeMap<String, Agent>,
@@ -49,7 +68,6 @@ struct LiveJob {
     job: Job,
     spec: Arc<StoredSpec>,
     tasks: Vec<Task>,
-    ready: BTreeSet<u32>,
     placed: usize,
     ended: usize,
 }
@@ -60,35 +78,41 @@ struct Step {
     effects: Effects,
     changed_jobs: BTreeSet<JobId>,
     changed_tasks: BTreeSet<TaskId>,
+    /// Jobs whose state has yet to follow that of their tasks.
+    unfollowed: BTreeSet<JobId>,
     may_place: bool,
 }
 
 impl Cluster {
-    pub fn restore(snapshot: Snapshot, agent_timeout: Duration, random: u128) -> Self {
+    pub fn restore(snapshot: Snapshot, settings: Settings, random: u128) -> Self {
         let agent = |record: AgentRecord| (record.info.name.clone(), Agent::new(record));
         let mut cluster = Self {
             head: snapshot.head,
-            agent_timeout,
+            scheduler: Scheduler::new(settings.queues.clone()),
+            settings,
             now: Time::default(),
             id_source: random,
             jobs: BTreeMap::new(),
             backlogs: BTreeMap::new(),
-            waiting: BTreeSet::new(),
+            dependents: BTreeSet::new(),
+            gang_deadlines: BTreeSet::new(),
             deferred: BTreeSet::new(),
             agents: snapshot.agents.into_iter().map(agent).collect(),
             removed_agents: snapshot.removed_agents,
             sessions: BTreeMap::new(),
             step: Step::default(),
         };
+        let names: Vec<String> = cluster.agents.keys().cloned().collect();
+        names.iter().for_each(|name| cluster.offer_agent(name));
         for StoredJob { job, spec, tasks } in snapshot.jobs {
             let ids: Vec<TaskId> = tasks.iter().map(|task| task.id).collect();
             let ended = tasks.iter().filter(|task| task.state.has_ended()).count();
-            let live = LiveJob { job, spec, tasks, ready: BTreeSet::new(), placed: 0, ended };
+            let live = LiveJob { job, spec, tasks, placed: 0, ended };
             cluster.add_job(live);
             for id in ids {
                 match cluster.task(id).map(|task| task.state) {
                     Some(TaskState::Pending) => cluster.enqueue(id),
-                    Some(state) if state.is_placed() => cluster.charge(id),
+                    Some(state) if state.is_placed() => cluster.occupy(id),
                     _ => {}
                 }
             }
@@ -109,15 +133,31 @@ impl Cluster {
             self.deferred.pop_first();
             self.enqueue(id);
         }
+        self.time_out_gangs();
+        self.step.may_place |= self.scheduler.next_wake().is_some_and(|due| due <= self.now);
+    }
+
+    pub fn set_queues(&mut self, queues: Arc<Queues>) {
+        self.scheduler.set_queues(queues.clone());
+        self.settings.queues = queues;
+        self.step.may_place = true;
+    }
+
+    pub fn queue_use(&self) -> impl Iterator<Item = QueueUse<'_>> {
+        self.scheduler.queue_use()
     }
 
     /// Ends a batch of inputs.
     pub fn settle(&mut self) -> Effects {
-        if self.step.may_place {
-            self.place_tasks();
+        // The end of a job can let others start, or make them fail.
+        while self.step.may_place || !self.step.unfollowed.is_empty() {
+            if std::mem::take(&mut self.step.may_place) {
+                self.schedule();
+            }
+            for id in std::mem::take(&mut self.step.unfollowed) {
+                self.follow_tasks(id);
+            }
         }
-        let touched: BTreeSet<JobId> = self.step.changed_tasks.iter().map(|id| id.job).collect();
-        touched.into_iter().for_each(|id| self.follow_tasks(id));
 
         let Step { mut effects, changed_jobs, changed_tasks, .. } = std::mem::take(&mut self.step);
         let tasks = changed_tasks.into_iter().filter_map(|id| self.task(id).cloned());
@@ -147,8 +187,15 @@ impl Cluster {
         self.jobs.get(&id.job)?.tasks.get(id.index as usize)
     }
 
+    /// Those of the job's tasks that pass the test.
+    fn tasks_where(&self, id: JobId, test: impl Fn(&Task) -> bool) -> Vec<TaskId> {
+        let tasks = self.jobs.get(&id).into_iter().flat_map(|live| &live.tasks);
+        tasks.filter(|task| test(task)).map(|task| task.id).collect()
+    }
+
     fn edit_task(&mut self, id: TaskId) -> Option<&mut Task> {
         self.step.changed_tasks.insert(id);
+        self.step.unfollowed.insert(id.job);
         self.jobs.get_mut(&id.job)?.tasks.get_mut(id.index as usize)
     }
 

@@ -1,85 +1,179 @@
-//! Asks the scheduler where tasks go, and why others wait.
+//! Keeps the scheduler informed, and carries out what it decides.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use super::{Cluster, LiveJob};
 use crate::{
     model::{
-        AttemptId, GPUS, JobId, Launch, MasterMessage, Outcome, Quantities, Run, Scalar, TaskId,
-        TaskState, units::format_duration,
+        AttemptId, JobId, Launch, MasterMessage, Outcome, Placement, Reason, Rendezvous, Run, Task,
+        TaskId, TaskState,
     },
-    scheduler::{Node, Pass},
+    scheduler::{Ask, Decision, Placed, Shape},
 };
 
-#[derive(Default)]
-pub struct Explanation {
-    pub message: String,
-    /// The part of it that holds for each waiting task.
-    pub of_task: Option<String>,
-    pub fits_no_agent: bool,
+impl LiveJob {
+    pub(super) fn ask(&self) -> Ask {
+        let (job, task) = (&self.job, &self.spec.task);
+        let Placement { priority, gang, on, max_running, ports, .. } = &job.placement;
+        let shape = Shape {
+            resources: job.resources.clone(),
+            ports: ports + u16::from(gang.is_some()),
+            on: on.clone(),
+            span: task.time_limit.map(|limit| limit + task.grace),
+            together: if job.is_gang() { job.task_count } else { 1 },
+            one_per_host: gang.is_some_and(|gang| gang.one_per_host),
+        };
+        Ask {
+            queue: job.queue.clone(),
+            uid: job.user.uid,
+            priority: *priority,
+            max_running: max_running.map_or(u32::MAX, Into::into),
+            shape: Arc::new(shape),
+        }
+    }
 }
 
 impl Cluster {
-    fn pass(&self) -> Pass<'_> {
-        Pass::new(self.agents.iter().map(|(name, agent)| {
-            let is_granted = |gpu: &String| self.holder_of(agent, gpu).is_some();
-            let busy = agent.busy_gpus.keys().filter(|gpu| !is_granted(gpu)).count();
-            let mut attainable = agent.capacity.clone();
-            attainable.set_aside(&Quantities::from_iter([(GPUS, Scalar::whole(busy as u64))]));
-            let mut free = attainable.clone();
-            free.set_aside(&agent.used);
-            let takes_tasks = agent.session.is_some() && !agent.record.draining;
-            Node {
-                name,
-                capacity: &agent.capacity,
-                attainable,
-                free,
-                takes_tasks,
-                tasks: agent.attempts.len(),
-            }
-        }))
+    /// After any change to what the agent offers, or to whether it takes tasks.
+    pub(super) fn offer_agent(&mut self, name: &str) {
+        let Some(agent) = self.agents.get(name) else { return };
+        let is_open = agent.session.is_some() && !agent.record.draining;
+        let busy =
+            agent.busy_gpus.keys().filter(|gpu| self.holder_of(agent, gpu).is_none()).count();
+        self.scheduler.set_agent(name, &agent.record.info.resources, busy, is_open);
+        self.step.may_place = true;
     }
 
-    fn waiting_jobs(&self) -> impl Iterator<Item = &LiveJob> {
-        self.waiting.iter().filter_map(|id| self.jobs.get(id))
+    /// A busy GPU that a task holds is counted once, with the task. Call this when that may change.
+    pub(super) fn recount_busy_gpus(&mut self, id: TaskId) {
+        let run = self.task(id).and_then(Task::current_run);
+        let agent =
+            run.and_then(|run| self.agents.get(&run.agent)).filter(|a| !a.busy_gpus.is_empty());
+        if let Some(name) = agent.map(|agent| agent.record.info.name.clone()) {
+            self.offer_agent(&name);
+        }
     }
 
-    pub(super) fn place_tasks(&mut self) {
-        if self.waiting.is_empty() {
+    /// Lines up a pending task, unless it has a pause or other jobs to wait for.
+    pub(super) fn enqueue(&mut self, id: TaskId) {
+        let Some(job) = self.job(id.job).filter(|job| job.awaits.is_empty()) else { return };
+        if let Some(due) = self.task(id).and_then(|t| t.not_before).filter(|due| *due > self.now) {
+            self.deferred.insert((due, id));
             return;
         }
-        let mut pass = self.pass();
-        let mut placements: Vec<(TaskId, String)> = Vec::new();
-        for LiveJob { job, ready, .. } in self.waiting_jobs() {
-            if pass.is_exhausted() {
-                break;
-            }
-            placements.extend(ready.iter().map_while(|&index| {
-                Some((
-                    TaskId { job: job.id, index },
-                    pass.place(job.id, &job.resources)?.to_owned(),
-                ))
-            }));
+        let since = job.waiting_since.unwrap_or(self.now);
+        if job.waiting_since.is_none() {
+            self.edit_job(id.job).map(|job| job.waiting_since.insert(since));
         }
-        for (id, agent) in placements {
-            let attempt = self.new_attempt_id();
-            self.assign(id, &agent, attempt);
-            self.send_launch(id);
+        self.gang_deadlines.extend(self.gang_deadline(id.job).map(|due| (due, id.job)));
+        self.scheduler.enqueue(id, since);
+        self.step.may_place = true;
+    }
+
+    pub(super) fn dequeue(&mut self, id: TaskId) {
+        if let Some(due) = self.task(id).and_then(|task| task.not_before) {
+            self.deferred.remove(&(due, id));
+        }
+        self.scheduler.withdraw(id);
+        let has_waited = self.job(id.job).is_some_and(|job| job.waiting_since.is_some());
+        if has_waited && self.scheduler.waiting(id.job) == 0 {
+            self.gang_deadline(id.job).map(|due| self.gang_deadlines.remove(&(due, id.job)));
+            self.edit_job(id.job).map(|job| job.waiting_since.take());
         }
     }
 
-    pub(super) fn assign(&mut self, id: TaskId, agent: &str, attempt: AttemptId) {
+    pub(super) fn schedule(&mut self) {
+        for decision in self.scheduler.schedule(self.now) {
+            match decision {
+                Decision::Place(tasks) => {
+                    for (id, Placed { agent, ports, .. }) in &tasks {
+                        let attempt = self.new_attempt_id();
+                        self.assign(*id, agent, attempt, ports.clone());
+                        self.charge(*id);
+                    }
+                    tasks.into_iter().for_each(|(id, _)| _ = self.send_launch(id));
+                }
+                Decision::Evict { victims, asker } => self.evict(victims, asker),
+            }
+        }
+    }
+
+    fn evict(&mut self, victims: Vec<TaskId>, asker: JobId) {
+        let queue = self.job(asker).map(|job| job.queue.as_str()).unwrap_or_default();
+        let message =
+            format!("preempted for job {asker}, which is within the guarantee of {queue}");
+        let outcome = Outcome::because(Reason::Preempted, message);
+        for id in victims {
+            if self.job(id.job).is_some_and(|job| job.is_gang()) {
+                self.evict_gang(id, &outcome);
+            } else {
+                self.kill_task(id, None, &outcome);
+            }
+        }
+    }
+
+    pub(super) fn assign(&mut self, id: TaskId, agent: &str, attempt: AttemptId, ports: Vec<u16>) {
         self.dequeue(id);
+        let placed = self.now;
         if let Some(task) = self.edit_task(id) {
             let agent = agent.to_owned();
-            task.runs.push(Run { attempt: task.attempt, id: attempt, agent, started: false });
+            task.runs.push(Run {
+                attempt: task.attempt,
+                id: attempt,
+                agent,
+                started: false,
+                placed,
+                ports,
+            });
         }
-        self.charge(id);
         self.enter(id, TaskState::Staging, Outcome::saying(format!("on {agent}")), false);
     }
 
+    /// For an attempt that this scheduler did not place.
+    pub(super) fn occupy(&mut self, id: TaskId) {
+        let Some((task, run)) = self.task(id).and_then(|t| Some((t, t.current_run()?))) else {
+            return;
+        };
+        let is_leaving = task.kill.is_some();
+        let placed = Placed {
+            agent: run.agent.as_str().into(),
+            ports: run.ports.clone(),
+            since: run.placed,
+        };
+        self.scheduler.occupy(id, placed);
+        if is_leaving {
+            self.scheduler.expect_end(id);
+        }
+        self.charge(id);
+    }
+
+    /// Counts the task's current attempt against its agent.
+    fn charge(&mut self, id: TaskId) {
+        let Some(run) = self.task(id).and_then(Task::current_run).cloned() else { return };
+        let Some(live) = self.jobs.get_mut(&id.job) else { return };
+        live.placed += 1;
+        if let Some(agent) = self.agents.get_mut(&run.agent) {
+            agent.attempts.insert(run.id, id);
+            agent.used.add(&live.job.resources);
+        }
+    }
+
+    pub(super) fn discharge(&mut self, id: TaskId) {
+        self.scheduler.release(id);
+        let Some(run) = self.task(id).and_then(Task::current_run).cloned() else { return };
+        let Some(live) = self.jobs.get_mut(&id.job) else { return };
+        live.placed -= 1;
+        if let Some(agent) = self.agents.get_mut(&run.agent) {
+            agent.attempts.remove(&run.id);
+            if let Err(error) = agent.used.subtract(&live.job.resources) {
+                tracing::error!("the accounts of agent {} are wrong: {error}", run.agent);
+            }
+        }
+        self.recount_busy_gpus(id);
+    }
+
     pub(super) fn send_launch(&mut self, id: TaskId) -> Option<()> {
-        let LiveJob { job, spec, .. } = self.jobs.get(&id.job)?;
+        let live @ LiveJob { job, spec, .. } = self.jobs.get(&id.job)?;
         let run = self.task(id)?.current_run()?.clone();
         let agent = &self.agents.get(&run.agent)?.record.info;
         let launch = Launch {
@@ -93,50 +187,16 @@ impl Cluster {
             user: job.user.clone(),
             queue: job.queue.clone(),
             spec: spec.task.clone(),
+            ports: job.ports_of(&run).to_vec(),
+            rendezvous: job.placement.gang.and_then(|_| self.rendezvous(live)),
         };
         self.send(&run.agent, MasterMessage::Launch(Box::new(launch)));
         Some(())
     }
 
-    /// Why each of these jobs waits, for those that do. Worked out when asked, and never stored.
-    pub fn explain(&self, asked: &BTreeSet<JobId>) -> BTreeMap<JobId, Explanation> {
-        let mut pass = self.pass();
-        let mut earlier = self.waiting_jobs().map(|live| &live.job).peekable();
-        let mut explanations = BTreeMap::new();
-        for live in asked.iter().filter_map(|id| self.jobs.get(id)) {
-            while let Some(job) =
-                earlier.next_if(|job| job.id < live.job.id && !pass.is_exhausted())
-            {
-                pass.place(job.id, &job.resources);
-            }
-            let wait =
-                (!live.ready.is_empty()).then(|| pass.explain(&live.job.resources)).flatten();
-            let fits_no_agent = wait.as_ref().is_some_and(|wait| wait.fits_no_agent());
-            let (ready, all) = (live.ready.len(), live.tasks.len());
-            let of_task = wait.as_ref().map(ToString::to_string);
-            let message = match wait {
-                Some(wait) if ready < all => Some(format!("{ready} of {all} tasks: {wait}")),
-                Some(wait) => Some(wait.to_string()),
-                None => self.other_delay(live),
-            };
-            explanations.extend(
-                message
-                    .map(|message| (live.job.id, Explanation { message, of_task, fits_no_agent })),
-            );
-        }
-        explanations
-    }
-
-    fn other_delay(&self, live: &LiveJob) -> Option<String> {
-        live.tasks.iter().find_map(|task| match task.state {
-            TaskState::Unreachable => {
-                Some(format!("agent {} is unreachable", task.current_run()?.agent))
-            }
-            TaskState::Pending => {
-                let pause = task.not_before?.since(self.now);
-                Some(format!("task {} is retried in {}", task.id, format_duration(pause)))
-            }
-            _ => None,
-        })
+    fn rendezvous(&self, gang: &LiveJob) -> Option<Rendezvous> {
+        let first = gang.tasks.first()?.runs.last()?;
+        let host = self.agents.get(&first.agent)?.record.info.address.clone();
+        Some(Rendezvous { host, port: *first.ports.last()? })
     }
 }

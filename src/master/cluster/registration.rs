@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use super::{Agent, AgentRecord, Change, Cluster, SessionId};
 use crate::model::{
-    AttemptId, AttemptReport, DEFAULT_QUEUE, JobSpec, MasterMessage, Outcome, Reason, Registration,
-    TaskId, TaskSpec, TaskState,
+    AttemptId, AttemptReport, JobSpec, MasterMessage, Outcome, Reason, Registration, TaskId,
+    TaskSpec, TaskState,
 };
 
 /// An id above this in a report is nonsense, and is not allowed to use up ours.
@@ -48,9 +48,9 @@ impl Cluster {
         }
         self.agents.insert(name.clone(), agent);
         self.sessions.insert(session, name.clone());
-        self.step.may_place = true;
+        self.offer_agent(&name);
         tracing::info!("agent {name} registered");
-        let (term, timeout) = (self.head.term(), Some(self.agent_timeout));
+        let (term, timeout) = (self.head.term(), Some(self.settings.agent_timeout));
         self.send(&name, MasterMessage::Registered { term, timeout });
 
         let reported: BTreeSet<AttemptId> = attempts.iter().map(|report| report.id).collect();
@@ -132,15 +132,14 @@ impl Cluster {
             ..TaskSpec::default()
         };
         let name = format!("adopted-{}", report.task);
-        let spec = JobSpec { name, task, task_count: 1, retries: 0, requeue: false };
+        let spec = JobSpec { requeue: false, queue: report.queue, ..JobSpec::new(name, task) };
         let id = TaskId { job: self.submit(report.user, spec, None), index: 0 };
-        tracing::warn!(
-            "adopting task {} of agent {agent} as task {id} in {DEFAULT_QUEUE}",
-            report.task
-        );
-        self.assign(id, agent, report.id);
+        tracing::warn!("adopting task {} of agent {agent} as task {id}", report.task);
+        self.assign(id, agent, report.id, Vec::new());
+        self.occupy(id);
         if let Some(task) = self.edit_task(id) {
             task.gpus = report.gpus;
         }
+        self.recount_busy_gpus(id);
     }
 }

@@ -3,14 +3,16 @@
 use std::time::Duration;
 
 use super::Cluster;
-use crate::model::{Outcome, Subject, Task, TaskId, TaskState, Update, units::format_duration};
+use crate::model::{
+    Outcome, Reason, Restart, Subject, Task, TaskId, TaskState, Update, units::format_duration,
+};
 
 const FIRST_RETRY_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(300);
 
 impl Cluster {
     /// An update that does not move its attempt forward is a repeat, and changes nothing.
-    pub(super) fn apply_update(&mut self, id: TaskId, update: Update) {
+    pub(super) fn apply_update(&mut self, id: TaskId, mut update: Update) {
         use TaskState::*;
         let Some(before) = self.task(id).map(|task| task.state) else { return };
         if !update.state.is_after(before) {
@@ -23,8 +25,17 @@ impl Cluster {
         if !update.gpus.is_empty() {
             task.gpus = update.gpus;
         }
+        // We know best why we asked, and an executor may be too old to know the reason.
+        if let Some(kill) = task.kill
+            && matches!(update.state, Killing | Killed)
+            && update.outcome.reason != Some(Reason::TimeLimit)
+        {
+            update.outcome.reason = Some(kill.reason);
+            update.outcome.message = task.kill_message.clone().or(update.outcome.message);
+        }
         task.started = task.started.or((update.state == Running).then_some(time));
         task.ended = update.state.has_ended().then_some(time);
+        self.recount_busy_gpus(id);
         // Another kind of agent may leave out states that these imply. The history does not.
         if matches!(update.state, Running | Finished) {
             let implied =
@@ -68,30 +79,43 @@ impl Cluster {
     }
 
     pub(super) fn end_attempt(&mut self, id: TaskId, state: TaskState, outcome: Outcome) {
-        let (Some(live), Some(task)) = (self.jobs.get(&id.job), self.task(id)) else { return };
-        let reason = outcome.reason.filter(|_| task.kill.is_none() && state != TaskState::Finished);
-        let is_requeued = live.spec.requeue && reason.is_some_and(|r| r.calls_for_requeue());
-        let is_retried =
-            task.retries_used < live.spec.retries && reason.is_some_and(|r| r.allows_retry());
-        let task_ended = !is_requeued && !is_retried;
+        let Some(task) = self.task(id) else { return };
+        let restart = outcome.reason.filter(|_| state != TaskState::Finished);
+        let restart = restart.and_then(|reason| self.restart_after(task, reason));
         if task.state.is_placed() {
             self.discharge(id);
         } else {
             self.dequeue(id);
         }
         self.step.may_place = true;
-        if task_ended && state != TaskState::Finished {
+        if self.job(id.job).is_some_and(|job| job.is_gang()) {
+            return self.end_member(id, state, outcome, restart);
+        }
+        if restart.is_none() && state != TaskState::Finished {
             self.task_went_wrong(id, state, &outcome);
         }
-        self.enter(id, state, outcome, task_ended);
-        if !task_ended {
-            self.begin_next_attempt(id, is_retried);
+        self.enter(id, state, outcome, restart.is_none());
+        if let Some(restart) = restart {
+            self.begin_next_attempt(id, restart);
         } else if let Some(live) = self.jobs.get_mut(&id.job) {
             live.ended += 1;
         }
     }
 
-    fn begin_next_attempt(&mut self, id: TaskId, is_retry: bool) {
+    /// What follows if its attempt ends for that reason. Of our own kills, only eviction allows any.
+    pub(super) fn restart_after(&self, task: &Task, reason: Reason) -> Option<Restart> {
+        let spec = &self.jobs.get(&task.id.job)?.spec;
+        if task.kill.is_some_and(|kill| kill.reason != Reason::Preempted) {
+            None
+        } else if spec.requeue && reason.calls_for_requeue() {
+            Some(Restart::Requeue)
+        } else {
+            (task.retries_used < spec.retries && reason.allows_retry()).then_some(Restart::Retry)
+        }
+    }
+
+    pub(super) fn begin_next_attempt(&mut self, id: TaskId, restart: Restart) {
+        let is_retry = restart == Restart::Retry;
         let now = self.now;
         let Some(task) = self.edit_task(id) else { return };
         let pause = FIRST_RETRY_PAUSE.saturating_mul(2u32.saturating_pow(task.retries_used));
@@ -111,53 +135,5 @@ impl Cluster {
         };
         self.enter(id, TaskState::Pending, Outcome::saying(message), false);
         self.enqueue(id);
-    }
-
-    /// Lines up a pending task, now or when its pause is over.
-    pub(super) fn enqueue(&mut self, id: TaskId) {
-        if let Some(due) =
-            self.task(id).and_then(|task| task.not_before).filter(|due| *due > self.now)
-        {
-            self.deferred.insert((due, id));
-        } else if let Some(live) = self.jobs.get_mut(&id.job) {
-            live.ready.insert(id.index);
-            self.waiting.insert(id.job);
-            self.step.may_place = true;
-        }
-    }
-
-    pub(super) fn dequeue(&mut self, id: TaskId) {
-        if let Some(due) = self.task(id).and_then(|task| task.not_before) {
-            self.deferred.remove(&(due, id));
-        }
-        if let Some(live) = self.jobs.get_mut(&id.job) {
-            live.ready.remove(&id.index);
-            if live.ready.is_empty() {
-                self.waiting.remove(&id.job);
-            }
-        }
-    }
-
-    /// Counts the task's current attempt against its agent.
-    pub(super) fn charge(&mut self, id: TaskId) {
-        let Some(run) = self.task(id).and_then(Task::current_run).cloned() else { return };
-        let Some(live) = self.jobs.get_mut(&id.job) else { return };
-        live.placed += 1;
-        if let Some(agent) = self.agents.get_mut(&run.agent) {
-            agent.attempts.insert(run.id, id);
-            agent.used.add(&live.job.resources);
-        }
-    }
-
-    fn discharge(&mut self, id: TaskId) {
-        let Some(run) = self.task(id).and_then(Task::current_run).cloned() else { return };
-        let Some(live) = self.jobs.get_mut(&id.job) else { return };
-        live.placed -= 1;
-        if let Some(agent) = self.agents.get_mut(&run.agent) {
-            agent.attempts.remove(&run.id);
-            if let Err(error) = agent.used.subtract(&live.job.resources) {
-                tracing::error!("the accounts of agent {} are wrong: {error}", run.agent);
-            }
-        }
     }
 }

@@ -69,15 +69,6 @@ fn each_bad_entry_is_named() {
 }
 
 #[test]
-fn a_reservation_is_open_to_its_queue_and_those_below() {
-    let resources: Resources = "cpus:7;cpus(system):1".parse().unwrap();
-    assert_eq!(resources.total(), total("cpus:8"));
-    assert_eq!(resources.open_to("root.system.logs"), total("cpus:8"));
-    assert_eq!(resources.open_to("root.systems"), total("cpus:7"));
-    assert_eq!(resources.open_to("root.default"), total("cpus:7"));
-}
-
-#[test]
 fn a_hundred_thousand_additions_are_undone_exactly() {
     let (start, step) = (total("cpus:0.1"), total("cpus:1.001"));
     let mut sum = start.clone();

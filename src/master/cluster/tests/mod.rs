@@ -1,3 +1,5 @@
+mod sharing;
+
 use uuid::Uuid;
 
 use super::*;
@@ -15,7 +17,9 @@ fn cluster() -> Cluster {
     let head = Head { cluster_id: "c".into(), epoch: 1, last_job: 0, last_seq: 0 };
     let empty =
         Snapshot { head, agents: Vec::new(), removed_agents: BTreeSet::new(), jobs: Vec::new() };
-    Cluster::restore(empty, TIMEOUT, 1)
+    let settings =
+        Settings { agent_timeout: TIMEOUT, gang_patience: 2 * TIMEOUT, queues: Arc::default() };
+    Cluster::restore(empty, settings, 1)
 }
 
 /// Only what the protocol requires, and the resources.
@@ -40,7 +44,7 @@ fn job(resources: &str, task_count: u32) -> JobSpec {
         resources: resources.parse::<Resources>().unwrap().total(),
         ..Default::default()
     };
-    JobSpec { name: String::new(), task, task_count, retries: 0, requeue: true }
+    JobSpec { task_count, ..JobSpec::new(String::new(), task) }
 }
 
 fn launches(effects: Effects) -> Vec<(SessionId, Launch)> {

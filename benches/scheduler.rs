@@ -1,0 +1,134 @@
+//! The scheduler alone, at two sizes: `cargo bench --bench scheduler`.
+
+// The package has no library, so its modules are built into this program, which uses a part of them.
+#![allow(unused)]
+
+#[path = "../src/files/mod.rs"]
+mod files;
+#[path = "../src/model/mod.rs"]
+mod model;
+#[path = "../src/scheduler/mod.rs"]
+mod scheduler;
+
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use model::{JobId, Resources, TaskId, Time};
+use scheduler::{Ask, Decision, Scheduler, Shape};
+
+const QUEUES: &str = "queues: [{name: q0, weight: 2}, {name: q1}, {name: q2}, {name: q3}]";
+const USERS: u64 = 8;
+const ROUNDS: usize = 5;
+
+struct Cluster {
+    scheduler: Scheduler,
+    running: VecDeque<TaskId>,
+    last_job: JobId,
+    random: fastrand::Rng,
+}
+
+impl Cluster {
+    fn new(agents: usize) -> Self {
+        let file = files::yaml::parse(QUEUES).expect("it is YAML");
+        let mut scheduler =
+            Scheduler::new(files::queues::interpret(&file).expect("it is valid").into());
+        let offer: Resources = "cpus:64;mem:524288;gpus:8".parse().expect("it is valid");
+        (0..agents).for_each(|n| scheduler.set_agent(&format!("node{n}"), &offer, 0, true));
+        Self {
+            scheduler,
+            running: VecDeque::new(),
+            last_job: 0,
+            random: fastrand::Rng::with_seed(1),
+        }
+    }
+
+    /// A job of one task, of 1 to 8 GPUs, with or without a time limit.
+    fn submit(&mut self) {
+        self.last_job += 1;
+        let (gpus, uid) =
+            ([1, 1, 1, 1, 2, 2, 4, 8][self.random.usize(..8)], self.random.u64(..USERS));
+        let text = format!("gpus:{gpus};cpus:{};mem:{}", gpus * 4, gpus * 32768);
+        let shape = Shape {
+            resources: text.parse::<Resources>().expect("it is valid").total(),
+            ports: 0,
+            on: None,
+            span: self.random.bool().then_some(Duration::from_secs(3600)),
+            together: 1,
+            one_per_host: false,
+        };
+        let (queue, shape) = (format!("root.q{}", uid % 4), Arc::new(shape));
+        let ask = Ask { queue, uid: uid as u32, priority: 0, max_running: u32::MAX, shape };
+        self.scheduler.add_job(self.last_job, ask);
+        self.scheduler.enqueue(TaskId { job: self.last_job, index: 0 }, Time(0));
+    }
+
+    /// Says how many tasks it placed.
+    fn schedule(&mut self) -> usize {
+        let before = self.running.len();
+        for decision in self.scheduler.schedule(Time(0)) {
+            if let Decision::Place(tasks) = decision {
+                self.running.extend(tasks.into_iter().map(|(id, _)| id));
+            }
+        }
+        self.running.len() - before
+    }
+
+    fn end_one(&mut self) -> Option<usize> {
+        let task = self.running.swap_remove_back(self.random.usize(..self.running.len().max(1)))?;
+        self.scheduler.release(task);
+        self.scheduler.remove_job(task.job);
+        Some(self.schedule())
+    }
+}
+
+/// From registering the agents until the last task has ended, with a pass after each end.
+fn whole_run(tasks: usize, agents: usize) -> Duration {
+    let began = Instant::now();
+    let mut cluster = Cluster::new(agents);
+    (0..tasks).for_each(|_| cluster.submit());
+    let placed = cluster.schedule() + std::iter::from_fn(|| cluster.end_one()).sum::<usize>();
+    assert_eq!(placed, tasks);
+    began.elapsed()
+}
+
+/// On a full cluster. New jobs replace those that start, so that as many keep waiting.
+fn one_end(waiting: usize) -> Duration {
+    const ENDS: u32 = 5000;
+    let mut cluster = Cluster::new(500);
+    let mut placed = waiting;
+    while placed > 0 {
+        (0..placed).for_each(|_| cluster.submit());
+        placed = cluster.schedule();
+    }
+    let time_one = |_| {
+        let began = Instant::now();
+        let placed = cluster.end_one().expect("the cluster is full");
+        let took = began.elapsed();
+        (0..placed).for_each(|_| cluster.submit());
+        took
+    };
+    (0..ENDS).map(time_one).sum::<Duration>() / ENDS
+}
+
+fn compare(names: [&str; 2], measure: impl Fn(usize) -> Duration) {
+    let rounds: Vec<[Duration; 2]> = (0..ROUNDS).map(|_| [0, 1].map(&measure)).collect();
+    let medians = [0, 1].map(|size| {
+        let mut times: Vec<Duration> = rounds.iter().map(|round| round[size]).collect();
+        times.sort();
+        println!("{:<40}{:>10.2?}", names[size], times[ROUNDS / 2]);
+        times[ROUNDS / 2]
+    });
+    println!("{:<40}{:>10.2}", "ratio", medians[1].div_duration_f64(medians[0]));
+}
+
+fn main() {
+    compare(["10,000 tasks on 500 agents", "100,000 tasks on 5,000 agents"], |size| {
+        whole_run([10_000, 100_000][size], [500, 5000][size])
+    });
+    compare(["one end, 1,000 waiting", "one end, 100,000 waiting"], |size| {
+        one_end([1000, 100_000][size])
+    });
+}

@@ -1,0 +1,212 @@
+//! The queue file. `docs/queues.md` describes it.
+
+use std::{collections::BTreeMap, path::Path, time::Duration};
+
+use nix::unistd::Group;
+
+use super::yaml::{self, FileError, Node, Problem};
+use crate::model::{
+    CPUS, GPUS, Limits, MEM, Members, PORTS, Quantities, Queue, Queues, ROOT_QUEUE, Rules, Scalar,
+    full_queue_name, is_identifier, printable,
+    units::{format_amount, parse_duration, parse_size},
+};
+
+const MAX_QUEUES: usize = 1000;
+const KEYS: [&str; 14] = [
+    "name",
+    "guaranteed",
+    "max",
+    "weight",
+    "preemption_delay",
+    "users",
+    "groups",
+    "max_per_user",
+    "default_per_gpu",
+    "default_time",
+    "max_time",
+    "max_grace",
+    "max_priority",
+    "queues",
+];
+
+type Fields<'a> = BTreeMap<&'static str, &'a Node>;
+
+/// Looks groups up, so it may wait for a directory server.
+pub fn load(path: &Path) -> Result<Queues, FileError> {
+    yaml::read(path, interpret)
+}
+
+pub fn interpret(root: &Node) -> Result<Queues, Problem> {
+    let mut queues = Queues(Vec::new());
+    add_queue(&mut queues, root, None)?;
+    if let [only] = &queues.0[..] {
+        queues.0.push(Queue::new(crate::model::DEFAULT_QUEUE, Some(0), only.rules.clone()));
+    }
+    Ok(queues)
+}
+
+/// Gives what the queue needs of its parent's guarantee.
+fn add_queue(
+    queues: &mut Queues,
+    node: &Node,
+    parent: Option<usize>,
+) -> Result<Quantities, Problem> {
+    let (fields, index) = (node.fields(&KEYS)?, queues.0.len());
+    let inherited = parent.map(|parent| queues.0[parent].rules.clone()).unwrap_or_default();
+    let limits = |key| fields.get(key).map(|node| limits(node)).transpose();
+    let queue = Queue {
+        name: name(queues, node, &fields, parent)?,
+        parent,
+        guaranteed: limits("guaranteed")?.unwrap_or_default(),
+        max: limits("max")?.unwrap_or_default(),
+        weight: fields.get("weight").map_or(Ok(Scalar::ONE), |node| weight(node))?,
+        members: members(&fields)?,
+        max_per_user: limits("max_per_user")?,
+        rules: rules(&fields, inherited)?,
+    };
+    queues.0.push(queue);
+    if let Some(node) = fields.get("guaranteed") {
+        check_against_maxima(queues, index).map_err(|message| node.problem(message))?;
+    }
+    let mut needed = Quantities::default();
+    for child in fields.get("queues").map_or(&[][..], |node| node.items()) {
+        needed.add(&add_queue(queues, child, Some(index))?);
+        let Queue { name, guaranteed, .. } = &queues.0[index];
+        if let Some((resource, amount)) = guaranteed.passed_by(&Quantities::default(), &needed) {
+            return Err(child.problem(format_args!(
+                "with this queue, those under {name} are guaranteed {}, and it has only {amount} \
+                 itself\n  help: lower theirs, or raise its own",
+                format_amount(resource, needed.get(resource))
+            )));
+        }
+    }
+    queues.0[index].guaranteed.iter().for_each(|(resource, amount)| needed.set(resource, amount));
+    Ok(needed)
+}
+
+fn check_against_maxima(queues: &Queues, index: usize) -> Result<(), String> {
+    let guaranteed: Quantities = queues.0[index].guaranteed.iter().collect();
+    queues.path(index).try_for_each(|queue| {
+        match queue.max.passed_by(&Quantities::default(), &guaranteed) {
+            None => Ok(()),
+            Some((resource, most)) => Err(format!(
+                "a guarantee of {} is above the max of {most} that {} has",
+                format_amount(resource, guaranteed.get(resource)),
+                queue.name
+            )),
+        }
+    })
+}
+
+fn name(
+    queues: &Queues,
+    queue: &Node,
+    fields: &Fields<'_>,
+    parent: Option<usize>,
+) -> Result<String, Problem> {
+    let Some(parent) = parent.map(|parent| &queues.0[parent].name) else {
+        return match fields.get("name") {
+            Some(node) if !node.text()?.eq_ignore_ascii_case(ROOT_QUEUE) => Err(node
+                .problem("the top level is the queue root\n  help: list others under `queues:`")),
+            _ => Ok(ROOT_QUEUE.to_owned()),
+        };
+    };
+    let node = fields.get("name").ok_or_else(|| queue.problem("this queue has no `name`"))?;
+    let text = node.text()?;
+    let own = match text.rsplit_once('.') {
+        Some((above, own)) if full_queue_name(above).eq_ignore_ascii_case(parent) => own,
+        _ => text,
+    };
+    let name = format!("{parent}.{own}");
+    if !is_identifier(own) || own.contains('.') || !is_identifier(&name) {
+        Err(node.problem(format_args!(
+            "`{}` is not a name for a queue in {parent}\n  help: use letters, digits, `-` and `_`, \
+             253 at most with those above it, and nest queues with `queues:`",
+            printable(text)
+        )))
+    } else if queues.find(&name).is_some() {
+        Err(node.problem(format_args!("there is a queue {name} already")))
+    } else if queues.0.len() >= MAX_QUEUES {
+        Err(node.problem(format_args!("there may be {MAX_QUEUES} queues at most")))
+    } else {
+        Ok(name)
+    }
+}
+
+fn limits(node: &Node) -> Result<Limits, Problem> {
+    let mut limits = Limits::default();
+    for (key, value) in node.entries()? {
+        let lower = key.text()?.to_ascii_lowercase();
+        // Taken for a resource of the operator's own, these would limit nothing.
+        let meant =
+            [("gpu", GPUS), ("cpu", CPUS), ("memory", MEM)].into_iter().find(|m| m.0 == lower);
+        let name = if [CPUS, GPUS, MEM].contains(&&*lower) { &lower } else { key.text()? };
+        let amount =
+            if name == MEM { value.parsed(parse_size)? } else { value.parsed(str::parse)? };
+        if let Some((wrong, right)) = meant {
+            return Err(
+                key.problem(format_args!("there is no resource `{wrong}`; write `{right}`"))
+            );
+        } else if !is_identifier(name) || lower == PORTS {
+            let name = printable(name);
+            return Err(key.problem(format_args!("`{name}` is not the name of a scalar resource")));
+        } else if name == GPUS && amount.as_whole().is_none() {
+            return Err(value.problem("GPUs are counted whole"));
+        } else if limits.0.insert(name.to_owned(), amount).is_some() {
+            return Err(key.problem(format_args!("`{name}` comes twice")));
+        }
+    }
+    Ok(limits)
+}
+
+fn weight(node: &Node) -> Result<Scalar, Problem> {
+    let weight = node.parsed(str::parse)?;
+    (weight > Scalar::ZERO).then_some(weight).ok_or_else(|| node.problem("a weight is more than 0"))
+}
+
+fn members(fields: &Fields<'_>) -> Result<Option<Members>, Problem> {
+    let list = |key| fields.get(key).map_or(&[][..], |node| node.items());
+    let mut members = Members::default();
+    for node in list("users") {
+        members.users.push(single_name(node)?.to_owned());
+    }
+    for node in list("groups") {
+        let name = single_name(node)?;
+        let gid = name.parse().ok().or_else(|| Some(Group::from_name(name).ok()??.gid.as_raw()));
+        // Not an error, or a master could not start while its directory server is down.
+        if gid.is_none() {
+            tracing::warn!("there is no group {}, which line {} names", printable(name), node.line);
+        }
+        members.groups.extend(gid);
+    }
+    Ok(["users", "groups"].iter().any(|key| fields.contains_key(key)).then_some(members))
+}
+
+fn single_name(node: &Node) -> Result<&str, Problem> {
+    let name = Some(node.text()?).filter(|name| !name.contains(','));
+    name.ok_or_else(|| node.problem("write several names as a list, such as [ana, ben]"))
+}
+
+fn rules(fields: &Fields<'_>, mut rules: Rules) -> Result<Rules, Problem> {
+    let time_limit = |node: &Node| match node.parsed(parse_duration)? {
+        Duration::ZERO => Err(node.problem("a time limit of 0 would end each task at once")),
+        limit => Ok(Some(limit)),
+    };
+    for (&key, node) in fields {
+        match key {
+            "preemption_delay" => rules.preemption_delay = node.parsed(parse_duration)?,
+            "default_per_gpu" => rules.default_per_gpu = limits(node)?.iter().collect(),
+            "default_time" => rules.default_time = time_limit(node)?,
+            "max_time" => rules.max_time = time_limit(node)?,
+            "max_grace" => rules.max_grace = node.parsed(parse_duration)?,
+            "max_priority" => rules.max_priority = node.parsed(str::parse)?,
+            _ => {}
+        }
+    }
+    match fields.get("default_time") {
+        Some(node) if rules.max_time.is_some_and(|most| rules.default_time > Some(most)) => {
+            Err(node.problem("default_time is longer than max_time"))
+        }
+        _ => Ok(rules),
+    }
+}

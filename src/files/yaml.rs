@@ -1,0 +1,225 @@
+//! A YAML file as a tree that remembers its lines. Scalars stay as they were typed, so `1.10` and
+//! `no` are text.
+
+use std::{
+    collections::BTreeMap,
+    fmt::Display,
+    io::{self, Read},
+    path::{Path, PathBuf},
+    rc::Rc,
+};
+
+use saphyr_parser::{Event, Parser, ScalarStyle};
+
+use crate::model::{OsText, printable};
+
+const MAX_BYTES: u64 = 1 << 20;
+const MAX_DEPTH: usize = 32;
+/// With each alias counted as all that it stands for.
+const MAX_EXPANDED_BYTES: usize = 8 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum FileError {
+    #[error("cannot read {}: {cause}", path.display())]
+    Unreadable { path: PathBuf, cause: io::Error },
+    #[error("{}:{}: {}", path.display(), problem.line, problem.message)]
+    Wrong { path: PathBuf, problem: Problem },
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Problem {
+    pub line: usize,
+    pub message: String,
+}
+
+#[derive(Clone)]
+pub struct Node {
+    pub line: usize,
+    pub value: Rc<Value>,
+    size: usize,
+    depth: usize,
+}
+
+pub enum Value {
+    Nothing,
+    Text(String),
+    List(Vec<Node>),
+    /// Keys are text, and none comes twice.
+    Map(Vec<(Node, Node)>),
+}
+
+pub fn read<T>(
+    path: &Path,
+    interpret: impl FnOnce(&Node) -> Result<T, Problem>,
+) -> Result<T, FileError> {
+    let unreadable = |cause| FileError::Unreadable { path: path.to_owned(), cause };
+    let mut bytes = Vec::new();
+    let file = std::fs::File::open(path).map_err(unreadable)?;
+    file.take(MAX_BYTES + 1).read_to_end(&mut bytes).map_err(unreadable)?;
+    if bytes.len() as u64 > MAX_BYTES {
+        return Err(unreadable(io::Error::other("it is larger than the limit of 1 MiB")));
+    }
+    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+    let text =
+        text.ok_or_else(|| unreadable(io::Error::other("it is not UTF-8; save it as that")))?;
+    let interpreted = parse(&text).and_then(|root| interpret(&root));
+    interpreted.map_err(|problem| FileError::Wrong { path: path.to_owned(), problem })
+}
+
+pub fn parse(text: &str) -> Result<Node, Problem> {
+    let mut anchors: BTreeMap<usize, Node> = BTreeMap::new();
+    // Each collection that is open, with its line, its anchor and what it holds so far.
+    let mut open: Vec<(usize, usize, Vec<Node>)> = Vec::new();
+    let mut root: Option<Node> = None;
+    for event in Parser::new_from_str(text.trim_start_matches('\u{feff}')) {
+        let (event, span) = event.map_err(|error| Problem {
+            line: error.marker().line(),
+            message: format!("this is not YAML: {}", error.info()),
+        })?;
+        let (line, is_map) = (span.start.line(), event == Event::MappingEnd);
+        let problem = |message: String| Problem { line, message };
+        let (node, anchor) = match event {
+            Event::SequenceStart(anchor, _) | Event::MappingStart(anchor, _) => {
+                open.push((line, anchor, Vec::new()));
+                if open.len() > MAX_DEPTH {
+                    return Err(too_deep(line));
+                }
+                continue;
+            }
+            Event::SequenceEnd | Event::MappingEnd => {
+                let (line, anchor, items) = open.pop().unwrap_or_default();
+                (Node::collection(line, items, is_map)?, anchor)
+            }
+            Event::Scalar(text, style, anchor, _) => (Node::scalar(line, &text, style), anchor),
+            Event::Alias(anchor) => {
+                let node =
+                    anchors.get(&anchor).ok_or(problem("an alias cannot contain itself".into()))?;
+                (Node { line, ..node.clone() }, 0)
+            }
+            _ => continue,
+        };
+        if anchor != 0 {
+            anchors.insert(anchor, node.clone());
+        }
+        match open.last_mut() {
+            Some((.., items)) => items.push(node),
+            None if node.is_nothing() => {}
+            None if root.is_none() => root = Some(node),
+            None => return Err(node.problem("a second document begins here, and one is allowed")),
+        }
+    }
+    Ok(root.unwrap_or_else(|| Node::scalar(1, "", ScalarStyle::Plain)))
+}
+
+fn too_deep(line: usize) -> Problem {
+    Problem { line, message: format!("this is nested deeper than the limit of {MAX_DEPTH}") }
+}
+
+impl Node {
+    fn scalar(line: usize, text: &str, style: ScalarStyle) -> Self {
+        let is_nothing = style == ScalarStyle::Plain && text.is_empty();
+        let value = if is_nothing { Value::Nothing } else { Value::Text(text.to_owned()) };
+        Self { line, value: Rc::new(value), size: text.len() + 1, depth: 0 }
+    }
+
+    fn collection(line: usize, items: Vec<Node>, is_map: bool) -> Result<Self, Problem> {
+        let size = items.iter().map(|item| item.size).sum::<usize>() + 1;
+        let depth = items.iter().map(|item| item.depth).max().unwrap_or(0) + 1;
+        if size > MAX_EXPANDED_BYTES {
+            let message = "with its aliases written out, this passes the limit of 8 MiB".to_owned();
+            return Err(Problem { line, message });
+        } else if depth > MAX_DEPTH {
+            return Err(too_deep(line));
+        }
+        let value = if is_map { Value::Map(entries(&items)?) } else { Value::List(items) };
+        Ok(Self { line, value: Rc::new(value), size, depth })
+    }
+
+    pub fn problem(&self, message: impl Display) -> Problem {
+        Problem { line: self.line, message: message.to_string() }
+    }
+
+    pub fn is_nothing(&self) -> bool {
+        matches!(*self.value, Value::Nothing)
+    }
+
+    pub fn text(&self) -> Result<&str, Problem> {
+        match &*self.value {
+            Value::Text(text) => Ok(text),
+            Value::Nothing => Ok(""),
+            _ => Err(self.problem("expected a single value, and not a list or a map")),
+        }
+    }
+
+    /// Its text, as `parse` reads it.
+    pub fn parsed<T, E: Display>(
+        &self,
+        parse: impl FnOnce(&str) -> Result<T, E>,
+    ) -> Result<T, Problem> {
+        let text = self.text()?;
+        parse(text).map_err(|error| {
+            self.problem(format_args!("bad value `{}`: {error}", OsText::from(text)))
+        })
+    }
+
+    /// A single value is a list of one.
+    pub fn items(&self) -> &[Node] {
+        match &*self.value {
+            Value::List(items) => items,
+            Value::Nothing => &[],
+            _ => std::slice::from_ref(self),
+        }
+    }
+
+    pub fn entries(&self) -> Result<&[(Node, Node)], Problem> {
+        match &*self.value {
+            Value::Map(entries) => Ok(entries),
+            Value::Nothing => Ok(&[]),
+            _ => Err(self.problem("expected `key: value` entries")),
+        }
+    }
+
+    /// The entries of a map whose keys must be among `known`, in any case and with `-` or `_`.
+    /// Those whose value is `null` are left out.
+    pub fn fields<'a>(&self, known: &[&'a str]) -> Result<BTreeMap<&'a str, &Node>, Problem> {
+        let plain = |key: &str| key.to_ascii_lowercase().replace('_', "-");
+        let mut fields = BTreeMap::new();
+        for (key, value) in self.entries()? {
+            let text = key.text()?;
+            let Some(name) = known.iter().find(|name| plain(name) == plain(text)) else {
+                let (text, known) = (OsText::from(text), known.join(", "));
+                return Err(
+                    key.problem(format_args!("unknown key `{text}`\n  help: the keys are {known}"))
+                );
+            };
+            if fields.insert(*name, value).is_some() {
+                return Err(key.problem(format_args!("the key `{name}` comes twice")));
+            }
+        }
+        fields.retain(|_, value| !matches!(value.text(), Ok("null" | "~")) && !value.is_nothing());
+        Ok(fields)
+    }
+}
+
+/// Pairs keys with values, and fills in those of a merge key (`<<`).
+fn entries(items: &[Node]) -> Result<Vec<(Node, Node)>, Problem> {
+    let (mut entries, mut merged, mut seen) = (Vec::new(), Vec::new(), BTreeMap::new());
+    for [key, value] in items.as_chunks().0 {
+        if let Some(line) = seen.insert(key.text()?, key.line) {
+            let key_text = printable(key.text()?);
+            return Err(key.problem(format_args!("the key `{key_text}` is on line {line} already")));
+        } else if key.text()? == "<<" {
+            merged.extend(value.items());
+        } else {
+            entries.push((key.clone(), value.clone()));
+        }
+    }
+    for map in merged {
+        for (key, value) in map.entries()? {
+            if seen.insert(key.text()?, key.line).is_none() {
+                entries.push((key.clone(), value.clone()));
+            }
+        }
+    }
+    Ok(entries)
+}

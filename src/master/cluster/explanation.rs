@@ -1,0 +1,61 @@
+//! Why jobs wait. Worked out when asked, and never stored.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Cluster, LiveJob};
+use crate::{
+    model::{JobId, TaskState, units::format_duration},
+    scheduler::Wait,
+};
+
+const AWAITED_JOBS_SHOWN: usize = 5;
+
+#[derive(Default)]
+pub struct Explanation {
+    pub message: String,
+    /// The part of it that holds for each waiting task.
+    pub of_task: Option<String>,
+    pub fits_no_agent: bool,
+}
+
+impl Cluster {
+    /// For those of the jobs that wait.
+    pub fn explain(&self, asked: &BTreeSet<JobId>) -> BTreeMap<JobId, Explanation> {
+        let mut waits = self.scheduler.explain(asked.iter().copied(), self.now);
+        let explain = |&id: &JobId| {
+            let live = self.jobs.get(&id)?;
+            let Some(Wait { message: why, fits_no_agent }) = waits.remove(&id) else {
+                return Some((
+                    id,
+                    Explanation { message: self.other_delay(live)?, ..Default::default() },
+                ));
+            };
+            let (ready, all) = (self.scheduler.waiting(id), live.tasks.len());
+            let message =
+                if ready < all { format!("{ready} of {all} tasks: {why}") } else { why.clone() };
+            Some((id, Explanation { message, of_task: Some(why), fits_no_agent }))
+        };
+        asked.iter().filter_map(explain).collect()
+    }
+
+    fn other_delay(&self, LiveJob { job, tasks, .. }: &LiveJob) -> Option<String> {
+        if !job.awaits.is_empty() {
+            let shown: Vec<String> =
+                job.awaits.iter().take(AWAITED_JOBS_SHOWN).map(u64::to_string).collect();
+            let more = job.awaits.len() - shown.len();
+            let more = if more > 0 { format!(" and {more} more") } else { String::new() };
+            return Some(format!("waiting for job {}{more} to complete", shown.join(", ")));
+        }
+        let of_task = tasks.iter().find_map(|task| match task.state {
+            TaskState::Unreachable => {
+                Some(format!("agent {} is unreachable", task.current_run()?.agent))
+            }
+            TaskState::Pending => {
+                let pause = task.not_before?.since(self.now);
+                Some(format!("task {} is retried in {}", task.id, format_duration(pause)))
+            }
+            _ => None,
+        });
+        of_task.or(job.restart.map(|_| "it starts again once all its tasks have ended".to_owned()))
+    }
+}

@@ -1,0 +1,208 @@
+//! The tree of queues as an operator describes it, and which jobs it admits.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use super::units::{format_amount, format_duration};
+use super::{CPUS, DEFAULT_QUEUE, JobSpec, Quantities, Scalar, User, printable};
+
+pub const ROOT_QUEUE: &str = "root";
+
+/// Bounds on the resources that it names. Unlike [`Quantities`], it tells 0 from no mention.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Limits(pub BTreeMap<String, Scalar>);
+
+impl Limits {
+    pub fn iter(&self) -> impl Iterator<Item = (&str, Scalar)> {
+        self.0.iter().map(|(name, limit)| (name.as_str(), *limit))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// A limit that `wanted` would pass. Those on resources that it does not ask for cannot be.
+    pub fn passed_by(&self, used: &Quantities, wanted: &Quantities) -> Option<(&str, Scalar)> {
+        self.iter().find(|&(name, limit)| {
+            wanted.get(name) > Scalar::ZERO && used.get(name).plus(wanted.get(name)) > limit
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Queue {
+    /// In full, as in `root.research.vision`.
+    pub name: String,
+    /// An index in [`Queues`].
+    pub parent: Option<usize>,
+    pub guaranteed: Limits,
+    pub max: Limits,
+    pub weight: Scalar,
+    /// `None` for everyone.
+    pub members: Option<Members>,
+    /// Counted over this queue and all beneath it, for jobs that no deeper queue has one for.
+    pub max_per_user: Option<Limits>,
+    pub rules: Rules,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Members {
+    /// Names, or uids in decimal.
+    pub users: Vec<String>,
+    pub groups: Vec<u32>,
+}
+
+/// What a queue has from its parent, unless it says otherwise.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rules {
+    pub preemption_delay: Duration,
+    pub default_per_gpu: Quantities,
+    pub default_time: Option<Duration>,
+    pub max_time: Option<Duration>,
+    pub max_grace: Duration,
+    pub max_priority: i32,
+}
+
+impl Default for Rules {
+    fn default() -> Self {
+        Self {
+            preemption_delay: Duration::from_secs(30),
+            default_per_gpu: Quantities::default(),
+            default_time: None,
+            max_time: None,
+            max_grace: Duration::from_secs(300),
+            max_priority: 0,
+        }
+    }
+}
+
+impl Queue {
+    pub fn new(name: &str, parent: Option<usize>, rules: Rules) -> Self {
+        Self {
+            name: name.to_owned(),
+            parent,
+            guaranteed: Limits::default(),
+            max: Limits::default(),
+            weight: Scalar::ONE,
+            members: None,
+            max_per_user: None,
+            rules,
+        }
+    }
+
+    fn admits(&self, user: &User) -> bool {
+        self.members.as_ref().is_none_or(|Members { users, groups }| {
+            user.uid == 0
+                || users.iter().any(|name| *name == user.name || name.parse() == Ok(user.uid))
+                || groups.iter().any(|gid| *gid == user.gid || user.groups.contains(gid))
+        })
+    }
+}
+
+/// The root comes first, and each queue is followed by those beneath it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Queues(pub Vec<Queue>);
+
+impl Default for Queues {
+    fn default() -> Self {
+        let queue = |name, parent| Queue::new(name, parent, Rules::default());
+        Self(vec![queue(ROOT_QUEUE, None), queue(DEFAULT_QUEUE, Some(0))])
+    }
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Refusal {
+    #[error("there is no queue {}\n  help: give --queue one that `berth queues` lists", printable(.0))]
+    Unknown(String),
+    #[error(
+        "queue {0} holds other queues, and no jobs\n  help: give --queue one of those, such as {1}"
+    )]
+    NotALeaf(String, String),
+    #[error("{user} may not submit to queue {queue}\n  help: choose another with --queue")]
+    NotAMember { user: String, queue: String },
+    #[error("queue {0} allows a priority of {1} at most\n  help: lower --priority, or ask root")]
+    Priority(String, i32),
+    #[error("queue {0} allows a time of {most} at most\n  help: lower --time", most = format_duration(*.1))]
+    Time(String, Duration),
+    #[error(
+        "the job needs {needed} at once, and queue {queue} has a {kind} of {limit}\n  \
+         help: ask for less, or choose another queue"
+    )]
+    TooLarge { queue: String, kind: &'static str, needed: String, limit: String },
+}
+
+pub fn full_queue_name(name: &str) -> String {
+    match name.split('.').next() {
+        Some(first) if first.eq_ignore_ascii_case(ROOT_QUEUE) => {
+            format!("{ROOT_QUEUE}{}", &name[first.len()..])
+        }
+        _ => format!("{ROOT_QUEUE}.{name}"),
+    }
+}
+
+impl Queues {
+    pub fn find(&self, name: &str) -> Option<usize> {
+        self.0.iter().position(|queue| queue.name.eq_ignore_ascii_case(name))
+    }
+
+    pub fn is_leaf(&self, index: usize) -> bool {
+        self.0.get(index + 1).is_none_or(|next| next.parent != Some(index))
+    }
+
+    /// From that queue up to the root.
+    pub fn path(&self, index: usize) -> impl Iterator<Item = &Queue> {
+        std::iter::successors(self.0.get(index), |queue| self.0.get(queue.parent?))
+    }
+
+    /// Checks a new job against its queue, and gives it the queue's defaults.
+    pub fn admit(&self, user: &User, mut spec: JobSpec) -> Result<JobSpec, Refusal> {
+        let name = full_queue_name(&spec.queue);
+        let index = self.find(&name).ok_or(Refusal::Unknown(name))?;
+        let Queue { name, rules, .. } = &self.0[index];
+        let (task, priority) = (&mut spec.task, spec.placement.priority);
+        if let Some(leaf) = (index..).find(|&i| self.is_leaf(i)).filter(|&leaf| leaf != index) {
+            return Err(Refusal::NotALeaf(name.clone(), self.0[leaf].name.clone()));
+        } else if let Some(queue) = self.path(index).find(|queue| !queue.admits(user)) {
+            return Err(Refusal::NotAMember { user: user.name.clone(), queue: queue.name.clone() });
+        } else if priority > rules.max_priority && user.uid != 0 && priority != 0 {
+            return Err(Refusal::Priority(name.clone(), rules.max_priority));
+        } else if let Some(most) = rules.max_time.filter(|&most| task.time_limit > Some(most)) {
+            return Err(Refusal::Time(name.clone(), most));
+        }
+        let default_time = rules.default_time.into_iter().chain(rules.max_time).min();
+        task.time_limit = task.time_limit.or(default_time);
+        task.grace = task.grace.min(rules.max_grace);
+        let defaults = rules.default_per_gpu.times(task.resources.gpus() as u32);
+        for (resource, amount) in defaults.iter() {
+            let is_given = task.resources.get(resource) > Scalar::ZERO;
+            if !is_given || (resource == CPUS && spec.has_default_cpus) {
+                task.resources.set(resource, amount.min(Scalar::MAX));
+            }
+        }
+        if priority == 0 {
+            spec.placement.priority = rules.max_priority.min(0);
+        }
+        spec.queue = name.clone();
+        self.check_size(index, &spec).map(|()| spec)
+    }
+
+    fn check_size(&self, index: usize, spec: &JobSpec) -> Result<(), Refusal> {
+        let is_whole =
+            spec.placement.gang.is_some_and(|gang| gang.is_hard || gang.timeout.is_none());
+        let needed = spec.task.resources.times(if is_whole { spec.task_count } else { 1 });
+        let maxima = self.path(index).map(|queue| (queue, "max", &queue.max));
+        let per_user = self
+            .path(index)
+            .find_map(|queue| Some((queue, "max_per_user", queue.max_per_user.as_ref()?)));
+        for (queue, kind, limits) in maxima.chain(per_user) {
+            if let Some((resource, limit)) = limits.passed_by(&Quantities::default(), &needed) {
+                return Err(Refusal::TooLarge {
+                    queue: queue.name.clone(),
+                    kind,
+                    needed: format_amount(resource, needed.get(resource)),
+                    limit: format_amount(resource, limit),
+                });
+            }
+        }
+        Ok(())
+    }
+}

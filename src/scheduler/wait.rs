@@ -1,0 +1,154 @@
+//! Why a job waits. Worked out when asked, from things as they stand.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use super::{
+    Name, Scheduler,
+    job::{Job, Shape},
+    nodes::Node,
+    tree::Quota,
+};
+use crate::model::{
+    JobId, Quantities, Scalar, Time,
+    units::{format_amount, format_duration},
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Wait {
+    pub message: String,
+    /// The registered agents could not run it even if they were idle.
+    pub fits_no_agent: bool,
+}
+
+impl Scheduler {
+    /// For those of the jobs that have a task waiting for room.
+    pub fn explain(&self, jobs: impl Iterator<Item = JobId>, now: Time) -> BTreeMap<JobId, Wait> {
+        let mut by_group: BTreeMap<(&str, u32, &Shape), Wait> = BTreeMap::new();
+        let waiting = jobs.filter_map(|id| self.jobs.get(&id)).filter(|job| !job.ready.is_empty());
+        let mut waits = BTreeMap::new();
+        for job @ Job { id, ask, .. } in waiting {
+            let plain = |message: String| Wait { message, fits_no_agent: false };
+            let wait = if job.promised > 0 {
+                plain("waiting for the tasks that make room for it to end".to_owned())
+            } else if job.is_throttled() {
+                plain(format!("it is at its --max-running of {}", ask.max_running))
+            } else {
+                let group = by_group.entry((&ask.queue, ask.uid, &ask.shape));
+                let mut wait = group.or_insert_with(|| self.obstacle(job)).clone();
+                let delay = self.evicts_from(job).since(now).as_millis().div_ceil(1000) as u64;
+                if delay > 0 && self.nodes.could_run(job) && self.claim_of(job).is_some() {
+                    let delay = format_duration(Duration::from_secs(delay));
+                    wait.message += &format!("; it may preempt in {delay}");
+                }
+                wait
+            };
+            waits.insert(*id, wait);
+        }
+        waits
+    }
+
+    fn obstacle(&self, job: &Job) -> Wait {
+        let (could_run, wanted) = (self.nodes.could_run(job), job.wanted());
+        if let Some(message) = (!could_run).then(|| self.misfit(job)).flatten() {
+            return Wait { message, fits_no_agent: true };
+        }
+        let behind = self.tree.line(job.line()).and_then(|line| line.group(job.shape())?.behind);
+        let message =
+            if let Some(full) = self.tree.quotas(job).find_map(|q| self.fullness(q, &wanted)) {
+                full
+            } else if !could_run && self.large_enough(job).next().is_none() {
+                "every agent that could fit it is draining or away".to_owned()
+            } else if self.find_room(job, |_, count| count).is_none() {
+                self.shortage(job)
+            } else if let Some(first) = behind {
+                format!("waiting behind job {first}, which has reserved the room")
+            } else {
+                "waiting behind its user's earlier jobs".to_owned()
+            };
+        Wait { message, fits_no_agent: false }
+    }
+
+    fn misfit(&self, job: &Job) -> Option<String> {
+        let offers = self.nodes.allowed(job).map(|(_, node)| &node.registered);
+        let mut left: Vec<Quantities> =
+            offers.map(|offer| offer.open_to(&offer.whole(), job)).collect();
+        if left.is_empty() {
+            let named = job.shape().on.as_ref().map(|on| format!(" as {on}")).unwrap_or_default();
+            return Some(format!("no agent is registered{named}"));
+        }
+        // Narrow the agents one resource at a time, to name the one that leaves none.
+        for (resource, amount) in job.footprint.iter() {
+            let most = left.iter().map(|offer| offer.get(resource)).max()?;
+            if most < amount {
+                let needed = format_amount(resource, amount);
+                return Some(format!(
+                    "no agent can fit it: it needs {needed}, and the most on offer is {most}"
+                ));
+            }
+            left.retain(|offer| offer.get(resource) >= amount);
+        }
+        let (places, together) =
+            (left.iter().map(|o| job.count_in(o)).sum::<u32>(), job.shape().together);
+        let spread = if job.shape().one_per_host { ", one to a host" } else { "" };
+        (places < together).then(|| {
+            format!("no agents can fit it: it has {together} tasks{spread}, and they could hold {places}")
+        })
+    }
+
+    fn fullness(&self, quota: Quota<'_>, wanted: &Quantities) -> Option<String> {
+        let passed = |used| Some((used, quota.limits.passed_by(used, wanted)?));
+        let (used, (resource, limit)) =
+            passed(&quota.account.now).or_else(|| passed(&quota.account.soon))?;
+        let queue = &self.tree.branches[quota.scope.0].queue.name;
+        let (used, most) = (used.get(resource), format_amount(resource, limit));
+        let (holder, limit_name) = match quota.scope.1 {
+            None => (format!("queue {queue}"), format!("its max of {most}")),
+            Some(_) => {
+                ("its user".to_owned(), format!("the max_per_user of {most} in queue {queue}"))
+            }
+        };
+        Some(match used >= limit {
+            true => format!("{holder} is at {limit_name}"),
+            false => format!(
+                "it needs {} more, and {holder} uses {used} of {limit_name}",
+                wanted.get(resource)
+            ),
+        })
+    }
+
+    /// The open agents that could fit one task if none of their GPUs were busy.
+    fn large_enough<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = &'a Name> {
+        self.nodes.allowed(job).filter_map(move |(name, Node { is_open, registered, .. })| {
+            (*is_open && registered.count_in(&registered.whole(), job) > 0).then_some(name)
+        })
+    }
+
+    fn shortage(&self, job: &Job) -> String {
+        let together = job.shape().together;
+        if together > 1 {
+            let places =
+                self.nodes.fitting(job).map(|(_, count)| count).sum::<u32>().min(together - 1);
+            return format!(
+                "waiting for room for all {together} tasks at once: there is room for {places}"
+            );
+        }
+        let nearest = job
+            .reserved
+            .iter()
+            .chain(self.nodes.roomiest(job))
+            .chain(self.large_enough(job))
+            .find_map(|name| {
+                let node = self.nodes.get(name).filter(|node| node.is_open)?;
+                let free = node.offer.open_to(&node.offer.room(&node.load), job);
+                let resource = free.first_short_of(&job.footprint)?;
+                let all: Scalar =
+                    node.registered.open_to(&node.registered.whole(), job).get(resource);
+                let needed = format_amount(resource, job.footprint.get(resource));
+                Some(format!(
+                    "waiting for {needed}: {name} has {} of {all} free",
+                    free.get(resource)
+                ))
+            });
+        nearest.unwrap_or_else(|| "the free room is kept for a job that has preempted".to_owned())
+    }
+}
