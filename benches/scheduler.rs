@@ -21,7 +21,7 @@ use scheduler::{Ask, Decision, Scheduler, Shape};
 
 const QUEUES: &str = "queues: [{name: q0, weight: 2}, {name: q1}, {name: q2}, {name: q3}]";
 const USERS: u64 = 8;
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 3;
 
 struct Cluster {
     scheduler: Scheduler,

@@ -22,7 +22,7 @@ pub use messages::{
 };
 pub use placement::{Gang, Placement, Rendezvous};
 pub use ports::Ports;
-pub use quantities::{CPUS, GPUS, MEM, PORTS, Quantities};
+pub use quantities::{CPUS, GPUS, MEM, PORTS, Quantities, TASK_SLOTS};
 pub use queue::{Limits, Members, Queue, Queues, ROOT_QUEUE, Refusal, Rules, full_queue_name};
 pub use resources::{Resources, Role};
 pub use scalar::Scalar;

@@ -12,9 +12,31 @@ pub const GPUS: &str = "gpus";
 pub const MEM: &str = "mem";
 pub const PORTS: &str = "ports";
 
-/// Holds no zeros, so that equal amounts compare equal.
+/// Each task takes one, so that an agent runs only so many. No agent can offer this name.
+pub const TASK_SLOTS: &str = "task slots";
+
+/// The scheduler does many sums, and those of these resources need no allocation.
+const COMMON: [&str; 5] = [CPUS, GPUS, MEM, PORTS, TASK_SLOTS];
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Quantities(BTreeMap<String, Scalar>);
+#[serde(from = "BTreeMap<String, Scalar>", into = "BTreeMap<String, Scalar>")]
+pub struct Quantities {
+    common: [Scalar; COMMON.len()],
+    /// Holds no zeros, so that equal amounts compare equal.
+    others: BTreeMap<String, Scalar>,
+}
+
+impl From<BTreeMap<String, Scalar>> for Quantities {
+    fn from(amounts: BTreeMap<String, Scalar>) -> Self {
+        amounts.iter().map(|(name, amount)| (name.as_str(), *amount)).collect()
+    }
+}
+
+impl From<Quantities> for BTreeMap<String, Scalar> {
+    fn from(amounts: Quantities) -> Self {
+        amounts.iter().map(|(name, amount)| (name.to_owned(), amount)).collect()
+    }
+}
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("cannot take {wanted} {name} from {present}")]
@@ -26,21 +48,35 @@ pub struct Underflow {
 
 impl Quantities {
     pub fn get(&self, name: &str) -> Scalar {
-        self.0.get(name).copied().unwrap_or_default()
-    }
-
-    pub fn set(&mut self, name: &str, amount: Scalar) {
-        if amount == Scalar::ZERO {
-            self.0.remove(name);
-        } else if let Some(present) = self.0.get_mut(name) {
-            *present = amount;
-        } else {
-            self.0.insert(name.to_owned(), amount);
+        match COMMON.iter().position(|common| *common == name) {
+            Some(index) => self.common[index],
+            None => self.others.get(name).copied().unwrap_or_default(),
         }
     }
 
+    pub fn set(&mut self, name: &str, amount: Scalar) {
+        match COMMON.iter().position(|common| *common == name) {
+            Some(index) => self.common[index] = amount,
+            None if amount == Scalar::ZERO => _ = self.others.remove(name),
+            None => _ = self.others.insert(name.to_owned(), amount),
+        }
+    }
+
+    /// Leaves out zeros.
     pub fn iter(&self) -> impl Iterator<Item = (&str, Scalar)> {
-        self.0.iter().map(|(name, amount)| (name.as_str(), *amount))
+        let common =
+            COMMON.into_iter().zip(self.common).filter(|(_, amount)| *amount > Scalar::ZERO);
+        common.chain(self.others.iter().map(|(name, amount)| (name.as_str(), *amount)))
+    }
+
+    /// Skips some resources that `other` has none of.
+    fn merge(&mut self, other: &Self, combine: impl Fn(Scalar, Scalar) -> Scalar) {
+        for (own, amount) in self.common.iter_mut().zip(other.common) {
+            *own = combine(*own, amount);
+        }
+        for (name, amount) in &other.others {
+            self.set(name, combine(self.get(name), *amount));
+        }
     }
 
     pub fn gpus(&self) -> usize {
@@ -48,13 +84,13 @@ impl Quantities {
     }
 
     pub fn add(&mut self, other: &Self) {
-        for (name, amount) in other.iter() {
-            self.set(name, self.get(name).plus(amount));
-        }
+        self.merge(other, Scalar::plus);
     }
 
     pub fn times(&self, count: u32) -> Self {
-        self.iter().map(|(name, amount)| (name, amount.times(count))).collect()
+        let mut product = Self::default();
+        product.merge(self, |_, amount| amount.times(count));
+        product
     }
 
     /// How many times over it covers `wanted`.
@@ -76,14 +112,12 @@ impl Quantities {
 
     /// Takes as much of `other` as there is. For working out what is left, never for accounts.
     pub fn set_aside(&mut self, other: &Self) {
-        for (name, amount) in other.iter() {
-            self.set(name, self.get(name).checked_sub(amount).unwrap_or_default());
-        }
+        self.merge(other, |own, amount| own.checked_sub(amount).unwrap_or_default());
     }
 
     /// A resource of which `wanted` has more. GPUs come first: they are what people wait for.
     pub fn first_short_of<'a>(&self, wanted: &'a Self) -> Option<&'a str> {
-        let mut names = [GPUS].into_iter().chain(wanted.0.keys().map(String::as_str));
+        let mut names = [GPUS].into_iter().chain(wanted.iter().map(|(name, _)| name));
         names.find(|name| self.get(name) < wanted.get(name))
     }
 

@@ -8,10 +8,7 @@ use std::{
 };
 
 use super::{Name, line::LineId};
-use crate::model::{JobId, PORTS, Quantities, Scalar, Time};
-
-/// Each task takes one, so that an agent runs only so many. No agent can offer this name.
-pub(super) const TASKS: &str = "task slots";
+use crate::model::{JobId, PORTS, Quantities, Scalar, TASK_SLOTS, Time};
 
 #[derive(Clone, Debug)]
 pub struct Ask {
@@ -71,7 +68,7 @@ impl Job {
     pub fn new(id: JobId, ask: Ask, leaf: usize) -> Self {
         let mut footprint = ask.shape.resources.clone();
         footprint.set(PORTS, Scalar::whole(ask.shape.ports.into()));
-        footprint.set(TASKS, Scalar::ONE);
+        footprint.set(TASK_SLOTS, Scalar::ONE);
         Self {
             id,
             ask,

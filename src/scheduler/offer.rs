@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::job::{Job, TASKS};
-use crate::model::{GPUS, PORTS, Ports, Quantities, Resources, Role, Scalar};
+use super::job::Job;
+use crate::model::{GPUS, PORTS, Ports, Quantities, Resources, Role, Scalar, TASK_SLOTS};
 
 /// However little each asks for: an executor is outside every limit.
 const MAX_TASKS_ON_AGENT: u64 = 1000;
@@ -36,7 +36,7 @@ impl Room {
 
 impl Offer {
     pub fn new(resources: &Resources, busy_gpus: usize) -> Self {
-        let slots = Quantities::from_iter([(TASKS, Scalar::whole(MAX_TASKS_ON_AGENT))]);
+        let slots = Quantities::from_iter([(TASK_SLOTS, Scalar::whole(MAX_TASKS_ON_AGENT))]);
         let mut pools = BTreeMap::from([(Role::unreserved(), (slots, Ports::default()))]);
         for (name, role, amount) in resources.scalars() {
             pools.entry(role.clone()).or_default().0.set(name, amount);
@@ -93,22 +93,24 @@ impl Offer {
     }
 
     pub fn room(&self, load: &Load) -> Room {
-        let (mut room, mut load) = (self.whole(), load.clone());
+        let mut room = load.0.clone();
         for (index, pool) in self.0.iter().enumerate().rev() {
-            let mut spilled = std::mem::take(&mut load.0[index]);
-            room.0[index].set_aside(&spilled);
+            let mut used = std::mem::replace(&mut room[index], pool.amounts.clone());
+            room[index].set_aside(&used);
             if let Some(queue) = pool.role.queue() {
-                spilled.set_aside(&pool.amounts);
-                load.0[Self::deepest(&self.0[..index], queue)].add(&spilled);
+                used.set_aside(&pool.amounts);
+                room[Self::deepest(&self.0[..index], queue)].add(&used);
             }
         }
-        room
+        Room(room)
     }
 
     /// The part of `room` that the job's queue may use.
     pub fn open_to(&self, room: &Room, job: &Job) -> Quantities {
         let open = self.0.iter().zip(&room.0).filter(|(pool, _)| pool.role.admits(&job.ask.queue));
-        open.flat_map(|(_, amounts)| amounts.iter()).collect()
+        let mut sum = Quantities::default();
+        open.for_each(|(_, amounts)| sum.add(amounts));
+        sum
     }
 
     /// How many of the job's tasks fit in `room`.

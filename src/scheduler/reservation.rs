@@ -91,9 +91,9 @@ impl Reservations {
             let Some(node) = scheduler.node_for(job, name) else {
                 continue;
             };
-            let lack = scheduler.lack(node, job);
             // Two that wait for the same thing there start one after the other, and one hold does.
-            if !self.on_agents.get(name).is_some_and(|holds| holds.iter().any(|h| h.1 == lack)) {
+            let mut holds = self.on_agents.get(name).into_iter().flatten();
+            if !holds.any(|(_, lack)| *lack == scheduler.lack(node, job)) {
                 let found = scheduler.openings(node, job, now, scale);
                 openings.extend(found.into_iter().map(|opening| (opening, order, name)));
             }
