@@ -99,7 +99,10 @@ fn ROOT_CGROUPS_TheExampleFilesWork(s: &Sandbox) {
     s.submit("--queue research.vision --gpus 2 --tasks 3", "exec sleep 600");
     let job = s.show(2);
     assert_eq!(job["resources"], json!({"cpus": 8, "gpus": 2, "mem": 131072}));
-    assert_eq!(job["message"], "1 of 3 tasks: queue root.research.vision is at its max of 4 gpus");
+    assert_eq!(
+        job["message"],
+        "1 of 3 tasks wait: queue root.research.vision is at its max of 4 gpus"
+    );
     let vision = &s.berth("queues --json").json()[2];
     assert_eq!(
         json!([

@@ -22,7 +22,7 @@ fn a_job_file_is_read_as_its_flags_would_be_and_flags_override_it() {
     for text in [clean, &saved, &clean.replace("1G", "1024").replace("no-requeue", "No_Requeue")] {
         assert_eq!(shown(text, ""), expected);
     }
-    let overridden = json!(["n", ["true"], {"cpus": 3, "disk": 5, "mem": 1024}, 4, null]);
+    let overridden = json!(["n", ["true"], {"cpus": 3, "disk": 5, "mem": 1024}, 4, "hard"]);
     assert_eq!(shown(clean, "--name n --cpus 3 --tasks 4 -- true"), overridden);
 }
 

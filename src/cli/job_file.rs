@@ -32,7 +32,9 @@ fn interpret(root: &Node) -> Result<JobFlags, Problem> {
             parser.clone().try_get_matches_from(words).and_then(|m| JobFlags::from_arg_matches(&m));
         job = job.or(parsed.map_err(|error| {
             let said = error.to_string();
-            node.problem(said.lines().next().unwrap_or_default().trim_start_matches("error: "))
+            let lines: Vec<&str> =
+                said.lines().map(str::trim).take_while(|line| !line.is_empty()).collect();
+            node.problem(lines.join(" ").trim_start_matches("error: "))
         })?);
     }
     Ok(job)

@@ -83,10 +83,10 @@ pub struct JobFlags {
     #[arg(long, value_name = "PATH")]
     output: Option<PathBuf>,
     /// How many tasks of this shape, numbered from 0 [default: 1]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = count)]
     tasks: Option<NonZeroU32>,
     /// How many of them may run at once [default: all]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = count)]
     max_running: Option<NonZeroU32>,
     /// Start all tasks together; at the timeout a hard gang fails, and a soft one goes on task by task
     #[arg(long, value_name = "KIND", ignore_case = true)]
@@ -95,7 +95,7 @@ pub struct JobFlags {
     #[arg(long, value_name = "DUR", value_parser = parse_duration)]
     gang_timeout: Option<Duration>,
     /// A hard gang of N tasks, one to a host
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = count)]
     nodes: Option<NonZeroU32>,
     /// The queue, with or without `root.` [default: root.default]
     #[arg(long, value_name = "Q")]
@@ -107,7 +107,7 @@ pub struct JobFlags {
     #[arg(long, value_name = "AGENT")]
     on: Option<String>,
     /// Start once these jobs have completed, and fail if one does not
-    #[arg(long, value_name = "JOB", value_delimiter = ',')]
+    #[arg(long, value_name = "JOB", value_delimiter = ',', value_parser = job_id)]
     after: Vec<JobId>,
     /// End each task after this long, as in 90s, 2h30m or 3d
     #[arg(long, value_name = "DUR", value_parser = parse_duration)]
@@ -168,7 +168,7 @@ impl JobFlags {
         if let Some(path) = self.file.take() {
             let mut file = job_file::read(&path)?;
             // Each of these says the same as another, and the one on the command line wins.
-            file.nodes = file.nodes.filter(|_| self.tasks.is_none());
+            file.nodes = file.nodes.map(|nodes| self.tasks.unwrap_or(nodes));
             file.tasks = file.tasks.filter(|_| self.nodes.is_none());
             for (name, _) in self.amounts().into_iter().filter(|(_, flag)| flag.is_some()) {
                 file.resources.iter_mut().for_each(|resources| resources.set(name, Scalar::ZERO));
@@ -292,6 +292,14 @@ fn gpus(text: &str) -> Result<Scalar> {
         bail!("GPUs are granted whole; this version has no --gpu-share or --mig for a part of one");
     }
     Ok(amount)
+}
+
+fn count(text: &str) -> Result<NonZeroU32> {
+    text.parse().ok().context("expected a whole number, of at least 1")
+}
+
+fn job_id(text: &str) -> Result<JobId> {
+    text.trim().parse().ok().context("expected a job's id, such as 42")
 }
 
 fn positive(text: &str) -> Result<Scalar> {

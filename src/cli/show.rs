@@ -9,8 +9,8 @@ use super::{
     terminal::{cell, headline, local_time, print_json, print_line, print_table},
 };
 use crate::{
-    model::{Target, printable},
-    rpc::pb,
+    model::{Target, printable, units::format_duration},
+    rpc::{decode_duration, pb},
 };
 
 #[derive(clap::Args)]
@@ -70,6 +70,9 @@ fn print_summary(job: &json::Job, resources: Option<String>) -> Result<()> {
         ("command", command),
         ("workdir", job.workdir.clone()),
         ("resources", resources),
+        ("only on", job.on.clone()),
+        ("time", job.time_limit_ms.map(|ms| format_duration(decode_duration(ms)))),
+        ("grace", job.grace_ms.map(|ms| format_duration(decode_duration(ms)))),
         ("submitted", time(Some(job.submitted))),
         ("started", time(job.started)),
         ("ended", time(job.ended)),
@@ -99,8 +102,12 @@ fn task_row(task: &json::Task) -> [String; 7] {
         cell(task.agent.as_ref()),
         task.state.clone(),
         signal.unwrap_or_else(|| cell(task.exit_code)),
-        // Enough of each UUID to find it in `berth gpus`.
-        task.gpus.iter().map(|uuid| uuid.get(..12).unwrap_or(uuid)).collect::<Vec<_>>().join(","),
+        // Enough of the end of each UUID to find it in `berth gpus`.
+        task.gpus
+            .iter()
+            .map(|uuid| uuid.rsplit('-').next().unwrap_or(uuid))
+            .collect::<Vec<_>>()
+            .join(","),
         headline(task.message.as_deref()),
     ]
 }

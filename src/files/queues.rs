@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::Path, time::Duration};
 
-use nix::unistd::Group;
+use nix::unistd::{Group, User};
 
 use super::yaml::{self, FileError, Node, Problem};
 use crate::model::{
@@ -37,6 +37,12 @@ pub fn load(path: &Path) -> Result<Queues, FileError> {
 }
 
 pub fn interpret(root: &Node) -> Result<Queues, Problem> {
+    // A file that is caught while it is being written would otherwise lift every limit.
+    if root.is_nothing() {
+        return Err(root.problem(
+            "the file is empty\n  help: write `queues: []` for one queue with no limits",
+        ));
+    }
     let mut queues = Queues(Vec::new());
     add_queue(&mut queues, root, None)?;
     if let [only] = &queues.0[..] {
@@ -67,6 +73,9 @@ fn add_queue(
     queues.0.push(queue);
     if let Some(node) = fields.get("guaranteed") {
         check_against_maxima(queues, index).map_err(|message| node.problem(message))?;
+    }
+    if let Some(node) = fields.get("queues").filter(|node| node.entries().is_ok()) {
+        return Err(node.problem("`queues` is a list: begin each queue with `- name:`"));
     }
     let mut needed = Quantities::default();
     for child in fields.get("queues").map_or(&[][..], |node| node.items()) {
@@ -141,16 +150,25 @@ fn limits(node: &Node) -> Result<Limits, Problem> {
         let meant =
             [("gpu", GPUS), ("cpu", CPUS), ("memory", MEM)].into_iter().find(|m| m.0 == lower);
         let name = if [CPUS, GPUS, MEM].contains(&&*lower) { &lower } else { key.text()? };
-        let amount =
-            if name == MEM { value.parsed(parse_size)? } else { value.parsed(str::parse)? };
         if let Some((wrong, right)) = meant {
             return Err(
                 key.problem(format_args!("there is no resource `{wrong}`; write `{right}`"))
             );
         } else if !is_identifier(name) || lower == PORTS {
             let name = printable(name);
-            return Err(key.problem(format_args!("`{name}` is not the name of a scalar resource")));
-        } else if name == GPUS && amount.as_whole().is_none() {
+            return Err(key.problem(format_args!(
+                "`{name}` is not the name of a scalar resource\n  help: write {{gpus: 2}}, with a space"
+            )));
+        }
+        let amount =
+            if name == MEM { value.parsed(parse_size)? } else { value.parsed(str::parse)? };
+        if ![CPUS, GPUS, MEM].contains(&name) {
+            tracing::info!(
+                "`{name}`, on line {}, is taken for a resource that agents offer",
+                key.line
+            );
+        }
+        if name == GPUS && amount.as_whole().is_none() {
             return Err(value.problem("GPUs are counted whole"));
         } else if limits.0.insert(name.to_owned(), amount).is_some() {
             return Err(key.problem(format_args!("`{name}` comes twice")));
@@ -168,7 +186,11 @@ fn members(fields: &Fields<'_>) -> Result<Option<Members>, Problem> {
     let list = |key| fields.get(key).map_or(&[][..], |node| node.items());
     let mut members = Members::default();
     for node in list("users") {
-        members.users.push(single_name(node)?.to_owned());
+        let name = single_name(node)?;
+        if name.parse::<u32>().is_err() && !matches!(User::from_name(name), Ok(Some(_))) {
+            tracing::warn!("there is no user {}, whom line {} names", printable(name), node.line);
+        }
+        members.users.push(name.to_owned());
     }
     for node in list("groups") {
         let name = single_name(node)?;

@@ -32,7 +32,7 @@ fn a_file_as_people_save_it_is_the_same_as_a_clean_one() {
 
 #[test]
 fn the_default_queue_exists_unless_the_file_has_children_and_names_none() {
-    for text in ["", "# nothing", "max: {gpus: 1}", "queues:", "queues: []"] {
+    for text in ["max: {gpus: 1}", "queues:", "queues: []"] {
         assert_eq!(names(text), ["root", "root.default"]);
     }
     assert_eq!(names("queues: [{name: 007}, {name: no}]"), ["root", "root.007", "root.no"]);
@@ -58,6 +58,10 @@ fn a_mistake_is_named_with_its_line() {
         ("max: {}\nMAX: {}", "2: the key `max` comes twice"),
         ("queues:\n- weight: 1", "2: this queue has no `name`"),
         ("queues:\n- name: a.b", "2: `a.b` is not a name for a queue in root"),
+        ("# nothing", "1: the file is empty"),
+        ("queues:\n  a: {}", "2: `queues` is a list"),
+        ("max: {gpus:2}", "1: `gpus:2` is not the name"),
+        ("max: {memory: 4G}", "1: there is no resource `memory`"),
         ("name: research", "1: the top level is the queue root"),
         (
             "guaranteed: {gpus: 3}\nqueues:\n- {name: a, guaranteed: {gpus: 2}}\n- name: b\n  queues: [{name: c, guaranteed: {gpus: 2}}]",

@@ -41,6 +41,8 @@ pub fn job(job: Job, waits: Option<&Explanation>, caller: &Caller) -> pb::Job {
         message: waits.map_or_else(|| message(&job.outcome, is_privy), |w| w.message.clone()),
         task_count: job.task_count,
         resources: encode_quantities(&job.resources),
+        time_limit_ms: job.time_limit.map(|limit| limit.as_millis() as u64),
+        grace_ms: job.grace.map(|grace| grace.as_millis() as u64),
         placement: Some(job.placement.into()),
     }
 }

@@ -1,6 +1,6 @@
 //! What the master knows of jobs and tasks, and the events that make up their history.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -30,6 +30,8 @@ pub struct Job {
     pub outcome: Outcome,
     #[serde(default)]
     pub placement: Placement,
+    pub time_limit: Option<Duration>,
+    pub grace: Option<Duration>,
     /// Those of `placement.after` that have yet to complete.
     #[serde(default)]
     pub awaits: BTreeSet<JobId>,

@@ -110,6 +110,14 @@ impl Quantities {
         Ok(())
     }
 
+    /// For an account that `other` was added to, and that is wrong if it lacks any of it.
+    pub fn debit(&mut self, other: &Self) {
+        if let Err(error) = self.subtract(other) {
+            tracing::error!("an account is wrong: {error}");
+            debug_assert!(false, "{error}");
+        }
+    }
+
     /// Takes as much of `other` as there is. For working out what is left, never for accounts.
     pub fn set_aside(&mut self, other: &Self) {
         self.merge(other, |own, amount| own.checked_sub(amount).unwrap_or_default());

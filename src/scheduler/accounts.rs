@@ -1,5 +1,7 @@
 //! Each change to a task, entered with its job, its queues and its agent alike.
 
+use std::collections::BTreeSet;
+
 use super::{Placed, Scheduler, Spots, job::Job, tree::Tree};
 use crate::model::{JobId, TaskId};
 
@@ -7,10 +9,12 @@ impl Tree {
     pub(super) fn note_ending(&mut self, job: &Job, index: u32, placed: &Placed, is_live: bool) {
         let Some(end) = job.end_from(placed.since) else { return };
         let entry = (end, TaskId { job: job.id, index });
-        self.edit_path(job.leaf, |branch| {
-            _ = if is_live { branch.endings.insert(entry) } else { branch.endings.remove(&entry) }
-        });
+        self.edit_accounts(job, |account| set_member(&mut account.endings, entry, is_live));
     }
+}
+
+fn set_member<T: Ord>(set: &mut BTreeSet<T>, item: T, is_member: bool) {
+    _ = if is_member { set.insert(item) } else { set.remove(&item) };
 }
 
 impl Scheduler {
@@ -48,7 +52,7 @@ impl Scheduler {
 
     /// Its attempt has ended.
     pub fn release(&mut self, task: TaskId) {
-        self.set_leaving(task, false);
+        self.set_outlook(task, false, true);
         let Some(Some(placed)) = self.edit_job(task.job, |job| job.placed.remove(&task.index))
         else {
             return;
@@ -62,23 +66,20 @@ impl Scheduler {
         });
     }
 
-    /// It has been told to stop, so its room can be promised with no eviction.
-    pub fn expect_end(&mut self, task: TaskId) {
-        self.set_leaving(task, true);
+    /// The room of one that has been told to stop can be promised with no eviction, but only while
+    /// its agent can be reached.
+    pub fn set_outlook(&mut self, task: TaskId, is_stopping: bool, is_in_reach: bool) {
+        self.edit_job(task.job, |job| set_member(&mut job.out_of_reach, task.index, !is_in_reach));
+        self.set_leaving(task, is_stopping && is_in_reach);
     }
 
     pub(super) fn set_leaving(&mut self, task: TaskId, is_leaving: bool) -> Option<()> {
         let agent = self.edit_job(task.job, |job| {
             let agent = job.placed.get(&task.index)?.agent.clone();
-            _ = if is_leaving {
-                job.leaving.insert(task.index)
-            } else {
-                job.leaving.remove(&task.index)
-            };
+            set_member(&mut job.leaving, task.index, is_leaving);
             Some(agent)
         })??;
-        let leaving = &mut self.nodes.get_mut(&agent)?.leaving;
-        _ = if is_leaving { leaving.insert(task) } else { leaving.remove(&task) };
+        set_member(&mut self.nodes.get_mut(&agent)?.leaving, task, is_leaving);
         Some(())
     }
 
@@ -105,7 +106,7 @@ impl Scheduler {
     }
 
     pub(super) fn break_promises_to(&mut self, id: JobId) {
-        if self.jobs.get(&id).is_some_and(|job| job.promised > 0) {
+        if self.has_promised_room(id) {
             let broken: Vec<_> = self.promises.extract_if(.., |(to, _)| *to == id).collect();
             broken.iter().for_each(|(_, spots)| self.forget_promise(id, spots));
         }

@@ -3,7 +3,6 @@
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
     time::Duration,
 };
 
@@ -11,7 +10,6 @@ use super::{
     Decision, Name, Scheduler, Spots,
     job::{Job, Shape},
     pass::Pass,
-    share::Scale,
     tree::Branch,
     victims::{Cost, Goal, Victim},
 };
@@ -19,13 +17,17 @@ use crate::model::{JobId, Quantities, Scalar, Time};
 
 /// Each looks at every agent. Jobs that a pass does not get to are tried in the next.
 const SEARCHES_IN_PASS: usize = 16;
-const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
+const SPARE_DEAD_ENDS_IN_PASS: usize = 2000;
+/// After a search that failed. It doubles, so that hopeless jobs do not take every search.
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 /// What a pass has learnt of the agents, so that a thousand askers do not each look at them all.
-#[derive(Default)]
 pub(super) struct Searches {
-    by_asker: BTreeMap<(usize, Arc<Shape>), Prices>,
+    /// By the asker's queue and shape. `None` where a search has failed.
+    by_asker: BTreeMap<(usize, Shape), Option<Prices>>,
     begun: usize,
+    pub spare_dead_ends: usize,
     /// Agents on which room may have become cheaper.
     changed: Vec<Name>,
 }
@@ -92,26 +94,49 @@ impl Scheduler {
         job.waiting_since.plus(self.tree.branches[job.leaf].queue.rules.preemption_delay)
     }
 
+    /// Whether the job has waited out its delay, and that agent runs a task that it could evict.
+    pub(super) fn outranks_borrower_on(&self, job: &Job, name: &str, now: Time) -> bool {
+        let claim = (self.evicts_from(job) <= now).then(|| self.claim_of(job)).flatten();
+        claim.zip(self.nodes.get(name)).is_some_and(|(claim, node)| {
+            node.tasks.iter().any(|task| self.may_evict_from(&claim, self.jobs[&task.job].leaf))
+        })
+    }
+
     /// Says whether the job's next placement has been promised room.
     pub(super) fn evict_for(&mut self, id: JobId, pass: &mut Pass) -> bool {
         let job = &self.jobs[&id];
-        let Some(claim) = self.claim_of(job) else { return false };
+        // Nobody is evicted for a user who is at their own limit.
+        let of_user = self.tree.quotas(job).find(|quota| quota.scope.1.is_some());
+        let is_at_limit =
+            of_user.is_some_and(|q| q.limits.passed_by(&q.account.soon, &job.wanted()).is_some());
+        let Some(claim) = self.claim_of(job).filter(|_| !is_at_limit && !self.evictions_wait)
+        else {
+            return false;
+        };
         let due = self.evicts_from(job).max(job.next_search);
-        let key = (job.leaf, job.ask.shape.clone());
-        let prices = (due <= pass.now).then(|| pass.searches.take(&key, self, job)).flatten();
-        let Some(mut prices) = prices else {
+        let key = (job.leaf, Shape { span: None, ..job.shape().clone() });
+        let Some(mut prices) =
+            (due <= pass.now).then(|| pass.searches.take(&key, self, job)).flatten()
+        else {
             self.wake_by(due);
             return false;
         };
         let mut victims = Vec::new();
-        let Some(spots) = self.plan(id, &claim, &mut prices, &mut victims, pass) else {
+        let spots =
+            prices.as_mut().and_then(|prices| self.plan(id, &claim, prices, &mut victims, pass));
+        // Prices for one task to a host leave out the hosts that this job has taken.
+        if spots.is_none() || !key.1.one_per_host {
+            pass.searches.by_asker.insert(key, prices.filter(|_| spots.is_some()));
+        }
+        let Some(spots) = spots else {
             victims.iter().for_each(|victim| self.set_evicted(victim, false));
-            let next_search = pass.now.plus(PAUSE_AFTER_FAILURE);
-            self.edit_job(id, |job| job.next_search = next_search);
-            self.wake_by(next_search);
+            self.edit_job(id, |job| {
+                job.search_pause = (job.search_pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+                job.next_search = pass.now.plus(job.search_pause);
+            });
+            self.wake_by(self.jobs[&id].next_search);
             return false;
         };
-        pass.searches.by_asker.insert(key, prices);
         self.promise(id, spots);
         self.take_turn(id);
         let victims: Vec<_> = victims.into_iter().flat_map(|victim| victim.tasks).collect();
@@ -120,7 +145,7 @@ impl Scheduler {
         true
     }
 
-    fn wake_by(&mut self, time: Time) {
+    pub(super) fn wake_by(&mut self, time: Time) {
         self.next_wake = Some(self.next_wake.map_or(time, |wake| wake.min(time)));
     }
 
@@ -139,12 +164,12 @@ impl Scheduler {
             let changed = &pass.searches.changed[prices.changes_seen..];
             prices.known.extend(changed.iter().map(|name| (Cost::default(), name.clone())));
             prices.changes_seen += changed.len();
-            let (name, chosen) = self.cheapest_spot(id, claim, prices, &spots, &pass.scale)?;
+            let (name, chosen) = self.cheapest_spot(id, claim, prices, &spots, pass)?;
             *spots.entry(name.clone()).or_default() += 1;
             pass.searches.changed.push(name);
             self.mark(chosen, victims, &mut pass.searches);
         }
-        let (_, chosen) = self.cheapest_victims(id, claim, Goal::Quotas, &pass.scale)?;
+        let (_, chosen) = self.cheapest_victims(id, claim, Goal::Quotas, pass)?;
         self.mark(chosen, victims, &mut pass.searches);
         Some(self.spare_needless(id, spots.into_keys(), victims))
     }
@@ -164,12 +189,12 @@ impl Scheduler {
         claim: &Claim,
         prices: &mut Prices,
         spots: &BTreeMap<Name, u32>,
-        scale: &Scale,
+        pass: &mut Pass,
     ) -> Option<(Name, Vec<Victim>)> {
         loop {
             let (known, name) = prices.known.pop_first()?;
             let goal = Goal::Room((name.clone(), spots.get(&name).map_or(1, |count| count + 1)));
-            match self.cheapest_victims(id, claim, goal, scale) {
+            match self.cheapest_victims(id, claim, goal, pass) {
                 Some((cost, victims)) if cost <= known => return Some((name, victims)),
                 Some((cost, _)) => _ = prices.known.insert((cost, name)),
                 None => {}
@@ -219,22 +244,25 @@ impl Scheduler {
 }
 
 impl Searches {
+    pub fn new() -> Self {
+        let (by_asker, changed) = Default::default();
+        Self { by_asker, begun: 0, spare_dead_ends: SPARE_DEAD_ENDS_IN_PASS, changed }
+    }
+
+    /// `None` if this pass has searched enough.
     fn take(
         &mut self,
-        key: &(usize, Arc<Shape>),
+        key: &(usize, Shape),
         scheduler: &Scheduler,
         job: &Job,
-    ) -> Option<Prices> {
+    ) -> Option<Option<Prices>> {
         self.by_asker.remove(key).or_else(|| {
             self.begun += 1;
-            (self.begun <= SEARCHES_IN_PASS).then(|| Prices {
-                known: scheduler
-                    .nodes
-                    .roomiest(job)
-                    .map(|name| (Cost::default(), name.clone()))
-                    .collect(),
-                changes_seen: self.changed.len(),
-            })
+            let unpriced =
+                scheduler.nodes.roomiest(job).map(|name| (Cost::default(), name.clone()));
+            let changes_seen = self.changed.len();
+            (self.begun <= SEARCHES_IN_PASS)
+                .then(|| Some(Prices { known: unpriced.collect(), changes_seen }))
         })
     }
 }

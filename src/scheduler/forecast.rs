@@ -90,16 +90,13 @@ impl Scheduler {
         times.into_iter().zip(1..).map(opening).collect()
     }
 
-    pub(super) fn endings_within(
-        &self,
-        quota: Quota<'_>,
-    ) -> impl Iterator<Item = (Time, &Quantities)> {
-        let (branch, uid) = quota.scope;
-        self.tree.branches[branch].endings.iter().filter_map(move |&(end, task)| {
+    pub(super) fn endings_within<'a>(
+        &'a self,
+        quota: Quota<'a>,
+    ) -> impl Iterator<Item = (Time, &'a Quantities)> {
+        quota.account.endings.iter().filter_map(|&(end, task)| {
             let job = &self.jobs[&task.job];
-            let counts =
-                uid.is_none_or(|uid| uid == job.ask.uid) && !job.leaving.contains(&task.index);
-            counts.then_some((end, &job.shape().resources))
+            (!job.leaving.contains(&task.index)).then_some((end, &job.shape().resources))
         })
     }
 

@@ -52,12 +52,15 @@ pub(super) struct Job {
     pub placed: BTreeMap<u32, Placed>,
     /// Those of `placed` that have been told to stop.
     pub leaving: BTreeSet<u32>,
+    /// Those of `placed` whose agent is unreachable, so that their end cannot be counted on.
+    pub out_of_reach: BTreeSet<u32>,
     /// How many of `ready` have been promised room.
     pub promised: u32,
     pub is_in_line: bool,
     pub waiting_since: Time,
     /// The search for victims is costly, so one that failed is not repeated at once.
     pub next_search: Time,
+    pub search_pause: Duration,
     /// Set once its reservation has kept another task out. The lowest goes first.
     pub seniority: Option<u64>,
     /// Where it last reserved.
@@ -77,10 +80,12 @@ impl Job {
             ready: BTreeSet::new(),
             placed: BTreeMap::new(),
             leaving: BTreeSet::new(),
+            out_of_reach: BTreeSet::new(),
             promised: 0,
             is_in_line: false,
             waiting_since: Time::default(),
             next_search: Time::default(),
+            search_pause: Duration::ZERO,
             seniority: None,
             reserved: Vec::new(),
         }

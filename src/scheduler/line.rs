@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::job::{Place, Shape};
-use crate::model::JobId;
+use crate::model::{JobId, Time};
 
 /// The uid, and whether the jobs want GPUs. Those that do not have their own line, so that they
 /// are within the search's reach however many others wait for GPUs.
@@ -26,8 +26,8 @@ pub(super) struct Line {
 pub(super) struct Group {
     jobs: BTreeSet<Place>,
     is_parked: bool,
-    /// The job whose reservation last kept this group waiting.
-    pub behind: Option<JobId>,
+    /// The job whose reservation last kept this group waiting, and when that job can start.
+    pub behind: Option<(JobId, Time)>,
 }
 
 impl Group {

@@ -53,6 +53,8 @@ pub struct Scheduler {
     /// Numbers turns and seniority.
     counter: u64,
     next_wake: Option<Time>,
+    /// Set while agents that are expected back may change who should go.
+    pub evictions_wait: bool,
 }
 
 impl Scheduler {
@@ -65,6 +67,7 @@ impl Scheduler {
             parked: Vec::new(),
             counter: 0,
             next_wake: None,
+            evictions_wait: false,
         }
     }
 
@@ -84,8 +87,11 @@ impl Scheduler {
 
     /// `busy_gpus` are held outside Berth. Only an open agent gets tasks.
     pub fn set_agent(&mut self, name: &str, offered: &Resources, busy_gpus: usize, is_open: bool) {
+        let open_offer =
+            |nodes: &Nodes| nodes.get(name).filter(|n| n.is_open).map(|n| n.offer.clone());
+        let before = open_offer(&self.nodes);
         self.nodes.set(name, offered, busy_gpus, is_open, &self.jobs);
-        if is_open {
+        if is_open && open_offer(&self.nodes) != before {
             self.parked.drain(..).for_each(|(line, shape)| self.tree.unpark(line, &shape));
         }
     }
@@ -130,6 +136,10 @@ impl Scheduler {
     /// How many of its tasks wait for room.
     pub fn waiting(&self, id: JobId) -> usize {
         self.jobs.get(&id).map_or(0, |job| job.ready.len())
+    }
+
+    pub fn has_promised_room(&self, id: JobId) -> bool {
+        self.jobs.get(&id).is_some_and(|job| job.promised > 0)
     }
 
     /// When there may be something to decide even if nothing changes.

@@ -78,7 +78,7 @@ impl Offer {
     }
 
     pub fn discharge(&self, load: &mut Load, job: &Job, ports: &[u16]) {
-        self.each_part(job, ports, |pool, amounts| load.0[pool].set_aside(amounts));
+        self.each_part(job, ports, |pool, amounts| load.0[pool].debit(amounts));
     }
 
     /// A port belongs to the pool that has its number, whatever is free elsewhere.

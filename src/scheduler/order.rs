@@ -143,7 +143,9 @@ fn own_standing(branch: &Branch, wanted: &Quantities) -> Option<Standing> {
     let mut named = guaranteed.iter().filter(|(_, amount)| *amount > Scalar::ZERO).peekable();
     if guaranteed.is_empty() {
         None
-    } else if branch.guarantee_covers(wanted) && branch.guarantees_some_of(wanted) {
+    } else if !branch.guarantees_some_of(wanted) {
+        Some(Standing::Borrowing)
+    } else if branch.guarantee_covers(wanted) {
         Some(Standing::Within)
     } else if named.peek().is_some() && named.all(|(name, amount)| used.get(name) < amount) {
         Some(Standing::Below)

@@ -18,7 +18,7 @@ enum Verdict {
     /// The job has moved on, or has left the line.
     Settled,
     Waits {
-        behind: Option<JobId>,
+        behind: Option<(JobId, Time)>,
     },
 }
 
@@ -28,7 +28,7 @@ impl Scheduler {
             now,
             scale: Scale::new(&self.nodes.total),
             decisions: Vec::new(),
-            searches: Searches::default(),
+            searches: Searches::new(),
             reservations: Reservations::default(),
         };
         self.next_wake = None;
@@ -96,10 +96,16 @@ impl Scheduler {
             }),
             false => None,
         };
+        // A guarantee that could be had by eviction is not put off by leaving the room idle.
+        let beside_borrowers =
+            |name: &Name, count| if self.outranks_borrower_on(job, name, *now) { count } else { 0 };
+        let due = (spots.is_none() && self.claim_of(job).is_some()).then(|| self.evicts_from(job));
+        let spots = spots.or_else(|| due.and_then(|_| self.find_room(job, beside_borrowers)));
         if let Some(spots) = &spots {
             reservations.admit(self, job, end, spots);
         }
-        for objector in &objectors {
+        due.filter(|due| due > now).into_iter().for_each(|due| self.wake_by(due));
+        for (objector, _) in &objectors {
             self.counter += 1;
             self.jobs.get_mut(objector).map(|job| job.seniority.get_or_insert(self.counter));
         }
@@ -159,7 +165,7 @@ impl Scheduler {
 
     pub(super) fn take_turn(&mut self, id: JobId) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        (job.seniority, job.reserved) = (None, Vec::new());
+        (job.seniority, job.reserved, job.search_pause) = Default::default();
         self.counter += 1;
         self.tree.edit_accounts(job, |account| account.turn = self.counter);
     }

@@ -122,9 +122,12 @@ impl Reservations {
     }
 
     /// A job that has a place on agents holds all its quotas, or others would take them meanwhile.
+    /// Any other holds them only as far out as the first that stops it.
     fn hold_quotas(&mut self, scheduler: &Scheduler, job: &Job, start: Time, has_spots: bool) {
         let wanted = job.wanted();
-        for quota in scheduler.tree.quotas(job).filter(|q| has_spots || !q.has_room_for(&wanted)) {
+        let first_full = scheduler.tree.quotas(job).position(|quota| !quota.has_room_for(&wanted));
+        let held = if has_spots { usize::MAX } else { first_full.map_or(0, |at| at + 1) };
+        for quota in scheduler.tree.quotas(job).take(held) {
             self.in_quotas.entry(quota.scope).or_insert_with(|| {
                 let mut used = quota.account.soon.clone();
                 let endings = scheduler.endings_within(quota).take_while(|e| ends_by(e.0, start));
@@ -141,11 +144,11 @@ impl Reservations {
         scheduler: &Scheduler,
         job: &Job,
         end: Option<Time>,
-        objectors: &mut Vec<JobId>,
+        objectors: &mut Vec<(JobId, Time)>,
     ) {
         objectors.extend(scheduler.tree.quotas(job).filter_map(|quota| {
             let hold = self.in_quotas.get(&quota.scope).filter(|h| h.concerns_task_ending(end))?;
-            quota.limits.passed_by(&hold.used, &job.wanted()).map(|_| hold.job)
+            quota.limits.passed_by(&hold.used, &job.wanted()).map(|_| (hold.job, hold.start))
         }));
     }
 
@@ -157,7 +160,7 @@ impl Reservations {
         job: &Job,
         end: Option<Time>,
         mut count: u32,
-        objectors: &mut Vec<JobId>,
+        objectors: &mut Vec<(JobId, Time)>,
     ) -> u32 {
         let Some((holds, node)) = self.on_agents.get(name).zip(scheduler.nodes.get(name)) else {
             return count;
@@ -165,7 +168,7 @@ impl Reservations {
         for (hold, _) in holds.iter().filter(|(hold, _)| hold.concerns_task_ending(end)) {
             let spare = node.offer.count_beside(&hold.used, job);
             if spare < count {
-                objectors.push(hold.job);
+                objectors.push((hold.job, hold.start));
                 count = spare;
             }
         }

@@ -24,8 +24,6 @@ pub(super) struct Branch {
     pub all: Account,
     pub users: BTreeMap<u32, Account>,
     pub lines: BTreeMap<LineKey, Line>,
-    /// The tasks beneath it that have a time limit, by when they are sure to have ended.
-    pub endings: BTreeSet<(Time, TaskId)>,
 }
 
 #[derive(Default)]
@@ -35,6 +33,8 @@ pub(super) struct Account {
     pub soon: Quantities,
     /// When it was last given room. Of two with equal shares, the lower goes first.
     pub turn: u64,
+    /// Its tasks that have a time limit, by when they are sure to have ended.
+    pub endings: BTreeSet<(Time, TaskId)>,
 }
 
 /// A queue's `max`, or its `max_per_user` for one uid.
@@ -58,8 +58,8 @@ pub struct QueueUse<'a> {
 
 impl Branch {
     fn new(queue: Queue) -> Self {
-        let (users, lines, endings) = Default::default();
-        Self { queue, all: Account::default(), users, lines, endings }
+        let (users, lines) = Default::default();
+        Self { queue, all: Account::default(), users, lines }
     }
 }
 
@@ -77,7 +77,7 @@ impl Tree {
         }
         let mut names = std::iter::successors(Some(name), |name| Some(name.rsplit_once('.')?.0));
         let mut leaf = names.find_map(|name| self.config.find(name)).unwrap_or(0);
-        if !self.config.is_leaf(leaf) {
+        if !self.config.is_leaf(leaf) || self.config.find(name).is_none() {
             let queue = Queue::new(name, Some(leaf), self.branches[leaf].queue.rules.clone());
             leaf = self.branches.len();
             self.branches.push(Branch::new(queue));
@@ -92,19 +92,13 @@ impl Tree {
         indexes.map(|index| (index, &self.branches[index]))
     }
 
-    pub fn edit_path(&mut self, index: usize, mut change: impl FnMut(&mut Branch)) {
-        let mut next = Some(index);
-        while let Some(branch) = next.map(|index| &mut self.branches[index]) {
-            change(branch);
-            next = branch.queue.parent;
-        }
-    }
-
     pub fn edit_accounts(&mut self, job: &Job, mut change: impl FnMut(&mut Account)) {
-        self.edit_path(job.leaf, |branch| {
+        let mut next = Some(job.leaf);
+        while let Some(branch) = next.map(|index| &mut self.branches[index]) {
             change(&mut branch.all);
             change(branch.users.entry(job.ask.uid).or_default());
-        });
+            next = branch.queue.parent;
+        }
     }
 
     /// Counts so many more of the job's tasks, or so many fewer.
@@ -112,7 +106,7 @@ impl Tree {
         let change = |count: i64| {
             let amounts = job.shape().resources.times(count.unsigned_abs() as u32);
             move |sum: &mut Quantities| {
-                if count < 0 { sum.set_aside(&amounts) } else { sum.add(&amounts) }
+                if count < 0 { sum.debit(&amounts) } else { sum.add(&amounts) }
             }
         };
         let (change_now, change_soon) = (change(now), change(soon));
@@ -122,6 +116,7 @@ impl Tree {
         });
     }
 
+    /// The narrowest comes first.
     pub fn quotas(&self, job: &Job) -> impl Iterator<Item = Quota<'_>> {
         let uid = job.ask.uid;
         let maxima = self.path(job.leaf).map(|(index, Branch { queue, all, .. })| Quota {
@@ -134,7 +129,7 @@ impl Tree {
             let (limits, account) = (queue.max_per_user.as_ref()?, users.get(&uid)?);
             Some(Quota { scope: (index, Some(uid)), limits, account })
         });
-        maxima.filter(|quota| !quota.limits.is_empty()).chain(per_user)
+        per_user.into_iter().chain(maxima.filter(|quota| !quota.limits.is_empty()))
     }
 
     /// Puts the job in line or takes it out, by whether it wants room.

@@ -9,12 +9,14 @@ use super::{
     Name, Scheduler,
     eviction::Claim,
     job::Job,
+    pass::Pass,
     share::{Scale, Share},
 };
 use crate::model::{JobId, Quantities, Scalar, TaskId, Time};
 
-/// After this many dead ends, the best set so far will do.
-const MOST_DEAD_ENDS: usize = 2000;
+/// Each search may meet this many dead ends, and then those that its pass has left to spare. After
+/// that, the best set so far will do.
+const OWN_DEAD_ENDS: usize = 32;
 
 pub(super) enum Goal {
     /// For so many of the asker's tasks on that agent.
@@ -81,7 +83,7 @@ impl Scheduler {
         asker: JobId,
         claim: &Claim,
         goal: Goal,
-        scale: &Scale,
+        pass: &mut Pass,
     ) -> Option<(Cost, Vec<Victim>)> {
         let job = &self.jobs[&asker];
         if !self.is_attainable(job, &goal) {
@@ -89,22 +91,31 @@ impl Scheduler {
         } else if self.missing(job, &goal).is_empty() {
             return Some(Default::default());
         }
-        let mut candidates = self.candidates(claim, &goal, scale);
+        let mut candidates = self.candidates(claim, &goal, &pass.scale);
         candidates.sort_by(|a, b| (a.kind(), &a.identity).cmp(&(b.kind(), &b.identity)));
         let priorities: BTreeSet<i32> = candidates.iter().map(|victim| victim.priority).collect();
-        priorities.into_iter().find_map(|highest| {
+        let priorities = Vec::from_iter(priorities);
+        let mut up_to = |highest: i32| {
             let allowed: Vec<&Victim> =
                 candidates.iter().filter(|v| v.priority <= highest).collect();
-            self.search(asker, claim, &goal, &allowed)
-        })
+            self.search(asker, claim, &goal, &allowed, &mut pass.searches.spare_dead_ends)
+        };
+        // A search may stop short of the best set, so bisect for the lowest priority that will do.
+        let (mut best, mut low, mut high) = (up_to(i32::MAX)?, 0, priorities.len() - 1);
+        while low < high {
+            let middle = low.midpoint(high);
+            match up_to(priorities[middle]) {
+                Some(found) => {
+                    (best, high) = (std::cmp::min_by(best, found, |a, b| a.0.cmp(&b.0)), middle)
+                }
+                None => low = middle + 1,
+            }
+        }
+        Some(best)
     }
 
     fn is_attainable(&self, job: &Job, goal: &Goal) -> bool {
-        let Goal::Room((name, count)) = goal else {
-            // Nobody is evicted for a user who is at their own limit.
-            let mut of_user = self.tree.quotas(job).filter(|quota| quota.scope.1.is_some());
-            return of_user.all(|q| q.limits.passed_by(&q.account.soon, &job.wanted()).is_none());
-        };
+        let Goal::Room((name, count)) = goal else { return true };
         self.node_for(job, name)
             .is_some_and(|node| node.offer.count_in(&node.offer.whole(), job) >= *count)
     }
@@ -148,12 +159,18 @@ impl Scheduler {
         for task in nodes.into_iter().flat_map(|node| node.tasks.difference(&node.leaving)) {
             let job = &self.jobs[&task.job];
             let is_gang = job.shape().together > 1;
-            if !self.may_evict_from(claim, job.leaf) || (is_gang && !gangs.insert(job.id)) {
+            if job.out_of_reach.contains(&task.index)
+                || !self.may_evict_from(claim, job.leaf)
+                || (is_gang && !gangs.insert(job.id))
+            {
                 continue;
             }
             let indexes = if is_gang { 0..=u32::MAX } else { task.index..=task.index };
-            let members =
-                || job.placed.range(indexes.clone()).filter(|(at, _)| !job.leaving.contains(at));
+            let members = || {
+                job.placed
+                    .range(indexes.clone())
+                    .filter(|(at, _)| !job.leaving.contains(at) && !job.out_of_reach.contains(at))
+            };
             let helping = members().filter(|(_, placed)| match goal {
                 Goal::Room((name, _)) => placed.agent == *name,
                 Goal::Quotas => true,
@@ -185,6 +202,7 @@ impl Scheduler {
         claim: &Claim,
         goal: &Goal,
         candidates: &[&Victim],
+        spare_dead_ends: &mut usize,
     ) -> Option<(Cost, Vec<Victim>)> {
         let mut missing = self.missing(&self.jobs[&asker], goal);
         let mut all = Quantities::default();
@@ -197,7 +215,8 @@ impl Scheduler {
         let mut best: Option<(Cost, Vec<Victim>)> = None;
         let (mut chosen, mut next, mut dead_ends) = (Vec::<usize>::new(), 0, 0);
         loop {
-            if let Some(victim) = candidates.get(next).filter(|_| dead_ends < MOST_DEAD_ENDS) {
+            let may_go_on = dead_ends < OWN_DEAD_ENDS || *spare_dead_ends > 0;
+            if let Some(victim) = candidates.get(next).filter(|_| may_go_on) {
                 let helps = missing.iter().any(|(queue, resource, _)| {
                     victim.freed.get(resource) > Scalar::ZERO
                         && self.tree.path(victim.leaf).any(|(index, _)| index == *queue)
@@ -222,6 +241,7 @@ impl Scheduler {
             self.set_evicted(candidates[last], false);
             missing = self.missing(&self.jobs[&asker], goal);
             (next, dead_ends) = (next_kind(last), dead_ends + 1);
+            *spare_dead_ends = spare_dead_ends.saturating_sub((dead_ends > OWN_DEAD_ENDS).into());
         }
     }
 }

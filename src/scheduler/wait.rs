@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use super::{
     Name, Scheduler,
+    forecast::UNKNOWN,
     job::{Job, Shape},
     nodes::Node,
     tree::Quota,
@@ -34,7 +35,7 @@ impl Scheduler {
                 plain(format!("it is at its --max-running of {}", ask.max_running))
             } else {
                 let group = by_group.entry((&ask.queue, ask.uid, &ask.shape));
-                let mut wait = group.or_insert_with(|| self.obstacle(job)).clone();
+                let mut wait = group.or_insert_with(|| self.obstacle(job, now)).clone();
                 let delay = self.evicts_from(job).since(now).as_millis().div_ceil(1000) as u64;
                 if delay > 0 && self.nodes.could_run(job) && self.claim_of(job).is_some() {
                     let delay = format_duration(Duration::from_secs(delay));
@@ -47,7 +48,7 @@ impl Scheduler {
         waits
     }
 
-    fn obstacle(&self, job: &Job) -> Wait {
+    fn obstacle(&self, job: &Job, now: Time) -> Wait {
         let (could_run, wanted) = (self.nodes.could_run(job), job.wanted());
         if let Some(message) = (!could_run).then(|| self.misfit(job)).flatten() {
             return Wait { message, fits_no_agent: true };
@@ -60,8 +61,18 @@ impl Scheduler {
                 "every agent that could fit it is draining or away".to_owned()
             } else if self.find_room(job, |_, count| count).is_none() {
                 self.shortage(job)
-            } else if let Some(first) = behind {
-                format!("waiting behind job {first}, which has reserved the room")
+            } else if let Some((first, start)) = behind {
+                let left = Duration::from_secs(start.since(now).as_secs());
+                let gap = (start != UNKNOWN && !left.is_zero()).then(|| {
+                    format!(
+                        "; it could pass if its --time and --grace came to {}",
+                        format_duration(left)
+                    )
+                });
+                format!(
+                    "waiting behind job {first}, which has reserved the room{}",
+                    gap.unwrap_or_default()
+                )
             } else {
                 "waiting behind its user's earlier jobs".to_owned()
             };
@@ -107,12 +118,13 @@ impl Scheduler {
                 ("its user".to_owned(), format!("the max_per_user of {most} in queue {queue}"))
             }
         };
-        Some(match used >= limit {
-            true => format!("{holder} is at {limit_name}"),
-            false => format!(
-                "it needs {} more, and {holder} uses {used} of {limit_name}",
-                wanted.get(resource)
-            ),
+        let needed = wanted.get(resource);
+        Some(if needed > limit {
+            format!("it cannot start: it needs {needed}, and {holder} is held to {limit_name}")
+        } else if used >= limit {
+            format!("{holder} is at {limit_name}")
+        } else {
+            format!("it needs {needed} more, and {holder} uses {used} of {limit_name}")
         })
     }
 
@@ -128,8 +140,13 @@ impl Scheduler {
         if together > 1 {
             let places =
                 self.nodes.fitting(job).map(|(_, count)| count).sum::<u32>().min(together - 1);
+            let cause = if self.nodes.could_run(job) {
+                ""
+            } else {
+                ", and it needs agents that are draining or away"
+            };
             return format!(
-                "waiting for room for all {together} tasks at once: there is room for {places}"
+                "waiting for room for all {together} tasks at once: there is room for {places}{cause}"
             );
         }
         let nearest = job

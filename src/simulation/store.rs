@@ -49,7 +49,7 @@ impl Store {
         for change in changes {
             match change {
                 Change::Head(head) => self.head = head,
-                Change::Job(job) => drop(self.jobs.insert(job.id, job)),
+                Change::Job(job) => drop(self.jobs.insert(job.id, *job)),
                 Change::Spec(job, spec) => {
                     assert!(self.specs.insert(job, spec).is_none(), "job {job} is reused")
                 }

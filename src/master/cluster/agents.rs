@@ -133,7 +133,9 @@ impl Cluster {
             session.into_iter().for_each(|session| self.disconnect(session));
             for task in self.tasks_on(&name) {
                 self.enter(task, TaskState::Unreachable, Outcome::saying(&message), false);
+                self.update_outlook(task);
             }
+            self.offer_agent(&name);
         }
         long_silent.iter().for_each(|name| self.stop_gangs_on(name));
     }
@@ -151,7 +153,9 @@ impl Cluster {
         self.give_up_tasks(name, Reason::AgentRemoved, format!("agent {name} was removed"));
         session.into_iter().for_each(|session| self.refuse_removed(session));
         self.agents.remove(name);
+        self.awaited_agents.remove(name);
         self.scheduler.remove_agent(name);
+        self.step.may_place = true;
         self.removed_agents.insert(id.clone());
         self.step.effects.changes.push(Change::AgentRemoved { name: name.to_owned(), id });
         Ok(())

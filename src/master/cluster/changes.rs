@@ -40,7 +40,7 @@ pub struct StoredSpec {
 #[derive(Clone, Debug)]
 pub enum Change {
     Head(Head),
-    Job(Job),
+    Job(Box<Job>),
     Spec(JobId, Arc<StoredSpec>),
     Task(Task),
     Event(Event),

@@ -31,8 +31,11 @@ impl Cluster {
                 ));
             };
             let (ready, all) = (self.scheduler.waiting(id), live.tasks.len());
-            let message =
-                if ready < all { format!("{ready} of {all} tasks: {why}") } else { why.clone() };
+            let message = if ready < all {
+                format!("{ready} of {all} tasks wait: {why}")
+            } else {
+                why.clone()
+            };
             Some((id, Explanation { message, of_task: Some(why), fits_no_agent }))
         };
         asked.iter().filter_map(explain).collect()

@@ -81,13 +81,15 @@ impl Cluster {
         }
     }
 
-    /// Called for each of its placed tasks.
+    /// One that is not intact is stopping already.
     pub(super) fn evict_gang(&mut self, member: TaskId, why: &Outcome) {
         if self.job(member.job).is_some_and(is_intact) {
             let restart = self.task(member).and_then(|t| self.restart_after(t, Reason::Preempted));
             self.give_up_gang(member.job, restart, why);
+            self.tasks_where(member.job, |_| true)
+                .into_iter()
+                .for_each(|id| self.kill_task(id, None, why));
         }
-        self.kill_task(member, None, why);
     }
 
     fn give_up_gang(&mut self, id: JobId, restart: Option<Restart>, why: &Outcome) {
@@ -143,7 +145,10 @@ impl Cluster {
             else {
                 continue;
             };
-            if gang.is_hard {
+            if self.scheduler.has_promised_room(id) {
+                // Its victims are not to have gone for nothing.
+                self.gang_deadlines.insert((self.now.plus(Duration::from_secs(1)), id));
+            } else if gang.is_hard {
                 let wait = self.scheduler.explain([id].into_iter(), self.now).remove(&id);
                 let wait = wait.map(|wait| format!(": {}", wait.message)).unwrap_or_default();
                 let timeout = format_duration(gang.timeout.unwrap_or_default());

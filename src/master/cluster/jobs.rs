@@ -54,6 +54,8 @@ impl Cluster {
                 .filter(|id| self.jobs.contains_key(id))
                 .collect(),
             placement: spec.placement,
+            time_limit: spec.task.time_limit,
+            grace: Some(spec.task.grace),
             waiting_since: None,
             is_disbanded: false,
             restart: None,

@@ -53,7 +53,7 @@ impl Cluster {
             *task.kill.insert(Kill { reason: earlier.map_or(reason, |old| old.reason), grace });
         match task.current_run().cloned() {
             Some(run) => {
-                self.scheduler.expect_end(id);
+                self.update_outlook(id);
                 self.send(&run.agent, MasterMessage::Kill(run.id, kill));
             }
             None => self.end_attempt(id, TaskState::Killed, why.clone()),

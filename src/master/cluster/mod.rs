@@ -59,6 +59,8 @@ pub struct Cluster {
     /// Retries that are put off.
     deferred: BTreeSet<(Time, TaskId)>,
     agents: BTreeMap<String, Agent>,
+    /// Nothing is evicted until these have registered, or are unreachable.
+    awaited_agents: BTreeSet<String>,
     removed_agents: BTreeSet<String>,
     sessions: BTreeMap<SessionId, String>,
     step: Step,
@@ -98,6 +100,7 @@ impl Cluster {
             gang_deadlines: BTreeSet::new(),
             deferred: BTreeSet::new(),
             agents: snapshot.agents.into_iter().map(agent).collect(),
+            awaited_agents: BTreeSet::new(),
             removed_agents: snapshot.removed_agents,
             sessions: BTreeMap::new(),
             step: Step::default(),
@@ -154,8 +157,11 @@ impl Cluster {
             if std::mem::take(&mut self.step.may_place) {
                 self.schedule();
             }
-            for id in std::mem::take(&mut self.step.unfollowed) {
+            let mut unfollowed = std::mem::take(&mut self.step.unfollowed);
+            while let Some(id) = unfollowed.pop_first() {
                 self.follow_tasks(id);
+                // A chain of jobs fails in one go, and not with a pass for each.
+                unfollowed.extend(std::mem::take(&mut self.step.unfollowed));
             }
         }
 
@@ -167,7 +173,7 @@ impl Cluster {
             if job.state.has_ended() {
                 self.remove_job(id);
             }
-            effects.changes.push(Change::Job(job));
+            effects.changes.push(Change::Job(job.into()));
         }
         if effects.events().next().is_some() {
             effects.changes.push(Change::Head(self.head.clone()));

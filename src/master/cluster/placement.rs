@@ -41,7 +41,26 @@ impl Cluster {
         let busy =
             agent.busy_gpus.keys().filter(|gpu| self.holder_of(agent, gpu).is_none()).count();
         self.scheduler.set_agent(name, &agent.record.info.resources, busy, is_open);
+        // Its tasks may be better victims, or may be making room already.
+        let is_stopping = |id: &TaskId| self.task(*id).is_some_and(|task| task.kill.is_some());
+        let is_away = agent.session.is_none() && !agent.record.unreachable;
+        if is_away && (agent.newest_session == 0 || agent.attempts.values().any(is_stopping)) {
+            self.awaited_agents.insert(name.to_owned());
+        } else {
+            self.awaited_agents.remove(name);
+        }
         self.step.may_place = true;
+    }
+
+    /// After a placed task has been told to stop, has gone out of reach, or is back.
+    pub(super) fn update_outlook(&mut self, id: TaskId) {
+        if let Some(task) = self.task(id).filter(|task| task.state.is_placed()) {
+            self.scheduler.set_outlook(
+                id,
+                task.kill.is_some(),
+                task.state != TaskState::Unreachable,
+            );
+        }
     }
 
     /// A busy GPU that a task holds is counted once, with the task. Call this when that may change.
@@ -83,6 +102,7 @@ impl Cluster {
     }
 
     pub(super) fn schedule(&mut self) {
+        self.scheduler.evictions_wait = !self.awaited_agents.is_empty();
         for decision in self.scheduler.schedule(self.now) {
             match decision {
                 Decision::Place(tasks) => {
@@ -131,19 +151,14 @@ impl Cluster {
 
     /// For an attempt that this scheduler did not place.
     pub(super) fn occupy(&mut self, id: TaskId) {
-        let Some((task, run)) = self.task(id).and_then(|t| Some((t, t.current_run()?))) else {
-            return;
-        };
-        let is_leaving = task.kill.is_some();
+        let Some(run) = self.task(id).and_then(Task::current_run) else { return };
         let placed = Placed {
             agent: run.agent.as_str().into(),
             ports: run.ports.clone(),
             since: run.placed,
         };
         self.scheduler.occupy(id, placed);
-        if is_leaving {
-            self.scheduler.expect_end(id);
-        }
+        self.update_outlook(id);
         self.charge(id);
     }
 
@@ -165,9 +180,7 @@ impl Cluster {
         live.placed -= 1;
         if let Some(agent) = self.agents.get_mut(&run.agent) {
             agent.attempts.remove(&run.id);
-            if let Err(error) = agent.used.subtract(&live.job.resources) {
-                tracing::error!("the accounts of agent {} are wrong: {error}", run.agent);
-            }
+            agent.used.debit(&live.job.resources);
         }
         self.recount_busy_gpus(id);
     }

@@ -105,6 +105,7 @@ impl Cluster {
         let (run, kill, state) = (task.current_run()?.clone(), task.kill, task.last_reachable);
         if task.state == TaskState::Unreachable {
             self.enter(id, state, Outcome::saying(format!("agent {} is back", run.agent)), false);
+            self.update_outlook(id);
         }
         let is_reported = reported.contains(&run.id);
         if !is_reported && state != TaskState::Staging {

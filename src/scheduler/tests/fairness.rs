@@ -100,3 +100,9 @@ fn a_queue_that_is_removed_finishes_its_jobs_within_the_limits_above_it() {
     assert_eq!([lab.end("1.1"), lab.end("1.2")], ["", ""]);
     assert_eq!(listed(&lab), ["root", "root.default"]);
 }
+
+#[test]
+fn a_guarantee_of_gpus_puts_no_job_first_that_wants_none() {
+    let file = "queues: [{name: a, guaranteed: {gpus: 1}}, {name: b}]";
+    assert_eq!(order(file, &[("a", 2, 2), ("b", 1, 1)]), ["b", "a"]);
+}

@@ -26,6 +26,7 @@ fn amounts(text: &str) -> Quantities {
 }
 
 fn queues(text: &str) -> Arc<Queues> {
+    let text = if text.is_empty() { "{}" } else { text };
     queues::interpret(&yaml::parse(text).unwrap()).unwrap().into()
 }
 

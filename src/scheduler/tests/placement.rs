@@ -21,7 +21,9 @@ fn a_large_task_reserves_and_only_what_cannot_delay_it_passes() {
     }
     assert_eq!(lab.step(), "5.0@node1 6.0@node1");
     assert_eq!(lab.why(2), "waiting for 4 gpus: node1 has 2 of 4 free");
-    assert_eq!(lab.why(3), "waiting behind job 2, which has reserved the room");
+    let why =
+        "job 2, which has reserved the room; it could pass if its --time and --grace came to 1m40s";
+    assert_eq!(lab.why(3), format!("waiting behind {why}"));
     assert_eq!([lab.end("1"), lab.end("5")], ["", "2.0@node1"]);
 }
 
@@ -159,4 +161,15 @@ fn nodes_means_one_to_a_host_even_once_disbanded() {
     assert_eq!(lab.why(1), why);
     lab.scheduler.disband(1);
     assert_eq!([lab.step(), lab.end("1.1")], ["1.0@node1 1.1@node2", "1.2@node2"]);
+}
+
+#[test]
+fn a_job_at_its_own_queues_max_holds_none_of_its_parents() {
+    let mut lab =
+        Lab::new("{max: {gpus: 8}, queues: [{name: a, max: {gpus: 4}}, {name: b}]}", &["gpus:16"]);
+    lab.runs(ask("a", "gpus:1"), &["node1"]);
+    lab.runs(ask("b", "gpus:4"), &["node1"]);
+    lab.submit(ask("a", "gpus:4"));
+    lab.submit(ask("b", "gpus:1"));
+    assert_eq!(lab.step(), "4.0@node1");
 }

@@ -178,3 +178,39 @@ fn a_victim_that_a_later_one_makes_needless_is_spared() {
     lab.submit(first("P.c2", 2).gang(2));
     assert_eq!(lab.step_after_delay(), "-2.0 -2.1");
 }
+
+#[test]
+fn nothing_is_evicted_on_the_word_of_a_task_that_is_out_of_reach() {
+    let mut lab = family("", "", &format!("{}, max: {{first: 4}}", g(4)), &["first:4", "first:4"]);
+    lab.runs(first("P.c2", 4), &["node1"]);
+    lab.runs(first("default", 4), &["node2"]);
+    lab.scheduler.set_agent("node1", &"first:4".parse().unwrap(), 0, false);
+    lab.scheduler.set_outlook(task("1"), true, false);
+    lab.submit(first("P.c2", 4));
+    assert_eq!(lab.step_after_delay(), "");
+}
+
+#[test]
+fn hopeless_askers_do_not_take_every_search() {
+    let mut lab = family(&g(1000), &g(900), &g(1), &["first:100", "first:1"]);
+    lab.runs(first("P.c1", 100), &["node1"]);
+    lab.runs(first("default", 1), &["node2"]);
+    let on_first_agent =
+        |amount| first("P.c1", amount).shaped(|shape| shape.on = Some("node1".into()));
+    (1..60).for_each(|amount| _ = lab.submit(on_first_agent(amount)));
+    lab.submit(first("P.c1", 1));
+    lab.pass(29);
+    let steps: String = (0..12).map(|_| (lab.pass(1), lab.step()).1).collect();
+    assert_eq!(steps, "-2.0");
+}
+
+#[test]
+fn a_reservation_does_not_keep_a_guarantee_waiting_beside_a_borrower() {
+    let mut lab = family("", "", &g(4), &["first:8"]);
+    lab.runs(first("default", 7), &["node1"]);
+    lab.submit(first("P.c2", 8));
+    lab.submit_many(first("P.c2", 1), 1);
+    assert_eq!([lab.step(), lab.step_after_delay()], ["", "3.0@node1"]);
+    lab.submit(first("P.c2", 1));
+    assert_eq!([lab.end("1"), lab.step_after_delay(), lab.end("3")], ["", "", "2.0@node1"]);
+}

@@ -13,13 +13,15 @@ use crate::{
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
-fn cluster() -> Cluster {
+fn empty() -> Snapshot {
     let head = Head { cluster_id: "c".into(), epoch: 1, last_job: 0, last_seq: 0 };
-    let empty =
-        Snapshot { head, agents: Vec::new(), removed_agents: BTreeSet::new(), jobs: Vec::new() };
+    Snapshot { head, agents: Vec::new(), removed_agents: BTreeSet::new(), jobs: Vec::new() }
+}
+
+fn cluster() -> Cluster {
     let settings =
         Settings { agent_timeout: TIMEOUT, gang_patience: 2 * TIMEOUT, queues: Arc::default() };
-    Cluster::restore(empty, settings, 1)
+    Cluster::restore(empty(), settings, 1)
 }
 
 /// Only what the protocol requires, and the resources.

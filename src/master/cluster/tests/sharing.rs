@@ -189,3 +189,44 @@ fn a_long_chain_of_jobs_starts_link_by_link_and_fails_at_once() {
     let failed = report(&mut cluster, 1, second.id, TaskState::Failed);
     assert_eq!((last_reason(&failed), cluster.jobs.len()), (Some(Reason::DependencyFailed), 0));
 }
+
+#[test]
+fn a_restarted_master_evicts_nothing_until_its_agents_are_back() {
+    let (mut cluster, [_, second]) = running_gang(gang(HARD, 0));
+    let stored = |live: &LiveJob| StoredJob {
+        job: live.job.clone(),
+        spec: live.spec.clone(),
+        tasks: live.tasks.clone(),
+    };
+    let snapshot = Snapshot {
+        head: cluster.head.clone(),
+        agents: cluster.agents().map(|agent| agent.record.clone()).collect(),
+        jobs: cluster.jobs.values().map(stored).collect(),
+        ..empty()
+    };
+    cluster = Cluster::restore(snapshot, cluster.settings, 2);
+    register(&mut cluster, 2, reporting(second, registration("b", "cpus:1;ports:[7-9]")));
+    assert_eq!(kills(&ask_within_guarantee(&mut cluster)), []);
+    cluster.hear(2, AgentMessage::Heartbeat);
+    cluster.tick(TIMEOUT);
+    cluster.hear(2, AgentMessage::Heartbeat);
+    cluster.tick(Duration::from_secs(1));
+    assert_eq!(kills(&cluster.settle()), [(2, Reason::Preempted)]);
+}
+
+#[test]
+fn a_gang_that_has_evicted_does_not_time_out_while_its_victim_stops() {
+    let (mut cluster, [first, _]) = running_gang(gang(HARD, 0));
+    let file =
+        yaml::parse("queues: [{name: owner, preemption_delay: 0, guaranteed: {cpus: 1}}]").unwrap();
+    cluster.set_queues(queues::interpret(&file).unwrap().into());
+    let asker = gang(Gang { timeout: Some(Duration::from_secs(4)), ..HARD }, 0);
+    cluster.submit(
+        User::root(),
+        JobSpec { queue: "root.owner".into(), task_count: 1, ..asker },
+        None,
+    );
+    assert_eq!(kills(&cluster.settle()).len(), 2);
+    assert_eq!(states(&after(&mut cluster, 10)), "");
+    assert_eq!(launches(report(&mut cluster, 0, first, TaskState::Killed)).len(), 1);
+}
