@@ -4,8 +4,12 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const PROTOS: [&str; 3] =
-    ["berth/v1/client.proto", "berth/v1/agent.proto", "berth/v1/executor.proto"];
+const PROTOS: [&str; 4] = [
+    "berth/v1/client.proto",
+    "berth/v1/agent.proto",
+    "berth/v1/executor.proto",
+    "berth/v1/identity.proto",
+];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");
@@ -18,5 +22,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .bytes(".berth.v1.InputChunk.data")
         .boxed(".berth.v1.MasterMessage.kind.launch")
         .compile_fds(descriptors)?;
+    let etcd = protox::compile(["etcd/etcd.proto"], ["proto"])?;
+    tonic_prost_build::configure().build_server(false).compile_fds(etcd)?;
     Ok(())
 }

@@ -100,6 +100,13 @@ fn ROOT_CGROUPS_EachCallIsTriedAsEachKindOfCaller(s: &Sandbox) {
     try_call!("/berth.v1.AgentService/Session", (), operators);
     try_call!("/berth.v1.AgentService/RelayOutput", (), operators, Code::InvalidArgument);
     try_call!("/berth.v1.AgentService/RelayInput", (), operators, Code::InvalidArgument);
+    try_call!("/berth.v1.IdentityService/Join", (), anyone, Code::InvalidArgument);
+    let large = pb::JoinRequest { request: vec![0; 16 << 10], ..Default::default() };
+    try_call!("/berth.v1.IdentityService/Join", large.clone(), anyone, Code::OutOfRange);
+    try_call!("/berth.v1.IdentityService/Renew", (), anyone[..0]);
+    try_call!("/berth.v1.IdentityService/CreateToken", (), operators, Code::FailedPrecondition);
+    try_call!("/berth.v1.IdentityService/ListGrants", (), operators);
+    try_call!("/berth.v1.IdentityService/Revoke", (), operators, Code::InvalidArgument);
     try_call!("/grpc.health.v1.Health/Check", (), anyone);
     try_call!("/grpc.health.v1.Health/Watch", (), anyone);
     try_call!(

@@ -7,12 +7,14 @@
 
 mod access;
 mod agent_flags;
+mod availability;
 mod commands;
 mod confinement;
 mod crashes;
 mod disks;
 mod doctor;
 mod fence;
+mod fleet;
 mod gangs;
 mod limits;
 mod local;
@@ -30,12 +32,14 @@ fn main() -> std::process::ExitCode {
     let suites = [
         access::tests(),
         agent_flags::tests(),
+        availability::tests(),
         commands::tests(),
         confinement::tests(),
         crashes::tests(),
         disks::tests(),
         doctor::tests(),
         fence::tests(),
+        fleet::tests(),
         gangs::tests(),
         limits::tests(),
         local::tests(),

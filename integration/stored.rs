@@ -12,6 +12,7 @@ use crate::{
 crate::tests![
     ROOT_CGROUPS_TheStateOfFormat1OpensAndGoesOn,
     ROOT_CGROUPS_ANewerOrDamagedIdentityIsRefusedUntouched,
+    ROOT_CGROUPS_AnAgentRefusesAMasterOlderThanOneItHasServed,
     ROOT_CGROUPS_ATornLastUpdateIsDropped,
     ROOT_CGROUPS_DamagedRecordsAreKeptAndTheirGpusWithheld,
     ROOT_CGROUPS_AMasterRestoredFromABackupStartsNothingTwice,
@@ -114,4 +115,24 @@ fn ROOT_CGROUPS_AMasterRestoredFromABackupStartsNothingTwice(s: &Sandbox) {
     assert_eq!(s.berth("agents --json").json()[0]["used"]["gpus"], 4);
     s.berth("kill 3").succeeds();
     s.wait("3 --state KILLED");
+}
+
+fn ROOT_CGROUPS_AnAgentRefusesAMasterOlderThanOneItHasServed(s: &Sandbox) {
+    let master_at = |epoch: i64| {
+        let store = rusqlite::Connection::open(s.path("state/master/berth.db")).unwrap();
+        store.execute("UPDATE head SET record = json_set(record, '$.epoch', ?)", [epoch]).unwrap();
+        drop(store);
+        s.master("")
+    };
+    drop(s.master(""));
+    let (later, mut agent) = (master_at(1 << 60), s.agent(""));
+    drop(later);
+    let earlier = master_at(1);
+    s.submit("", "echo ran >>runs");
+    agent.until("it has been deposed");
+    assert!(!s.path("runs").exists() && s.executors().is_empty());
+    drop(earlier);
+    let _latest = master_at(1 << 61);
+    s.wait("1");
+    assert_eq!(s.read("runs"), "ran\n");
 }

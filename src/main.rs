@@ -1,5 +1,6 @@
 //! Berth: a containerizer and job queue for NVIDIA GPU hosts. `docs/architecture.md` is the map.
 
+mod accounts;
 mod agent;
 mod cli;
 mod containerizer;

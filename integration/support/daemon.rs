@@ -17,6 +17,7 @@ pub struct Daemon {
     pub process: Process,
     lines: mpsc::Receiver<String>,
     pub log: String,
+    is_ours: bool,
 }
 
 impl Daemon {
@@ -32,7 +33,14 @@ impl Daemon {
             child,
             lines,
             log: String::new(),
+            is_ours: true,
         }
+    }
+
+    /// For a program that is not ours, and that may dawdle when it is asked to stop.
+    pub fn foreign(mut self) -> Self {
+        self.is_ours = false;
+        self
     }
 
     /// Returns at the next line that contains `text`.
@@ -71,6 +79,9 @@ impl Daemon {
 
 impl Drop for Daemon {
     fn drop(&mut self) {
+        if !self.is_ours {
+            return self.kill();
+        }
         let was_running = self.process.is_alive();
         self.process.signal(Signal::TERM);
         self.process.signal(Signal::CONT);

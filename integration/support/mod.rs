@@ -5,6 +5,7 @@ mod daemon;
 mod driver;
 pub mod grpc;
 mod needs;
+mod network;
 mod process;
 mod sandbox;
 
@@ -16,6 +17,7 @@ pub use self::{
     daemon::Daemon,
     driver::{GPUS, has_real_driver},
     needs::grpc_python,
+    network::{Network, USERS},
     process::{Background, CommandExt, Process},
     sandbox::{ANA, BEN, ROOT, Sandbox, states},
 };

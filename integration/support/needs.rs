@@ -32,6 +32,18 @@ fn lack(need: &str) -> Option<&'static str> {
         "TESTHOST" => {
             (std::env::var_os("BERTH_TEST_HOST").is_some(), "the host that scripts/test-host boots")
         }
+        "NETNS" => {
+            let script = "ip link add name hub type bridge && ip link add name a0 type veth peer name a1 && nft add table inet t";
+            let made = Command::new("unshare").args(["-n", "sh", "-c", script]).output();
+            (
+                made.is_ok_and(|made| made.status.success()),
+                "network namespaces, iproute2 and nftables",
+            )
+        }
+        "ETCD" => (
+            ["etcd", "etcdctl"].iter().all(|name| Path::new("/usr/bin").join(name).exists()),
+            "etcd-server and etcd-client",
+        ),
         "STRACE" => (Path::new("/usr/bin/strace").exists(), "strace"),
         "ebpf" | "UNIFIED" => (cgroups::own_directory("").is_some(), "cgroup v2"),
         unknown => panic!("a test's name begins with {unknown}, which is not a known need"),

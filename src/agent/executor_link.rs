@@ -24,7 +24,7 @@ use crate::{
 pub async fn connect(dir: &Pinned) -> Option<ExecutorServiceClient<Channel>> {
     let mut backoff = Backoff::default();
     for tries in 0.. {
-        match transport::dial(dir.socket(), None).await {
+        match transport::dial(dir.socket()).await {
             Ok(channel) => return Some(ExecutorServiceClient::new(channel)),
             Err(error) if spool::proves_executor_gone(&error) => break,
             // One that is exiting resets the first try, and refuses the second.

@@ -131,6 +131,7 @@ impl RealHost {
             attempt: launch.id,
             gpus: gpus.to_vec(),
             plan,
+            checks_user: launch.checks_user,
             homes: self.containerizer.executor_homes(),
             time_limit: launch.spec.time_limit,
             grace: launch.spec.grace,

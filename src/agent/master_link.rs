@@ -1,6 +1,6 @@
 //! Keeps a session with the master, dialling again whenever it breaks or falls silent.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use tokio::{
     sync::mpsc::{UnboundedSender, unbounded_channel},
@@ -10,11 +10,11 @@ use tokio::{
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::transport::Channel;
 
-use super::{Event, relay, storage::Storage};
+use super::{Event, membership, relay, storage::Storage};
 use crate::{
-    model::{AgentMessage, MasterMessage, printable},
+    model::{AgentInfo, AgentMessage, MasterMessage, Term, printable},
     rpc::{
-        Backoff,
+        Backoff, Route, Token,
         pb::{self, agent_service_client::AgentServiceClient},
         transport,
     },
@@ -26,26 +26,38 @@ const REGISTRATION_PATIENCE: Duration = Duration::from_secs(30);
 const STEADY: Duration = Duration::from_secs(1);
 
 pub struct MasterLink {
-    pub socket: PathBuf,
-    pub master_uid: u32,
+    pub route: Route,
     pub storage: Arc<Storage>,
     pub events: UnboundedSender<Event>,
 }
 
 impl MasterLink {
-    pub async fn run(self) {
+    pub async fn run(self, token: Option<Token>, info: AgentInfo) {
+        if !self.route.is_remote() {
+            self.keep_session().await;
+        } else if let Err(why) =
+            membership::join_if_needed(&self.route, token.as_ref(), &info).await
+        {
+            self.events.send(Event::CannotJoin(why)).ok();
+        } else {
+            tokio::join!(self.keep_session(), membership::keep_renewing(&self.route));
+        }
+    }
+
+    async fn keep_session(&self) {
+        let mut newest = None;
         let mut backoff = Backoff::default();
         let mut last_problem = String::new();
         loop {
             let began = Instant::now();
-            let Err(problem) = self.session().await;
+            let Err(problem) = self.session(&mut newest).await;
             self.events.send(Event::Disconnected).ok();
             if began.elapsed() >= STEADY {
                 (backoff, last_problem) = Default::default();
             }
             if problem != last_problem {
-                let socket = self.socket.display();
-                tracing::warn!("no session with the master at {socket}; trying again: {problem}");
+                let address = &self.route.address;
+                tracing::warn!("no session with the master at {address}; trying again: {problem}");
                 last_problem = problem;
             }
             backoff.pause().await;
@@ -53,12 +65,11 @@ impl MasterLink {
     }
 
     async fn dial(&self) -> Result<AgentServiceClient<Channel>, String> {
-        let channel = transport::dial(self.socket.clone(), Some(self.master_uid)).await;
-        channel.map(AgentServiceClient::new).map_err(|error| error.to_string())
+        self.route.dial().await.map(AgentServiceClient::new).map_err(|error| error.to_string())
     }
 
-    /// Ends only with the reason why.
-    async fn session(&self) -> Result<std::convert::Infallible, String> {
+    /// Ends only with the reason why. `newest` is the latest term that this agent has served.
+    async fn session(&self, newest: &mut Option<Term>) -> Result<std::convert::Infallible, String> {
         let (mut control, bulk) = (self.dial().await?, self.dial().await?);
         let (outbox, stream) = unbounded_channel::<pb::AgentMessage>();
         self.events.send(Event::Connected(outbox.clone())).ok();
@@ -90,8 +101,16 @@ impl MasterLink {
                 Ok(MasterMessage::Refused { message, removed: false }) => {
                     return Err(format!("it refused this agent: {}", printable(&message)));
                 }
-                Ok(message) => {
-                    if let MasterMessage::Registered { timeout, .. } = message {
+                Ok(MasterMessage::Registered { term, .. })
+                    if newest.as_ref().is_some_and(|newest| term.is_before(newest)) =>
+                {
+                    return Err("it has been deposed: this agent has served a later leader".into());
+                }
+                Ok(mut message) => {
+                    if let MasterMessage::Launch(launch) = &mut message {
+                        launch.checks_user |= self.route.is_remote();
+                    } else if let MasterMessage::Registered { term, timeout } = &message {
+                        *newest = Some(term.clone());
                         pulse.period = timeout.map(|timeout| timeout / BEATS_IN_TIMEOUT);
                         pulse.next_beat = Instant::now() + pulse.period.unwrap_or_default();
                     }

@@ -5,6 +5,7 @@ mod executor_link;
 mod host;
 pub mod machine;
 mod master_link;
+mod membership;
 mod recovery;
 mod relay;
 mod remains;
@@ -33,7 +34,7 @@ use self::{
 use crate::{
     containerizer, crash_point, gpu,
     model::{AttemptId, Kill, MasterMessage, Reason, Resources, Update},
-    rpc::pb,
+    rpc::{Address, Route, Token, pb},
     spool::{Pinned, journal},
 };
 
@@ -42,7 +43,8 @@ const TICK: Duration = Duration::from_secs(1);
 pub struct Config {
     pub name: String,
     pub state_dir: PathBuf,
-    pub master: PathBuf,
+    pub master: Address,
+    pub token: Option<Token>,
     pub master_uid: u32,
     pub advertise: Option<String>,
     pub resources: Resources,
@@ -60,6 +62,7 @@ pub struct Config {
 enum Event {
     Connected(UnboundedSender<pb::AgentMessage>),
     Disconnected,
+    CannotJoin(String),
     Master(MasterMessage),
     Update(Update),
     ExecutorGone(AttemptId),
@@ -77,9 +80,11 @@ pub struct Agent {
 pub enum RunError {
     #[error(
         "an operator removed this agent from the cluster, so it has ended its tasks\n  \
-         help: start it again, and it joins as a new one"
+         help: start it again, with a new token if it had one, and it joins as a new agent"
     )]
     Removed,
+    #[error("this agent cannot join: {0}")]
+    CannotJoin(String),
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -92,12 +97,11 @@ impl Agent {
         registered: oneshot::Sender<()>,
     ) -> Result<(), RunError> {
         let RealHost { storage, events, .. } = &self.machine.host;
-        let (socket, master_uid) = (self.config.master.clone(), self.config.master_uid);
+        let (address, master_uid) = (self.config.master.clone(), Some(self.config.master_uid));
+        let route = Route { address, credentials: storage.credentials(), master_uid };
+        let link = MasterLink { route, storage: storage.clone(), events: events.clone() };
         let mut background = JoinSet::new();
-        background.spawn(
-            MasterLink { socket, master_uid, storage: storage.clone(), events: events.clone() }
-                .run(),
-        );
+        background.spawn(link.run(self.config.token.clone(), self.machine.info().clone()));
         background.spawn(retention::run(storage.clone(), self.config.keep_output));
 
         let mut ticks = interval(TICK);
@@ -108,6 +112,7 @@ impl Agent {
             tokio::select! {
                 Some(event) = self.events.recv() => {
                     match &event {
+                        Event::CannotJoin(why) => return Err(RunError::CannotJoin(why.clone())),
                         Event::Master(MasterMessage::Registered { .. }) => {
                             tracing::info!("registered with the master");
                             registered.take().map(|waiter| waiter.send(()));
@@ -156,6 +161,7 @@ impl Agent {
                 machine.host.master = None;
                 machine.disconnected();
             }
+            Event::CannotJoin(_) => {}
             Event::Master(message) => machine.obey(message),
             Event::Update(update) => self.hear(update),
             Event::ExecutorGone(attempt) => self.executor_gone(attempt),

@@ -4,6 +4,7 @@
 //! STATE-DIR/agent/
 //!   lock
 //!   identity.json      who the agent is, and the format of all the rest; synced to disk
+//!   credentials.pem    its key and certificate, if it has joined a master over TCP
 //!   live/ATTEMPT/      an attempt whose last update the master has yet to acknowledge
 //!   ended/ATTEMPT/     its journal and output, until they expire
 //!   damaged/ATTEMPT/   the same, for one with a file that could not be read; never removed
@@ -115,7 +116,14 @@ impl Storage {
         fs_err::File::open(self.root())?.sync_all()
     }
 
+    pub fn credentials(&self) -> PathBuf {
+        self.root().join("credentials.pem")
+    }
+
     pub fn forget_identity(&self) -> io::Result<()> {
+        if self.credentials().exists() {
+            fs_err::remove_file(self.credentials())?;
+        }
         fs_err::remove_file(self.root().join(IDENTITY))
     }
 

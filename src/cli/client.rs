@@ -1,18 +1,18 @@
 //! A client's connection to the master, which it keeps through the master's restarts.
 
 use std::{
-    path::PathBuf,
+    io,
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use tonic::{Response, Status, Streaming, transport::Channel};
 
-use super::terminal::say;
+use super::{login, terminal::say};
 use crate::{
     model::JobId,
     rpc::{
-        Backoff,
+        Address, Backoff, Credentials, Route,
         pb::{self, client_service_client::ClientServiceClient},
         transport,
     },
@@ -20,28 +20,71 @@ use crate::{
 
 pub const DEFAULT_SOCKET: &str = "/run/berth/master.sock";
 
+/// Longer than a lease usually is.
+pub const ELECTION_PATIENCE: Duration = Duration::from_secs(20);
 const NOTICEABLE: Duration = Duration::from_secs(1);
 
 pub type Client = ClientServiceClient<Channel>;
 
 #[derive(clap::Args)]
 pub struct MasterFlag {
-    /// The master's socket
-    #[arg(long, value_name = "ADDR", env = "BERTH_MASTER", default_value = DEFAULT_SOCKET, global = true)]
-    pub master: PathBuf,
+    /// The master's socket, or HOST:PORT[,HOST:PORT...] [default: that of `berth login`, or
+    /// /run/berth/master.sock]
+    #[arg(long, value_name = "ADDR", env = "BERTH_MASTER", global = true)]
+    pub master: Option<Address>,
 }
 
 impl MasterFlag {
+    pub fn address(&self) -> Result<Address> {
+        let chosen = self.master.clone().map_or_else(login::masters, |given| Ok(Some(given)))?;
+        Ok(chosen.unwrap_or_else(|| Address::Socket(DEFAULT_SOCKET.into())))
+    }
+
     pub async fn connect(&self) -> Result<Client> {
-        let channel = transport::dial_with_pings(self.master.clone()).await.map_err(|error| {
-            anyhow!(
-                "no master answers at {}: {error}\n  help: as root, start one with `systemctl start berth` or \
-                 `berth up`, or run one job without a daemon with `berth run --local`",
-                self.master.display()
-            )
-        })?;
         // The 10,000 tasks of a job can pass gRPC's usual limit.
-        Ok(Client::new(channel).max_decoding_message_size(usize::MAX))
+        Ok(Client::new(self.channel().await?).max_decoding_message_size(usize::MAX))
+    }
+
+    pub async fn channel(&self) -> Result<Channel> {
+        let route = login::route_to(self.address()?);
+        let address = &route.address;
+        if route.is_remote() && !route.credentials.exists() {
+            bail!(
+                "you are not logged in\n  help: run `berth login {address} --token TOKEN`, with a token from `berth token create --user`"
+            );
+        }
+        let mut waiting = Waiting::new();
+        let channel = loop {
+            match route.dial().await {
+                Ok(channel) => break channel,
+                Err(error)
+                    if error.kind() == io::ErrorKind::ResourceBusy
+                        && waiting.since.elapsed() < ELECTION_PATIENCE =>
+                {
+                    waiting.pause(Status::unavailable(error.to_string())).await
+                }
+                Err(error) if route.is_remote() => bail!("no master serves at {address}: {error}"),
+                Err(error) => bail!(
+                    "no master answers at {address}: {error}\n  help: as root, start one with `systemctl start berth` or \
+                     `berth up`, or run one job without a daemon with `berth run --local`"
+                ),
+            }
+        };
+        renew_if_due(&route, &channel).await;
+        Ok(channel)
+    }
+}
+
+/// A command does not fail for want of it: the next one tries again.
+async fn renew_if_due(route: &Route, channel: &Channel) {
+    let own = route.is_remote().then(|| Credentials::load(&route.credentials).ok()).flatten();
+    if let Some(own) = own.filter(|own| own.until_renewal().is_zero())
+        && let Err(status) = route.renew(channel.clone(), &own.key).await
+    {
+        say(format_args!(
+            "warning: cannot renew your certificate: {}",
+            transport::describe(&status)
+        ));
     }
 }
 

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::client::DEFAULT_SOCKET;
+use super::{client::DEFAULT_SOCKET, etcd_flags::EtcdFlags};
 use crate::{
     agent,
     containerizer::{self, DeviceControl},
@@ -17,6 +17,7 @@ use crate::{
         AgentInfo, GPUS, Resources,
         units::{parse_bytes, parse_duration},
     },
+    rpc::{Address, Token, split_host_port},
     spool::MIN_OUTPUT_CAP,
 };
 
@@ -35,6 +36,12 @@ pub struct MasterFlags {
     /// Where local clients and agents connect
     #[arg(long, value_name = "PATH", default_value = DEFAULT_SOCKET)]
     socket: PathBuf,
+    /// Where agents and clients of other hosts connect, with mutual TLS
+    #[arg(long, value_name = "HOST:PORT", value_parser = host_port)]
+    listen: Option<String>,
+    /// How long their certificates last; each is renewed after a third of that
+    #[arg(long, value_name = "DUR", default_value = "90d", value_parser = certificate_lifetime)]
+    certificate_lifetime: Duration,
     /// Silence after which an agent is UNREACHABLE
     #[arg(long, value_name = "DUR", default_value = "60s", value_parser = agent_timeout)]
     agent_timeout: Duration,
@@ -47,20 +54,42 @@ pub struct MasterFlags {
     /// How long ended jobs and their events are kept
     #[arg(long, value_name = "DUR", default_value = "365d", value_parser = retention)]
     keep_jobs: Duration,
+    #[command(flatten)]
+    etcd: EtcdFlags,
 }
 
 impl MasterFlags {
     pub fn config(self, state_dir: PathBuf) -> master::Config {
-        let Self { socket, agent_timeout, queues: queue_file, gang_patience, keep_jobs } = self;
         master::Config {
             state_dir,
-            socket,
-            agent_timeout,
-            gang_patience,
-            keep_jobs,
-            queue_file,
+            socket: self.socket,
+            listen: self.listen,
+            certificate_lifetime: self.certificate_lifetime,
+            etcd: self.etcd.config(),
+            agent_timeout: self.agent_timeout,
+            gang_patience: self.gang_patience,
+            keep_jobs: self.keep_jobs,
+            queue_file: self.queues,
             reloads_on_hangup: true,
         }
+    }
+}
+
+/// Parses a token, and does not repeat it in an error as other parsers would.
+#[derive(Clone)]
+pub struct Secret;
+
+impl clap::builder::TypedValueParser for Secret {
+    type Value = Token;
+
+    fn parse_ref(
+        &self,
+        command: &clap::Command,
+        _: Option<&clap::Arg>,
+        text: &std::ffi::OsStr,
+    ) -> Result<Token, clap::Error> {
+        let wrong = |error| command.clone().error(clap::error::ErrorKind::InvalidValue, error);
+        text.to_string_lossy().parse().map_err(wrong)
     }
 }
 
@@ -162,13 +191,14 @@ impl HostFlags {
 }
 
 impl AgentFlags {
-    pub fn config(self, state_dir: PathBuf, master: PathBuf) -> Result<agent::Config> {
+    pub fn config(self, state_dir: PathBuf, master: Address) -> Result<agent::Config> {
         let resources = self.resources.unwrap_or_default();
         let gpus = self.host.gpu_config(resources.mentions(GPUS).then(|| resources.total().gpus()));
         Ok(agent::Config {
             name: self.name.map_or_else(host_name, Ok)?,
             state_dir,
             master,
+            token: None,
             master_uid: self.master_user,
             advertise: self.advertise,
             resources,
@@ -235,6 +265,15 @@ fn at_least(least: Duration, text: &str) -> Result<Duration> {
 
 fn agent_timeout(text: &str) -> Result<Duration> {
     at_least(Duration::from_millis(100), text)
+}
+
+fn certificate_lifetime(text: &str) -> Result<Duration> {
+    at_least(Duration::from_secs(5), text)
+}
+
+fn host_port(text: &str) -> Result<String> {
+    ensure!(split_host_port(text).is_ok(), "expected HOST:PORT, such as 0.0.0.0:7070 or [::]:7070");
+    Ok(text.to_owned())
 }
 
 fn retention(text: &str) -> Result<Duration> {

@@ -1,6 +1,6 @@
 //! `berth master`, `berth agent` and `berth up`.
 
-use std::{path::PathBuf, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -12,9 +12,13 @@ use tokio::{
 use super::{
     block_on,
     client::DEFAULT_SOCKET,
-    daemon_flags::{AgentFlags, MasterFlags, StateFlag},
+    daemon_flags::{AgentFlags, MasterFlags, Secret, StateFlag},
+    usage_error,
 };
-use crate::{agent, master};
+use crate::{
+    agent, master,
+    rpc::{Address, Token},
+};
 
 const REGISTRATION_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -28,9 +32,12 @@ pub struct Master {
 
 #[derive(clap::Args)]
 pub struct Agent {
-    /// The master's socket
+    /// The master's socket, or HOST:PORT[,HOST:PORT...]
     #[arg(long, value_name = "ADDR", default_value = DEFAULT_SOCKET)]
-    master: PathBuf,
+    master: Address,
+    /// From `berth token create`, for the first contact with a master at HOST:PORT
+    #[arg(long, value_name = "TOKEN", env = "BERTH_JOIN", hide_env_values = true, value_parser = Secret)]
+    join: Option<Token>,
     #[command(flatten)]
     state: StateFlag,
     #[command(flatten)]
@@ -60,7 +67,11 @@ pub async fn master(args: Master) -> Result<u8> {
 
 pub async fn agent(args: Agent) -> Result<u8> {
     allow_many_open_files()?;
-    let agent = agent::Agent::start(args.flags.config(args.state.state_dir, args.master)?)?;
+    if args.join.is_some() && matches!(args.master, Address::Socket(_)) {
+        usage_error("agent", "--join needs --master HOST:PORT");
+    }
+    let config = args.flags.config(args.state.state_dir, args.master)?;
+    let agent = agent::Agent::start(agent::Config { token: args.join, ..config })?;
     let stop = stop_signal()?;
     // It has taken its tasks back. Whether a master is there is not its affair.
     tell_systemd_ready();
@@ -76,7 +87,7 @@ pub async fn agent(args: Agent) -> Result<u8> {
 
 pub async fn up(args: Up) -> Result<u8> {
     let master = args.master.config(args.state.state_dir.clone());
-    let agent = args.agent.config(args.state.state_dir, master.socket.clone())?;
+    let agent = args.agent.config(args.state.state_dir, Address::Socket(master.socket.clone()))?;
     let both = Both::start(&master, agent)?;
     let (answered, is_answered) = oneshot::channel();
     tokio::spawn(async {

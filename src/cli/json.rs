@@ -291,6 +291,29 @@ impl From<pb::Queue> for Queue {
 }
 
 #[derive(Serialize)]
+pub struct Grant {
+    pub id: String,
+    pub kind: &'static str,
+    pub user: Option<String>,
+    pub agent: Option<String>,
+    pub created: Time,
+    pub expires: Option<Time>,
+}
+
+impl From<pb::Grant> for Grant {
+    fn from(grant: pb::Grant) -> Self {
+        Self {
+            id: grant.id,
+            kind: if grant.is_token { "token" } else { "certificate" },
+            user: non_empty(grant.user),
+            agent: non_empty(grant.agent),
+            created: Time::new(grant.created_ms),
+            expires: grant.expires_ms.map(Time::new),
+        }
+    }
+}
+
+#[derive(Serialize)]
 pub struct Gpu {
     pub agent: String,
     pub index: u32,

@@ -16,7 +16,7 @@ use super::{
     daemon_flags::{AgentFlags, HostFlags},
     daemons::Both,
 };
-use crate::{agent, master, model::units::MAX_DURATION, spool::Pinned};
+use crate::{agent, master, model::units::MAX_DURATION, rpc::Address, spool::Pinned};
 
 pub async fn with_own_daemons<T>(
     host: HostFlags,
@@ -55,6 +55,9 @@ async fn run_in<T>(
     let master = master::Config {
         state_dir: state_dir.clone(),
         socket: socket.clone(),
+        listen: None,
+        certificate_lifetime: MAX_DURATION,
+        etcd: None,
         agent_timeout: MAX_DURATION,
         gang_patience: MAX_DURATION,
         keep_jobs: MAX_DURATION,
@@ -72,8 +75,10 @@ async fn run_in<T>(
         keep_output: MAX_DURATION,
         host,
     };
-    let agent =
-        agent::Config { tasks_end_with_agent: true, ..flags.config(state_dir, socket.clone())? };
+    let agent = agent::Config {
+        tasks_end_with_agent: true,
+        ..flags.config(state_dir, Address::Socket(socket.clone()))?
+    };
 
     let ((job_lives, job_ended), (registered, is_registered)) =
         (oneshot::channel::<()>(), oneshot::channel());
@@ -81,7 +86,7 @@ async fn run_in<T>(
         Box::pin(Both::start(&master, agent)?.run(async { drop(job_ended.await) }, registered));
     let attend = async {
         is_registered.await?;
-        job(MasterFlag { master: socket }.connect().await?).await
+        job(MasterFlag { master: Some(Address::Socket(socket)) }.connect().await?).await
     };
     let result = tokio::select! {
         biased;

@@ -5,6 +5,7 @@ mod client;
 mod daemon_flags;
 mod daemons;
 mod doctor;
+mod etcd_flags;
 mod events;
 mod follow;
 mod gpus;
@@ -13,6 +14,7 @@ mod job_flags;
 mod json;
 mod kill;
 mod local;
+mod login;
 mod logs;
 mod manual;
 mod ps;
@@ -22,6 +24,7 @@ mod show;
 mod stdin;
 mod submit;
 mod terminal;
+mod token;
 mod unfence;
 mod wait;
 
@@ -72,6 +75,14 @@ enum Command {
     Queues(queues::Args),
     /// List GPUs and who holds them
     Gpus(gpus::Args),
+    /// Create, list or revoke the tokens with which agents and users of other hosts come in
+    Token(token::Args),
+    /// Use a master on another host from now on
+    Login(login::Args),
+    /// Forget that login
+    Logout,
+    /// Move a stopped master's cluster from SQLite to etcd
+    Migrate(etcd_flags::Migrate),
     /// Check this host, prove the fence with a real task, and say how to mend what fails
     Doctor(doctor::Args),
     /// Lift what an agent's --fence denies, until that agent next starts
@@ -126,6 +137,10 @@ fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Agents(args) => block_on(agents::run(args)),
         Command::Queues(args) => block_on(queues::run(args)),
         Command::Gpus(args) => block_on(gpus::run(args)),
+        Command::Token(args) => block_on(token::run(args)),
+        Command::Login(args) => block_on(login::login(args)),
+        Command::Logout => login::logout(),
+        Command::Migrate(args) => block_on(etcd_flags::migrate(args)),
         Command::Doctor(args) => block_on(doctor::run(args)),
         Command::Unfence(args) => unfence::run(args),
         Command::Manual { dir } => manual::write(Command::command(), &dir),

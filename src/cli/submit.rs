@@ -2,16 +2,16 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, bail};
 
 use super::{
-    client::{Client, MasterFlag, persist},
+    client::{Client, MasterFlag, Waiting, answer, failure},
     job_flags::JobFlags,
     terminal::{print_line, say},
 };
 use crate::{
     model::{DEFAULT_GRACE, JobSpec, units::format_duration},
-    rpc::pb,
+    rpc::{NO_ETCD, pb, transport},
 };
 
 /// How long a master that broke off in the middle of the call has to come back.
@@ -40,14 +40,7 @@ pub async fn submit(client: &Client, spec: JobSpec) -> Result<pb::SubmitJobRespo
     let grace = spec.task.grace;
     let request =
         &pb::SubmitJobRequest { request_id: uuid::Uuid::new_v4().to_string(), ..spec.into() };
-    let call = |mut client: Client| async move { client.submit_job(request.clone()).await };
-    let answered = tokio::time::timeout(PATIENCE, persist(client, call));
-    let response = answered.await.map_err(|_| {
-        anyhow!(
-            "the master has not answered, and may or may not have stored the job\n  \
-             help: look with `berth ps --all` once it is back"
-        )
-    })??;
+    let response = call_until_answered(client.clone(), request).await?;
     let granted = response.grace_ms.map(Duration::from_millis);
     if let Some(most) = granted.filter(|&most| most < grace && grace != DEFAULT_GRACE) {
         say(format_args!(
@@ -56,4 +49,28 @@ pub async fn submit(client: &Client, spec: JobSpec) -> Result<pb::SubmitJobRespo
         ));
     }
     Ok(response)
+}
+
+async fn call_until_answered(
+    mut client: Client,
+    request: &pb::SubmitJobRequest,
+) -> Result<pb::SubmitJobResponse> {
+    const DOUBT: &str =
+        "may or may not have stored the job\n  help: look with `berth ps --all` once it is back";
+    let (deadline, mut waiting, mut is_in_doubt) =
+        (tokio::time::Instant::now() + PATIENCE, Waiting::new(), false);
+    loop {
+        match tokio::time::timeout_at(deadline, client.submit_job(request.clone())).await {
+            Err(_) => bail!("the master has not answered, and {DOUBT}"),
+            Ok(Err(status)) if transport::describe(&status).contains(NO_ETCD) => {
+                match is_in_doubt {
+                    true => bail!("{}; it {DOUBT}", failure(status)),
+                    false => bail!("the job was not stored: {}", failure(status)),
+                }
+            }
+            Ok(Err(status)) if transport::is_transient(&status) => waiting.pause(status).await,
+            Ok(response) => return answer(response),
+        }
+        is_in_doubt = true;
+    }
 }

@@ -23,8 +23,9 @@ use tokio::sync::mpsc;
 
 use self::{input::Input, output::Output, service::Service, updates::Updates};
 use crate::{
+    accounts,
     containerizer::{self, Container},
-    model::{Outcome, Reason, TaskState},
+    model::{Outcome, Reason, TaskState, User},
     spool::{self, Brief, Pinned},
     sys,
 };
@@ -38,13 +39,13 @@ pub fn run(dir: &Path) -> io::Result<()> {
     // `pkill berth` is meant for the daemons. A task is ended by `berth kill`.
     SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]).thread_block()?;
 
-    let brief = Brief::read(dir)?;
+    let mut brief = Brief::read(dir)?;
     containerizer::join_executors(&brief.homes)?;
     // While the brief is there, an executor that dies has done nothing and is simply started again.
     fs_err::remove_file(dir.join(spool::BRIEF))?;
     // Nothing is started until this is on disk: an empty journal means "never ran".
     let updates = Updates::begin(dir, &brief)?;
-    let launched = containerizer::launch(&brief.plan);
+    let launched = launch(&mut brief);
     // From here on we handle the task's bytes, and must not write past its user's quota.
     containerizer::keep_capabilities(
         CapabilitySet::KILL | CapabilitySet::DAC_OVERRIDE | CapabilitySet::SETUID,
@@ -57,12 +58,24 @@ pub fn run(dir: &Path) -> io::Result<()> {
     done
 }
 
+fn launch(brief: &mut Brief) -> Result<Container, String> {
+    let user = &mut brief.plan.process.user;
+    if brief.checks_user {
+        // A group's number may mean another group here, so only this host's own are given.
+        let own =
+            accounts::find(&user.name, Some(user.uid)).map_err(|e| format!("this host {e}"))?;
+        *user =
+            User { gid: if own.groups.contains(&user.gid) { user.gid } else { own.gid }, ..own };
+    }
+    containerizer::launch(&brief.plan).map_err(|error| error.to_string())
+}
+
 async fn attend(
     dir: &Path,
     brief: &Brief,
     listener: UnixListener,
     updates: Updates,
-    mut launched: Result<Container, containerizer::Error>,
+    mut launched: Result<Container, String>,
 ) -> io::Result<()> {
     let updates = Arc::new(updates);
     let output = Arc::new(Output::new(Pinned::open(dir)?, brief));
@@ -74,9 +87,7 @@ async fn attend(
 
     let (state, outcome) = match launched {
         Ok(container) => supervisor::supervise(brief, container, kills, &updates, &output).await?,
-        Err(error) => {
-            (TaskState::Failed, Outcome::because(Reason::LaunchFailed, error.to_string()))
-        }
+        Err(error) => (TaskState::Failed, Outcome::because(Reason::LaunchFailed, error)),
     };
     output.close();
     if let Err(error) = brief.plan.cgroups.destroy() {

@@ -3,7 +3,10 @@
 use std::{io, sync::Arc};
 
 use tokio::{net::UnixListener, sync::mpsc};
-use tokio_stream::{StreamExt, wrappers::ReceiverStream};
+use tokio_stream::{
+    StreamExt,
+    wrappers::{ReceiverStream, UnixListenerStream},
+};
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{input::Input, output::Output, updates::Updates};
@@ -35,7 +38,8 @@ impl Service {
     pub async fn serve(self, listener: std::os::unix::net::UnixListener) -> io::Result<()> {
         listener.set_nonblocking(true)?;
         let connections =
-            transport::accept(UnixListener::from_std(listener)?, |_| Some(Arc::default()));
+            transport::accepted(UnixListenerStream::new(UnixListener::from_std(listener)?))
+                .map(io::Result::Ok);
         let routes = introspection_routes(&[executor_service_server::SERVICE_NAME]).await;
         let routes = routes.add_service(ExecutorServiceServer::new(self));
         tokio::spawn(transport::server().serve_with_incoming(routes, connections));

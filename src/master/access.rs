@@ -1,20 +1,33 @@
-//! Who may make which call. Identity comes from the kernel, never from a field of the request.
+//! Who may make which call. Identity comes from the kernel or from a certificate, never from a field
+//! of the request.
 
-use nix::unistd::{self, Uid};
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
 use tonic::{Request, Status, body::Body, codegen::http};
 
+use super::cluster::{Account, Holder};
 use crate::{
+    accounts,
     model::{Job, User},
-    rpc::transport::Peer,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Rule {
-    Anyone,
+    /// Even one without a certificate.
+    Stranger,
+    /// A user or an agent.
+    Known,
+    User,
     /// The job's owner and root. The handler checks, with [`Caller::must_own`].
     Owner,
     /// Root and the master's own user.
     Operator,
+    /// An agent with a certificate, or an operator on a master's socket.
+    Agent,
+    /// The same, or an agent that has been removed and is to be told so.
+    AnyAgent,
+    Certified,
 }
 
 /// A call that is not listed is denied.
@@ -22,18 +35,22 @@ fn rule_for(path: &str) -> Option<Rule> {
     Some(match path.strip_prefix('/')?.split_once('/')? {
         ("berth.v1.ClientService", method) => match method {
             "SubmitJob" | "ListJobs" | "GetJob" | "WatchEvents" | "ListAgents" | "ListQueues" => {
-                Rule::Anyone
+                Rule::User
             }
             "KillJob" | "ReadOutput" | "WriteInput" => Rule::Owner,
             "ChangeAgent" => Rule::Operator,
             _ => return None,
         },
-        ("berth.v1.AgentService", "Session" | "RelayOutput" | "RelayInput") => Rule::Operator,
-        ("grpc.health.v1.Health", "Check" | "Watch") => Rule::Anyone,
+        ("berth.v1.AgentService", "Session") => Rule::AnyAgent,
+        ("berth.v1.AgentService", "RelayOutput" | "RelayInput") => Rule::Agent,
+        ("berth.v1.IdentityService", "Join") => Rule::Stranger,
+        ("berth.v1.IdentityService", "Renew") => Rule::Certified,
+        ("berth.v1.IdentityService", "CreateToken" | "ListGrants" | "Revoke") => Rule::Operator,
+        ("grpc.health.v1.Health", "Check" | "Watch") => Rule::Known,
         (
             "grpc.reflection.v1.ServerReflection" | "grpc.reflection.v1alpha.ServerReflection",
             "ServerReflectionInfo",
-        ) => Rule::Anyone,
+        ) => Rule::Known,
         _ => return None,
     })
 }
@@ -47,32 +64,81 @@ pub fn attach_rule(mut request: http::Request<Body>) -> http::Request<Body> {
 }
 
 pub fn enforce(request: Request<()>) -> Result<Request<()>, Status> {
-    let uid = Caller::of(&request)?.0.uid;
-    match request.extensions().get::<Rule>() {
-        Some(Rule::Anyone | Rule::Owner) => Ok(request),
-        Some(Rule::Operator) if uid == 0 || uid == unistd::geteuid().as_raw() => Ok(request),
-        Some(Rule::Operator) => {
-            Err(Status::permission_denied("only root and the master's own user may do that"))
+    use Identity::*;
+    let rule = request.extensions().get::<Rule>().copied();
+    let denial = match (rule, &Caller::of(&request)?.identity) {
+        (None, _) => Some("this master has no rule that allows that call"),
+        (Some(Rule::Stranger), _) | (Some(Rule::AnyAgent), RemovedAgent) => None,
+        (_, Stranger) => Some("that call needs a certificate"),
+        (_, Revoked) => Some("this certificate has been revoked\n  help: get a new token"),
+        (_, RemovedAgent) => Some("an operator removed this agent"),
+        (Some(Rule::Known), _) | (Some(Rule::Certified), Certified { .. }) => None,
+        (Some(Rule::Certified), Local(_)) => Some("a caller on the socket has no certificate"),
+        (Some(Rule::Agent | Rule::AnyAgent), Certified { holder: Holder::Agent { .. }, .. }) => {
+            None
         }
-        None => Err(Status::permission_denied("this master has no rule that allows that call")),
-    }
+        (Some(Rule::Agent | Rule::AnyAgent), Certified { .. }) => {
+            Some("a user's certificate cannot act as an agent")
+        }
+        (_, Certified { holder: Holder::Agent { .. }, .. }) => {
+            Some("an agent's certificate cannot act as a user")
+        }
+        (Some(Rule::User | Rule::Owner), _)
+        | (_, Local(LocalUser { is_operator: true, .. }))
+        | (_, Certified { holder: Holder::User(Account { uid: 0, .. }), .. }) => None,
+        _ => Some("only root and the master's own user may do that"),
+    };
+    denial.map_or(Ok(request), |why| Err(Status::permission_denied(why)))
+}
+
+/// As the kernel names a process on a master's socket.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct LocalUser {
+    /// Filled in by a standby, which knows its own host's users.
+    pub name: Option<String>,
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+    pub is_operator: bool,
 }
 
 #[derive(Clone)]
-pub struct Caller(Peer);
+pub enum Identity {
+    Local(LocalUser),
+    Certified { key: String, holder: Holder },
+    RemovedAgent,
+    Revoked,
+    Stranger,
+}
+
+#[derive(Clone)]
+pub struct Caller {
+    pub identity: Identity,
+    /// Its address and ours, if it is on another host.
+    pub addresses: Option<[IpAddr; 2]>,
+}
+
+impl Identity {
+    pub fn uid(&self) -> Option<u32> {
+        match self {
+            Self::Local(LocalUser { uid, .. })
+            | Self::Certified { holder: Holder::User(Account { uid, .. }), .. } => Some(*uid),
+            _ => None,
+        }
+    }
+}
 
 impl Caller {
     pub fn of<T>(request: &Request<T>) -> Result<Self, Status> {
-        let peer = request.extensions().get::<Peer>().cloned();
-        peer.map(Self).ok_or_else(|| Status::unauthenticated("the caller is unknown"))
-    }
-
-    pub fn uid(&self) -> u32 {
-        self.0.uid
+        request
+            .extensions()
+            .get()
+            .cloned()
+            .ok_or_else(|| Status::unauthenticated("the caller is unknown"))
     }
 
     pub fn is_privy_to(&self, owner: u32) -> bool {
-        self.0.uid == owner || self.0.uid == 0
+        self.identity.uid().is_some_and(|uid| uid == owner || uid == 0)
     }
 
     pub fn must_own(&self, job: &Job) -> Result<(), Status> {
@@ -84,14 +150,20 @@ impl Caller {
         })
     }
 
-    /// A uid without a name goes by its number. The look-up may wait for a directory server.
-    pub async fn into_user(self) -> User {
-        let Peer { uid, gid, groups } = self.0;
-        let entry = tokio::task::spawn_blocking(move || unistd::User::from_uid(Uid::from_raw(uid)));
-        let name = match entry.await {
-            Ok(Ok(Some(entry))) => entry.name,
-            _ => uid.to_string(),
+    pub async fn into_user(self) -> Result<User, Status> {
+        let look_up = move || match self.identity {
+            Identity::Local(LocalUser { name, uid, gid, groups, .. }) => {
+                Ok(User { name: name.unwrap_or_else(|| accounts::name_of(uid)), uid, gid, groups })
+            }
+            Identity::Certified { holder: Holder::User(Account { name, uid }), .. } => {
+                accounts::find(&name, Some(uid)).map_err(|error| {
+                    Status::failed_precondition(format!("the master's host {error}"))
+                })
+            }
+            _ => Err(Status::permission_denied("only a user may do that")),
         };
-        User { name, uid, gid, groups }
+        tokio::task::spawn_blocking(look_up)
+            .await
+            .map_err(|e| Status::unavailable(e.to_string()))?
     }
 }

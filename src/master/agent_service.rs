@@ -7,9 +7,14 @@ use tokio_stream::{
 };
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Master, cluster::SessionId, engine::Handle};
+use super::{
+    Master,
+    access::{Caller, Identity},
+    cluster::{Holder, SessionId},
+    engine::Handle,
+};
 use crate::{
-    model::AgentMessage,
+    model::{AgentMessage, Registration},
     rpc::{
         pb::{self, agent_service_server::AgentService, relay_input_request, relay_output_request},
         transport::{self, Replies},
@@ -26,10 +31,15 @@ impl AgentService for Master {
         request: Request<Streaming<pb::AgentMessage>>,
     ) -> Result<Response<Self::SessionStream>, Status> {
         let (outbox, messages) = mpsc::unbounded_channel();
-        let engine = self.engine.clone();
+        let (engine, caller) = (self.engine.clone(), Caller::of(&request)?);
         tokio::spawn(async move {
             if let Ok(session) = engine.open_session(outbox).await {
-                listen(&engine, session, request.into_inner()).await;
+                match caller.identity {
+                    Identity::RemovedAgent => {
+                        engine.in_session(session, move |c| c.refuse_removed(session))
+                    }
+                    _ => listen(&engine, session, &caller, request.into_inner()).await,
+                }
                 engine.in_session(session, move |cluster| cluster.disconnect(session));
             }
         });
@@ -65,20 +75,51 @@ impl AgentService for Master {
 }
 
 /// A message that makes no sense is refused alone, and the session goes on.
-async fn listen(engine: &Handle, session: SessionId, mut messages: Streaming<pb::AgentMessage>) {
+async fn listen(
+    engine: &Handle,
+    session: SessionId,
+    caller: &Caller,
+    mut messages: Streaming<pb::AgentMessage>,
+) {
     let broke = |status: &Status| {
         tracing::info!("an agent's session broke: {}", transport::describe(status))
     };
     while let Ok(Some(message)) = messages.message().await.inspect_err(broke) {
         let is_registration = matches!(message.kind, Some(pb::agent_message::Kind::Register(_)));
-        match AgentMessage::try_from(message) {
+        let vetted = AgentMessage::try_from(message).map_err(|error| error.to_string()).and_then(
+            |mut message| {
+                if let AgentMessage::Register(registration) = &mut message {
+                    vet(registration, caller)?;
+                }
+                Ok(message)
+            },
+        );
+        match vetted {
             Ok(message) => engine.hear(session, message),
             Err(error) if is_registration => {
-                engine.in_session(session, move |c| c.refuse(session, error.to_string(), false));
+                engine.in_session(session, move |c| c.refuse(session, error, false));
             }
             Err(error) => tracing::warn!("ignoring a message from an agent: {error}"),
         }
     }
+}
+
+/// An agent registers only as the one that joined.
+fn vet(registration: &mut Registration, caller: &Caller) -> Result<(), String> {
+    let info = &mut registration.info;
+    if let Identity::Certified { holder: Holder::Agent { name, id }, .. } = &caller.identity
+        && (name, id) != (&info.name, &info.id)
+    {
+        return Err(format!(
+            "its certificate is that of agent {name}; start it with `--name {name}` and its own state \
+             directory, or run `berth agents remove {name}` and join again"
+        ));
+    }
+    if let Some([its, ours]) = caller.addresses {
+        info.address.get_or_insert_with(|| its.to_string());
+        registration.master_address = Some(ours.to_string());
+    }
+    Ok(())
 }
 
 fn no_relay_id() -> Status {

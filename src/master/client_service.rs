@@ -46,7 +46,7 @@ impl ClientService for Master {
         let request_id = non_empty(request.request_id.clone()).map(|id| id.parse()).transpose();
         let request_id =
             request_id.map_err(|_| Status::invalid_argument("request_id is not a UUID"))?;
-        let (spec, user) = (JobSpec::try_from(request)?, caller.into_user().await);
+        let (spec, user) = (JobSpec::try_from(request)?, caller.into_user().await?);
         let submit = move |core: &mut Core| {
             let job = submit_once(core, user, spec, request_id)?;
             Ok((job, core.cluster.grace_of(job).map(|grace| grace.as_millis() as u64)))
@@ -71,7 +71,7 @@ impl ClientService for Master {
         if request.state != 0 && filter.state.is_none() {
             return Err(Status::invalid_argument("this master does not know that state"));
         }
-        self.stream(caller.uid(), |client| async move {
+        self.stream(caller.identity.uid(), |client| async move {
             master.send_jobs(&caller, filter, &client).await
         })
     }
@@ -94,7 +94,7 @@ impl ClientService for Master {
         request: Request<pb::WatchEventsRequest>,
     ) -> Answer<Self::WatchEventsStream> {
         let (master, caller, request) = (self.clone(), Caller::of(&request)?, request.into_inner());
-        self.stream(caller.uid(), |client| async move {
+        self.stream(caller.identity.uid(), |client| async move {
             history::watch(&master, &caller, request, &client).await
         })
     }
@@ -128,7 +128,7 @@ impl ClientService for Master {
             )));
         }
         let (run, range) = (started_run(&task, attempt), request.range.unwrap_or_default().into());
-        self.stream(caller.uid(), |client| async move {
+        self.stream(caller.identity.uid(), |client| async move {
             match run {
                 Some(run) => relay::output(&master, run, range, &client).await,
                 None => Ok(()),
@@ -148,7 +148,7 @@ impl ClientService for Master {
             .ok_or_else(|| Status::failed_precondition("the task has not started"))?;
         let messages = tokio_stream::once(first).chain(messages.map_while(Result::ok));
         let chunks = messages.filter_map(|message| message.chunk);
-        self.stream(caller.uid(), |client| async move {
+        self.stream(caller.identity.uid(), |client| async move {
             relay::input(&master, run, chunks, &client).await
         })
     }
@@ -197,13 +197,17 @@ impl ClientService for Master {
 
 impl Master {
     /// Streams what `produce` sends, and then its error if it has one.
-    fn stream<T, F>(&self, uid: u32, produce: impl FnOnce(Sender<T>) -> F) -> Answer<Replies<T>>
+    fn stream<T, F>(
+        &self,
+        uid: Option<u32>,
+        produce: impl FnOnce(Sender<T>) -> F,
+    ) -> Answer<Replies<T>>
     where
         T: Send + 'static,
         F: Future<Output = Result<(), Status>> + Send + 'static,
     {
         let too_many = || Status::unavailable(format!("one user may have {PER_USER} streams open"));
-        let share = self.streams.take(uid).ok_or_else(too_many)?;
+        let share = uid.and_then(|uid| self.streams.take(uid)).ok_or_else(too_many)?;
         let (client, replies) = mpsc::channel(4);
         let work = produce(client.clone());
         tokio::spawn(async move {

@@ -7,12 +7,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tokio::sync::{broadcast, mpsc::UnboundedSender, oneshot};
+use tokio::sync::{broadcast, mpsc::UnboundedSender, oneshot, watch};
 use tonic::{Code, Status};
 use uuid::Uuid;
 
 use super::{
-    cluster::{Change, Cluster, Effects, SessionId, Settings},
+    access::Identity,
+    cluster::{Change, Cluster, Effects, Holder, SessionId, Settings, Snapshot},
     store::{Store, StoreError},
 };
 use crate::{
@@ -32,6 +33,8 @@ pub struct Core {
     pub store: Store,
     sessions: BTreeMap<SessionId, UnboundedSender<MasterMessage>>,
     last_session: SessionId,
+    /// For each key that has connected. Its connections end when its entry is dropped.
+    standings: BTreeMap<String, watch::Sender<()>>,
 }
 
 /// The services' way to the engine.
@@ -97,13 +100,43 @@ impl Handle {
         .await
     }
 
-    pub fn in_session(&self, session: SessionId, work: impl FnOnce(&mut Cluster) + Send + 'static) {
+    /// For work whose end nobody waits for. Calls that are made later see what it did.
+    pub fn post_work(&self, work: impl FnOnce(&mut Core) + Send + 'static) {
         self.post(Box::new(move |core| {
+            work(core);
+            None
+        }));
+    }
+
+    pub fn in_session(&self, session: SessionId, work: impl FnOnce(&mut Cluster) + Send + 'static) {
+        self.post_work(move |core| {
             if core.sessions.contains_key(&session) {
                 work(&mut core.cluster);
             }
-            None
-        }));
+        });
+    }
+
+    /// Who holds that key, and a channel that closes when that no longer holds.
+    pub async fn identify(
+        &self,
+        key: String,
+    ) -> Result<(Identity, Option<watch::Receiver<()>>), Status> {
+        self.call(move |core| {
+            Ok(
+                match core.cluster.roster().credentials.get(&key).map(|found| found.holder.clone())
+                {
+                    None => (Identity::Revoked, None),
+                    Some(holder) if core.cluster.is_removed(&holder) => {
+                        (Identity::RemovedAgent, None)
+                    }
+                    Some(holder) => {
+                        let standing = core.standings.entry(key.clone()).or_default().subscribe();
+                        (Identity::Certified { key, holder }, Some(standing))
+                    }
+                },
+            )
+        })
+        .await
     }
 
     pub fn hear(&self, session: SessionId, message: AgentMessage) {
@@ -122,18 +155,25 @@ impl Handle {
 
 impl Engine {
     pub fn new(
-        mut store: Store,
+        store: Store,
+        snapshot: Snapshot,
         settings: Settings,
         keep_jobs: Duration,
-    ) -> Result<(Self, Handle), StoreError> {
-        let cluster = Cluster::restore(store.begin_epoch()?, settings, Uuid::new_v4().as_u128());
-        let core = Core { cluster, store, sessions: BTreeMap::new(), last_session: 0 };
+    ) -> (Self, Handle) {
+        let cluster = Cluster::restore(snapshot, settings, Uuid::new_v4().as_u128());
+        let core = Core {
+            cluster,
+            store,
+            sessions: BTreeMap::new(),
+            last_session: 0,
+            standings: BTreeMap::new(),
+        };
         let ((sender, calls), events) = (mpsc::channel(), broadcast::Sender::new(BATCHES_KEPT));
         let handle = Handle { calls: sender, events: events.clone() };
-        Ok((Self { core, calls, events, keep_jobs }, handle))
+        (Self { core, calls, events, keep_jobs }, handle)
     }
 
-    /// Until `Handle::stop`, or until the store cannot even be read.
+    /// Until `Handle::stop`, until this master no longer leads, or until the store cannot be read.
     pub fn run(mut self) -> Result<(), StoreError> {
         let tick = (self.core.cluster.settings.agent_timeout / 10).min(Duration::from_secs(1));
         let mut next_tick = Instant::now() + tick;
@@ -158,6 +198,7 @@ impl Engine {
                 match self.core.store.expire(Time::now().minus(self.keep_jobs)) {
                     Ok(0) => {}
                     Ok(count) => tracing::info!("removed {count} ended job(s)"),
+                    Err(error @ StoreError::Etcd(_)) => return Err(error),
                     Err(error) => tracing::warn!("cannot remove old jobs: {error}"),
                 }
             }
@@ -170,6 +211,9 @@ impl Engine {
         let effects = self.core.cluster.settle();
         reach_crash_points("before-commit", &effects);
         if let Err(error) = self.core.store.commit(&effects.changes) {
+            if matches!(error, StoreError::Etcd(_)) {
+                return Err(error);
+            }
             // Memory is ahead of the disk, so start again from the disk. The agents register
             // again, and repeat what was not acknowledged.
             tracing::error!("{error}");
@@ -183,6 +227,7 @@ impl Engine {
             return Ok(Err(format!("nothing was stored: {error}")));
         }
         reach_crash_points("after-commit", &effects);
+        self.end_lapsed_standings(&effects);
         let events: Arc<[Event]> = effects.events().cloned().collect();
         // Neither an agent that has just left nor an absence of followers is an error.
         for (session, message) in effects.messages {
@@ -195,6 +240,20 @@ impl Engine {
             self.events.send(events).ok();
         }
         Ok(Ok(()))
+    }
+
+    fn end_lapsed_standings(&mut self, effects: &Effects) {
+        let Core { cluster, standings, .. } = &mut self.core;
+        let has_lapsed = |change: &Change| {
+            matches!(change, Change::Credential(_, None) | Change::AgentRemoved { .. })
+        };
+        if effects.changes.iter().any(has_lapsed) {
+            let holder =
+                |key: &String| cluster.roster().credentials.get(key).map(|found| &found.holder);
+            standings.retain(|key, _| {
+                holder(key).is_some_and(|holder: &Holder| !cluster.is_removed(holder))
+            });
+        }
     }
 }
 

@@ -2,56 +2,63 @@
 
 mod access;
 mod agent_service;
+mod authority;
 mod client_service;
 pub mod cluster;
 mod engine;
+mod front;
 mod history;
+mod identity_service;
 mod quota;
 mod relay;
 mod reload;
-mod socket;
 mod store;
 mod submission;
+mod succession;
+mod term;
 mod views;
 
 use std::{
     io,
-    path::PathBuf,
-    sync::{Arc, Mutex, PoisonError},
+    net::{TcpListener, ToSocketAddrs},
+    os::unix::net::UnixListener,
+    path::{Path, PathBuf},
+    pin::pin,
+    sync::Arc,
     time::Duration,
 };
 
 use tokio::{
-    net::UnixListener,
-    signal::unix::{SignalKind, signal},
-    sync::mpsc,
-    task::spawn_blocking,
+    signal::unix::{Signal, SignalKind, signal},
+    sync::{mpsc, watch},
+    task::JoinSet,
 };
-use tonic::{Status, service::InterceptorLayer};
-use tower::util::MapRequestLayer;
+use tonic::Status;
 
+pub use self::store::etcd::Config as EtcdConfig;
 use self::{
-    cluster::Settings,
-    engine::{Engine, Handle},
-    quota::Quota,
-    relay::{InputCall, OutputCall, Rendezvous},
-    socket::{SocketError, SocketFile},
-    store::{Store, StoreError},
+    front::{
+        Post, Role, Standby,
+        socket::{self, SocketError, SocketFile},
+    },
+    store::{Store, StoreError, etcd::Etcd},
+    succession::Succession,
+    term::{Master, Term},
 };
 use crate::{
     files::{self, yaml::FileError},
-    model::{Job, JobId, Target},
-    rpc::{
-        introspection_routes,
-        pb::{agent_service_server, client_service_server},
-        transport,
-    },
+    model::{Queues, Target},
     state_dir::{self, StateDir, StateDirError},
 };
 
+#[derive(Clone)]
 pub struct Config {
     pub state_dir: PathBuf,
     pub socket: PathBuf,
+    /// `HOST:PORT`.
+    pub listen: Option<String>,
+    pub certificate_lifetime: Duration,
+    pub etcd: Option<EtcdConfig>,
     pub agent_timeout: Duration,
     pub gang_patience: Duration,
     pub keep_jobs: Duration,
@@ -70,28 +77,31 @@ pub enum MasterError {
     Queues(#[from] FileError),
     #[error(transparent)]
     Socket(#[from] SocketError),
+    #[error(
+        "cannot listen on {0}: {1}\n  help: give --listen an address of this host, and a free port"
+    )]
+    Port(String, io::Error),
     #[error(transparent)]
     Io(#[from] io::Error),
 }
 
-/// A master that has its store and its socket, and does not answer yet.
+/// A master that has its store and its listeners, and does not answer yet.
 pub struct Server {
-    master: Master,
-    engine: Engine,
-    listener: std::os::unix::net::UnixListener,
+    config: Config,
+    queues: Arc<Queues>,
+    backing: Backing,
+    socket: UnixListener,
+    /// With the address at which other masters reach it.
+    port: Option<(TcpListener, String)>,
+    hangups: Option<Signal>,
     _socket: SocketFile,
     _state_dir: StateDir,
 }
 
-/// What the services share.
-#[derive(Clone)]
-struct Master {
-    engine: Handle,
-    /// Queries have a connection of their own, so that they never hold up the engine.
-    reader: Arc<Mutex<Store>>,
-    streams: Arc<Quota>,
-    outputs: Arc<Rendezvous<OutputCall>>,
-    inputs: Arc<Rendezvous<InputCall>>,
+enum Backing {
+    Own(Box<Term>),
+    /// With the path of the index.
+    Etcd(Box<Etcd>, PathBuf),
 }
 
 type Sender<T> = mpsc::Sender<Result<T, Status>>;
@@ -99,71 +109,86 @@ type Sender<T> = mpsc::Sender<Result<T, Status>>;
 impl Server {
     pub fn start(config: &Config) -> Result<Self, MasterError> {
         let queues = config.queue_file.as_deref().map(files::queues::load).transpose()?;
-        let &Config { agent_timeout, gang_patience, keep_jobs, .. } = config;
-        let settings =
-            Settings { agent_timeout, gang_patience, queues: queues.unwrap_or_default().into() };
+        let queues = Arc::new(queues.unwrap_or_default());
+        let etcd = config.etcd.clone().map(Etcd::new).transpose().map_err(StoreError::Etcd)?;
         let state_dir = StateDir::open(&config.state_dir, state_dir::MASTER)?;
-        let (engine, handle) = Engine::new(Store::open(&state_dir.path)?, settings, keep_jobs)?;
-        if config.reloads_on_hangup {
-            let hangups = signal(SignalKind::hangup())?;
-            tokio::spawn(reload::run(hangups, config.queue_file.clone(), handle.clone()));
-        }
-        let reader = Arc::new(Mutex::new(Store::open(&state_dir.path)?));
-        let master = Master {
-            engine: handle,
-            reader,
-            streams: Arc::default(),
-            outputs: Arc::default(),
-            inputs: Arc::default(),
+        let path = store::store_path(&state_dir.path, etcd.is_some())?;
+        let backing = match etcd {
+            Some(etcd) => Backing::Etcd(etcd.into(), path),
+            None => Backing::Own(Term::begin(Store::open(&path)?, config, queues.clone())?.into()),
         };
-        let (listener, socket) = socket::listen(&config.socket)?;
-        tracing::info!("master listening on {}", config.socket.display());
-        Ok(Self { master, engine, listener, _socket: socket, _state_dir: state_dir })
+        let hangups = config.reloads_on_hangup.then(|| signal(SignalKind::hangup())).transpose()?;
+        let bind =
+            |address: &String| listen(address).map_err(|e| MasterError::Port(address.clone(), e));
+        let port = config.listen.as_ref().map(bind).transpose()?;
+        let (socket, socket_file) = socket::listen(&config.socket)?;
+        let also = port.as_ref().map(|(_, address)| format!(" and {address}")).unwrap_or_default();
+        tracing::info!("master listening on {}{also}", config.socket.display());
+        let config = config.clone();
+        Ok(Self {
+            config,
+            queues,
+            backing,
+            socket,
+            port,
+            hangups,
+            _socket: socket_file,
+            _state_dir: state_dir,
+        })
     }
 
     pub async fn run(self, stop: impl Future<Output = ()>) -> Result<(), MasterError> {
-        const SERVICES: [&str; 2] =
-            [client_service_server::SERVICE_NAME, agent_service_server::SERVICE_NAME];
-        let routes = introspection_routes(&SERVICES)
-            .await
-            .add_service(client_service_server::ClientServiceServer::new(self.master.clone()))
-            .add_service(agent_service_server::AgentServiceServer::new(self.master.clone()));
-        let quota = Quota::default();
-        let connections = transport::accept(UnixListener::from_std(self.listener)?, move |peer| {
-            quota.take(peer.uid)
-        });
-        let serve = transport::server()
-            .layer(MapRequestLayer::new(access::attach_rule))
-            .layer(InterceptorLayer::new(access::enforce))
-            .serve_with_incoming(routes, connections);
-        let mut engine = spawn_blocking(move || self.engine.run());
-        tokio::select! {
-            failed = &mut engine => return Ok(failed.map_err(io::Error::from)??),
-            served = serve => served.map_err(io::Error::other)?,
-            () = stop => {}
+        let post =
+            watch::Sender::new(Post { role: Role::Standby(Standby::Electing), authority: None });
+        let (reloaded, queues) = watch::channel(self.queues);
+        let (port, address) = self.port.unzip();
+        let port = port.map(tokio::net::TcpListener::from_std).transpose()?;
+        let mut background = JoinSet::new();
+        background.spawn(front::run(
+            tokio::net::UnixListener::from_std(self.socket)?,
+            port,
+            post.subscribe(),
+        ));
+        if let Some(hangups) = self.hangups {
+            background.spawn(reload::run(
+                hangups,
+                self.config.queue_file.clone(),
+                reloaded,
+                post.subscribe(),
+            ));
         }
-        self.master.engine.stop();
-        Ok(engine.await.map_err(io::Error::from)??)
+        match self.backing {
+            Backing::Own(term) => term.serve(&post, &queues, stop).await,
+            Backing::Etcd(etcd, index) => {
+                let succession = Succession {
+                    config: &self.config,
+                    etcd: *etcd,
+                    index: &index,
+                    address,
+                    post: &post,
+                    queues: &queues,
+                };
+                succession.run(pin!(stop)).await
+            }
+        }
     }
 }
 
-impl Master {
-    async fn read<T: Send + 'static>(
-        &self,
-        query: impl FnOnce(&mut Store) -> Result<T, StoreError> + Send + 'static,
-    ) -> Result<T, Status> {
-        let reader = self.reader.clone();
-        let answer = spawn_blocking(move || {
-            query(&mut reader.lock().unwrap_or_else(PoisonError::into_inner))
-        });
-        Ok(answer.await.map_err(|error| Status::unavailable(error.to_string()))??)
-    }
+/// Also gives the address for others to use, which for all of this host's addresses is its name.
+fn listen(address: &str) -> io::Result<(TcpListener, String)> {
+    let listener = TcpListener::bind(&address.to_socket_addrs()?.collect::<Vec<_>>()[..])?;
+    listener.set_nonblocking(true)?;
+    let (bound, name) = (listener.local_addr()?, nix::unistd::gethostname()?);
+    let given =
+        address.rsplit_once(':').map(|(host, _)| host).filter(|_| !bound.ip().is_unspecified());
+    Ok((listener, format!("{}:{}", given.unwrap_or(&name.to_string_lossy()), bound.port())))
+}
 
-    async fn job(&self, id: JobId) -> Result<Job, Status> {
-        self.read(move |store| store.job(id))
-            .await?
-            .ok_or_else(|| no_such(Target { job: id, index: None }))
-    }
+/// Says how many records it moved. The master must be stopped.
+pub async fn migrate(state_dir: &Path, etcd: EtcdConfig) -> Result<usize, MasterError> {
+    let state_dir = StateDir::open(state_dir, state_dir::MASTER)?;
+    let moved = async { store::move_to_etcd(&state_dir.path, &Etcd::new(etcd)?).await };
+    Ok(moved.await.map_err(StoreError::Etcd)?)
 }
 
 fn no_such(target: Target) -> Status {
@@ -173,7 +198,9 @@ fn no_such(target: Target) -> Status {
 impl From<StoreError> for Status {
     fn from(error: StoreError) -> Self {
         match error {
-            StoreError::Full(_) => Self::resource_exhausted(error.to_string()),
+            StoreError::Full(_) | StoreError::TooLarge(_) => {
+                Self::resource_exhausted(error.to_string())
+            }
             _ => Self::internal(error.to_string()),
         }
     }

@@ -1,23 +1,42 @@
-//! Keeps one user from using up what the daemons need to serve the others. Root has no quota.
+//! Keeps one caller from using up what the daemons need to serve the others.
 
 use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex, PoisonError},
+    collections::BTreeMap,
+    sync::{Arc, Mutex, PoisonError, Weak},
 };
 
 /// For connections, and again for open streams, each of which may cost an agent descriptors.
 pub const PER_USER: usize = 2048;
 
-/// A user's count is that of the references to their entry.
-#[derive(Default)]
-pub struct Quota(Mutex<HashMap<u32, Arc<()>>>);
+pub struct Quota<K> {
+    most: usize,
+    exempt: Option<K>,
+    /// A caller's count is that of the references to their entry.
+    taken: Mutex<BTreeMap<K, Weak<()>>>,
+}
 
-impl Quota {
+impl Quota<u32> {
+    /// Root has none.
+    pub fn per_user() -> Self {
+        Self { exempt: Some(0), ..Self::new(PER_USER) }
+    }
+}
+
+impl<K: Ord> Quota<K> {
+    pub fn new(most: usize) -> Self {
+        Self { most, exempt: None, taken: Mutex::default() }
+    }
+
     /// It is given back by being dropped.
-    pub fn take(&self, uid: u32) -> Option<Arc<()>> {
-        let mut users = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let taken = users.entry(uid).or_default();
-        (uid == 0 || Arc::strong_count(taken) <= PER_USER).then(|| taken.clone())
+    pub fn take(&self, caller: K) -> Option<Arc<()>> {
+        let mut taken = self.taken.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some(share) = taken.get(&caller).and_then(Weak::upgrade) else {
+            let share = Arc::new(());
+            taken.retain(|_, entry| entry.strong_count() > 0);
+            taken.insert(caller, Arc::downgrade(&share));
+            return Some(share);
+        };
+        (self.exempt == Some(caller) || Arc::strong_count(&share) <= self.most).then_some(share)
     }
 }
 
@@ -27,7 +46,7 @@ mod tests {
 
     #[test]
     fn one_users_limit_is_not_anothers_or_roots() {
-        let quota = Quota::default();
+        let quota = Quota::per_user();
         let take_all = |uid| (0..2 * PER_USER).map_while(|_| quota.take(uid)).collect::<Vec<_>>();
         let mut taken = take_all(1);
         assert_eq!(

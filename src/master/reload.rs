@@ -2,12 +2,17 @@
 
 use std::{path::PathBuf, sync::Arc};
 
-use tokio::{signal::unix::Signal, task::spawn_blocking};
+use tokio::{signal::unix::Signal, sync::watch, task::spawn_blocking};
 
-use super::engine::{Core, Handle};
-use crate::files;
+use super::front::{Post, Role};
+use crate::{files, model::Queues};
 
-pub async fn run(mut hangups: Signal, path: Option<PathBuf>, engine: Handle) {
+pub async fn run(
+    mut hangups: Signal,
+    path: Option<PathBuf>,
+    latest: watch::Sender<Arc<Queues>>,
+    post: watch::Receiver<Post>,
+) {
     while hangups.recv().await.is_some() {
         let Some(path) = path.clone() else {
             tracing::info!("there is nothing to reload without --queues");
@@ -16,12 +21,10 @@ pub async fn run(mut hangups: Signal, path: Option<PathBuf>, engine: Handle) {
         match spawn_blocking(move || files::queues::load(&path)).await {
             Ok(Ok(queues)) => {
                 let queues = Arc::new(queues);
-                // It has taken effect even if the rest of its batch could not be stored.
-                let apply = move |core: &mut Core| {
-                    core.cluster.set_queues(queues);
-                    Ok(())
-                };
-                engine.call(apply).await.ok();
+                latest.send_replace(queues.clone());
+                if let Role::Leading(door) = &post.borrow().role {
+                    door.engine.post_work(move |core| core.cluster.set_queues(queues));
+                }
                 tracing::info!("reloaded the queues");
             }
             Ok(Err(error)) => tracing::error!("keeping the queues as they were: {error}"),

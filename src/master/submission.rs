@@ -28,6 +28,7 @@ pub fn submit_once(
     let spec = core.cluster.settings.queues.admit(&user, spec)?;
     // The queue's defaults are held to the same limits as the user's own wishes.
     spec.check().map_err(|error| Status::invalid_argument(error.to_string()))?;
+    core.store.check_fits(&(&user, &spec.task))?;
     let has_room = core.cluster.check_backlog(&user, &spec);
     has_room.map_err(|error| Status::resource_exhausted(error.to_string()))?;
     let failed = failed_dependency(core, &spec)?;

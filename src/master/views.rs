@@ -2,10 +2,10 @@
 
 use super::{
     access::Caller,
-    cluster::{Agent, Cluster, Explanation},
+    cluster::{Agent, Cluster, Explanation, Holder},
 };
 use crate::{
-    model::{Event, Gpu, Job, Limits, Outcome, Reason, Subject, Task, TaskState},
+    model::{Event, Gpu, Job, Limits, Outcome, Reason, Subject, Task, TaskState, Time},
     rpc::{WireEnum, encode_quantities, pb, resource_list},
     scheduler::QueueUse,
 };
@@ -108,6 +108,32 @@ pub fn queue(QueueUse { queue, takes_jobs, is_removed, used, pending }: QueueUse
         takes_jobs,
         removed: is_removed,
     }
+}
+
+pub fn grants(cluster: &Cluster) -> Vec<pb::Grant> {
+    let (roster, now) = (cluster.roster(), Time::now());
+    let tokens =
+        roster.tokens.iter().filter(|(_, token)| token.uses_left > 0 && token.expires > now);
+    let tokens = tokens.map(|(id, token)| pb::Grant {
+        id: id.clone(),
+        is_token: true,
+        user: token.user.as_ref().map(|user| user.name.clone()).unwrap_or_default(),
+        agent: String::new(),
+        created_ms: token.created.0,
+        expires_ms: Some(token.expires.0),
+    });
+    let in_force =
+        roster.credentials.iter().filter(|(_, found)| !cluster.is_removed(&found.holder));
+    let certificates = in_force.map(|(id, found)| {
+        let grant = pb::Grant { id: id.clone(), created_ms: found.created.0, ..Default::default() };
+        match &found.holder {
+            Holder::User(user) => pb::Grant { user: user.name.clone(), ..grant },
+            Holder::Agent { name, .. } => pb::Grant { agent: name.clone(), ..grant },
+        }
+    });
+    let mut grants: Vec<pb::Grant> = tokens.chain(certificates).collect();
+    grants.sort_by_key(|grant| grant.created_ms);
+    grants
 }
 
 pub fn agent(cluster: &Cluster, agent: &Agent) -> pb::Agent {

@@ -62,6 +62,12 @@ pub struct Term {
     pub epoch: u64,
 }
 
+impl Term {
+    pub fn is_before(&self, other: &Self) -> bool {
+        self.cluster_id == other.cluster_id && self.epoch < other.epoch
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AgentInfo {
     pub name: String,
@@ -104,6 +110,8 @@ pub struct Registration {
     pub cluster_id: Option<String>,
     pub busy_gpus: BusyGpus,
     pub attempts: Vec<AttemptReport>,
+    /// Where it reaches the master, if it is on another host. The master fills this in.
+    pub master_address: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -145,6 +153,7 @@ pub struct Launch {
     pub user: User,
     pub queue: String,
     pub spec: Arc<TaskSpec>,
+    pub checks_user: bool,
     pub ports: Vec<u16>,
     pub rendezvous: Option<Rendezvous>,
 }

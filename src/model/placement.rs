@@ -31,7 +31,7 @@ pub struct Gang {
 /// Where the tasks of a gang meet: a port on the host of its first.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rendezvous {
-    /// `None` for the master's host, which each agent knows its own way to.
+    /// `None` if every agent concerned is on the master's host.
     pub host: Option<String>,
     pub port: u16,
 }

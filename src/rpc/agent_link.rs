@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use prost::Message;
+
 use super::{
     WireError, acknowledgement,
     common::attempt_id,
@@ -14,6 +16,10 @@ use crate::model::{
     Quantities, Registration, Relay, RelayKind, Rendezvous, Scalar, Term, User, full_queue_name,
     is_identifier,
 };
+
+/// These keep each stored record within what etcd takes.
+const MAX_DESCRIPTION_BYTES: usize = 128 << 10;
+const MAX_REPORT_BYTES: usize = 32 << 10;
 
 impl From<AgentMessage> for pb::AgentMessage {
     fn from(message: AgentMessage) -> Self {
@@ -46,7 +52,7 @@ impl TryFrom<pb::AgentMessage> for AgentMessage {
 }
 
 impl From<Registration> for pb::Register {
-    fn from(Registration { info, cluster_id, busy_gpus, attempts }: Registration) -> Self {
+    fn from(Registration { info, cluster_id, busy_gpus, attempts, .. }: Registration) -> Self {
         let report = |report: AttemptReport| pb::AttemptReport {
             attempt_id: report.id.to_string(),
             ended: report.ended,
@@ -75,7 +81,11 @@ impl From<Registration> for pb::Register {
 impl TryFrom<pb::Register> for Registration {
     type Error = WireError;
 
-    fn try_from(register: pb::Register) -> Result<Self, WireError> {
+    fn try_from(mut register: pb::Register) -> Result<Self, WireError> {
+        let attempts = std::mem::take(&mut register.attempts);
+        if register.encoded_len() > MAX_DESCRIPTION_BYTES {
+            return Err(invalid("resources")("an agent may take 128 KiB to describe itself"));
+        }
         if !AgentInfo::is_valid_name(&register.name) {
             return Err(invalid("name")("expected 1 to 253 letters, digits, `.`, `-` or `_`"));
         }
@@ -92,14 +102,21 @@ impl TryFrom<pb::Register> for Registration {
         Ok(Self {
             info,
             cluster_id: non_empty(register.cluster_id),
+            master_address: None,
             busy_gpus: register.busy_gpus.unwrap_or_default().gpus,
-            attempts: register.attempts.into_iter().map(decode_report).collect::<Result<_, _>>()?,
+            attempts: attempts.into_iter().map(decode_report).collect::<Result<_, _>>()?,
         })
     }
 }
 
 /// The attempt is running whatever its report lacks, so only a bad id is an error.
 fn decode_report(report: pb::AttemptReport) -> Result<AttemptReport, WireError> {
+    if report.encoded_len() > MAX_REPORT_BYTES {
+        return Ok(AttemptReport {
+            ended: report.ended,
+            ..AttemptReport::bare(attempt_id(&report.attempt_id)?)
+        });
+    }
     let mut resources = Quantities::try_from(&report.resources).unwrap_or_default();
     resources.set(GPUS, resources.get(GPUS).max(Scalar::whole(report.gpus.len() as u64)));
     Ok(AttemptReport {
@@ -225,6 +242,7 @@ impl From<Launch> for pb::Launch {
             attempt: launch.attempt,
             task_count: launch.task_count,
             queue: launch.queue,
+            checks_user: launch.checks_user,
             ports: launch.ports.into_iter().map(Into::into).collect(),
             rendezvous: launch.rendezvous.map(|Rendezvous { host, port }| pb::Rendezvous {
                 host: host.unwrap_or_default(),
@@ -248,6 +266,7 @@ fn decode_launch(id: AttemptId, launch: pb::Launch) -> Result<Launch, WireError>
         task_count: launch.task_count.max(1),
         user: launch.user.ok_or(WireError::Missing("user"))?.try_into()?,
         queue: queue_or_default(launch.queue),
+        checks_user: launch.checks_user,
         ports: launch.ports.into_iter().map(port).collect::<Result<_, _>>()?,
         rendezvous: launch.rendezvous.map(rendezvous).transpose()?,
         spec: Arc::new(launch.spec.ok_or(WireError::Missing("spec"))?.try_into()?),

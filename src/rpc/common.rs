@@ -139,8 +139,12 @@ impl From<Update> for pb::Update {
 }
 
 /// Gives `Update`, or `UnknownUpdate` for a live state that is not an agent's to report.
-pub fn decode_update(update: pb::Update) -> Result<AgentMessage, WireError> {
+pub fn decode_update(mut update: pb::Update) -> Result<AgentMessage, WireError> {
     use TaskState::*;
+    // It is stored, so it is cut to what any honest agent stays within.
+    update.message.truncate(update.message.floor_char_boundary(16 << 10));
+    update.gpus.retain(|uuid| uuid.len() <= 128);
+    update.gpus.truncate(256);
     let attempt = attempt_id(&update.attempt_id)?;
     let uuid = update.uuid.parse().map_err(invalid("uuid"))?;
     let state = match TaskState::from_wire(update.state) {

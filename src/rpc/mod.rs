@@ -5,9 +5,13 @@
 mod agent_link;
 mod backoff;
 mod common;
+mod credentials;
 mod enums;
 mod introspection;
+mod route;
 mod spec;
+pub mod tls;
+mod token;
 pub mod transport;
 
 #[allow(clippy::enum_variant_names)]
@@ -17,9 +21,12 @@ pub mod pb {
 
 pub use backoff::Backoff;
 pub use common::{acknowledgement, decode_update, encode_quantities, resource_list};
+pub use credentials::Credentials;
 pub use enums::WireEnum;
 pub use introspection::introspection_routes;
+pub use route::{Address, NO_ETCD, Route, split_host_port};
 pub use spec::decode_duration;
+pub use token::{Fingerprint, Token};
 
 use crate::model::{SpecError, printable};
 

@@ -1,12 +1,10 @@
-//! gRPC over Unix sockets, where the kernel says who is at the other end.
+//! gRPC over any stream of bytes: its settings, its connections, and what its errors mean.
 
 use std::{
     error::Error,
     io,
-    os::fd::AsFd,
     path::PathBuf,
     pin::Pin,
-    sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
@@ -14,16 +12,15 @@ use std::{
 use hyper_util::rt::TokioIo;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::{UnixListener, UnixStream},
+    net::UnixStream,
 };
-use tokio_stream::{Stream, StreamExt, wrappers::UnixListenerStream};
+use tokio_stream::{Stream, StreamExt};
 use tonic::{
     Code, Status,
     transport::{Channel, Endpoint, Server, server::Connected},
 };
 
 use super::Backoff;
-use crate::sys;
 
 /// How far a stream may run ahead of its reader.
 const STREAM_WINDOW: u32 = 1 << 20;
@@ -31,60 +28,53 @@ const STREAM_WINDOW: u32 = 1 << 20;
 const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
 const MAX_FRAME: u32 = 1 << 18;
 
-const ORIGIN: &str = "http://localhost";
 const PING_AFTER: Duration = Duration::from_secs(5);
 const PING_PATIENCE: Duration = Duration::from_secs(10);
 
 pub type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 
-/// The credentials of the process that connected.
-#[derive(Clone, Debug)]
-pub struct Peer {
-    pub uid: u32,
-    pub gid: u32,
-    pub groups: Vec<u32>,
-}
+pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+pub type Io = Box<dyn Duplex>;
 
-/// Connects now, and again by itself whenever a call finds the connection broken.
-/// With `server_uid`, refuses a socket that anyone else but root listens on.
-pub async fn dial(socket: PathBuf, server_uid: Option<u32>) -> io::Result<Channel> {
-    connect(Endpoint::from_static(ORIGIN), socket, server_uid).await
-}
-
-/// For clients, which have no heartbeats: a call fails if the server stops answering pings.
-pub async fn dial_with_pings(socket: PathBuf) -> io::Result<Channel> {
-    let endpoint = Endpoint::from_static(ORIGIN).http2_keep_alive_interval(PING_AFTER);
-    connect(endpoint.keep_alive_timeout(PING_PATIENCE), socket, None).await
-}
-
-async fn connect(
-    endpoint: Endpoint,
-    socket: PathBuf,
-    server_uid: Option<u32>,
-) -> io::Result<Channel> {
-    let connect = move |_| {
-        let socket = socket.clone();
-        async move {
-            let stream = UnixStream::connect(socket).await?;
-            let uid = stream.peer_cred()?.uid();
-            if uid != 0 && server_uid.is_some_and(|expected| expected != uid) {
-                let problem = format!("it runs as uid {uid}, which --master-user does not name");
-                return Err(io::Error::new(io::ErrorKind::PermissionDenied, problem));
-            }
-            Ok(TokioIo::new(stream))
-        }
-    };
-    endpoint
+/// Its address is not used: the stream comes from a connector.
+pub fn endpoint() -> Endpoint {
+    Endpoint::from_static("http://localhost")
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
         .max_frame_size(MAX_FRAME)
-        .connect_with_connector(tower::service_fn(connect))
-        .await
-        .map_err(|error| {
-            let cause = root_cause(&error);
-            let kind = cause.downcast_ref().map_or(io::ErrorKind::Other, io::Error::kind);
-            io::Error::new(kind, cause.to_string())
-        })
+}
+
+/// A call fails if the server stops answering pings.
+pub fn endpoint_with_pings() -> Endpoint {
+    endpoint().http2_keep_alive_interval(PING_AFTER).keep_alive_timeout(PING_PATIENCE)
+}
+
+/// Connects now, and again by itself whenever a call finds the connection broken.
+pub async fn connect<F>(
+    endpoint: Endpoint,
+    open: impl Fn() -> F + Send + 'static,
+) -> io::Result<Channel>
+where
+    F: Future<Output = io::Result<Io>> + Send + 'static,
+{
+    let connector = tower::service_fn(move |_| {
+        let opening = open();
+        async { opening.await.map(TokioIo::new) }
+    });
+    endpoint.connect_with_connector(connector).await.map_err(|error| {
+        let cause = root_cause(&error);
+        let kind = cause.downcast_ref().map_or(io::ErrorKind::Other, io::Error::kind);
+        io::Error::new(kind, cause.to_string())
+    })
+}
+
+pub async fn dial(socket: PathBuf) -> io::Result<Channel> {
+    connect(endpoint(), move || {
+        let socket = socket.clone();
+        async { Ok(Box::new(UnixStream::connect(socket).await?) as Io) }
+    })
+    .await
 }
 
 fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
@@ -109,79 +99,74 @@ pub fn server() -> Server {
         .max_concurrent_streams(1 << 16)
 }
 
-/// Connections whose requests carry a [`Peer`]. Each keeps what `admit` gave for it, and is closed
-/// if that gave nothing. A failed `accept` never ends the server.
-pub fn accept(
-    listener: UnixListener,
-    admit: impl Fn(&Peer) -> Option<Arc<()>>,
-) -> impl Stream<Item = io::Result<Connection>> {
-    let identify = |accepted: io::Result<UnixStream>| async {
-        match accepted.and_then(Connection::new) {
-            Ok(connection) => Some(connection),
-            Err(error) => {
-                tracing::warn!("cannot accept a connection: {error}");
-                // Out of descriptors, most likely: trying again at once would spin.
-                Backoff::default().pause().await;
-                None
-            }
+/// A failed `accept` never ends a server.
+pub fn accepted<T>(listener: impl Stream<Item = io::Result<T>>) -> impl Stream<Item = T> {
+    let pause_on_error = |accepted: io::Result<T>| async {
+        if let Err(error) = &accepted {
+            tracing::warn!("cannot accept a connection: {error}");
+            // Out of descriptors, most likely: trying again at once would spin.
+            Backoff::default().pause().await;
         }
+        accepted.ok()
     };
-    UnixListenerStream::new(listener).then(identify).filter_map(move |connection| {
-        let connection: Connection = connection?;
-        Some(Ok(Connection { _admission: Some(admit(&connection.peer)?), ..connection }))
-    })
+    listener.then(pause_on_error).filter_map(|accepted| accepted)
 }
 
-pub struct Connection {
-    stream: UnixStream,
-    peer: Peer,
-    _admission: Option<Arc<()>>,
+/// A server's end of a connection. Each of its requests carries `info`.
+pub struct Connection<I> {
+    io: Io,
+    info: I,
+    /// `None` once it is over.
+    end: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
 }
 
-impl Connection {
-    fn new(stream: UnixStream) -> io::Result<Self> {
-        let credentials = stream.peer_cred()?;
-        let groups = sys::peer_groups(stream.as_fd())?;
-        Ok(Self {
-            stream,
-            _admission: None,
-            peer: Peer { uid: credentials.uid(), gid: credentials.gid(), groups },
-        })
+impl<I> Connection<I> {
+    /// It breaks when `end` comes. What `end` owns is dropped with it at the latest.
+    pub fn new(io: Io, info: I, end: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self { io, info, end: Some(Box::pin(end)) }
+    }
+
+    fn unless_over(&mut self, context: &mut Context<'_>) -> io::Result<Pin<&mut Io>> {
+        self.end.take_if(|end| end.as_mut().poll(context).is_ready());
+        self.end
+            .is_some()
+            .then(|| Pin::new(&mut self.io))
+            .ok_or(io::ErrorKind::ConnectionAborted.into())
     }
 }
 
-impl Connected for Connection {
-    type ConnectInfo = Peer;
+impl<I: Clone + Send + Sync + 'static> Connected for Connection<I> {
+    type ConnectInfo = I;
 
-    fn connect_info(&self) -> Peer {
-        self.peer.clone()
+    fn connect_info(&self) -> I {
+        self.info.clone()
     }
 }
 
-impl AsyncRead for Connection {
+impl<I: Unpin> AsyncRead for Connection<I> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(context, buffer)
+        self.unless_over(context)?.poll_read(context, buffer)
     }
 }
 
-impl AsyncWrite for Connection {
+impl<I: Unpin> AsyncWrite for Connection<I> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(context, bytes)
+        self.unless_over(context)?.poll_write(context, bytes)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(context)
+        self.unless_over(context)?.poll_flush(context)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(context)
+        self.unless_over(context)?.poll_shutdown(context)
     }
 }

@@ -56,6 +56,7 @@ impl Store {
                 Change::Task(task) => drop(self.tasks.insert(task.id, task)),
                 Change::Event(event) => self.append(event),
                 Change::Agent(agent) => drop(self.agents.insert(agent.info.name.clone(), agent)),
+                Change::Token(..) | Change::Credential(..) => unreachable!("nobody joins here"),
                 Change::AgentRemoved { name, id } => {
                     self.agents.remove(&name);
                     self.removed_agents.insert(id);
@@ -113,6 +114,7 @@ impl Store {
             head: self.head.clone(),
             agents: self.agents.values().cloned().collect(),
             removed_agents: self.removed_agents.clone(),
+            roster: Default::default(),
             jobs: self.jobs.values().filter(|job| !job.state.has_ended()).map(stored).collect(),
         }
     }

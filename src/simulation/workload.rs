@@ -18,6 +18,7 @@ pub fn settings() -> Settings {
     );
     Settings {
         agent_timeout: Duration::from_secs(10),
+        has_peers: false,
         gang_patience: Duration::from_secs(1),
         queues: queues::interpret(&yaml::parse(&file).unwrap()).unwrap().into(),
     }

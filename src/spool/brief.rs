@@ -17,6 +17,8 @@ pub struct Brief {
     pub attempt: AttemptId,
     pub gpus: Vec<String>,
     pub plan: Plan,
+    /// The plan's user is as another host knows them, and must be looked up on this one.
+    pub checks_user: bool,
     /// The cgroups that the executor itself belongs in, if not the agent's.
     pub homes: Vec<PathBuf>,
     pub time_limit: Option<Duration>,

@@ -75,6 +75,10 @@ impl<H: Host> Machine<H> {
         Self { host, info, cluster_id, term: None, ledger, attempts, waiting, is_leaving: false }
     }
 
+    pub fn info(&self) -> &AgentInfo {
+        &self.info
+    }
+
     /// Takes back an attempt of an earlier agent, with its GPUs. Comes before `connected`.
     pub fn recover(&mut self, report: AttemptReport, updates: Vec<Update>) {
         self.track(report);
@@ -93,6 +97,7 @@ impl<H: Host> Machine<H> {
             info: self.info.clone(),
             cluster_id: self.cluster_id.clone(),
             busy_gpus: self.ledger.busy().clone(),
+            master_address: None,
             attempts: started.chain(waiting).collect(),
         })));
     }

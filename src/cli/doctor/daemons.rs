@@ -6,7 +6,7 @@ use super::Finding;
 use crate::{
     cli::client::{DEFAULT_SOCKET, MasterFlag, collect},
     containerizer,
-    rpc::pb,
+    rpc::{Address, pb},
 };
 
 /// By the unit that this host runs `daemon` in.
@@ -26,9 +26,12 @@ pub async fn check(flag: &MasterFlag) -> (Finding, Finding) {
     let ask = async {
         collect(flag.connect().await?.list_agents(pb::ListAgentsRequest::default()).await).await
     };
-    let socket = flag.master.display();
+    let address = match flag.address() {
+        Ok(address) => address,
+        Err(error) => return (Finding::failed(format!("{error:#}")), Finding::skipped("a master")),
+    };
     match ask.await {
-        Ok(agents) => (Finding::ok(format!("it answers at {socket}")), judge(&agents)),
+        Ok(agents) => (Finding::ok(format!("it answers at {address}")), judge(&agents)),
         Err(error) => {
             let cause = error.to_string();
             let text = format!(
@@ -37,8 +40,8 @@ pub async fn check(flag: &MasterFlag) -> (Finding, Finding) {
                 how_to_start("master")
             );
             // A host that has not been set up yet may be asking whether it could be.
-            let is_expected = flag.master != Path::new(DEFAULT_SOCKET)
-                || flag.master.exists()
+            let is_expected = address != Address::Socket(DEFAULT_SOCKET.into())
+                || Path::new(DEFAULT_SOCKET).exists()
                 || containerizer::is_unit("berth.service");
             (
                 if is_expected { Finding::failed(text) } else { Finding::warning(text) },

@@ -43,6 +43,7 @@ fn planned(version: Version, spec: TaskSpec) -> Plan {
         user: User::root(),
         queue: String::new(),
         spec: Arc::new(spec),
+        checks_user: false,
         ports: Vec::new(),
         rendezvous: None,
     };

@@ -15,6 +15,7 @@ pub struct Agent {
     /// The sum of `attempts`.
     pub used: Quantities,
     pub busy_gpus: BusyGpus,
+    pub(super) master_address: Option<String>,
     pub(super) silent_for: Duration,
     /// Since it last registered; zero while it is unreachable.
     pub(super) in_reach_for: Duration,
@@ -30,6 +31,7 @@ impl Agent {
             attempts: BTreeMap::new(),
             used: Quantities::default(),
             busy_gpus: BusyGpus::new(),
+            master_address: None,
             silent_for: Duration::ZERO,
             in_reach_for: Duration::ZERO,
             newest_session: 0,
@@ -141,6 +143,11 @@ impl Cluster {
     }
 
     pub fn change_agent(&mut self, name: &str, change: AgentChange) -> Result<(), AgentError> {
+        let has_only_joined = change == AgentChange::Remove && !self.agents.contains_key(name);
+        if let Some(id) = self.joined_as(name).filter(|_| has_only_joined).cloned() {
+            self.note_removal(name, id);
+            return Ok(());
+        }
         let agent =
             self.agents.get_mut(name).ok_or_else(|| AgentError::Unknown(name.to_owned()))?;
         if change != AgentChange::Remove {
@@ -156,9 +163,13 @@ impl Cluster {
         self.awaited_agents.remove(name);
         self.scheduler.remove_agent(name);
         self.step.may_place = true;
+        self.note_removal(name, id);
+        Ok(())
+    }
+
+    fn note_removal(&mut self, name: &str, id: String) {
         self.removed_agents.insert(id.clone());
         self.step.effects.changes.push(Change::AgentRemoved { name: name.to_owned(), id });
-        Ok(())
     }
 
     pub(super) fn give_up_tasks(&mut self, agent: &str, reason: Reason, message: String) {

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::SessionId;
+use super::{Credential, Invitation, Roster, SessionId};
 use crate::model::{AgentInfo, Event, Job, JobId, MasterMessage, Task, TaskSpec, Term};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -16,6 +16,11 @@ pub struct Head {
 }
 
 impl Head {
+    /// That of a new cluster.
+    pub fn new() -> Self {
+        Self { cluster_id: uuid::Uuid::new_v4().to_string(), epoch: 0, last_job: 0, last_seq: 0 }
+    }
+
     pub fn term(&self) -> Term {
         Term { cluster_id: self.cluster_id.clone(), epoch: self.epoch }
     }
@@ -45,7 +50,13 @@ pub enum Change {
     Task(Task),
     Event(Event),
     Agent(AgentRecord),
-    AgentRemoved { name: String, id: String },
+    AgentRemoved {
+        name: String,
+        id: String,
+    },
+    /// By its id; `None` deletes it.
+    Token(String, Option<Invitation>),
+    Credential(String, Option<Credential>),
 }
 
 /// The changes are stored together or not at all. Only then does the rest happen, in this order.
@@ -70,6 +81,7 @@ pub struct Snapshot {
     pub agents: Vec<AgentRecord>,
     /// Their ids.
     pub removed_agents: BTreeSet<String>,
+    pub roster: Roster,
     /// The live ones.
     pub jobs: Vec<StoredJob>,
 }

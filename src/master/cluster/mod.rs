@@ -10,6 +10,7 @@ mod jobs;
 mod kills;
 mod placement;
 mod registration;
+mod roster;
 mod tasks;
 
 use std::{
@@ -22,6 +23,7 @@ pub use self::{
     agents::{Agent, AgentChange, AgentError},
     changes::{AgentRecord, Change, Effects, Head, Snapshot, StoredJob, StoredSpec},
     explanation::Explanation,
+    roster::{Account, Credential, Holder, Invitation, Revocation, Roster},
 };
 use crate::{
     model::{
@@ -40,6 +42,8 @@ pub struct Settings {
     /// How long a gang waits for a task that is unreachable.
     pub gang_patience: Duration,
     pub queues: Arc<Queues>,
+    /// There may be other masters, so a job may not come from this one's host.
+    pub has_peers: bool,
 }
 
 pub struct Cluster {
@@ -62,6 +66,7 @@ pub struct Cluster {
     /// Nothing is evicted until these have registered, or are unreachable.
     awaited_agents: BTreeSet<String>,
     removed_agents: BTreeSet<String>,
+    roster: Roster,
     sessions: BTreeMap<SessionId, String>,
     step: Step,
 }
@@ -102,6 +107,7 @@ impl Cluster {
             agents: snapshot.agents.into_iter().map(agent).collect(),
             awaited_agents: BTreeSet::new(),
             removed_agents: snapshot.removed_agents,
+            roster: snapshot.roster,
             sessions: BTreeMap::new(),
             step: Step::default(),
         };

@@ -200,6 +200,7 @@ impl Cluster {
             user: job.user.clone(),
             queue: job.queue.clone(),
             spec: spec.task.clone(),
+            checks_user: self.settings.has_peers,
             ports: job.ports_of(&run).to_vec(),
             rendezvous: job.placement.gang.and_then(|_| self.rendezvous(live)),
         };
@@ -207,9 +208,13 @@ impl Cluster {
         Some(())
     }
 
+    /// All its tasks are given one address, since torchrun passes on that of the first.
     fn rendezvous(&self, gang: &LiveJob) -> Option<Rendezvous> {
-        let first = gang.tasks.first()?.runs.last()?;
-        let host = self.agents.get(&first.agent)?.record.info.address.clone();
-        Some(Rendezvous { host, port: *first.ports.last()? })
+        let agent_of = |task: &Task| self.agents.get(&task.runs.last()?.agent);
+        let master_address =
+            || gang.tasks.iter().find_map(|task| agent_of(task)?.master_address.clone());
+        let first = gang.tasks.first()?;
+        let host = agent_of(first)?.record.info.address.clone().or_else(master_address);
+        Some(Rendezvous { host, port: *first.runs.last()?.ports.last()? })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Agent, AgentRecord, Change, Cluster, SessionId};
+use super::{Agent, AgentRecord, Change, Cluster, SessionId, roster::name_taken};
 use crate::model::{
     AttemptId, AttemptReport, JobSpec, MasterMessage, Outcome, Reason, Registration, TaskId,
     TaskSpec, TaskState,
@@ -18,7 +18,7 @@ impl Cluster {
         } else if let Some(objection) = self.objection_to(session, &registration) {
             return self.refuse(session, objection, false);
         }
-        let Registration { info, busy_gpus, attempts, .. } = registration;
+        let Registration { info, busy_gpus, attempts, master_address, .. } = registration;
         let name = info.name.clone();
         let known = self.agents.get(&name);
         let stored = known.map(|agent| agent.record.clone());
@@ -41,6 +41,7 @@ impl Cluster {
             session: Some(session),
             newest_session: session,
             busy_gpus,
+            master_address,
             ..Agent::new(record)
         };
         if let Some(before) = self.agents.remove(&name) {
@@ -69,29 +70,21 @@ impl Cluster {
         let is_foreign = cluster_id.as_ref().is_some_and(|id| *id != self.head.cluster_id);
         let namesake = self.agents.get(name);
         let is_in_use = |agent: &Agent| agent.session.is_some() || !agent.attempts.is_empty();
-        let mut renamed = self.agents.values().map(|agent| &agent.record.info);
         if is_foreign && attempts.iter().any(|report| !report.ended) {
             Some("it still runs tasks of another cluster, and can join once they have ended".into())
         } else if namesake.is_some_and(|other| other.record.info.id != info.id && is_in_use(other))
         {
-            Some(format!(
-                "another agent is named {name}; give this one another --name, or run \
-                 `berth agents remove {name}` if the other is gone for good"
-            ))
+            Some(name_taken(name))
         } else if namesake.is_some_and(|agent| agent.newest_session > session) {
             Some("it has had a newer session".into())
         } else if namesake.is_some_and(|agent| agent.record.info.id == info.id) {
             None
         } else {
-            let former = &renamed.find(|other| other.id == info.id)?.name;
-            Some(format!(
-                "it is registered as {former}; start it with `--name {former}`, or run \
-                 `berth agents remove {former}` to give up its tasks"
-            ))
+            self.objection_to_name(name, &info.id)
         }
     }
 
-    pub(super) fn refuse_removed(&mut self, session: SessionId) {
+    pub fn refuse_removed(&mut self, session: SessionId) {
         self.refuse(session, "an operator removed this agent".to_owned(), true);
     }
 

@@ -1,11 +1,16 @@
-//! The master's store: one SQLite file, `STATE-DIR/master/berth.db`.
+//! The master's store: one SQLite file, which is either the cluster itself or a copy of what etcd has.
 //!
 //! Each row's `record` is JSON and is the truth. The other columns only serve queries.
 
+mod entry;
+pub mod etcd;
+mod files;
 mod queries;
+mod rows;
 mod schema;
 
 use std::{
+    collections::BTreeMap,
     fs::File,
     path::{Path, PathBuf},
     time::Duration,
@@ -15,11 +20,22 @@ use rusqlite::{Connection, Params, Transaction, params, types::Type};
 use rustix::fs::{FallocateFlags, fallocate};
 use serde::{Serialize, de::DeserializeOwned};
 
-pub use self::queries::{JobDetail, JobFilter};
-use super::cluster::{Change, Head, Snapshot, StoredJob};
+use self::{
+    entry::{AUTHORITY, CREDENTIALS, Entry, Key, TOKENS},
+    etcd::{EtcdError, Leadership, MAX_RECORD_BYTES},
+};
+pub use self::{
+    files::{move_to_etcd, store_path},
+    queries::{JobDetail, JobFilter},
+};
+use super::{
+    authority::AuthorityRecord,
+    cluster::{Change, Head, Roster, Snapshot, StoredJob},
+};
 use crate::model::{Job, Task, Time};
 
-const FILE: &str = "berth.db";
+/// The revision of etcd that a copy is of.
+const REVISION: &str = "revision";
 /// Twice what SQLite lets its log grow to between checkpoints.
 const LOG_RESERVE_BYTES: u64 = 8 << 20;
 /// Keeps each round of expiry short.
@@ -38,22 +54,45 @@ pub enum StoreError {
     Damaged { path: PathBuf, cause: String },
     #[error("cannot use {}: {cause}", path.display())]
     Failed { path: PathBuf, cause: rusqlite::Error },
+    #[error("{} {why}", dir.display())]
+    Misplaced { dir: PathBuf, why: &'static str },
+    #[error(
+        "a record takes {0} bytes as JSON, and etcd allows {MAX_RECORD_BYTES}\n  \
+         help: pass large or binary values in a file"
+    )]
+    TooLarge(usize),
+    #[error("a record cannot be written as JSON: {0}")]
+    Json(#[from] serde_json::Error),
+    /// Whether the changes were stored is not known, so this master must stop leading.
+    #[error(transparent)]
+    Etcd(EtcdError),
 }
 
 /// One connection. The engine's is the only one that writes.
 pub struct Store {
     connection: Connection,
     path: PathBuf,
+    /// If set, changes go to etcd first.
+    leadership: Option<Leadership>,
 }
 
 impl Store {
-    pub fn open(dir: &Path) -> Result<Self, StoreError> {
-        let path = dir.join(FILE);
-        let connection = Connection::open(&path).map_err(|cause| explain(&path, cause))?;
-        let mut store = Self { connection, path };
+    pub fn open(path: &Path) -> Result<Self, StoreError> {
+        let connection = Connection::open(path).map_err(|cause| explain(path, cause))?;
+        let mut store = Self { connection, path: path.to_owned(), leadership: None };
         store.with(|connection| connection.busy_timeout(Duration::from_secs(10)))?;
         schema::prepare(&mut store)?;
         Ok(store)
+    }
+
+    /// For a copy of etcd, which can fetch again what a power cut takes from it.
+    pub fn open_index(path: &Path) -> Result<Self, StoreError> {
+        let mut store = Self::open(path)?;
+        store.with(|db| db.execute_batch("PRAGMA synchronous = NORMAL")).map(|()| store)
+    }
+
+    pub fn leading(self, leadership: Leadership) -> Self {
+        Self { leadership: Some(leadership), ..self }
     }
 
     pub fn path(&self) -> &Path {
@@ -79,18 +118,77 @@ impl Store {
         })
     }
 
-    /// On disk when it returns.
+    /// Stored when it returns. Even with no changes, it fails once this master does not lead.
     pub fn commit(&mut self, changes: &[Change]) -> Result<(), StoreError> {
-        if changes.is_empty() {
-            return Ok(());
+        self.commit_entries(&entry::entries(changes)?)
+    }
+
+    fn commit_entries(&mut self, entries: &[Entry]) -> Result<(), StoreError> {
+        let largest = entries.iter().filter_map(|(_, value)| Some(value.as_ref()?.len())).max();
+        self.check_size(largest.unwrap_or(0))?;
+        match &mut self.leadership {
+            None if entries.is_empty() => Ok(()),
+            None => self.write(entries, None),
+            Some(leadership) if entries.is_empty() => {
+                leadership.check_lease().map_err(StoreError::Etcd)
+            }
+            Some(leadership) => {
+                leadership.commit(entries).map_err(StoreError::Etcd)?;
+                let revision = leadership.revision;
+                self.write(entries, Some(revision)).map_err(|error| StoreError::Etcd(error.into()))
+            }
         }
-        self.atomically(|db| changes.iter().try_for_each(|change| apply(db, change)))
+    }
+
+    /// Whether a job that is described so could be stored, with what else its record holds.
+    pub fn check_fits(&self, description: &impl Serialize) -> Result<(), StoreError> {
+        match self.leadership {
+            Some(_) => self.check_size(serde_json::to_vec(description)?.len() + (128 << 10)),
+            None => Ok(()),
+        }
+    }
+
+    fn check_size(&self, bytes: usize) -> Result<(), StoreError> {
+        let fits = self.leadership.is_none() || bytes <= MAX_RECORD_BYTES;
+        fits.then_some(()).ok_or(StoreError::TooLarge(bytes))
+    }
+
+    fn write(&mut self, entries: &[Entry], revision: Option<i64>) -> Result<(), StoreError> {
+        let mark = revision.map(|number| (Key::Other(REVISION.into()), Some(number.to_string())));
+        self.atomically(|db| {
+            entries.iter().chain(&mark).try_for_each(|entry| rows::apply(db, entry))
+        })
+    }
+
+    fn clear(&mut self) -> Result<(), StoreError> {
+        self.atomically(|db| db.execute_batch(rows::CLEAR))
+    }
+
+    fn other<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>, StoreError> {
+        self.with(|db| Ok(records(db, "SELECT record FROM others WHERE key = ?", [key])?.pop()))
+    }
+
+    fn revision(&mut self) -> Result<Option<i64>, StoreError> {
+        self.other(REVISION)
+    }
+
+    fn head_text(&mut self) -> Result<String, StoreError> {
+        self.with(|db| db.query_row("SELECT record FROM head", [], |row| row.get(0)))
+    }
+
+    pub fn authority(&mut self) -> Result<Option<AuthorityRecord>, StoreError> {
+        self.other(AUTHORITY)
+    }
+
+    pub fn set_authority(&mut self, record: &AuthorityRecord) -> Result<(), StoreError> {
+        self.commit_entries(&[entry::put(Key::Other(AUTHORITY.into()), record)?])
     }
 
     /// Begins this master's term. Nothing is written to a store that cannot be read.
     pub fn begin_epoch(&mut self) -> Result<Snapshot, StoreError> {
         let mut snapshot = self.load()?;
-        snapshot.head.epoch += 1;
+        // By the clock if that is more, so that it grows even after a restore from a backup.
+        snapshot.head.epoch = (snapshot.head.epoch + 1).max(Time::now().0.try_into().unwrap_or(0));
         self.commit(&[Change::Head(snapshot.head.clone())])?;
         self.reserve_log();
         Ok(snapshot)
@@ -121,6 +219,10 @@ impl Store {
                 removed_agents: removed
                     .query_map([], |row| row.get(0))?
                     .collect::<Result<_, _>>()?,
+                roster: Roster {
+                    tokens: others(db, TOKENS)?,
+                    credentials: others(db, CREDENTIALS)?,
+                },
                 jobs: live.into_iter().map(complete).collect::<rusqlite::Result<_>>()?,
             })
         })?;
@@ -139,73 +241,36 @@ impl Store {
 
     /// Removes some of the jobs that ended before `cutoff`, with their history, and says how many.
     pub fn expire(&mut self, cutoff: Time) -> Result<usize, StoreError> {
-        self.atomically(|db| {
-            let mut oldest = db.prepare_cached("SELECT id FROM jobs WHERE ended < ? ORDER BY ended LIMIT ?")?;
-            let jobs = oldest.query_map(params![cutoff.0, JOBS_EXPIRED_AT_ONCE], |row| row.get(0))?;
-            let jobs: Vec<i64> = jobs.collect::<Result<_, _>>()?;
- for job in &jobs {
-                let mark = "UPDATE expired SET seq = max(seq, coalesce((SELECT max(seq) FROM events WHERE job = ?), 0))";
-                run(db, mark, [job])?;
-                run(db, "DELETE FROM events WHERE job = ?", [job])?;
-                run(db, "DELETE FROM tasks WHERE job = ?", [job])?;
-                run(db, "DELETE FROM jobs WHERE id = ?", [job])?;
-            }
-            Ok(jobs.len())
-        })
+        let sql = "SELECT json_array(id, max(
+                (SELECT seq FROM expired), coalesce((SELECT max(seq) FROM events WHERE job = id), 0)
+            )) FROM jobs WHERE ended < ? ORDER BY ended LIMIT ?";
+        let oldest: Vec<(u64, u64)> =
+            self.with(|db| records(db, sql, params![cutoff.0, JOBS_EXPIRED_AT_ONCE]))?;
+        let mark = oldest
+            .iter()
+            .map(|(_, seq)| seq)
+            .max()
+            .map(|seq| (Key::Expired, Some(seq.to_string())));
+        let entries: Vec<Entry> =
+            oldest.iter().map(|&(job, _)| (Key::Job(job), None)).chain(mark).collect();
+        self.commit_entries(&entries).map(|()| oldest.len())
     }
 }
 
-fn apply(db: &Connection, change: &Change) -> rusqlite::Result<()> {
-    match change {
-        Change::Head(head) => run(db, "REPLACE INTO head VALUES (0, ?)", [json(head)?]),
-        Change::Job(job) => {
-            let (request_id, ended) =
-                (job.request_id.map(|id| id.to_string()), job.ended.map(|t| t.0));
-            let row = params![
-                key(job.id),
-                request_id,
-                job.user.name,
-                job.state.to_string(),
-                ended,
-                json(job)?
-            ];
-            run(db, "REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?)", row)?;
-            if ended.is_some() {
-                run(db, "DELETE FROM specs WHERE job = ?", [key(job.id)])?;
-            }
-            Ok(())
-        }
-        Change::Spec(job, spec) => {
-            run(db, "REPLACE INTO specs VALUES (?, ?)", params![key(*job), json(spec)?])
-        }
-        Change::Task(task) => run(
-            db,
-            "REPLACE INTO tasks VALUES (?, ?, ?)",
-            params![key(task.id.job), task.id.index, json(task)?],
-        ),
-        Change::Event(event) => run(
-            db,
-            "INSERT INTO events VALUES (?, ?, ?)",
-            params![key(event.seq), key(event.job), json(event)?],
-        ),
-        Change::Agent(agent) => {
-            run(db, "REPLACE INTO agents VALUES (?, ?)", params![agent.info.name, json(agent)?])
-        }
-        Change::AgentRemoved { name, id } => {
-            run(db, "DELETE FROM agents WHERE name = ?", [name])?;
-            run(db, "REPLACE INTO removed_agents VALUES (?)", [id])
-        }
-    }
+/// All whose keys begin with `kind`, by the rest of the key.
+fn others<T: DeserializeOwned>(
+    db: &Connection,
+    kind: &str,
+) -> rusqlite::Result<BTreeMap<String, T>> {
+    let mut query = db.prepare(
+        "SELECT record, substr(key, length(?1) + 1) FROM others WHERE instr(key, ?1) = 1",
+    )?;
+    query.query_map([kind], |row| Ok((row.get(1)?, parse(row)?)))?.collect()
 }
 
 /// SQLite's integers are signed. A larger number from a client then finds nothing.
 fn key(number: u64) -> i64 {
     number.try_into().unwrap_or(i64::MAX)
-}
-
-fn json(record: &impl Serialize) -> rusqlite::Result<String> {
-    serde_json::to_string(record)
-        .map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))
 }
 
 fn run(db: &Connection, sql: &str, params: impl Params) -> rusqlite::Result<()> {
@@ -249,3 +314,6 @@ fn explain(path: &Path, cause: rusqlite::Error) -> StoreError {
         _ => StoreError::Failed { path, cause },
     }
 }
+
+#[cfg(test)]
+mod tests;

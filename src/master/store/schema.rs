@@ -2,10 +2,15 @@
 
 use rusqlite::config::DbConfig;
 
-use super::{Change, Head, Store, StoreError, apply};
+use super::{
+    Head, Store, StoreError,
+    entry::{self, Key},
+    rows,
+};
 
 /// Entry N takes the store from format N to N + 1. A released entry is never edited.
-const MIGRATIONS: [&str; 1] = ["
+const MIGRATIONS: [&str; 2] = [
+    "
     CREATE TABLE head (id INTEGER PRIMARY KEY, record TEXT NOT NULL);
     CREATE TABLE jobs (
         id INTEGER PRIMARY KEY, request_id TEXT, user TEXT NOT NULL, state TEXT NOT NULL,
@@ -22,7 +27,9 @@ const MIGRATIONS: [&str; 1] = ["
     INSERT INTO expired VALUES (0);
     CREATE TABLE agents (name TEXT PRIMARY KEY, record TEXT NOT NULL);
     CREATE TABLE removed_agents (id TEXT PRIMARY KEY);
-"];
+",
+    "CREATE TABLE others (key TEXT PRIMARY KEY, record TEXT NOT NULL);",
+];
 
 pub(super) fn prepare(store: &mut Store) -> Result<(), StoreError> {
     let keep_untouched = DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;
@@ -42,11 +49,11 @@ pub(super) fn prepare(store: &mut Store) -> Result<(), StoreError> {
         )
     })?;
     if found < known {
+        let head = entry::put(Key::Head, &Head::new())?;
         store.atomically(|db| {
             MIGRATIONS[found as usize..].iter().try_for_each(|step| db.execute_batch(step))?;
             if found == 0 {
-                let cluster_id = uuid::Uuid::new_v4().to_string();
-                apply(db, &Change::Head(Head { cluster_id, epoch: 0, last_job: 0, last_seq: 0 }))?;
+                rows::apply(db, &head)?;
             }
             db.pragma_update(None, "user_version", known)
         })?;

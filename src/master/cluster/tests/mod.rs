@@ -15,12 +15,22 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 
 fn empty() -> Snapshot {
     let head = Head { cluster_id: "c".into(), epoch: 1, last_job: 0, last_seq: 0 };
-    Snapshot { head, agents: Vec::new(), removed_agents: BTreeSet::new(), jobs: Vec::new() }
+    Snapshot {
+        head,
+        agents: Vec::new(),
+        removed_agents: BTreeSet::new(),
+        roster: Roster::default(),
+        jobs: Vec::new(),
+    }
 }
 
 fn cluster() -> Cluster {
-    let settings =
-        Settings { agent_timeout: TIMEOUT, gang_patience: 2 * TIMEOUT, queues: Arc::default() };
+    let settings = Settings {
+        agent_timeout: TIMEOUT,
+        gang_patience: 2 * TIMEOUT,
+        queues: Arc::default(),
+        has_peers: false,
+    };
     Cluster::restore(empty(), settings, 1)
 }
 

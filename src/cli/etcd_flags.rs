@@ -1,0 +1,75 @@
+//! How to reach etcd, and `berth migrate`.
+
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+
+use super::{daemon_flags::StateFlag, terminal::say};
+use crate::{
+    master::{self, EtcdConfig},
+    model::units::parse_duration,
+};
+
+#[derive(clap::Args, Default)]
+#[command(next_help_heading = "etcd")]
+pub struct EtcdFlags {
+    /// Keep the cluster in etcd, and elect one leader among the masters that do
+    #[arg(long, value_name = "URL", value_delimiter = ',')]
+    etcd: Vec<String>,
+    /// The keys of this cluster begin so [default: /berth/]
+    #[arg(long, value_name = "TEXT", requires = "etcd")]
+    etcd_prefix: Option<String>,
+    /// The authority that signed etcd's certificate, in PEM
+    #[arg(long, value_name = "FILE", requires = "etcd")]
+    etcd_ca: Option<PathBuf>,
+    /// Our certificate for etcd, in PEM
+    #[arg(long, value_name = "FILE", requires_all = ["etcd_key", "etcd_ca"])]
+    etcd_cert: Option<PathBuf>,
+    /// Its key, in PEM
+    #[arg(long, value_name = "FILE", requires = "etcd_cert")]
+    etcd_key: Option<PathBuf>,
+    /// How long the others wait for a leader that has gone silent [default: 10s]
+    #[arg(long, value_name = "DUR", requires = "etcd", value_parser = lease)]
+    lease: Option<Duration>,
+}
+
+impl EtcdFlags {
+    pub fn config(self) -> Option<EtcdConfig> {
+        (!self.etcd.is_empty()).then(|| EtcdConfig {
+            urls: self.etcd,
+            prefix: format!(
+                "{}/",
+                self.etcd_prefix.as_deref().unwrap_or("/berth").trim_end_matches('/')
+            ),
+            authority: self.etcd_ca,
+            certificate: self.etcd_cert.zip(self.etcd_key),
+            lease: self.lease.unwrap_or(Duration::from_secs(10)),
+        })
+    }
+}
+
+fn lease(text: &str) -> Result<Duration> {
+    let lease = parse_duration(text)?;
+    ensure!(
+        (2..=3600).contains(&lease.as_secs()) && lease.subsec_millis() == 0,
+        "expected whole seconds, from 2s to 1h"
+    );
+    Ok(lease)
+}
+
+#[derive(clap::Args)]
+#[command(mut_arg("etcd", |flag| flag.required(true)))]
+pub struct Migrate {
+    #[command(flatten)]
+    state: StateFlag,
+    #[command(flatten)]
+    etcd: EtcdFlags,
+}
+
+pub async fn migrate(Migrate { state, etcd }: Migrate) -> Result<u8> {
+    let count = master::migrate(&state.state_dir, etcd.config().context("give --etcd")?).await?;
+    say(format_args!(
+        "berth: moved {count} records to etcd; from now on, start each master with --etcd"
+    ));
+    Ok(0)
+}

@@ -1,0 +1,208 @@
+//! One master's spell as leader: its lease, and writes that happen only while it holds that.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use prost::Message;
+use serde::{Deserialize, Serialize};
+use tokio::{runtime::Handle, sync::watch, task::JoinSet};
+
+use super::{
+    Etcd, EtcdError, LEADER_KEY,
+    pb::{self, compare::Expected, operation::Kind},
+};
+use crate::{crash_point, master::store::entry::Entry, rpc::Backoff};
+
+/// etcd's defaults are 128 operations and 1.5 MiB, and each transaction also writes the seat.
+const MAX_OPERATIONS: usize = 120;
+const TRANSACTION_BYTES: usize = 512 << 10;
+pub const MAX_RECORD_BYTES: usize = 1400 << 10;
+
+const INTENT: &str = "intent/";
+/// Its value is the number of parts. Once it is there, the batch counts as stored.
+const INTENT_IS_WHOLE: &str = "intent/whole";
+
+/// The value of the leader's key.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Seat {
+    /// Where it listens, if it does.
+    pub address: Option<String>,
+    lease: i64,
+    /// Counts its transactions. Each requires the one before, so none can be applied twice or late.
+    serial: u64,
+}
+
+pub struct Leadership {
+    etcd: Etcd,
+    runtime: Handle,
+    seat: Seat,
+    /// By our own clock, and so no later than by etcd's.
+    expiry: watch::Receiver<Instant>,
+    /// That of its last transaction.
+    pub revision: i64,
+    _renewal: JoinSet<()>,
+}
+
+/// Keys with their new values, or with none.
+type Batch = BTreeMap<String, Option<String>>;
+
+impl Leadership {
+    /// `None` if another master leads.
+    pub async fn campaign(etcd: &Etcd, address: Option<String>) -> Result<Option<Self>, EtcdError> {
+        let (asked, lease) = (Instant::now(), etcd.grant_lease().await?);
+        let (renewed, expiry) = watch::channel(asked + seconds(&lease));
+        let mut leadership = Self {
+            etcd: etcd.clone(),
+            runtime: Handle::current(),
+            seat: Seat { address, lease: lease.id, serial: 0 },
+            expiry,
+            revision: 0,
+            _renewal: JoinSet::from_iter([renew(etcd.clone(), lease.id, renewed)]),
+        };
+        match leadership.transact(Vec::new()).await {
+            Err(EtcdError::Deposed) => Ok(None),
+            won => won.map(|()| Some(leadership)),
+        }
+    }
+
+    /// Lets the next leader in before the lease would have run out.
+    pub fn resignation(&self) -> impl Future<Output = ()> + use<> {
+        let (etcd, lease) = (self.etcd.clone(), self.seat.lease);
+        async move { drop(tokio::time::timeout(etcd.patience(), etcd.revoke_lease(lease)).await) }
+    }
+
+    pub fn check_lease(&self) -> Result<(), EtcdError> {
+        (Instant::now() < *self.expiry.borrow()).then_some(()).ok_or(EtcdError::Deposed)
+    }
+
+    /// Blocks. After an error the entries may be stored or not, but never in part.
+    pub fn commit(&mut self, entries: &[Entry]) -> Result<(), EtcdError> {
+        let batch = entries.iter().map(|(key, value)| (key.to_string(), value.clone())).collect();
+        self.runtime.clone().block_on(self.write_atomically(batch))
+    }
+
+    async fn write_atomically(&mut self, batch: Batch) -> Result<(), EtcdError> {
+        let transactions = self.transactions(batch.clone());
+        if transactions.len() <= 1 {
+            return self.write(batch).await;
+        }
+        let (text, mut parts) = (serde_json::to_string(&batch)?, 0);
+        let mut rest = text.as_str();
+        while !rest.is_empty() {
+            let (part, after) = rest.split_at(rest.floor_char_boundary(TRANSACTION_BYTES));
+            self.transact(vec![self.etcd.put(&format!("{INTENT}{parts}"), part.to_owned())])
+                .await?;
+            (rest, parts) = (after, parts + 1);
+        }
+        crash_point::reach("etcd:intent-written");
+        self.transact(vec![self.etcd.put(INTENT_IS_WHOLE, parts.to_string())]).await?;
+        for operations in transactions {
+            self.transact(operations).await?;
+            crash_point::reach("etcd:intent-partly-applied");
+        }
+        self.transact(vec![self.etcd.delete(INTENT)]).await
+    }
+
+    /// Finishes or drops a large batch that the last leader was in the middle of.
+    pub async fn settle_intent(&mut self) -> Result<(), EtcdError> {
+        if let Some(parts) = self.etcd.get(INTENT_IS_WHOLE, 0).await? {
+            let mut text = String::new();
+            for part in 0..serde_json::from_str::<u32>(&parts)? {
+                text.extend(self.etcd.get(&format!("{INTENT}{part}"), 0).await?);
+            }
+            self.write(serde_json::from_str(&text)?).await?;
+        }
+        self.transact(vec![self.etcd.delete(INTENT)]).await
+    }
+
+    /// In as many transactions as it takes.
+    pub async fn write(&mut self, batch: Batch) -> Result<(), EtcdError> {
+        for operations in self.transactions(batch) {
+            self.transact(operations).await?;
+        }
+        Ok(())
+    }
+
+    fn transactions(&self, batch: Batch) -> Vec<Vec<pb::Operation>> {
+        let (mut transactions, mut bytes) = (Vec::<Vec<pb::Operation>>::new(), 0);
+        for (key, value) in batch {
+            let operation =
+                value.map_or_else(|| self.etcd.delete(&key), |value| self.etcd.put(&key, value));
+            let size = operation.encoded_len();
+            bytes += size;
+            match transactions.last_mut() {
+                Some(last) if last.len() < MAX_OPERATIONS && bytes <= TRANSACTION_BYTES => {
+                    last.push(operation)
+                }
+                _ => {
+                    transactions.push(vec![operation]);
+                    bytes = size;
+                }
+            }
+        }
+        transactions
+    }
+
+    /// Tries until etcd answers or the lease has run out.
+    async fn transact(&mut self, mut success: Vec<pb::Operation>) -> Result<(), EtcdError> {
+        let (key, next) =
+            (self.etcd.key(LEADER_KEY), Seat { serial: self.seat.serial + 1, ..self.seat.clone() });
+        let (target, expected) = match self.seat.serial {
+            0 => (pb::compare::Target::Version, Expected::Version(0)),
+            _ => (pb::compare::Target::Value, Expected::Value(serde_json::to_string(&self.seat)?)),
+        };
+        let (value, operation) =
+            (serde_json::to_string(&next)?, |kind| pb::Operation { kind: Some(kind) });
+        success.push(operation(Kind::Put(pb::Put {
+            key: key.clone(),
+            value: value.clone(),
+            lease: next.lease,
+        })));
+        let request = pb::TxnRequest {
+            compare: vec![pb::Compare {
+                target: target.into(),
+                key: key.clone(),
+                expected: Some(expected),
+            }],
+            success,
+            failure: vec![operation(Kind::Range(pb::RangeRequest { key, ..Default::default() }))],
+        };
+        let (mut backoff, began) = (Backoff::default(), Instant::now());
+        let mut response = loop {
+            self.check_lease()?;
+            match self.etcd.transact(&request).await {
+                // An etcd that is full renews leases, and refuses writes for ever.
+                Err(EtcdError::Unavailable(_)) if began.elapsed() < self.etcd.config.lease => {
+                    backoff.pause().await
+                }
+                answer => break answer?,
+            }
+        };
+        // If the seat is as we would have left it, an earlier try got through.
+        let seat = response.responses.pop().and_then(|result| result.range?.kvs.pop());
+        self.revision = match seat {
+            _ if response.succeeded => response.header.unwrap_or_default().revision,
+            Some(seat) if seat.value == value => seat.mod_revision,
+            _ => return Err(EtcdError::Deposed),
+        };
+        self.seat = next;
+        Ok(())
+    }
+}
+
+fn seconds(lease: &pb::LeaseAnswer) -> Duration {
+    Duration::from_secs(lease.seconds.clamp(0, u32::MAX.into()) as u64)
+}
+
+async fn renew(etcd: Etcd, id: i64, expiry: watch::Sender<Instant>) {
+    loop {
+        tokio::time::sleep(etcd.config.lease / 5).await;
+        let asked = Instant::now();
+        match etcd.renew_lease(id).await {
+            Ok(lease) => drop(expiry.send_replace(asked + seconds(&lease))),
+            Err(error) => tracing::warn!("cannot renew the lease: {error}"),
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! Moves a stored cluster from SQLite to etcd.
+
+use std::collections::BTreeMap;
+
+use super::{Etcd, EtcdError, FORMAT, FORMAT_KEY, Leadership, mirror::check_format};
+use crate::master::store::{Store, entry::Key, explain, rows::EXPORT};
+
+const ENTRIES_AT_ONCE: usize = 1000;
+/// What an earlier try may have left.
+const FOLDERS: [&str; 5] = ["job/", "agent/", "removed/", "token/", "credential/"];
+
+/// Says how many entries it moved. The head goes last, and until then no master will start there.
+pub async fn migrate(etcd: &Etcd, store: &mut Store) -> Result<usize, EtcdError> {
+    store.load()?;
+    let head = store.head_text()?;
+    let taken = || {
+        let help = "help: stop its masters and delete its keys, or choose another --etcd-prefix";
+        EtcdError::Refused(format!(
+            "etcd has a cluster under {} already\n  {help}",
+            etcd.config.prefix
+        ))
+    };
+    check_format(etcd).await?;
+    let mut leadership = Leadership::campaign(etcd, None).await?.ok_or_else(taken)?;
+    let moved = match etcd.get(&Key::Head.to_string(), 0).await {
+        Ok(None) => copy(&mut leadership, store, head).await,
+        // An earlier try got this far.
+        Ok(Some(found)) if found == head => Ok(0),
+        Ok(Some(_)) => Err(taken()),
+        Err(error) => Err(error),
+    };
+    leadership.resignation().await;
+    moved
+}
+
+async fn copy(
+    leadership: &mut Leadership,
+    store: &Store,
+    head: String,
+) -> Result<usize, EtcdError> {
+    let mut batch: BTreeMap<_, _> = FOLDERS.map(|folder| (folder.to_owned(), None)).into();
+    batch.insert(FORMAT_KEY.to_owned(), Some(FORMAT.to_string()));
+    leadership.write(batch).await?;
+    let failed = |cause| explain(&store.path, cause);
+    let mut query = store.connection.prepare(EXPORT).map_err(failed)?;
+    let mut rows = query.query_map([], |row| Ok((row.get(0)?, row.get(1)?))).map_err(failed)?;
+    let mut count = 0;
+    loop {
+        let batch: rusqlite::Result<BTreeMap<String, Option<String>>> =
+            rows.by_ref().take(ENTRIES_AT_ONCE).collect();
+        let batch = batch.map_err(failed)?;
+        if batch.is_empty() {
+            return leadership
+                .write([(Key::Head.to_string(), Some(head))].into())
+                .await
+                .map(|()| count + 1);
+        }
+        count += batch.len();
+        leadership.write(batch).await?;
+    }
+}

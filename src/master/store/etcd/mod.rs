@@ -1,0 +1,60 @@
+//! The cluster's state in etcd. Each master keeps a copy of it in SQLite, which answers its queries
+//! and lets it take over at once.
+//!
+//! ```text
+//! PREFIX/format               the version of all the rest
+//! PREFIX/leader               who leads; it lasts as long as that master's lease
+//! PREFIX/intent/N, whole      a batch too large for one transaction, while it is being applied
+//! PREFIX/head, job/1/, ...    the entries
+//! ```
+
+mod client;
+mod leadership;
+mod migration;
+mod mirror;
+
+pub use self::{
+    client::{Config, Etcd},
+    leadership::{Leadership, MAX_RECORD_BYTES, Seat},
+    migration::migrate,
+    mirror::stand_by,
+};
+use super::StoreError;
+
+#[allow(clippy::enum_variant_names)]
+mod pb {
+    tonic::include_proto!("etcdserverpb");
+}
+
+const FORMAT: u32 = 1;
+const FORMAT_KEY: &str = "format";
+const LEADER_KEY: &str = "leader";
+
+#[derive(Debug, thiserror::Error)]
+pub enum EtcdError {
+    /// It may pass.
+    #[error("{0}")]
+    Unavailable(String),
+    /// The revision that was asked for is compacted, or has not come yet.
+    #[error("etcd no longer has the history that this master needs")]
+    NoSuchRevision,
+    #[error("its lease in etcd has run out")]
+    Deposed,
+    /// Only an operator can put it right.
+    #[error("{0}")]
+    Refused(String),
+    #[error(transparent)]
+    Index(#[from] Box<StoreError>),
+}
+
+impl From<StoreError> for EtcdError {
+    fn from(error: StoreError) -> Self {
+        Self::Index(error.into())
+    }
+}
+
+impl From<serde_json::Error> for EtcdError {
+    fn from(error: serde_json::Error) -> Self {
+        Self::Refused(format!("a record in etcd is damaged: {error}"))
+    }
+}

@@ -1,0 +1,363 @@
+//! One suite for both stores, and then what only etcd can do wrong.
+
+use std::{
+    io::{BufRead, BufReader},
+    os::unix::process::CommandExt,
+    process::{Child, Command, Stdio},
+    sync::Arc,
+};
+
+use tempfile::TempDir;
+use tokio::{runtime::Handle, sync::oneshot};
+use uuid::Uuid;
+
+use super::{etcd::Etcd, *};
+use crate::{
+    master::cluster::{Account, AgentChange, Cluster, Revocation, Settings},
+    model::{AgentMessage, JobSpec, JobState, OsText, Target, TaskSpec, User},
+    rpc::pb,
+};
+
+/// A real etcd on loopback, and a runtime for its clients.
+struct Server {
+    child: Child,
+    url: String,
+    runtime: Handle,
+    _stop: oneshot::Sender<()>,
+    _dir: TempDir,
+}
+
+impl Server {
+    fn start() -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        let any_port = "http://127.0.0.1:0";
+        let mut command = Command::new("etcd");
+        command.args(["--listen-client-urls", any_port, "--advertise-client-urls", any_port]);
+        command.args([
+            "--listen-peer-urls",
+            any_port,
+            "--heartbeat-interval=20",
+            "--election-timeout=100",
+        ]);
+        let mut child =
+            command.current_dir(&dir).process_group(0).stderr(Stdio::piped()).spawn().unwrap();
+        let mut log = BufReader::new(child.stderr.take().unwrap()).lines().map_while(Result::ok);
+        let line =
+            log.find(|line| line.contains("serving") && line.contains("127.0.0.1:")).unwrap();
+        let port: String = line
+            .split("127.0.0.1:")
+            .nth(1)
+            .unwrap()
+            .chars()
+            .take_while(char::is_ascii_digit)
+            .collect();
+        std::thread::spawn(move || log.count());
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let (handle, (stop, stopped)) = (runtime.handle().clone(), oneshot::channel::<()>());
+        std::thread::spawn(move || runtime.block_on(stopped));
+        Self {
+            child,
+            url: format!("http://127.0.0.1:{port}"),
+            runtime: handle,
+            _stop: stop,
+            _dir: dir,
+        }
+    }
+
+    fn client(&self) -> Etcd {
+        let (urls, prefix, lease) =
+            (vec![self.url.clone()], "/berth/".into(), Duration::from_secs(120));
+        Etcd::new(etcd::Config { urls, prefix, authority: None, certificate: None, lease }).unwrap()
+    }
+
+    fn ctl(&self, words: &str) -> String {
+        let mut command = Command::new("etcdctl");
+        let output =
+            command.args(["--endpoints", &self.url]).args(words.split(' ')).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    fn lead(&self, index: &Path) -> Result<Store, EtcdError> {
+        let mut store = Store::open_index(index).unwrap();
+        let leadership =
+            self.runtime.block_on(etcd::stand_by(&self.client(), &mut store, None, |_, _| ()))?;
+        Ok(store.leading(leadership))
+    }
+
+    fn depose(&self) {
+        self.ctl("del /berth/leader");
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.child.kill().unwrap();
+        self.child.wait().unwrap();
+    }
+}
+
+/// A store, and the cluster whose changes it takes.
+struct Bench {
+    store: Store,
+    cluster: Cluster,
+    server: Option<Server>,
+    dir: TempDir,
+}
+
+fn restore(store: &mut Store) -> Cluster {
+    let minute = Duration::from_secs(60);
+    let settings = Settings {
+        agent_timeout: minute,
+        gang_patience: minute,
+        queues: Arc::default(),
+        has_peers: false,
+    };
+    Cluster::restore(store.begin_epoch().unwrap(), settings, 1)
+}
+
+impl Bench {
+    fn new(server: Option<Server>) -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("berth.db");
+        let mut store =
+            server.as_ref().map_or_else(|| Store::open(&path).unwrap(), |s| s.lead(&path).unwrap());
+        Self { cluster: restore(&mut store), store, server, dir }
+    }
+
+    /// On etcd, the next master has no copy to begin with.
+    fn restart(&mut self) {
+        self.store = match &self.server {
+            Some(server) => {
+                server.depose();
+                server.lead(&self.dir.path().join(Uuid::new_v4().to_string())).unwrap()
+            }
+            None => Store::open(self.store.path()).unwrap(),
+        };
+        self.cluster = restore(&mut self.store);
+    }
+
+    fn change<T>(&mut self, work: impl FnOnce(&mut Cluster) -> T) -> T {
+        let result = work(&mut self.cluster);
+        self.store.commit(&self.cluster.settle().changes).unwrap();
+        result
+    }
+
+    fn submit(&mut self, task_count: u32, variable: OsText) -> u64 {
+        let task = TaskSpec { environment: vec![variable], ..Default::default() };
+        let spec = JobSpec { task_count, ..JobSpec::new("ü\"\n".into(), task) };
+        self.change(|cluster| {
+            cluster.submit(User::root(), spec, Some(Uuid::from_u128(task_count.into())))
+        })
+    }
+
+    fn kill_at(&mut self, job: u64, now: i64) {
+        self.cluster.set_time(Time(now));
+        self.change(|cluster| cluster.kill(Target { job, index: None }, None));
+    }
+
+    /// All that is stored but the head.
+    fn contents(&mut self) -> BTreeMap<String, String> {
+        let mut query = self.store.connection.prepare(rows::EXPORT).unwrap();
+        let rows = query.query_map([], |row| Ok((row.get(0)?, row.get(1)?))).unwrap();
+        rows.map(Result::unwrap).filter(|(key, _): &(String, _)| key != REVISION).collect()
+    }
+}
+
+macro_rules! on_both_stores {
+    ($($name:ident),* $(,)?) => {
+        mod on_sqlite {
+            $(#[test] fn $name() { super::$name(super::Bench::new(None)) })*
+        }
+        mod on_etcd {
+            $(#[test] #[ignore = "needs etcd, which scripts/test installs"]
+            fn $name() { super::$name(super::Bench::new(Some(super::Server::start()))) })*
+        }
+    };
+}
+
+on_both_stores![
+    a_job_of_ten_thousand_tasks_is_stored_whole,
+    the_largest_environment_is_kept_and_then_erased,
+    queries_find_jobs_by_request_state_and_end,
+    jobs_expire_with_their_history_and_no_others,
+    agents_tokens_and_the_authority_are_kept_and_removed,
+    each_term_has_a_later_epoch_of_the_same_cluster,
+];
+
+fn a_job_of_ten_thousand_tasks_is_stored_whole(mut bench: Bench) {
+    bench.submit(10_000, "A=1".into());
+    let before = bench.contents();
+    bench.restart();
+    assert!(bench.contents() == before);
+    let detail = bench.store.job_detail(1).unwrap().unwrap();
+    assert_eq!(
+        (detail.tasks.len(), detail.last_seq, bench.cluster.last_seq()),
+        (10_000, 10_001, 10_001)
+    );
+}
+
+fn the_largest_environment_is_kept_and_then_erased(mut bench: Bench) {
+    let variable = OsText::from(&*"secret é".repeat((1 << 20) / 9));
+    bench.submit(1, variable.clone());
+    bench.restart();
+    assert!(bench.store.load().unwrap().jobs[0].spec.task.environment == [variable]);
+    bench.kill_at(1, 5);
+    bench.restart();
+    assert!(!bench.contents().values().any(|value| value.contains("secret")));
+}
+
+fn queries_find_jobs_by_request_state_and_end(mut bench: Bench) {
+    (1..=3).for_each(|tasks| _ = bench.submit(tasks, "A=1".into()));
+    bench.kill_at(1, 10);
+    bench.kill_at(2, 20);
+    bench.restart();
+    assert_eq!(bench.store.jobs_by_request(Uuid::from_u128(2)).unwrap()[0].id, 2);
+    let all = JobFilter {
+        includes_ended: true,
+        user: Some("root".into()),
+        state: None,
+        not_ended_before: None,
+    };
+    for (filter, expected) in [
+        (JobFilter { includes_ended: false, ..all.clone() }, &[3][..]),
+        (JobFilter { state: Some(JobState::Killed), ..all.clone() }, &[1, 2]),
+        (JobFilter { not_ended_before: Some(Time(15)), ..all.clone() }, &[2, 3]),
+        (JobFilter { user: Some("ana".into()), ..all }, &[]),
+    ] {
+        let found = bench.store.jobs_after(0, &filter).unwrap();
+        assert_eq!(found.iter().map(|job| job.id).collect::<Vec<_>>(), expected);
+    }
+}
+
+fn jobs_expire_with_their_history_and_no_others(mut bench: Bench) {
+    (0..10).for_each(|_| _ = bench.submit(1, "A=1".into()));
+    bench.kill_at(1, 10);
+    let last_of_first = bench.cluster.last_seq();
+    bench.kill_at(10, 20);
+    assert_eq!([15, 15].map(|cutoff| bench.store.expire(Time(cutoff)).unwrap()), [1, 0]);
+    bench.restart();
+    let page = bench.store.events_after(0, None).unwrap();
+    assert_eq!((page.expired, page.events[0].job), (last_of_first, 2));
+    assert!(bench.store.job(1).unwrap().is_none() && bench.store.job_detail(10).unwrap().is_some());
+    assert!(!bench.contents().keys().any(|key| key.starts_with("job/1/")));
+}
+
+fn agents_tokens_and_the_authority_are_kept_and_removed(mut bench: Bench) {
+    let authority = AuthorityRecord::generate().unwrap();
+    bench.store.set_authority(&authority).unwrap();
+    bench.change(|cluster| {
+        for (session, (name, id)) in
+            [("a", "old/1"), ("b", "b"), ("a", "new")].into_iter().enumerate()
+        {
+            let register = pb::Register {
+                name: name.into(),
+                agent_id: id.into(),
+                boot_id: "boot".into(),
+                ..Default::default()
+            };
+            cluster.change_agent(name, AgentChange::Remove).ok();
+            cluster.hear(
+                session as u64,
+                AgentMessage::Register(Box::new(register.try_into().unwrap())),
+            );
+        }
+        for name in ["ana", "ben"] {
+            cluster.invite(
+                name.into(),
+                Some(Account { name: name.into(), uid: 7 }),
+                Duration::from_secs(9),
+                2,
+            );
+            cluster.join(name, &format!("key-{name}"), None).unwrap();
+        }
+    });
+    assert_eq!(bench.change(|cluster| cluster.revoke(&Revocation::User("ana".into()))), 2);
+    bench.restart();
+    let Snapshot { agents, removed_agents, roster, .. } = bench.store.load().unwrap();
+    assert_eq!(
+        agents.iter().map(|agent| &*agent.info.id).collect::<std::collections::BTreeSet<_>>(),
+        ["new", "b"].into()
+    );
+    assert_eq!(removed_agents, ["old/1".to_owned()].into());
+    assert!(roster.tokens.keys().eq(["ben"]) && roster.credentials.keys().eq(["key-ben"]));
+    assert!(bench.store.authority().unwrap() == Some(authority));
+}
+
+fn each_term_has_a_later_epoch_of_the_same_cluster(mut bench: Bench) {
+    let first = bench.store.load().unwrap().head.term();
+    bench.restart();
+    assert!(first.is_before(&bench.store.load().unwrap().head.term()));
+}
+
+#[test]
+#[ignore = "needs etcd, which scripts/test installs"]
+fn a_deposed_leader_writes_nothing_although_its_lease_runs_on() {
+    let mut bench = Bench::new(Some(Server::start()));
+    let server = bench.server.as_ref().unwrap();
+    server.depose();
+    let _next = server.lead(&bench.dir.path().join("next")).unwrap();
+    bench.cluster.submit(User::root(), JobSpec::new(String::new(), TaskSpec::default()), None);
+    let refused = bench.store.commit(&bench.cluster.settle().changes);
+    assert!(matches!(refused, Err(StoreError::Etcd(EtcdError::Deposed))));
+    assert_eq!(server.ctl("get --prefix /berth/job/"), "");
+}
+
+#[test]
+#[ignore = "needs etcd, which scripts/test installs"]
+fn an_old_copy_catches_up_with_or_without_the_history() {
+    for is_compacted in [false, true] {
+        let mut bench = Bench::new(Some(Server::start()));
+        let old = bench.store.path().to_owned();
+        bench.submit(1, "A=1".into());
+        bench.restart();
+        bench.kill_at(1, 5);
+        bench.store.expire(Time(9)).unwrap();
+        bench.submit(300, "A=1".into());
+        let (expected, revision) = (bench.contents(), bench.store.revision().unwrap().unwrap());
+        let server = bench.server.as_ref().unwrap();
+        is_compacted.then(|| server.ctl(&format!("compact {revision}")));
+        server.depose();
+        bench.store = server.lead(&old).unwrap();
+        assert!(bench.contents() == expected);
+    }
+}
+
+#[test]
+#[ignore = "needs etcd, which scripts/test installs"]
+fn a_record_too_large_for_etcd_is_refused_before_anything_is_written() {
+    let mut bench = Bench::new(Some(Server::start()));
+    let task = TaskSpec { environment: vec![OsText(vec![1; 1 << 19])], ..Default::default() };
+    assert!(bench.store.check_fits(&task).is_err());
+    bench.cluster.submit(User::root(), JobSpec::new(String::new(), task), None);
+    assert!(matches!(
+        bench.store.commit(&bench.cluster.settle().changes),
+        Err(StoreError::TooLarge(_))
+    ));
+    bench.restart();
+    assert_eq!(bench.submit(1, "A=1".into()), 1);
+}
+
+#[test]
+#[ignore = "needs etcd, which scripts/test installs"]
+fn a_move_is_whole_can_be_repeated_and_overwrites_no_cluster() {
+    let (mut bench, server) = (Bench::new(None), Server::start());
+    (1..4).for_each(|n| _ = bench.submit(n * 300, "A=1".into()));
+    bench.kill_at(2, 5);
+    let (expected, etcd) = (bench.contents(), server.client());
+    server.ctl("put /berth/format 1");
+    let index = bench.dir.path().join("index");
+    assert!(server.lead(&index).err().unwrap().to_string().contains("was cut short"));
+    server.ctl("put /berth/job/9/spec left-over");
+    let mut migrate = || server.runtime.block_on(etcd::migrate(&etcd, &mut bench.store));
+    assert_eq!([migrate().unwrap(), migrate().unwrap()], [expected.len() + 1, 0]);
+
+    let mut other = Store::open(&bench.dir.path().join("other")).unwrap();
+    let refusal = server.runtime.block_on(etcd::migrate(&etcd, &mut other)).unwrap_err();
+    assert!(refusal.to_string().contains("has a cluster under /berth/ already"));
+    bench.store = server.lead(&index).unwrap();
+    assert!(bench.contents() == expected);
+
+    server.ctl("put /berth/format 99");
+    assert!(server.lead(&index).err().unwrap().to_string().contains("has format 99"));
+}

@@ -1,0 +1,108 @@
+//! A master on etcd: it stands by, leads while it holds the lease, and stands by again.
+
+use std::{io, path::Path, pin::Pin, sync::Arc};
+
+use tokio::{sync::watch, task::spawn_blocking};
+
+use super::{
+    Config, MasterError,
+    authority::Authority,
+    front::{Post, Role, Standby},
+    store::{
+        Store, StoreError,
+        etcd::{self, Etcd, EtcdError, Leadership},
+    },
+    term::Term,
+};
+use crate::{model::Queues, rpc::Backoff};
+
+pub(super) struct Succession<'a> {
+    pub config: &'a Config,
+    pub etcd: Etcd,
+    pub index: &'a Path,
+    /// Where other masters reach this one.
+    pub address: Option<String>,
+    pub post: &'a watch::Sender<Post>,
+    pub queues: &'a watch::Receiver<Arc<Queues>>,
+}
+
+impl Succession<'_> {
+    pub async fn run(
+        &self,
+        mut stop: Pin<&mut impl Future<Output = ()>>,
+    ) -> Result<(), MasterError> {
+        loop {
+            let mut store = Store::open_index(self.index)?;
+            let leadership = tokio::select! {
+                elected = self.until_elected(&mut store) => elected?,
+                () = &mut stop => return Ok(()),
+            };
+            let (resignation, store) = (leadership.resignation(), store.leading(leadership));
+            let (config, queues) = (self.config.clone(), self.queues.borrow().clone());
+            let term = spawn_blocking(move || Term::begin(store, &config, queues)).await;
+            let mut has_stopped = false;
+            let stopping = async {
+                stop.as_mut().await;
+                has_stopped = true;
+            };
+            let served = match term.map_err(io::Error::from)? {
+                Ok(term) => {
+                    tracing::info!("this master leads");
+                    term.serve(self.post, self.queues, stopping).await
+                }
+                Err(error) => Err(error),
+            };
+            self.post.send_modify(|post| post.role = Role::Standby(Standby::Electing));
+            resignation.await;
+            match served {
+                Err(MasterError::Store(StoreError::Etcd(error))) => {
+                    tracing::warn!("this master no longer leads: {error}")
+                }
+                other => return other,
+            }
+            if has_stopped {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn until_elected(&self, index: &mut Store) -> Result<Leadership, MasterError> {
+        let mut backoff = Backoff::default();
+        loop {
+            let tell = |index: &mut Store, seat: Option<etcd::Seat>| {
+                self.announce(
+                    index,
+                    seat.map_or(Standby::Electing, |seat| Standby::Following(seat.address)),
+                );
+            };
+            match etcd::stand_by(&self.etcd, index, self.address.clone(), tell).await {
+                Ok(leadership) => return Ok(leadership),
+                Err(EtcdError::Unavailable(why)) => self.announce(index, Standby::CutOff(why)),
+                Err(error @ (EtcdError::NoSuchRevision | EtcdError::Deposed)) => {
+                    tracing::info!("{error}")
+                }
+                Err(error) => return Err(StoreError::Etcd(error).into()),
+            }
+            backoff.pause().await;
+        }
+    }
+
+    fn announce(&self, index: &mut Store, standby: Standby) {
+        let (Post { role, authority: known }, stored) =
+            (self.post.borrow().clone(), index.authority().ok().flatten());
+        let newer =
+            stored.filter(|stored| known.as_ref().is_none_or(|known| known.record != *stored));
+        let is_news = match (&role, &standby) {
+            (Role::Standby(Standby::CutOff(_)), Standby::CutOff(_)) => false,
+            (Role::Standby(before), _) => *before != standby,
+            (Role::Leading(_), _) => true,
+        };
+        if is_news {
+            tracing::info!("this master does not lead: {standby}");
+        }
+        if is_news || newer.is_some() {
+            let authority = newer.and_then(|record| Authority::new(record).ok()).or(known);
+            self.post.send_replace(Post { role: Role::Standby(standby), authority });
+        }
+    }
+}

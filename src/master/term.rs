@@ -1,0 +1,150 @@
+//! One spell of leading: the engine, and the services around it.
+
+use std::{
+    io,
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
+
+use tokio::{
+    sync::{mpsc, watch},
+    task::spawn_blocking,
+};
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::{Status, service::InterceptorLayer};
+use tower::util::MapRequestLayer;
+
+use super::{
+    Config, MasterError, access,
+    authority::{Authority, AuthorityRecord},
+    cluster::Settings,
+    engine::{Core, Engine, Handle},
+    front::{Door, Post, Role},
+    no_such,
+    quota::Quota,
+    relay::{InputCall, OutputCall, Rendezvous},
+    store::{Store, StoreError},
+};
+use crate::{
+    model::{Job, JobId, Queues, Target},
+    rpc::{
+        introspection_routes,
+        pb::{agent_service_server, client_service_server, identity_service_server},
+        transport,
+    },
+};
+
+const IDENTITY_MESSAGE_BYTES: usize = 16 << 10;
+
+/// What the services share.
+#[derive(Clone)]
+pub(super) struct Master {
+    pub engine: Handle,
+    /// Queries have a connection of their own, so that they never hold up the engine.
+    reader: Arc<Mutex<Store>>,
+    pub streams: Arc<Quota<u32>>,
+    pub outputs: Arc<Rendezvous<OutputCall>>,
+    pub inputs: Arc<Rendezvous<InputCall>>,
+    /// `None` without `--listen`.
+    pub authority: Option<Arc<Authority>>,
+    pub certificate_lifetime: Duration,
+}
+
+/// One that has its state, and does not answer yet.
+pub(super) struct Term {
+    master: Master,
+    engine: Engine,
+}
+
+impl Term {
+    /// Blocks.
+    pub fn begin(
+        mut store: Store,
+        config: &Config,
+        queues: Arc<Queues>,
+    ) -> Result<Self, MasterError> {
+        let &Config { agent_timeout, gang_patience, keep_jobs, certificate_lifetime, .. } = config;
+        let snapshot = store.begin_epoch()?;
+        let authority = match store.authority()? {
+            _ if config.listen.is_none() => None,
+            Some(record) => Some(record),
+            None => {
+                let record = AuthorityRecord::generate()?;
+                store.set_authority(&record)?;
+                Some(record)
+            }
+        };
+        let reader = Arc::new(Mutex::new(Store::open(store.path())?));
+        let settings =
+            Settings { agent_timeout, gang_patience, queues, has_peers: config.etcd.is_some() };
+        let (engine, handle) = Engine::new(store, snapshot, settings, keep_jobs);
+        let master = Master {
+            engine: handle,
+            reader,
+            streams: Arc::new(Quota::per_user()),
+            outputs: Arc::default(),
+            inputs: Arc::default(),
+            authority: authority.map(Authority::new).transpose()?,
+            certificate_lifetime,
+        };
+        Ok(Self { master, engine })
+    }
+
+    /// Until `stop`, or until the store fails. The caller must then change the post.
+    pub async fn serve(
+        self,
+        post: &watch::Sender<Post>,
+        queues: &watch::Receiver<Arc<Queues>>,
+        stop: impl Future<Output = ()>,
+    ) -> Result<(), MasterError> {
+        const SERVICES: [&str; 3] = [
+            client_service_server::SERVICE_NAME,
+            agent_service_server::SERVICE_NAME,
+            identity_service_server::SERVICE_NAME,
+        ];
+        let Self { master, engine } = self;
+        let identity = identity_service_server::IdentityServiceServer::new(master.clone());
+        let routes = introspection_routes(&SERVICES)
+            .await
+            .add_service(client_service_server::ClientServiceServer::new(master.clone()))
+            .add_service(agent_service_server::AgentServiceServer::new(master.clone()))
+            .add_service(identity.max_decoding_message_size(IDENTITY_MESSAGE_BYTES));
+        let (connections, incoming) = mpsc::unbounded_channel();
+        let serve = transport::server()
+            .layer(MapRequestLayer::new(access::attach_rule))
+            .layer(InterceptorLayer::new(access::enforce))
+            .serve_with_incoming(routes, UnboundedReceiverStream::new(incoming));
+        // They may have been reloaded since the term began.
+        let latest = queues.borrow().clone();
+        master.engine.post_work(move |core: &mut Core| core.cluster.set_queues(latest));
+        let role = Role::Leading(Door { engine: master.engine.clone(), connections });
+        post.send_replace(Post { role, authority: master.authority.clone() });
+        let mut engine = spawn_blocking(move || engine.run());
+        tokio::select! {
+            failed = &mut engine => return Ok(failed.map_err(io::Error::from)??),
+            served = serve => served.map_err(io::Error::other)?,
+            () = stop => {}
+        }
+        master.engine.stop();
+        Ok(engine.await.map_err(io::Error::from)??)
+    }
+}
+
+impl Master {
+    pub async fn read<T: Send + 'static>(
+        &self,
+        query: impl FnOnce(&mut Store) -> Result<T, StoreError> + Send + 'static,
+    ) -> Result<T, Status> {
+        let reader = self.reader.clone();
+        let answer = spawn_blocking(move || {
+            query(&mut reader.lock().unwrap_or_else(PoisonError::into_inner))
+        });
+        Ok(answer.await.map_err(|error| Status::unavailable(error.to_string()))??)
+    }
+
+    pub async fn job(&self, id: JobId) -> Result<Job, Status> {
+        self.read(move |store| store.job(id))
+            .await?
+            .ok_or_else(|| no_such(Target { job: id, index: None }))
+    }
+}
