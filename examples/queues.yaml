@@ -5,7 +5,7 @@ queues:
     guaranteed: {gpus: 6}
     max: {gpus: 8, mem: 512G}
     weight: 2
-    max_per_user: {gpus: 4}
+    max_per_user: {gpus: 6}
     default_per_gpu: {cpus: 4, mem: 64G}
     default_time: 24h
     queues:

@@ -21,7 +21,7 @@ fn ROOT_CGROUPS_TasksFailIndependentlyAndTheFirstFailureIsTheJobs(s: &Sandbox) {
     let script = "echo $BERTH_TASK of $BERTH_TASK_COUNT; exit $((BERTH_TASK_INDEX % 3 * 5))";
     let ran = s
         .job(ANA, "run --gpus 1 --tasks 4 --name sweep", script)
-        .fails(5, "berth: job 1: 3 of 4 tasks: waiting");
+        .fails(5, "berth: job 1: 3 of 4 tasks wait: waiting");
     let mut lines: Vec<String> = ran.stdout().lines().map(Into::into).collect();
     lines.sort();
     assert_eq!(lines, ["1.0 of 4", "1.1 of 4", "1.2 of 4", "1.3 of 4"]);

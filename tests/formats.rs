@@ -19,7 +19,9 @@ fn with_store_of(fixture: &Path) -> TempDir {
 
 fn fixtures() -> Vec<std::path::PathBuf> {
     let all = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures")).unwrap();
-    all.map(|entry| entry.unwrap().path()).collect()
+    let mut paths: Vec<_> = all.map(|entry| entry.unwrap().path()).collect();
+    paths.sort();
+    paths
 }
 
 /// A later version may add fields.
@@ -65,7 +67,7 @@ fn a_newer_or_damaged_store_is_refused_untouched() {
         (|store| sql(store, "UPDATE tasks SET record = '{' WHERE job = 3"), "berth.db is damaged"),
     ];
     for (spoil, complaint) in cases {
-        let dir = with_store_of(&fixtures()[0]);
+        let dir = with_store_of(fixtures().last().unwrap());
         spoil(&dir.path().join(STORE));
         let before = fs::read(dir.path().join(STORE)).unwrap();
         expect(&mut berth(&dir, "master --state-dir state --socket master.sock"), 1, complaint);
