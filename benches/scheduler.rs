@@ -36,7 +36,7 @@ impl Cluster {
         let mut scheduler =
             Scheduler::new(files::queues::interpret(&file).expect("it is valid").into());
         let offer: Resources = "cpus:64;mem:524288;gpus:8".parse().expect("it is valid");
-        (0..agents).for_each(|n| scheduler.set_agent(&format!("node{n}"), &offer, 0, true));
+        (0..agents).for_each(|n| scheduler.set_agent(&format!("node{n}"), &offer, &[], true));
         Self {
             scheduler,
             running: VecDeque::new(),
@@ -53,6 +53,7 @@ impl Cluster {
         let text = format!("gpus:{gpus};cpus:{};mem:{}", gpus * 4, gpus * 32768);
         let shape = Shape {
             resources: text.parse::<Resources>().expect("it is valid").total(),
+            gpu: Default::default(),
             ports: 0,
             on: None,
             span: self.random.bool().then_some(Duration::from_secs(3600)),

@@ -85,6 +85,8 @@ fn ROOT_CGROUPS_EachCallIsTriedAsEachKindOfCaller(s: &Sandbox) {
     try_call!("/berth.v1.ClientService/WatchEvents", (), anyone);
     try_call!("/berth.v1.ClientService/ListAgents", (), anyone);
     try_call!("/berth.v1.ClientService/ListQueues", (), anyone);
+    try_call!("/berth.v1.ClientService/GetUsage", (), anyone);
+    try_call!("/berth.v1.ClientService/ResumeGpu", (), operators, Code::FailedPrecondition);
     try_call!(
         "/berth.v1.ClientService/KillJob",
         pb::KillJobRequest { job: 1, ..Default::default() },

@@ -82,7 +82,6 @@ fn ROOT_CGROUPS_AnAgentRunsOnWithoutAWorkingDriver(s: &Sandbox) {
     );
     s.berth("run -- true").succeeds();
     drop(up);
-    s.agent_command("--gpu-devices 0").fails(1, "version mismatch");
 
     // An empty file where the loader looks first is as good as no driver.
     s.shell(ROOT, "mkdir none && touch none/libnvidia-ml.so.1").succeeds();

@@ -64,7 +64,7 @@ fn until_progress(s: &Sandbox, acknowledged: &Receiver<u64>, all: &mut Vec<u64>)
 
 fn ROOT_CGROUPS_NETNS_ETCD_NoJobIsLostOrRunTwiceWhateverBefallsTheLeader(s: &Sandbox) {
     let network = Network::new(s, 9);
-    let _etcd = [7, 8, 9]
+    let mut members = [7, 8, 9]
         .map(|host| etcd(s, &network, host, &[7, 8, 9], ""))
         .map(|e| e.ready("ready to serve"));
     let flags = "--etcd http://10.0.0.7:2379,http://10.0.0.8:2379,http://10.0.0.9:2379 --lease 3s --agent-timeout 4s";
@@ -78,11 +78,13 @@ fn ROOT_CGROUPS_NETNS_ETCD_NoJobIsLostOrRunTwiceWhateverBefallsTheLeader(s: &San
     let long = "echo before; read x <gate; echo after";
     let mut long = network.on(6, || s.remote("ana", "run --on node5 -- sh -c").arg(long).start());
     assert_eq!(long.line(), "before");
-    let leader = || {
-        let seat = s
-            .shell(ROOT, "etcdctl --endpoints 10.0.0.7:2379,10.0.0.8:2379 get /berth/leader")
-            .succeeds();
-        (1..=3).find(|host| seat.contains(&format!("10.0.0.{host}:7070"))).unwrap()
+    let leader = || loop {
+        let seat =
+            network.run_on(6, "etcdctl --endpoints 10.0.0.7:2379,10.0.0.8:2379 get /berth/leader");
+        match (1..=3).find(|host| seat.contains(&format!("10.0.0.{host}:7070"))) {
+            Some(host) => break host,
+            None => drop(network.on(6, || s.remote("ana", "ps").succeeds())),
+        }
     };
 
     let mut submit = s.remote("ana", "submit --gpus 1 -- sh -c");
@@ -95,9 +97,10 @@ fn ROOT_CGROUPS_NETNS_ETCD_NoJobIsLostOrRunTwiceWhateverBefallsTheLeader(s: &San
     });
     until_progress(s, &acknowledged, &mut all);
 
-    masters[0].kill();
+    let killed = leader();
+    masters[killed - 1].kill();
     until_progress(s, &acknowledged, &mut all);
-    masters[0] = start(1).ready("stands by");
+    masters[killed - 1] = start(killed).ready("stands by");
 
     let frozen = leader();
     masters[frozen - 1].process.signal(Signal::STOP);
@@ -120,6 +123,8 @@ fn ROOT_CGROUPS_NETNS_ETCD_NoJobIsLostOrRunTwiceWhateverBefallsTheLeader(s: &San
     until_progress(s, &acknowledged, &mut all);
     network.heal(5);
     while !events.line().contains("is back") {}
+    until_progress(s, &acknowledged, &mut all);
+    members[2].kill();
     until_progress(s, &acknowledged, &mut all);
     drop(acknowledged);
     load.join().unwrap();
@@ -168,8 +173,12 @@ fn ROOT_CGROUPS_NETNS_ETCD_AStandbysSocketServesItsUsersAsThemselves(s: &Sandbox
     assert_eq!(s.job(ANA, "run --gpus 1", "id -un").succeeds(), "ana\n");
     s.berth_as(crate::support::BEN, "logs 1").fails(1, "job 1 belongs to ana");
     s.berth_as(ANA, "token create").fails(1, "only root");
-    s.berth_as(65_000, "run -- true").fails(125, "this host has no user 65000");
-    s.token("");
+    s.berth_as(65_000, "run -- true").fails(125, "the leading master's host has no user 65000");
+    // A client that knows only the standby is led on.
+    s.log_in("ana", "10.0.0.1:7070");
+    s.remote("ana", "show 1").succeeds();
+    s.berth(&format!("master --state-dir deaf --socket deaf.sock {ONE_ETCD}"))
+        .fails(1, "give --listen");
     drop(leader);
     up.until(LEADS);
     assert_eq!(s.berth_as(ANA, "run -- id -un").succeeds(), "ana\n");
@@ -202,6 +211,8 @@ fn ROOT_CGROUPS_NETNS_ETCD_AClusterMovesToEtcdOverTlsWhileItsTasksRun(s: &Sandbo
     let flags =
         "--etcd https://10.0.0.1:2379 --etcd-ca ca.pem --etcd-cert cert.pem --etcd-key key.pem";
 
+    drop(Daemon::spawn(&mut master_command(s, 1, "")).ready("listening"));
+    master_command(s, 1, flags).fails(1, "has a cluster of its own");
     let master = Daemon::spawn(&mut master_command(s, 1, "")).ready("listening");
     let _agent = join(s, &network, 4);
     s.log_in("ana", MASTERS);
@@ -216,6 +227,7 @@ fn ROOT_CGROUPS_NETNS_ETCD_AClusterMovesToEtcdOverTlsWhileItsTasksRun(s: &Sandbo
     master_command(s, 1, flags).fails(1, "move it to etcd with `berth migrate`");
     migrate("--etcd https://10.0.0.1:2379 --etcd-ca ca.pem").fails(1, "https://10.0.0.1:2379: ");
     migrate(flags).fails(0, "records to etcd");
+    migrate(flags).fails(0, "has been moved already");
     master_command(s, 1, "").fails(1, "belongs to a master on etcd");
 
     let _second = network.spawn_on(2, &mut master_command(s, 2, flags)).ready(LEADS);

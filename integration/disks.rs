@@ -77,7 +77,7 @@ fn ROOT_CGROUPS_OldOutputAndOldJobsExpire(s: &Sandbox) {
 }
 
 fn ROOT_CGROUPS_AFullDiskRefusesJobsKeepsTasksAndHeals(s: &Sandbox) {
-    s.mount_tmpfs("state", "size=32m");
+    s.mount_tmpfs("state", "size=48m");
     let (mut master, agent) = (s.master(""), s.agent(""));
     s.make_gate("gate");
     s.submit("--gpus 4", "read x <gate; echo nowhere to go; exit 9");

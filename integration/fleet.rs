@@ -19,6 +19,7 @@ crate::tests![
     ROOT_CGROUPS_NETNS_AHostThatKnowsTheUserOtherwiseFailsTheLaunch,
     ROOT_CGROUPS_NETNS_ARemovedAgentIsToldOnlyThat,
     ROOT_CGROUPS_NETNS_CertificatesRenewThemselves,
+    ROOT_CGROUPS_NETNS_AnAgentThatARestoredMasterHasForgottenJoinsAgain,
 ];
 
 const MASTER: &str = "10.0.0.1:7070";
@@ -175,6 +176,7 @@ fn ROOT_CGROUPS_NETNS_ACertificateIsGoodForItsHolderAlone(s: &Sandbox) {
     {
         assert!(!command.succeeds().contains("secret"));
     }
+    assert!(s.remote("ana", "show 1 --json").succeeds().contains("secret"));
     for mut command in ["token create", "token list", "token revoke --user ana", "agents drain a"]
         .into_iter()
         .flat_map(as_ben)
@@ -218,6 +220,11 @@ fn ROOT_CGROUPS_NETNS_ARevokedLoginEndsAtOnce(s: &Sandbox) {
     s.berth(&format!("token revoke {id}")).succeeds();
     s.remote("ben", "ps").fails(1, "revoked");
     s.berth(&format!("token revoke {id}")).fails(1, "there is no such token or login");
+    s.berth(&format!("token revoke {}", s.token(""))).succeeds();
+    // Her uid, and so her jobs, may pass to somebody else.
+    s.log_in("ana", MASTER);
+    s.write("passwd", &USERS.replace("ana:", "eve:"));
+    s.remote("ana", "kill 1").fails(1, "the leading master's host has no user ana");
 }
 
 fn ROOT_CGROUPS_NETNS_AHostThatKnowsTheUserOtherwiseFailsTheLaunch(s: &Sandbox) {
@@ -270,7 +277,27 @@ fn ROOT_CGROUPS_NETNS_CertificatesRenewThemselves(s: &Sandbox) {
         s.remote("ana", "ps").succeeds();
     }
     s.remote("ben", "ps").fails(1, "our certificate has expired");
+    let grants = s.berth("token list --json").json();
+    assert!(
+        grants.as_array().unwrap().iter().all(|g| g["user"] != "ben" && g["expires"].is_string())
+    );
     master.crash();
     let _master = s.master(LISTEN);
     s.remote("ana", "run -- true").succeeds();
+}
+
+fn ROOT_CGROUPS_NETNS_AnAgentThatARestoredMasterHasForgottenJoinsAgain(s: &Sandbox) {
+    let network = Network::new(s, 2);
+    drop(s.master(LISTEN));
+    s.shell(ROOT, "cp -a state/master backup").succeeds();
+    let (master, agent) = (s.master(LISTEN), join(s, &network, 2, "a"));
+    s.submit("", "exec sleep 600");
+    s.wait("1 --state RUNNING");
+    agent.crash();
+    drop(master);
+    s.shell(ROOT, "rm -r state/master && mv backup state/master").succeeds();
+    let (_master, _agent) = (s.master(LISTEN), join(s, &network, 2, "a"));
+    assert_eq!(s.show(2)["name"], "adopted-1.0");
+    s.berth("kill 2").succeeds();
+    s.wait("2 --state KILLED");
 }

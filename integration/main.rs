@@ -8,6 +8,7 @@
 mod access;
 mod agent_flags;
 mod availability;
+mod cards;
 mod commands;
 mod confinement;
 mod crashes;
@@ -16,8 +17,10 @@ mod doctor;
 mod fence;
 mod fleet;
 mod gangs;
+mod health;
 mod limits;
 mod local;
+mod monitoring;
 mod outside;
 mod programs;
 mod protocol;
@@ -33,6 +36,7 @@ fn main() -> std::process::ExitCode {
         access::tests(),
         agent_flags::tests(),
         availability::tests(),
+        cards::tests(),
         commands::tests(),
         confinement::tests(),
         crashes::tests(),
@@ -41,8 +45,10 @@ fn main() -> std::process::ExitCode {
         fence::tests(),
         fleet::tests(),
         gangs::tests(),
+        health::tests(),
         limits::tests(),
         local::tests(),
+        monitoring::tests(),
         outside::tests(),
         programs::tests(),
         protocol::tests(),

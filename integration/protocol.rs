@@ -69,7 +69,10 @@ fn ROOT_CGROUPS_MasterAndExecutorOfferHealthAndReflection(s: &Sandbox) {
     let mut run = s.job(ROOT, "run", "echo ready; read stop").start();
     run.line();
     let of_master = grpc::block_on(healthy_services(s.path("master.sock")));
-    assert_eq!(of_master, ["berth.v1.ClientService", "berth.v1.AgentService", "berth.v1.IdentityService"]);
+    assert_eq!(
+        of_master,
+        ["berth.v1.ClientService", "berth.v1.AgentService", "berth.v1.IdentityService"]
+    );
     s.shell(ROOT, "ln -s state/agent/live/*/executor.sock executor.sock").succeeds();
     assert_eq!(
         grpc::block_on(healthy_services(s.path("executor.sock"))),

@@ -8,7 +8,10 @@
 //!
 //! A step is 64 MiB, or 1/32 of a smaller disk. What remains is for the records of running tasks.
 
-use std::path::Path;
+use std::{
+    io::{self, Write},
+    path::Path,
+};
 
 pub fn has_room_for_old_output(dir: &Path) -> bool {
     has_free_steps(dir, 8)
@@ -28,4 +31,14 @@ fn has_free_steps(dir: &Path, steps: u64) -> bool {
         let step = (disk.f_blocks.saturating_mul(disk.f_frsize) / 32).min(64 << 20);
         disk.f_bavail.saturating_mul(disk.f_frsize) >= steps * step
     })
+}
+
+/// Replaces the file in one step that lasts through a power cut. Only its owner can read it.
+pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let dir = path.parent().unwrap_or(path);
+    let mut draft = tempfile::NamedTempFile::new_in(dir)?;
+    draft.write_all(bytes)?;
+    draft.as_file().sync_all()?;
+    draft.persist(path)?;
+    fs_err::File::open(dir)?.sync_all()
 }

@@ -23,7 +23,7 @@ pub struct StateDir {
 #[derive(Debug, thiserror::Error)]
 pub enum StateDirError {
     #[error(
-        "another {daemon} is running on {}\n  help: stop it, or give this one its own --state-dir",
+        "another {daemon} is running on {}\n  help: stop it first, or give another --state-dir",
         path.display()
     )]
     Locked { daemon: &'static str, path: PathBuf },

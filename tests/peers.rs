@@ -76,6 +76,7 @@ async fn tasks_are_adopted_nonsense_is_refused_alone_and_the_master_serves_on() 
     ];
     let mut answers = session(&master, messages).await;
     assert!(matches!(next(&mut answers).await, Answer::Registered(_)));
+    assert!(matches!(next(&mut answers).await, Answer::Drain(_)));
     for last_digit in ['2', '3', '4'] {
         assert!(
             matches!(next(&mut answers).await, Answer::Acknowledge(receipt) if receipt.uuid.ends_with(last_digit))

@@ -10,7 +10,7 @@ use std::{
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 use tempfile::TempDir;
 
-use super::CommandExt;
+use super::{CommandExt, ROOT, Sandbox};
 
 /// Minor and UUID, by index. As on real hosts, no minor equals its index.
 pub const GPUS: [(u32, &str); 4] = [
@@ -71,4 +71,20 @@ pub fn install(tools: &Path, home: &Path) {
     }
     // As on a real host, where this folder's name also begins with "nvidia".
     fs::create_dir(home.join("dev/nvidia-caps")).unwrap();
+}
+
+impl Sandbox {
+    /// Replaces one of the stand-in's files about the GPU with that index, in one step.
+    pub fn tell_driver(&self, index: usize, what: &str, text: &str) {
+        self.write("driver/draft", text);
+        let file = self.path(&format!("driver/{}.{what}", GPUS[index].0));
+        fs::rename(self.path("driver/draft"), file).unwrap();
+    }
+
+    /// For `--driver-root driver`. The script runs among the nodes.
+    pub fn install_modprobe(&self, script: &str) {
+        let script = format!("#!/bin/sh\ncd {} && {script}\n", self.path("driver/dev").display());
+        self.write("driver/draft", &script);
+        self.shell(ROOT, "install -D driver/draft driver/usr/bin/nvidia-modprobe").succeeds();
+    }
 }

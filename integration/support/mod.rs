@@ -1,5 +1,6 @@
 //! The harness.
 
+mod browser;
 mod cgroups;
 mod daemon;
 mod driver;
@@ -14,6 +15,7 @@ use std::{panic::resume_unwind, path::PathBuf, process::ExitCode, sync::Arc, thr
 use libtest_mimic::{Arguments, Completion, Trial};
 
 pub use self::{
+    browser::Browser,
     daemon::Daemon,
     driver::{GPUS, has_real_driver},
     needs::grpc_python,

@@ -44,6 +44,8 @@ fn lack(need: &str) -> Option<&'static str> {
             ["etcd", "etcdctl"].iter().all(|name| Path::new("/usr/bin").join(name).exists()),
             "etcd-server and etcd-client",
         ),
+        "PROMTOOL" => (Path::new("/usr/bin/promtool").exists(), "promtool"),
+        "CHROMIUM" => (Path::new("/usr/bin/chromium").exists(), "chromium"),
         "STRACE" => (Path::new("/usr/bin/strace").exists(), "strace"),
         "ebpf" | "UNIFIED" => (cgroups::own_directory("").is_some(), "cgroup v2"),
         unknown => panic!("a test's name begins with {unknown}, which is not a known need"),

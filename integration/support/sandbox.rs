@@ -185,6 +185,20 @@ impl Sandbox {
         self.berth(&format!("show --json {job}")).json()
     }
 
+    /// Asks until the answer will do, for what has no event: samples, and the states of GPUs.
+    #[track_caller]
+    pub fn until(&self, words: &str, will_do: impl Fn(&Value) -> bool) -> Value {
+        let mut last = Value::Null;
+        loop {
+            let ran = self.berth(&format!("{words} --json")).run();
+            assert_eq!(ran.code, 0, "{}\nthe last answer was {last}", ran.stderr);
+            last = serde_json::from_slice(&ran.bytes).unwrap();
+            if will_do(&last) {
+                return last;
+            }
+        }
+    }
+
     /// Those for the stand-in driver, unless `flags` simulates GPUs, and for the device control.
     pub fn host_flags(&self, flags: &str) -> String {
         let stand_in = format!(

@@ -1,7 +1,7 @@
 //! Host-wide claims on GPUs, so that two agents, such as a daemon and a `run --local`, never grant
 //! the same one.
 //!
-//! A claim is a file named by the GPU's UUID. It outlasts the agent that wrote it, and is stale
+//! A claim is a file named by the GPU's UUID and, if the GPU is shared, by the attempt. It outlasts the agent that wrote it, and is stale
 //! only when its executor is gone and its cgroups are empty.
 
 use std::{
@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     containerizer::Cgroups,
-    model::{AttemptId, BusyGpus},
+    model::{AttemptId, BusyGpus, Withheld},
     spool,
 };
 
@@ -36,6 +36,9 @@ pub struct Claim {
     /// Where its executor listens.
     pub dir: PathBuf,
     pub cgroups: Cgroups,
+    /// Its agent may put other such attempts on the GPU.
+    #[serde(default)]
+    pub is_share: bool,
 }
 
 impl Claims {
@@ -56,9 +59,13 @@ impl Claims {
             return Ok(true);
         }
         let _lock = self.lock()?;
+        let is_rival = |other: &Claim| {
+            let is_sharer =
+                claim.is_share && other.is_share && other.dir.parent() == claim.dir.parent();
+            other.attempt != claim.attempt && !is_sharer && other.holds()
+        };
         let is_anothers = |gpu: &String| {
-            self.read(gpu)
-                .map_or(true, |c| c.is_some_and(|c| c.attempt != claim.attempt && c.holds()))
+            self.read(gpu).map_or(true, |all| all.iter().any(|(_, other)| is_rival(other)))
         };
         if gpus.iter().any(is_anothers) {
             return Ok(false);
@@ -66,7 +73,11 @@ impl Claims {
         for gpu in gpus {
             let draft = self.dir.join("draft");
             fs_err::write(&draft, serde_json::to_vec(claim)?)?;
-            fs_err::rename(draft, self.path(gpu))?;
+            let sharer = if claim.is_share { format!("+{}", claim.attempt) } else { String::new() };
+            fs_err::rename(
+                draft,
+                self.dir.join(format!("{}{sharer}{}", gpu.replace('/', "_"), self.suffix)),
+            )?;
         }
         Ok(true)
     }
@@ -77,9 +88,10 @@ impl Claims {
         }
         let _lock = self.lock()?;
         for gpu in gpus {
-            if self.read(gpu).is_ok_and(|claim| claim.is_some_and(|c| c.attempt == attempt)) {
-                fs_err::remove_file(self.path(gpu))?;
-            }
+            // Stale ones go too, or those of shares would stay for ever.
+            let all = self.read(gpu).unwrap_or_default().into_iter();
+            all.filter(|(_, claim)| claim.attempt == attempt || !claim.holds())
+                .try_for_each(|(path, _)| fs_err::remove_file(path))?;
         }
         // This works only when the last claim is gone.
         std::fs::remove_dir(&self.dir).ok();
@@ -88,7 +100,7 @@ impl Claims {
 
     pub fn busy_among(&self, gpus: &[String]) -> BusyGpus {
         let explain = |gpu: &String| match self.read(gpu) {
-            Ok(claim) => claim.filter(Claim::holds).map(|claim| {
+            Ok(all) => all.into_iter().find(|(_, claim)| claim.holds()).map(|(_, claim)| {
                 format!(
                     "held by a task of {} that another Berth agent on this host started",
                     claim.user
@@ -96,21 +108,27 @@ impl Claims {
             }),
             Err(error) => Some(format!("{error}; delete it once nothing uses this GPU")),
         };
-        gpus.iter().filter_map(|gpu| Some((gpu.clone(), explain(gpu)?))).collect()
+        gpus.iter().filter_map(|gpu| Some((gpu.clone(), Withheld::busy(explain(gpu)?)))).collect()
     }
 
-    fn path(&self, gpu: &str) -> PathBuf {
-        self.dir.join(gpu.replace('/', "_") + &self.suffix)
-    }
-
-    fn read(&self, gpu: &str) -> io::Result<Option<Claim>> {
-        let path = self.path(gpu);
-        match fs_err::read(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            read => serde_json::from_slice(&read?).map_err(|error| {
-                io::Error::other(format!("the claim {} is damaged: {error}", path.display()))
-            }),
+    /// Each claim on the GPU, with its file.
+    fn read(&self, gpu: &str) -> io::Result<Vec<(PathBuf, Claim)>> {
+        let (mut claims, gpu) = (Vec::new(), gpu.replace('/', "_"));
+        for entry in unless_gone(fs_err::read_dir(&self.dir))?.into_iter().flatten() {
+            let (path, name) = entry.map(|entry| (entry.path(), entry.file_name()))?;
+            let rest =
+                name.to_str().and_then(|name| name.strip_prefix(&gpu)?.strip_suffix(&self.suffix));
+            if rest.is_some_and(|rest| {
+                rest.is_empty() || (rest.starts_with('+') && !rest.contains('@'))
+            }) && let Some(bytes) = unless_gone(fs_err::read(&path))?
+            {
+                let damaged = |error| {
+                    io::Error::other(format!("the claim {} is damaged: {error}", path.display()))
+                };
+                claims.push((path.clone(), serde_json::from_slice(&bytes).map_err(damaged)?));
+            }
         }
+        Ok(claims)
     }
 
     /// The directory is its own lock, and goes with the last claim, so the one that we have
@@ -133,6 +151,13 @@ impl Claims {
                 return Ok(dir);
             }
         }
+    }
+}
+
+fn unless_gone<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
     }
 }
 

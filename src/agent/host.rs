@@ -18,15 +18,16 @@ use uuid::Uuid;
 
 use super::{
     Event,
+    care::Care,
     claims::{Claim, Claims},
     executor_link,
     machine::{Host, StartError},
+    meter::Meter,
     storage::{Identity, Record, Shelf, Storage},
 };
 use crate::{
     containerizer::{Cgroups, Containerizer, Request},
     crash_point,
-    gpu::Inventory,
     model::{AgentMessage, AttemptId, BusyGpus, Kill, Launch, TaskId, Time, Update},
     rpc::{
         self, Backoff,
@@ -39,7 +40,7 @@ pub struct RealHost {
     pub storage: Arc<Storage>,
     pub identity: Identity,
     pub containerizer: Containerizer,
-    pub inventory: Inventory,
+    pub care: Care,
     pub claims: Claims,
     pub output_cap: u64,
     pub tasks_end_with_agent: bool,
@@ -52,10 +53,12 @@ pub struct RealHost {
 
 pub struct Live {
     task: TaskId,
-    cgroups: Cgroups,
-    gpus: Vec<String>,
+    pub cgroups: Cgroups,
+    pub gpus: Vec<String>,
+    pub is_share: bool,
+    pub meter: Meter,
     orders: UnboundedSender<pb::ExecutorOrder>,
-    has_ended: bool,
+    pub has_ended: bool,
     pub is_damaged: bool,
 }
 
@@ -80,6 +83,8 @@ impl RealHost {
             task: report.task,
             cgroups,
             gpus: report.gpus,
+            is_share: report.share_group.is_some(),
+            meter: Meter::default(),
             orders,
             has_ended: false,
             is_damaged: false,
@@ -90,8 +95,16 @@ impl RealHost {
     pub fn claim_for(&self, record: &Record) -> io::Result<bool> {
         let Record { report, cgroups } = record;
         let (user, dir) = (report.user.name.clone(), self.storage.dir(Shelf::Live, report.id));
-        self.claims
-            .take(&report.gpus, &Claim { attempt: report.id, user, dir, cgroups: cgroups.clone() })
+        self.claims.take(
+            &report.gpus,
+            &Claim {
+                attempt: report.id,
+                user,
+                dir,
+                cgroups: cgroups.clone(),
+                is_share: report.share_group.is_some(),
+            },
+        )
     }
 
     /// Removes every trace of an attempt that never had an executor at work.
@@ -113,7 +126,7 @@ impl RealHost {
         gpus: &[String],
     ) -> io::Result<Option<(Record, Child)>> {
         self.containerizer.restore_scope()?;
-        let nodes = self.inventory.nodes(gpus).map_err(io::Error::other)?;
+        let nodes = self.care.inventory.nodes(gpus).map_err(io::Error::other)?;
         let plan = self.containerizer.plan(&Request { launch, gpus, nodes: &nodes });
         let record = Record { report: launch.report(gpus.to_vec()), cgroups: plan.cgroups.clone() };
         let dir = self.storage.dir(Shelf::Live, launch.id);
@@ -168,7 +181,12 @@ impl RealHost {
 
 impl Host for RealHost {
     /// What a broken session loses is sent again in the next.
-    fn send(&mut self, message: AgentMessage) {
+    fn send(&mut self, mut message: AgentMessage) {
+        if let AgentMessage::Update(update) = &mut message
+            && let Some(live) = self.live.get(&update.attempt).filter(|_| update.state.has_ended())
+        {
+            update.usage = Some(update.usage.unwrap_or_default().or(live.meter.usage));
+        }
         if let Some(master) = &self.master {
             master.send(message.into()).ok();
         }
@@ -185,8 +203,12 @@ impl Host for RealHost {
         }
     }
 
-    fn busy_among(&mut self, gpus: &[String]) -> BusyGpus {
-        self.claims.busy_among(gpus)
+    fn withheld(&mut self, unheld: &[String]) -> BusyGpus {
+        self.care.withheld(unheld, self.claims.busy_among(unheld))
+    }
+
+    fn has_just_looked(&mut self) -> bool {
+        self.care.is_fresh || !self.care.ask_for_survey()
     }
 
     fn start(&mut self, launch: &Launch, gpus: &[String]) -> Result<(), StartError> {

@@ -3,7 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use tokio::{
-    sync::mpsc::{UnboundedSender, unbounded_channel},
+    sync::{
+        Notify,
+        mpsc::{UnboundedSender, unbounded_channel},
+    },
     task::JoinSet,
     time::{Instant, sleep_until, timeout},
 };
@@ -14,7 +17,7 @@ use super::{Event, membership, relay, storage::Storage};
 use crate::{
     model::{AgentInfo, AgentMessage, MasterMessage, Term, printable},
     rpc::{
-        Backoff, Route, Token,
+        Backoff, Route, Token, UNKNOWN_CERTIFICATE,
         pb::{self, agent_service_client::AgentServiceClient},
         transport,
     },
@@ -29,31 +32,38 @@ pub struct MasterLink {
     pub route: Route,
     pub storage: Arc<Storage>,
     pub events: UnboundedSender<Event>,
+    pub register_anew: Arc<Notify>,
 }
 
 impl MasterLink {
     pub async fn run(self, token: Option<Token>, info: AgentInfo) {
         if !self.route.is_remote() {
-            self.keep_session().await;
+            self.keep_session(None, &info).await;
         } else if let Err(why) =
             membership::join_if_needed(&self.route, token.as_ref(), &info).await
         {
             self.events.send(Event::CannotJoin(why)).ok();
         } else {
-            tokio::join!(self.keep_session(), membership::keep_renewing(&self.route));
+            tokio::join!(self.keep_session(token, &info), membership::keep_renewing(&self.route));
         }
     }
 
-    async fn keep_session(&self) {
+    async fn keep_session(&self, mut token: Option<Token>, info: &AgentInfo) {
         let mut newest = None;
         let mut backoff = Backoff::default();
         let mut last_problem = String::new();
         loop {
-            let began = Instant::now();
-            let Err(problem) = self.session(&mut newest).await;
+            let mut registered = None;
+            let Err(problem) = self.session(&mut newest, &mut registered).await;
             self.events.send(Event::Disconnected).ok();
-            if began.elapsed() >= STEADY {
+            if registered.is_some_and(|since| since.elapsed() >= STEADY) {
                 (backoff, last_problem) = Default::default();
+            }
+            if let Some(token) = token.take_if(|_| problem == UNKNOWN_CERTIFICATE) {
+                match membership::join(&self.route, &token, info).await {
+                    Ok(()) => continue,
+                    Err(why) => tracing::warn!("cannot join again: {why}"),
+                }
             }
             if problem != last_problem {
                 let address = &self.route.address;
@@ -69,7 +79,11 @@ impl MasterLink {
     }
 
     /// Ends only with the reason why. `newest` is the latest term that this agent has served.
-    async fn session(&self, newest: &mut Option<Term>) -> Result<std::convert::Infallible, String> {
+    async fn session(
+        &self,
+        newest: &mut Option<Term>,
+        registered: &mut Option<Instant>,
+    ) -> Result<std::convert::Infallible, String> {
         let (mut control, bulk) = (self.dial().await?, self.dial().await?);
         let (outbox, stream) = unbounded_channel::<pb::AgentMessage>();
         self.events.send(Event::Connected(outbox.clone())).ok();
@@ -85,6 +99,7 @@ impl MasterLink {
             let message = tokio::select! {
                 biased;
                 message = inbox.message() => message.map_err(|status| transport::describe(&status))?,
+                () = self.register_anew.notified() => return Err("its GPUs have changed".into()),
                 Some(_) = relays.join_next() => continue,
                 () = sleep_until(pulse.next_beat), if pulse.period.is_some() => {
                     pulse.beat()?;
@@ -110,7 +125,7 @@ impl MasterLink {
                     if let MasterMessage::Launch(launch) = &mut message {
                         launch.checks_user |= self.route.is_remote();
                     } else if let MasterMessage::Registered { term, timeout } = &message {
-                        *newest = Some(term.clone());
+                        (*newest, *registered) = (Some(term.clone()), Some(Instant::now()));
                         pulse.period = timeout.map(|timeout| timeout / BEATS_IN_TIMEOUT);
                         pulse.next_beat = Instant::now() + pulse.period.unwrap_or_default();
                     }

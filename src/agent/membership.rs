@@ -20,20 +20,20 @@ pub async fn join_if_needed(
     token: Option<&Token>,
     info: &AgentInfo,
 ) -> Result<(), String> {
-    let (own, mut backoff, mut last_problem) =
-        (Credentials::load(&route.credentials), Backoff::default(), None);
-    let token = match (token, own) {
-        (Some(token), Ok(own)) if own.pin == token.pin && !own.has_expired() => return Ok(()),
-        (Some(token), _) => token,
-        (None, Ok(_)) => return Ok(()),
+    match (token, Credentials::load(&route.credentials)) {
+        (Some(token), Ok(own)) if own.pin == token.pin && !own.has_expired() => Ok(()),
+        (Some(token), _) => join(route, token, info).await,
+        (None, Ok(_)) => Ok(()),
         (None, Err(error)) if error.kind() == std::io::ErrorKind::NotFound => {
-            return Err(
-                "it has no certificate\n  help: give --join a token from `berth token create`"
-                    .into(),
-            );
+            Err("it has no certificate\n  help: give --join a token from `berth token create`"
+                .into())
         }
-        (None, Err(error)) => return Err(error.to_string()),
-    };
+        (None, Err(error)) => Err(error.to_string()),
+    }
+}
+
+pub async fn join(route: &Route, token: &Token, info: &AgentInfo) -> Result<(), String> {
+    let (mut backoff, mut last_problem) = (Backoff::default(), None);
     let key = KeyPair::generate().map_err(|error| error.to_string())?;
     while let Err(status) = route.join(token, &key, Some(info)).await {
         let problem = transport::describe(&status);

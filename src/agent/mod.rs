@@ -1,22 +1,27 @@
 //! The agent: owns one host's GPUs, and starts an executor for each task that the master sends.
 
+mod care;
 mod claims;
 mod executor_link;
 mod host;
 pub mod machine;
 mod master_link;
 mod membership;
+mod meter;
+mod quarantine;
 mod recovery;
 mod relay;
 mod remains;
 mod retention;
+mod rounds;
 mod startup;
 mod storage;
 
-use std::{io, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, io, path::PathBuf, sync::Arc, time::Duration};
 
 use tokio::{
     sync::{
+        Notify,
         mpsc::{UnboundedReceiver, UnboundedSender},
         oneshot,
     },
@@ -49,6 +54,8 @@ pub struct Config {
     pub advertise: Option<String>,
     pub resources: Resources,
     pub gpus: gpu::Config,
+    pub xid_rules: Vec<gpu::XidRule>,
+    pub sample_interval: Duration,
     pub containers: containerizer::Config,
     /// Cgroups that are denied the managed GPUs.
     pub fences: Vec<PathBuf>,
@@ -74,6 +81,13 @@ pub struct Agent {
     machine: Machine<RealHost>,
     fences: containerizer::Fences,
     events: UnboundedReceiver<Event>,
+    news: Option<UnboundedReceiver<gpu::nvml::News>>,
+    /// Has the link to the master begin a new session.
+    register_anew: Arc<Notify>,
+    /// By UUID.
+    idle: BTreeMap<String, meter::Idleness>,
+    is_sample_due: bool,
+    is_draining: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -99,13 +113,20 @@ impl Agent {
         let RealHost { storage, events, .. } = &self.machine.host;
         let (address, master_uid) = (self.config.master.clone(), Some(self.config.master_uid));
         let route = Route { address, credentials: storage.credentials(), master_uid };
-        let link = MasterLink { route, storage: storage.clone(), events: events.clone() };
+        let link = MasterLink {
+            route,
+            storage: storage.clone(),
+            events: events.clone(),
+            register_anew: self.register_anew.clone(),
+        };
         let mut background = JoinSet::new();
         background.spawn(link.run(self.config.token.clone(), self.machine.info().clone()));
         background.spawn(retention::run(storage.clone(), self.config.keep_output));
 
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (mut rounds, mut news) = (interval(self.config.sample_interval), self.news.take());
+        rounds.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (mut stop, mut is_stopping) = (Box::pin(stop), false);
         let (mut registered, mut is_removed) = (Some(registered), false);
         while !self.machine.has_left() {
@@ -125,7 +146,11 @@ impl Agent {
                         _ => {}
                     }
                     self.handle(event);
+                    let is_drained = self.is_draining && self.machine.is_idle();
+                    self.machine.host.care.set_paused(is_drained);
                 }
+                Some(news) = async { news.as_mut()?.recv().await } => self.hear_of_gpus(news),
+                _ = rounds.tick() => self.take_samples(),
                 _ = ticks.tick() => {
                     self.machine.tick();
                     if let Err(error) = self.fences.renew() {
@@ -162,6 +187,11 @@ impl Agent {
                 machine.disconnected();
             }
             Event::CannotJoin(_) => {}
+            Event::Master(MasterMessage::Drain(is_draining)) => self.is_draining = is_draining,
+            Event::Master(MasterMessage::ResumeGpu(uuid)) => {
+                machine.host.care.resume(&uuid);
+                machine.tick();
+            }
             Event::Master(message) => machine.obey(message),
             Event::Update(update) => self.hear(update),
             Event::ExecutorGone(attempt) => self.executor_gone(attempt),

@@ -1,24 +1,31 @@
 //! Brings an agent up, or says why it cannot run on this host.
 
-use std::{collections::BTreeMap, io, sync::Arc};
+use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
 use tokio::{sync::mpsc::unbounded_channel, task::JoinSet};
 
 use super::{
-    Agent, Config, cgroup_name,
+    Agent, Config,
+    care::Care,
+    cgroup_name,
     claims::Claims,
     host::RealHost,
     machine::Machine,
+    quarantine::Quarantine,
     recovery, short_id,
     storage::{Identity, IdentityError, Storage},
 };
 use crate::{
     containerizer::{self, Containerizer},
     gpu::{GpuError, Inventory, nvml::Failure},
-    model::{AgentInfo, CPUS, GPUS, MEM, Ports, Resources, Scalar},
+    model::{
+        AgentInfo, CPUS, GPUS, MEM, Ports, Quantities, Resources, Scalar, units::MAX_DURATION,
+    },
     state_dir::{self, StateDir, StateDirError},
 };
 
+/// After this, a daemon takes other tasks while it waits for the driver.
+const DRIVER_PATIENCE: Duration = Duration::from_secs(10);
 /// Below those that Linux gives to outgoing connections.
 const DEFAULT_PORTS: (u16, u16) = (31000, 32000);
 
@@ -47,7 +54,7 @@ impl Agent {
     }
 
     /// Must be called on the runtime that will run it.
-    pub fn start(config: Config) -> Result<Self, StartupError> {
+    pub async fn start(config: Config) -> Result<Self, StartupError> {
         Self::check_privileges()?;
         let storage = Arc::new(Storage(StateDir::open(&config.state_dir, state_dir::AGENT)?));
         let boot_id = fs_err::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned();
@@ -61,11 +68,24 @@ impl Agent {
             }
         };
         storage.make_shelves()?;
-        let inventory = Inventory::discover(&config.gpus, identity.id)?;
-        inventory.problems.iter().for_each(tell_of);
+        let quarantine = Quarantine::load(storage.root().join("quarantine.json"))?;
         let private = vec![storage.root().into(), storage.root().with_file_name(state_dir::MASTER)];
         let containerizer =
             Containerizer::start(&config.containers, &cgroup_name(&identity), private)?;
+
+        // After the containerizer, which may need this process to be alone in its cgroup.
+        let patience = if config.tasks_end_with_agent {
+            MAX_DURATION
+        } else {
+            DRIVER_PATIENCE.min(config.gpus.nvml_timeout)
+        };
+        let discovered = Inventory::discover(&config.gpus, identity.id, patience).await;
+        let (inventory, watch) =
+            discovered.inspect_err(|_| containerizer.parent().remove_if_unused())?;
+        inventory.problems.iter().for_each(tell_of);
+        let (monitor, news) = watch.unzip();
+        let care = Care::new(inventory, monitor, quarantine, config.xid_rules.clone());
+        let inventory = &care.inventory;
 
         let info = AgentInfo {
             name: config.name.clone(),
@@ -73,8 +93,9 @@ impl Agent {
             boot_id: boot_id.clone(),
             version: env!("CARGO_PKG_VERSION").to_owned(),
             device_control: containerizer.parent().device_control().to_string(),
-            resources: with_detected(config.resources.clone(), &inventory),
-            gpus: inventory.gpus.clone(),
+            resources: with_detected(config.resources.clone(), inventory),
+            gpus: inventory.units().cloned().collect(),
+            gpu_problem: care.problem(),
             address: config.advertise.clone(),
         };
         let simulated = if config.gpus.simulate.is_some() { " (simulated GPUs)" } else { "" };
@@ -82,7 +103,7 @@ impl Agent {
         tracing::info!("agent {} offers {offer}, with {containerizer}", info.name);
 
         let (sender, events) = unbounded_channel();
-        let cluster_id = identity.cluster_id.clone();
+        let (cluster_id, topology) = (identity.cluster_id.clone(), inventory.topology.clone());
         let host = RealHost {
             claims: match inventory.dev_root() {
                 Some(dev_root) => Claims::host_wide(dev_root),
@@ -91,7 +112,7 @@ impl Agent {
             storage,
             identity,
             containerizer,
-            inventory,
+            care,
             output_cap: config.output_cap,
             tasks_end_with_agent: config.tasks_end_with_agent,
             events: sender,
@@ -99,11 +120,14 @@ impl Agent {
             live: BTreeMap::new(),
             links: JoinSet::new(),
         };
-        let gpus =
-            if config.fences.is_empty() { Vec::new() } else { host.inventory.nodes_to_fence()? };
+        let gpus = if config.fences.is_empty() {
+            Vec::new()
+        } else {
+            host.care.inventory.nodes_to_fence()?
+        };
         let fences = host.containerizer.fence(&config.fences, &short_id(&host.identity), &gpus)?;
         fences.lift_others(&host.identity.fences)?;
-        let mut machine = Machine::new(host, info, cluster_id);
+        let mut machine = Machine::new(host, info, topology, cluster_id);
         recovery::recover(&mut machine, &boot_id)?;
 
         let host = &mut machine.host;
@@ -113,7 +137,18 @@ impl Agent {
         if std::mem::replace(&mut host.identity, now) != host.identity {
             host.storage.write_identity(&host.identity)?;
         }
-        Ok(Self { config, machine, fences, events })
+        let (register_anew, idle) = Default::default();
+        Ok(Self {
+            config,
+            machine,
+            fences,
+            events,
+            news,
+            register_anew,
+            idle,
+            is_sample_due: false,
+            is_draining: false,
+        })
     }
 }
 
@@ -122,16 +157,21 @@ fn tell_of(problem: &Failure) {
         Failure::Library(cause) => {
             tracing::info!("no NVIDIA driver is installed, so there are no GPUs ({cause})")
         }
-        Failure::Driver(_) => tracing::warn!("running with no GPUs: {problem}"),
+        Failure::Driver(_) => tracing::warn!("running with no GPUs for now: {problem}"),
         Failure::Gpu { .. } => tracing::warn!("{problem}"),
     }
 }
 
-fn with_detected(mut resources: Resources, inventory: &Inventory) -> Resources {
+pub(super) fn with_detected(mut resources: Resources, inventory: &Inventory) -> Resources {
     let cpus = std::thread::available_parallelism().map_or(1, usize::from);
     resources.or_default(CPUS, Scalar::whole(cpus as u64));
     resources.or_default(MEM, Scalar::whole(containerizer::host_memory_mib()));
-    resources.or_default(GPUS, Scalar::whole(inventory.gpus.len() as u64));
+    let names: Vec<String> = inventory.units().map(|unit| unit.resource()).collect();
+    let found: Quantities = names.iter().map(|name| (name.as_str(), Scalar::ONE)).collect();
+    for name in names.iter().map(String::as_str).chain([GPUS]) {
+        resources.or_default(name, found.get(name));
+        resources.cap(name, found.get(name));
+    }
     resources.or_default_ports(Ports::from_ranges(vec![DEFAULT_PORTS]).unwrap_or_default());
     resources
 }

@@ -5,6 +5,7 @@
 //!   lock
 //!   identity.json      who the agent is, and the format of all the rest; synced to disk
 //!   credentials.pem    its key and certificate, if it has joined a master over TCP
+//!   quarantine.json    the GPUs that are out of service; synced to disk
 //!   live/ATTEMPT/      an attempt whose last update the master has yet to acknowledge
 //!   ended/ATTEMPT/     its journal and output, until they expire
 //!   damaged/ATTEMPT/   the same, for one with a file that could not be read; never removed
@@ -12,7 +13,7 @@
 //! ```
 
 use std::{
-    io::{self, Write},
+    io,
     path::{Path, PathBuf},
 };
 
@@ -21,6 +22,7 @@ use uuid::Uuid;
 
 use crate::{
     containerizer::Cgroups,
+    disk,
     model::{AttemptId, AttemptReport},
     spool,
     state_dir::StateDir,
@@ -108,12 +110,7 @@ impl Storage {
     }
 
     pub fn write_identity(&self, identity: &Identity) -> io::Result<()> {
-        let draft = self.root().join("identity.new");
-        let mut file = fs_err::File::create(&draft)?;
-        file.write_all(&serde_json::to_vec_pretty(identity)?)?;
-        file.sync_all()?;
-        fs_err::rename(draft, self.root().join(IDENTITY))?;
-        fs_err::File::open(self.root())?.sync_all()
+        disk::replace(&self.root().join(IDENTITY), &serde_json::to_vec_pretty(identity)?)
     }
 
     pub fn credentials(&self) -> PathBuf {

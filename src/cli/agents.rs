@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::{
     client::{Client, EventFeed, MasterFlag, answer, collect, persist},
     json,
-    terminal::{print_json, print_table, say},
+    terminal::{headline, print_json, print_table, say},
 };
 use crate::{
     model::{CPUS, GPUS, MEM},
@@ -77,8 +77,17 @@ async fn until_idle(client: Client, name: &str, after: u64) -> Result<()> {
 async fn list(client: &mut Client, json: bool) -> Result<u8> {
     let agents = collect(client.list_agents(pb::ListAgentsRequest::default()).await).await?;
     let agents: Vec<json::Agent> = agents.into_iter().map(Into::into).collect();
-    let header =
-        ["AGENT", "STATE", "TASKS", "CPUS USED", "MIB USED", "GPUS USED", "DEVICES", "VERSION"];
+    let header = [
+        "AGENT",
+        "STATE",
+        "TASKS",
+        "CPUS USED",
+        "MIB USED",
+        "GPUS USED",
+        "DEVICES",
+        "VERSION",
+        "MESSAGE",
+    ];
     match json {
         true => print_json(&agents)?,
         false => print_table(header, agents.into_iter().map(row))?,
@@ -86,7 +95,7 @@ async fn list(client: &mut Client, json: bool) -> Result<u8> {
     Ok(0)
 }
 
-fn row(agent: json::Agent) -> [String; 8] {
+fn row(agent: json::Agent) -> [String; 9] {
     let usage = |name: &str| {
         let both = agent.used.get(name).zip(agent.resources.get(name));
         both.map(|(used, total)| format!("{used}/{total}")).unwrap_or_default()
@@ -104,5 +113,6 @@ fn row(agent: json::Agent) -> [String; 8] {
         gpus,
         agent.device_control,
         agent.version,
+        headline(agent.message.as_deref()),
     ]
 }

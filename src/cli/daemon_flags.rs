@@ -42,8 +42,14 @@ pub struct MasterFlags {
     /// How long their certificates last; each is renewed after a third of that
     #[arg(long, value_name = "DUR", default_value = "90d", value_parser = certificate_lifetime)]
     certificate_lifetime: Duration,
+    /// Serve a read-only page, /metrics and /healthz, to anyone who can connect; a bare port is on loopback
+    #[arg(long, value_name = "HOST:PORT", value_parser = page_address)]
+    http: Option<String>,
+    /// How long a granted GPU may be unused before it is marked idle
+    #[arg(long, value_name = "DUR", default_value = "30m", value_parser = parse_duration)]
+    idle_after: Duration,
     /// Silence after which an agent is UNREACHABLE
-    #[arg(long, value_name = "DUR", default_value = "60s", value_parser = agent_timeout)]
+    #[arg(long, value_name = "DUR", default_value = "60s", value_parser = period)]
     agent_timeout: Duration,
     /// A YAML file of queues, read again on SIGHUP [default: one queue, root.default]
     #[arg(long, value_name = "FILE")]
@@ -64,6 +70,8 @@ impl MasterFlags {
             state_dir,
             socket: self.socket,
             listen: self.listen,
+            http: self.http,
+            idle_after: self.idle_after,
             certificate_lifetime: self.certificate_lifetime,
             etcd: self.etcd.config(),
             agent_timeout: self.agent_timeout,
@@ -115,6 +123,12 @@ pub struct AgentFlags {
     /// How long the output of ended tasks is kept
     #[arg(long, value_name = "DUR", default_value = "90d", value_parser = retention)]
     pub keep_output: Duration,
+    /// Change what an XID leads to: task, gpu (a note there), quarantine or ignore
+    #[arg(long, value_name = "N=ACTION", value_delimiter = ',')]
+    pub xid: Vec<gpu::XidRule>,
+    /// How often GPUs and tasks are looked at
+    #[arg(long, value_name = "DUR", default_value = "5s", value_parser = period)]
+    pub sample_interval: Duration,
     /// Deny the managed GPUs to everything under this v2 cgroup, such as user.slice, until
     /// `berth unfence`; may be repeated
     #[arg(long, value_name = "CGROUP", value_parser = cgroup_path)]
@@ -131,7 +145,7 @@ pub struct HostFlags {
     #[arg(long, value_name = "LIST")]
     gpu_devices: Option<GpuList>,
     /// Pretend to have N GPUs; their device nodes, and the fence, are real
-    #[arg(long, value_name = "N", conflicts_with_all = ["nvml_lib", "dev_root"])]
+    #[arg(long, value_name = "N", conflicts_with_all = ["nvml_lib", "dev_root", "driver_root"])]
     #[arg(value_parser = clap::value_parser!(u32).range(0..=i64::from(gpu::MAX_SIMULATED)))]
     simulate_gpus: Option<u32>,
     /// The NVML library [default: libnvidia-ml.so.1]
@@ -140,6 +154,12 @@ pub struct HostFlags {
     /// Where the driver's device nodes are [default: /dev]
     #[arg(long, value_name = "DIR")]
     dev_root: Option<PathBuf>,
+    /// Where the driver's programs and proc/driver are [default: /]
+    #[arg(long, value_name = "DIR")]
+    driver_root: Option<PathBuf>,
+    /// How long a call to NVML may take before it is given up [default: 30s]
+    #[arg(long, value_name = "DUR", value_parser = period)]
+    nvml_timeout: Option<Duration>,
     /// Let every task open this character device, or all in this folder; may be repeated
     #[arg(long, value_name = "PATH")]
     allow_device: Vec<PathBuf>,
@@ -170,7 +190,11 @@ impl HostFlags {
 
     pub fn gpu_config(&self, count: Option<usize>) -> gpu::Config {
         gpu::Config {
-            dev_root: self.dev_root(),
+            roots: gpu::Roots {
+                dev: self.dev_root(),
+                driver: self.driver_root.clone().unwrap_or_else(|| "/".into()),
+            },
+            nvml_timeout: self.nvml_timeout.unwrap_or(Duration::from_secs(30)),
             simulate: self.simulate_gpus,
             nvml_lib: self.nvml_lib.clone(),
             devices: self.gpu_devices.clone(),
@@ -207,6 +231,8 @@ impl AgentFlags {
                 may_step_aside: true,
                 ..self.host.container_config()
             },
+            xid_rules: self.xid,
+            sample_interval: self.sample_interval,
             fences: self.fence,
             output_cap: self.max_output.unwrap_or(DEFAULT_OUTPUT_CAP),
             keep_output: self.keep_output,
@@ -263,7 +289,7 @@ fn at_least(least: Duration, text: &str) -> Result<Duration> {
     Ok(duration)
 }
 
-fn agent_timeout(text: &str) -> Result<Duration> {
+fn period(text: &str) -> Result<Duration> {
     at_least(Duration::from_millis(100), text)
 }
 
@@ -274,6 +300,13 @@ fn certificate_lifetime(text: &str) -> Result<Duration> {
 fn host_port(text: &str) -> Result<String> {
     ensure!(split_host_port(text).is_ok(), "expected HOST:PORT, such as 0.0.0.0:7070 or [::]:7070");
     Ok(text.to_owned())
+}
+
+fn page_address(text: &str) -> Result<String> {
+    match text.trim_start_matches(':').parse::<u16>() {
+        Ok(port) => Ok(format!("127.0.0.1:{port}")),
+        Err(_) => host_port(text),
+    }
 }
 
 fn retention(text: &str) -> Result<Duration> {

@@ -71,7 +71,7 @@ pub async fn agent(args: Agent) -> Result<u8> {
         usage_error("agent", "--join needs --master HOST:PORT");
     }
     let config = args.flags.config(args.state.state_dir, args.master)?;
-    let agent = agent::Agent::start(agent::Config { token: args.join, ..config })?;
+    let agent = agent::Agent::start(agent::Config { token: args.join, ..config }).await?;
     let stop = stop_signal()?;
     // It has taken its tasks back. Whether a master is there is not its affair.
     tell_systemd_ready();
@@ -88,7 +88,7 @@ pub async fn agent(args: Agent) -> Result<u8> {
 pub async fn up(args: Up) -> Result<u8> {
     let master = args.master.config(args.state.state_dir.clone());
     let agent = args.agent.config(args.state.state_dir, Address::Socket(master.socket.clone()))?;
-    let both = Both::start(&master, agent)?;
+    let both = Both::start(&master, agent).await?;
     let (answered, is_answered) = oneshot::channel();
     tokio::spawn(async {
         // If the agent is refused, the operator needs the master to put that right.
@@ -107,9 +107,9 @@ pub struct Both {
 
 impl Both {
     /// The agent comes first, so that a host that cannot run tasks never accepts a job.
-    pub fn start(master: &master::Config, agent: agent::Config) -> Result<Self> {
+    pub async fn start(master: &master::Config, agent: agent::Config) -> Result<Self> {
         allow_many_open_files()?;
-        let agent = agent::Agent::start(agent)?;
+        let agent = agent::Agent::start(agent).await?;
         Ok(Self { master: master::Server::start(master)?, agent })
     }
 

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use super::{daemon_flags::StateFlag, terminal::say};
 use crate::{
     master::{self, EtcdConfig},
-    model::units::parse_duration,
+    model::units::{parse_bytes, parse_duration},
 };
 
 #[derive(clap::Args, Default)]
@@ -28,6 +28,9 @@ pub struct EtcdFlags {
     /// Its key, in PEM
     #[arg(long, value_name = "FILE", requires = "etcd_cert")]
     etcd_key: Option<PathBuf>,
+    /// Its --quota-backend-bytes; new jobs are refused past three quarters of that [default: 2G]
+    #[arg(long, value_name = "SIZE", requires = "etcd", value_parser = parse_bytes)]
+    etcd_quota: Option<u64>,
     /// How long the others wait for a leader that has gone silent [default: 10s]
     #[arg(long, value_name = "DUR", requires = "etcd", value_parser = lease)]
     lease: Option<Duration>,
@@ -43,6 +46,7 @@ impl EtcdFlags {
             ),
             authority: self.etcd_ca,
             certificate: self.etcd_cert.zip(self.etcd_key),
+            quota: self.etcd_quota.unwrap_or(2 << 30),
             lease: self.lease.unwrap_or(Duration::from_secs(10)),
         })
     }
@@ -68,8 +72,10 @@ pub struct Migrate {
 
 pub async fn migrate(Migrate { state, etcd }: Migrate) -> Result<u8> {
     let count = master::migrate(&state.state_dir, etcd.config().context("give --etcd")?).await?;
-    say(format_args!(
-        "berth: moved {count} records to etcd; from now on, start each master with --etcd"
-    ));
+    let done = match count {
+        0 => "the cluster has been moved already".to_owned(),
+        _ => format!("moved {count} records to etcd"),
+    };
+    say(format_args!("berth: {done}; from now on, start each master with --etcd"));
     Ok(0)
 }

@@ -5,14 +5,16 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::{
-    client::{MasterFlag, collect},
+    client::{MasterFlag, answer, collect},
     json,
-    terminal::{cell, print_json, print_line, print_table, say},
+    terminal::{cell, headline, print_json, print_line, print_table, say},
 };
 use crate::{gpu, model::printable, rpc::pb};
 
 #[derive(clap::Args)]
 pub struct Args {
+    #[command(subcommand)]
+    action: Option<Action>,
     /// Ask no master: try to open each NVIDIA node from here, and say what the kernel answers
     #[arg(long)]
     probe: bool,
@@ -23,13 +25,27 @@ pub struct Args {
     master: MasterFlag,
 }
 
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Lift a GPU's quarantine
+    Resume { uuid: String },
+}
+
 pub async fn run(args: Args) -> Result<u8> {
-    if args.probe {
+    if let Some(Action::Resume { uuid }) = args.action {
+        return answer(
+            args.master.connect().await?.resume_gpu(pb::ResumeGpuRequest { uuid }).await,
+        )
+        .map(|_| 0);
+    } else if args.probe {
         return probe(args.json);
     }
     let agents =
         collect(args.master.connect().await?.list_agents(pb::ListAgentsRequest::default()).await)
             .await?;
+    for agent in agents.iter().filter(|agent| !agent.message.is_empty()) {
+        say(format_args!("warning: on {}, {}", agent.name, agent.message));
+    }
     let of_agent =
         |agent: pb::Agent| agent.gpus.into_iter().map(move |gpu| json::Gpu::new(&agent.name, gpu));
     let gpus: Vec<json::Gpu> = agents.into_iter().flat_map(of_agent).collect();
@@ -38,6 +54,7 @@ pub async fn run(args: Args) -> Result<u8> {
         "INDEX",
         "MINOR",
         "MODEL",
+        "USE",
         "MEM (MiB)",
         "STATE",
         "TASK",
@@ -52,18 +69,20 @@ pub async fn run(args: Args) -> Result<u8> {
     Ok(0)
 }
 
-fn row(gpu: json::Gpu) -> [String; 10] {
+fn row(gpu: json::Gpu) -> [String; 11] {
+    let used = gpu.memory_used_mib.map(|used| format!("{used}/")).unwrap_or_default();
     [
         gpu.agent,
         gpu.index.to_string(),
         gpu.minor.to_string(),
-        gpu.model,
-        cell(gpu.memory_mib),
+        gpu.mig_profile.map_or(gpu.model, |profile| format!("MIG {profile}")),
+        cell(gpu.utilization.map(|percent| format!("{percent}%"))),
+        cell(gpu.memory_mib.map(|all| format!("{used}{all}"))),
         gpu.state.to_owned(),
-        cell(gpu.task),
+        gpu.tasks.join(","),
         cell(gpu.user),
         gpu.uuid,
-        cell(gpu.message),
+        headline(gpu.message.as_deref()),
     ]
 }
 

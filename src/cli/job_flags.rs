@@ -18,8 +18,8 @@ use nix::sys::{
 
 use super::{job_file, usage_error};
 use crate::model::{
-    CPUS, DEFAULT_GRACE, DEFAULT_QUEUE, GPUS, Gang, JobId, JobSpec, MEM, OpenFiles, OsText,
-    Placement, Quantities, Resources, Scalar, SpecError, TaskSpec, printable,
+    CPUS, DEFAULT_GRACE, DEFAULT_QUEUE, GPUS, Gang, GpuWish, JobId, JobSpec, MEM, OpenFiles,
+    OsText, Placement, Quantities, Resources, Scalar, SpecError, TaskSpec, mig_resource, printable,
     units::{parse_duration, parse_size},
 };
 
@@ -55,6 +55,18 @@ pub struct JobFlags {
     /// Whole GPUs for each task [default: 0]
     #[arg(long, value_name = "N", value_parser = gpus, allow_negative_numbers = true)]
     gpus: Option<Scalar>,
+    /// That fraction of one GPU, shared only with your own tasks; its memory is not fenced
+    #[arg(long, value_name = "F", value_parser = share, conflicts_with_all = ["gpus", "mig"])]
+    gpu_share: Option<Scalar>,
+    /// One MIG instance of this profile, such as 1g.10gb
+    #[arg(long, value_name = "PROFILE", conflicts_with = "gpus")]
+    mig: Option<String>,
+    /// Only GPUs whose model's name contains this
+    #[arg(long, value_name = "TEXT")]
+    gpu_model: Option<String>,
+    /// Only GPUs with at least this much memory
+    #[arg(long, value_name = "SIZE", value_parser = memory)]
+    gpu_mem: Option<Scalar>,
     /// CPUs reserved for each task, and its weight; idle CPU may be used too [default: 1]
     #[arg(long, value_name = "N", value_parser = positive, allow_negative_numbers = true)]
     cpus: Option<Scalar>,
@@ -137,6 +149,10 @@ impl JobFlags {
         }
         Self {
             gpus: self.gpus.or(other.gpus),
+            gpu_share: self.gpu_share.or(other.gpu_share),
+            mig: self.mig.or(other.mig),
+            gpu_model: self.gpu_model.or(other.gpu_model),
+            gpu_mem: self.gpu_mem.or(other.gpu_mem),
             cpus: self.cpus.or(other.cpus),
             cpu_limit: self.cpu_limit.or(other.cpu_limit),
             mem: self.mem.or(other.mem),
@@ -173,6 +189,14 @@ impl JobFlags {
             for (name, _) in self.amounts().into_iter().filter(|(_, flag)| flag.is_some()) {
                 file.resources.iter_mut().for_each(|resources| resources.set(name, Scalar::ZERO));
             }
+            if self.gpus.or(self.gpu_share).is_some() || self.mig.is_some() {
+                (file.gpus, file.gpu_share, file.mig) = (None, None, None);
+            }
+            ensure!(
+                file.gpus.zip(file.gpu_share).is_none(),
+                "{} has both `gpus` and `gpu-share`",
+                path.display()
+            );
             self = self.or(file);
             ensure!(
                 !self.command.is_empty(),
@@ -191,6 +215,7 @@ impl JobFlags {
                 None => {}
             }
         }
+        self.mig.iter().for_each(|profile| resources.set(&mig_resource(profile), Scalar::ONE));
         let has_default_cpus = resources.get(CPUS) == Scalar::ZERO;
         if has_default_cpus {
             resources.set(CPUS, Scalar::ONE);
@@ -215,6 +240,11 @@ impl JobFlags {
                     .collect(),
                 workdir: os_text(workdir.into()),
                 resources,
+                gpu: GpuWish {
+                    model: self.gpu_model,
+                    least_memory_mib: self.gpu_mem.map(|size| size.thousandths().div_ceil(1000)),
+                    is_share: self.gpu_share.is_some(),
+                },
                 cpu_limit: self.cpu_limit,
                 time_limit: self.time,
                 grace: self.grace.unwrap_or(DEFAULT_GRACE),
@@ -231,17 +261,27 @@ impl JobFlags {
             placement,
             has_default_cpus,
         };
-        use SpecError::*;
+        use SpecError::{
+            CpuLimit, GangOnOneAgent, MixedGpus, Name, Place, SharingGang, ThrottledGang, TimeLimit,
+        };
         match spec.check() {
             Err(
-                wrong @ (TimeLimit | CpuLimit | Name | Place(_) | ThrottledGang | GangOnOneAgent),
+                wrong @ (TimeLimit
+                | CpuLimit
+                | Name
+                | Place(_)
+                | ThrottledGang
+                | GangOnOneAgent
+                | MixedGpus
+                | SharingGang
+                | SpecError::GpuWish),
             ) => usage_error(subcommand, wrong),
             checked => Ok(checked.map(|()| spec)?),
         }
     }
 
     fn amounts(&self) -> [(&'static str, Option<Scalar>); 3] {
-        [(CPUS, self.cpus), (GPUS, self.gpus), (MEM, self.mem)]
+        [(CPUS, self.cpus), (GPUS, self.gpus.or(self.gpu_share)), (MEM, self.mem)]
     }
 
     fn placement(&self) -> Result<Placement> {
@@ -289,8 +329,14 @@ fn current_umask() -> u32 {
 fn gpus(text: &str) -> Result<Scalar> {
     let amount: Scalar = text.parse().ok().context("expected a whole number, such as 2")?;
     if amount.as_whole().is_none() {
-        bail!("GPUs are granted whole; this version has no --gpu-share or --mig for a part of one");
+        bail!("GPUs are granted whole; ask for part of one with --gpu-share or --mig");
     }
+    Ok(amount)
+}
+
+fn share(text: &str) -> Result<Scalar> {
+    let amount = positive(text)?;
+    ensure!(amount < Scalar::ONE, "a share is less than 1; ask for whole GPUs with --gpus");
     Ok(amount)
 }
 

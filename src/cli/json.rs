@@ -165,7 +165,32 @@ pub struct Task {
     pub resources: Map<String, Value>,
     pub gpus: Vec<String>,
     pub ports: Vec<u32>,
+    pub usage: Usage,
     pub history: Vec<Event>,
+}
+
+#[derive(Serialize)]
+pub struct Usage {
+    pub cpu_seconds: Option<f64>,
+    pub peak_memory_mib: Option<u64>,
+    pub gpu_utilization: Option<u32>,
+    pub mean_gpu_utilization: Option<u32>,
+    pub gpu_memory_mib: Option<u64>,
+    pub peak_gpu_memory_mib: Option<u64>,
+}
+
+impl From<pb::TaskSample> for Usage {
+    fn from(sample: pb::TaskSample) -> Self {
+        let usage = sample.usage.unwrap_or_default();
+        Self {
+            cpu_seconds: usage.cpu_ms.map(|ms| ms as f64 / 1000.0),
+            peak_memory_mib: usage.peak_memory_bytes.map(|bytes| bytes.div_ceil(1 << 20)),
+            gpu_utilization: sample.gpu_utilization,
+            mean_gpu_utilization: usage.mean_gpu_utilization,
+            gpu_memory_mib: sample.gpu_memory_mib,
+            peak_gpu_memory_mib: usage.peak_gpu_memory_mib,
+        }
+    }
 }
 
 impl JobDetail {
@@ -191,6 +216,7 @@ impl JobDetail {
                 resources: job.resources.clone(),
                 gpus: task.gpus,
                 ports: task.ports,
+                usage: task.sample.unwrap_or_default().into(),
             }
         };
         Self { tasks: response.tasks.into_iter().map(task).collect(), job, history }
@@ -206,6 +232,7 @@ pub struct Agent {
     pub device_control: String,
     pub simulated: bool,
     pub live_tasks: u32,
+    pub message: Option<String>,
     pub resources: Map<String, Value>,
     pub used: Map<String, Value>,
     pub reserved: BTreeMap<String, Map<String, Value>>,
@@ -241,6 +268,7 @@ impl From<pb::Agent> for Agent {
             version: agent.version,
             device_control: agent.device_control,
             live_tasks: agent.live_tasks,
+            message: non_empty(agent.message),
             resources,
             used,
             unreserved: by_role.remove(&Role::unreserved()).unwrap_or_default(),
@@ -324,7 +352,9 @@ pub struct Gpu {
     pub state: &'static str,
     pub task: Option<String>,
     pub user: Option<String>,
-    /// Unknown, like `memory_used_mib`: agents do not sample their GPUs.
+    pub tasks: Vec<String>,
+    pub mig_profile: Option<String>,
+    pub idle: bool,
     pub utilization: Option<u32>,
     pub memory_used_mib: Option<u64>,
     pub simulated: bool,
@@ -337,6 +367,7 @@ impl Gpu {
             pb::GpuState::Free => "FREE",
             pb::GpuState::Granted => "GRANTED",
             pb::GpuState::Busy => "BUSY",
+            pb::GpuState::Quarantined => "QUARANTINED",
             pb::GpuState::Unspecified => UNKNOWN,
         };
         let gpu = usage.gpu.unwrap_or_default();
@@ -350,8 +381,11 @@ impl Gpu {
             state,
             task: usage.task.map(|task| TaskId::from(task).to_string()),
             user: non_empty(usage.user),
-            utilization: None,
-            memory_used_mib: None,
+            tasks: usage.tasks.into_iter().map(|task| TaskId::from(task).to_string()).collect(),
+            mig_profile: non_empty(gpu.mig_profile),
+            idle: usage.idle,
+            utilization: usage.utilization,
+            memory_used_mib: usage.memory_used_mib,
             simulated: gpu.simulated,
             message: non_empty(usage.message),
         }

@@ -56,6 +56,8 @@ async fn run_in<T>(
         state_dir: state_dir.clone(),
         socket: socket.clone(),
         listen: None,
+        http: None,
+        idle_after: MAX_DURATION,
         certificate_lifetime: MAX_DURATION,
         etcd: None,
         agent_timeout: MAX_DURATION,
@@ -72,6 +74,8 @@ async fn run_in<T>(
         advertise: None,
         fence: Vec::new(),
         max_output: None,
+        xid: Vec::new(),
+        sample_interval: std::time::Duration::from_secs(5),
         keep_output: MAX_DURATION,
         host,
     };
@@ -82,8 +86,9 @@ async fn run_in<T>(
 
     let ((job_lives, job_ended), (registered, is_registered)) =
         (oneshot::channel::<()>(), oneshot::channel());
-    let mut daemons =
-        Box::pin(Both::start(&master, agent)?.run(async { drop(job_ended.await) }, registered));
+    let mut daemons = Box::pin(
+        Both::start(&master, agent).await?.run(async { drop(job_ended.await) }, registered),
+    );
     let attend = async {
         is_registered.await?;
         job(MasterFlag { master: Some(Address::Socket(socket)) }.connect().await?).await

@@ -26,6 +26,7 @@ mod submit;
 mod terminal;
 mod token;
 mod unfence;
+mod usage;
 mod wait;
 
 use std::{io, path::PathBuf, process::ExitCode};
@@ -75,6 +76,8 @@ enum Command {
     Queues(queues::Args),
     /// List GPUs and who holds them
     Gpus(gpus::Args),
+    /// Show GPU-hours, granted and busy, by user and queue
+    Usage(usage::Args),
     /// Create, list or revoke the tokens with which agents and users of other hosts come in
     Token(token::Args),
     /// Use a master on another host from now on
@@ -92,7 +95,7 @@ enum Command {
     #[command(hide = true)]
     Executor { dir: PathBuf },
     #[command(hide = true)]
-    Nvml { library: PathBuf },
+    Nvml { errand: String },
     #[command(hide = true)]
     Janitor { state_dir: PathBuf, dev_root: PathBuf },
 }
@@ -137,6 +140,7 @@ fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Agents(args) => block_on(agents::run(args)),
         Command::Queues(args) => block_on(queues::run(args)),
         Command::Gpus(args) => block_on(gpus::run(args)),
+        Command::Usage(args) => block_on(usage::run(args)),
         Command::Token(args) => block_on(token::run(args)),
         Command::Login(args) => block_on(login::login(args)),
         Command::Logout => login::logout(),
@@ -145,7 +149,7 @@ fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Unfence(args) => unfence::run(args),
         Command::Manual { dir } => manual::write(Command::command(), &dir),
         Command::Executor { dir } => Ok(crate::executor::run(&dir).map(|()| 0)?),
-        Command::Nvml { library } => Ok(crate::gpu::nvml::answer(&library).map(|()| 0)?),
+        Command::Nvml { errand } => Ok(crate::gpu::nvml::serve(&errand).map(|()| 0)?),
         Command::Janitor { state_dir, dev_root } => block_on(local::janitor(state_dir, dev_root)),
     }
 }

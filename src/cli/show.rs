@@ -41,7 +41,19 @@ pub async fn run(Args { job: target, json, master }: Args) -> Result<u8> {
     }
     print_summary(&detail.job, resources)?;
     print_line("")?;
-    let header = ["TASK", "ATTEMPT", "AGENT", "STATE", "EXIT", "GPUS", "MESSAGE"];
+    let header = [
+        "TASK",
+        "ATTEMPT",
+        "AGENT",
+        "STATE",
+        "EXIT",
+        "CPU",
+        "PEAK MEM",
+        "GPU USE",
+        "PEAK GPU MEM",
+        "GPUS",
+        "MESSAGE",
+    ];
     print_table(header, detail.tasks.iter().map(task_row))?;
     print_line("")?;
     let mut history: Vec<&json::Event> =
@@ -94,7 +106,7 @@ fn quoted(argument: &str) -> String {
     }
 }
 
-fn task_row(task: &json::Task) -> [String; 7] {
+fn task_row(task: &json::Task) -> [String; 11] {
     let signal = task.signal.map(|signal| format!("signal {signal}"));
     [
         task.id.clone(),
@@ -102,6 +114,14 @@ fn task_row(task: &json::Task) -> [String; 7] {
         cell(task.agent.as_ref()),
         task.state.clone(),
         signal.unwrap_or_else(|| cell(task.exit_code)),
+        cell(
+            task.usage
+                .cpu_seconds
+                .map(|seconds| format_duration(decode_duration((seconds * 1000.0) as u64))),
+        ),
+        cell(task.usage.peak_memory_mib.map(|mib| format!("{mib}M"))),
+        cell(task.usage.mean_gpu_utilization.map(|percent| format!("{percent}%"))),
+        cell(task.usage.peak_gpu_memory_mib.map(|mib| format!("{mib}M"))),
         // Enough of the end of each UUID to find it in `berth gpus`.
         task.gpus
             .iter()

@@ -1,6 +1,6 @@
 //! `berth token`.
 
-use std::{num::NonZeroU32, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
@@ -11,7 +11,10 @@ use super::{
 };
 use crate::{
     model::units::parse_duration,
-    rpc::pb::{self, identity_service_client::IdentityServiceClient, revoke_request::Which},
+    rpc::{
+        Token,
+        pb::{self, identity_service_client::IdentityServiceClient, revoke_request::Which},
+    },
 };
 
 #[derive(clap::Args)]
@@ -33,8 +36,8 @@ enum Action {
         #[arg(long, value_name = "DUR", default_value = "1h", value_parser = parse_duration)]
         lifetime: Duration,
         /// How many times it can be used
-        #[arg(long, value_name = "N", default_value = "1")]
-        uses: NonZeroU32,
+        #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u32).range(1..))]
+        uses: u32,
     },
     /// List the tokens that can still be used, and the certificates that are in force
     List {
@@ -45,7 +48,7 @@ enum Action {
     /// End a token or a login, or all of a user's, at once; their jobs run on
     #[group(required = true, multiple = false)]
     Revoke {
-        /// As `berth token list` shows it
+        /// As `berth token list` shows it, or the token itself
         id: Option<String>,
         /// All of this user's
         #[arg(long, value_name = "NAME")]
@@ -58,7 +61,7 @@ pub async fn run(Args { action, master }: Args) -> Result<u8> {
     match action {
         Action::Create { user, lifetime, uses } => {
             let (user, lifetime_ms) = (user.unwrap_or_default(), Some(lifetime.as_millis() as u64));
-            let request = pb::CreateTokenRequest { user, lifetime_ms, uses: uses.get() };
+            let request = pb::CreateTokenRequest { user, lifetime_ms, uses };
             print_line(answer(client.create_token(request).await)?.token)?;
         }
         Action::List { json } => {
@@ -73,6 +76,7 @@ pub async fn run(Args { action, master }: Args) -> Result<u8> {
             }
         }
         Action::Revoke { id, user } => {
+            let id = id.map(|text| text.parse().map_or(text, |token: Token| token.id()));
             let request = pb::RevokeRequest { which: id.map(Which::Id).or(user.map(Which::User)) };
             ensure!(
                 answer(client.revoke(request).await)?.count > 0,

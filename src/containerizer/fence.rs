@@ -40,11 +40,9 @@ impl Fences {
         gpus: &[DeviceNode],
         ours: &[PathBuf],
     ) -> Result<Self, Error> {
-        let denied =
-            gpus.iter().map(|node| DeviceRule { major: node.major, minor: Some(node.minor) });
         let mut fences = Self {
             name: format!("{NAME_PREFIX}{agent}"),
-            denied: denied.collect(),
+            denied: rules(gpus),
             cgroups: Vec::new(),
         };
         for path in wanted {
@@ -83,6 +81,14 @@ impl Fences {
         }
         fences.renew()?;
         Ok(fences)
+    }
+
+    /// For when the agent has found other GPUs.
+    pub fn deny(&mut self, gpus: &[DeviceNode]) -> Result<(), Error> {
+        if std::mem::replace(&mut self.denied, rules(gpus)) != self.denied {
+            self.cgroups.iter_mut().for_each(|(_, fenced)| *fenced = None);
+        }
+        self.renew()
     }
 
     /// Fences the cgroups that are new since the last time: a service gets one at each start.
@@ -128,6 +134,10 @@ impl Fences {
     pub fn directories(&self) -> Vec<PathBuf> {
         self.cgroups.iter().map(|(directory, _)| directory.clone()).collect()
     }
+}
+
+fn rules(gpus: &[DeviceNode]) -> Vec<DeviceRule> {
+    gpus.iter().map(|node| DeviceRule { major: node.major, minor: Some(node.minor) }).collect()
 }
 
 /// The cgroups that any agent has fenced.

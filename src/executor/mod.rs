@@ -25,7 +25,7 @@ use self::{input::Input, output::Output, service::Service, updates::Updates};
 use crate::{
     accounts,
     containerizer::{self, Container},
-    model::{Outcome, Reason, TaskState, User},
+    model::{Outcome, Reason, TaskState, Usage, User},
     spool::{self, Brief, Pinned},
     sys,
 };
@@ -90,6 +90,7 @@ async fn attend(
         Err(error) => (TaskState::Failed, Outcome::because(Reason::LaunchFailed, error)),
     };
     output.close();
+    updates.set_usage(usage(brief));
     if let Err(error) = brief.plan.cgroups.destroy() {
         // The agent tries again, and frees no GPU until it has succeeded.
         tracing::warn!("{error}");
@@ -98,4 +99,21 @@ async fn attend(
     // No agent will come for an attempt that is archived, or for that of a `run --local`.
     updates.until_safe_to_exit(|| brief.ends_with.is_some() || !dir.exists()).await;
     Ok(())
+}
+
+/// Init was our only child, and has reaped the rest unless it was killed.
+fn usage(brief: &Brief) -> Usage {
+    use nix::sys::{
+        resource::{UsageWho, getrusage},
+        time::TimeValLike,
+    };
+    let reaped = getrusage(UsageWho::RUSAGE_CHILDREN).ok();
+    let reaped = reaped
+        .map(|used| (used.user_time() + used.system_time()).num_milliseconds().unsigned_abs());
+    let cgroups = &brief.plan.cgroups;
+    Usage {
+        cpu_ms: cgroups.cpu_ms().or(reaped),
+        peak_memory_bytes: cgroups.peak_memory_bytes(),
+        ..Usage::default()
+    }
 }

@@ -37,7 +37,11 @@ pub fn stopping(reason: Reason, time_limit: Option<Duration>) -> Outcome {
 pub fn judge(facts: Facts, time_limit: Option<Duration>) -> (TaskState, Outcome) {
     let Facts { mut exit_code, mut signal, .. } = facts;
     let (state, outcome) = if let Some(reason) = facts.stopped_for {
-        let state = if reason == Reason::TimeLimit { TaskState::Failed } else { TaskState::Killed };
+        let state = if matches!(reason, Reason::TimeLimit | Reason::GpuFault) {
+            TaskState::Failed
+        } else {
+            TaskState::Killed
+        };
         (state, stopping(reason, time_limit))
     } else if let Some(memory) = facts.out_of_memory {
         // Whatever a shell made of its child's death, the kernel killed the task.

@@ -98,7 +98,8 @@ pub async fn supervise(
         task.facts.signal = task.facts.signal.or(init_signal);
     }
     if memory.has_killed()? {
-        let (limit_mib, peak_bytes) = (brief.plan.memory_limit, memory.peak_bytes());
+        let (limit_mib, peak_bytes) =
+            (brief.plan.memory_limit, brief.plan.cgroups.peak_memory_bytes());
         task.facts.out_of_memory = Some(OutOfMemory { limit_mib, peak_bytes });
     }
     Ok(task.conclude().await)

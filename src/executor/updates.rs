@@ -1,18 +1,24 @@
 //! The executor's updates: written to the journal, then offered to whichever agent attaches.
 
-use std::{io, path::Path, sync::Mutex};
+use std::{
+    io,
+    path::Path,
+    sync::{Mutex, OnceLock},
+};
 
 use tokio::sync::watch;
 use uuid::Uuid;
 
 use crate::{
-    model::{AttemptId, Outcome, TaskState, Time, Update},
+    model::{AttemptId, Outcome, TaskState, Time, Update, Usage},
     spool::{Brief, journal::Journal},
 };
 
 pub struct Updates {
     attempt: AttemptId,
     gpus: Vec<String>,
+    /// Known just before the last update.
+    usage: OnceLock<Usage>,
     journal: Mutex<Journal>,
     state: watch::Sender<State>,
 }
@@ -31,11 +37,16 @@ impl Updates {
         let updates = Self {
             attempt: brief.attempt,
             gpus: brief.gpus.clone(),
+            usage: OnceLock::new(),
             journal: Mutex::new(Journal::open(dir)?),
             state: watch::Sender::default(),
         };
         updates.record(TaskState::Starting, Outcome::default())?;
         Ok(updates)
+    }
+
+    pub fn set_usage(&self, usage: Usage) {
+        self.usage.get_or_init(|| usage);
     }
 
     /// If the disk fails us, the update stays in memory until it is acknowledged.
@@ -48,7 +59,15 @@ impl Updates {
 
     fn record(&self, state: TaskState, outcome: Outcome) -> io::Result<()> {
         let (uuid, time, gpus) = (Uuid::new_v4(), Time::now(), self.gpus.clone());
-        let update = Update { uuid, attempt: self.attempt, state, time, outcome, gpus };
+        let update = Update {
+            uuid,
+            attempt: self.attempt,
+            state,
+            time,
+            outcome,
+            gpus,
+            usage: self.usage.get().copied(),
+        };
         let written = self.journal.lock().expect("only this thread uses it").append(&update);
         self.state.send_modify(|state| state.updates.push(update));
         written

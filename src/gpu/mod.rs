@@ -3,16 +3,24 @@
 mod nodes;
 pub mod nvml;
 mod probe;
+mod processes;
 mod selection;
 mod simulated;
+mod topology;
+mod xid;
 
-use std::{collections::BTreeMap, io, path::PathBuf};
+use std::{io, path::PathBuf, time::Duration};
 
-pub use nodes::{DeviceNode, Nodes};
+pub use nodes::{DeviceNode, Nodes, Roots};
 pub use probe::{Probe, probe};
+pub use processes::{Owner, owner_of};
 pub use selection::GpuList;
 pub use simulated::MAX_SIMULATED;
+use tokio::sync::mpsc::UnboundedReceiver;
+pub use topology::Topology;
+pub use xid::{XidAction, XidRule};
 
+use self::nvml::{Failure, Found, Listing, Monitor, News};
 use crate::model::Gpu;
 
 /// What the agent's flags say about GPUs.
@@ -20,7 +28,8 @@ use crate::model::Gpu;
 pub struct Config {
     pub simulate: Option<u32>,
     pub nvml_lib: Option<PathBuf>,
-    pub dev_root: PathBuf,
+    pub nvml_timeout: Duration,
+    pub roots: Roots,
     pub devices: Option<GpuList>,
     /// From `--resources gpus:N`.
     pub count: Option<usize>,
@@ -31,24 +40,18 @@ pub struct Config {
 /// The GPUs that an agent manages, and where their nodes are.
 #[derive(Debug)]
 pub struct Inventory {
-    pub gpus: Vec<Gpu>,
+    pub found: Vec<Found>,
+    pub topology: Topology,
     pub driver_version: Option<String>,
     /// What is wrong, but does not keep the agent from running without those GPUs.
-    pub problems: Vec<nvml::Failure>,
-    source: Source,
+    pub problems: Vec<Failure>,
     config: Config,
-}
-
-#[derive(Debug)]
-enum Source {
-    Driver { bus_ids: BTreeMap<String, String> },
-    Simulated { all: Vec<Gpu> },
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum GpuError {
     #[error(transparent)]
-    Nvml(#[from] nvml::Failure),
+    Nvml(#[from] Failure),
     #[error(transparent)]
     Selection(#[from] selection::SelectionError),
     #[error(
@@ -56,6 +59,10 @@ pub enum GpuError {
          or point --dev-root at its nodes", .0.display()
     )]
     MissingNode(PathBuf),
+    #[error(
+        "the driver lists no capability {0}\n  help: drain and resume this agent after changing MIG instances"
+    )]
+    MissingCapability(String),
     #[error("cannot simulate GPUs: a driver on this host uses device major {}", simulated::MAJOR)]
     MajorInUse,
     #[error("--allow-device {}: {why}", path.display())]
@@ -64,48 +71,76 @@ pub enum GpuError {
     Io(#[from] io::Error),
 }
 
+pub type Watch = (Monitor, UnboundedReceiver<News>);
+
 impl Inventory {
+    /// Waits up to `patience` for the driver, which the watch then goes on asking. One that is
+    /// absent or broken is a problem, and an error only if `--nvml-lib` names it and it does not load.
     /// `agent_id` keeps one agent's simulated GPUs apart from another's.
-    pub fn discover(config: &Config, agent_id: uuid::Uuid) -> Result<Self, GpuError> {
-        let mut listing = nvml::Listing::default();
-        let (all, source) = match config.simulate {
-            Some(count) => {
-                let all = simulated::gpus(count, agent_id)?;
-                (all.clone(), Source::Simulated { all })
+    pub async fn discover(
+        config: &Config,
+        agent_id: uuid::Uuid,
+        patience: Duration,
+    ) -> Result<(Self, Option<Watch>), GpuError> {
+        let (mut listing, mut watch) = (Listing::default(), None);
+        if let Some(count) = config.simulate {
+            listing.found = simulated::gpus(count, agent_id)?;
+        } else if config.count != Some(0) {
+            let (_, news) = watch.insert(Monitor::start(config));
+            match tokio::time::timeout(patience, news.recv()).await {
+                Ok(Some(News::Listed(listed))) => listing = listed,
+                Ok(Some(News::Down(failure)))
+                    if config.nvml_lib.is_some() && failure.is_absent_driver() =>
+                {
+                    return Err(failure.into());
+                }
+                Ok(Some(News::Down(failure))) => listing.problems.push(failure),
+                _ => listing.problems.push(Failure::Driver("it has not answered yet".into())),
             }
-            None => {
-                listing = ask_driver(config)?;
-                let bus_id = |f: &nvml::Found| Some((f.gpu.uuid.clone(), f.bus_id.clone()?));
-                let source =
-                    Source::Driver { bus_ids: listing.found.iter().filter_map(bus_id).collect() };
-                (listing.found.drain(..).map(|found| found.gpu).collect(), source)
-            }
-        };
-        let gpus = selection::select(all, config.devices.as_ref(), config.count)?;
-        if config.simulate.is_none() && !gpus.is_empty() {
-            nodes::make_missing_uvm(&config.dev_root);
         }
-        let nvml::Listing { driver_version, problems, .. } = listing;
-        let inventory = Self { gpus, driver_version, problems, source, config: config.clone() };
+        let inventory = Self::new(config, listing)?;
         inventory.nodes(&[])?;
-        Ok(inventory)
+        Ok((inventory, watch))
+    }
+
+    pub fn new(config: &Config, listing: Listing) -> Result<Self, GpuError> {
+        let Listing { found, topology, problems, driver_version } = listing;
+        let found =
+            selection::select(found, config.devices.as_ref(), config.count, problems.is_empty())?;
+        Ok(Self { found, topology, driver_version, problems, config: config.clone() })
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// What can be granted.
+    pub fn units(&self) -> impl Iterator<Item = &Gpu> {
+        self.found.iter().flat_map(Found::units)
+    }
+
+    /// The whole GPU that a unit is, or is part of.
+    pub fn whole_of(&self, uuid: &str) -> Option<&Found> {
+        self.found
+            .iter()
+            .find(|found| found.gpu.uuid == uuid || found.units().any(|unit| unit.uuid == uuid))
     }
 
     /// The nodes for a task that holds `granted`. Looked up each time, because a reloaded
     /// driver may have other numbers.
     pub fn nodes(&self, granted: &[String]) -> Result<Nodes, GpuError> {
-        let granted: Vec<&Gpu> = self.gpus.iter().filter(|g| granted.contains(&g.uuid)).collect();
-        let mut nodes = match &self.source {
-            Source::Driver { bus_ids } => {
-                nodes::of_driver(&self.config.dev_root, &granted, bus_ids)?
-            }
-            Source::Simulated { all } => simulated::nodes(all, &granted),
+        let Config { simulate, roots, extra_devices, .. } = &self.config;
+        let holds = |found: &&Found| found.units().any(|unit| granted.contains(&unit.uuid));
+        let wholes: Vec<&Found> = self.found.iter().filter(holds).collect();
+        let mut nodes = match simulate {
+            Some(count) => simulated::nodes(*count, &wholes),
+            None => nodes::of_driver(roots, &wholes, granted)?,
         };
-        if !self.config.extra_devices.is_empty() {
+        if !extra_devices.is_empty() {
             let mut of_gpus = self.own_nodes()?;
             of_gpus.extend(nodes.denied.iter().filter(|node| node.is_gpu()).cloned());
-            for path in &self.config.extra_devices {
-                nodes.allowed.extend(nodes::extra(path, &self.config.dev_root, &of_gpus)?);
+            for path in extra_devices {
+                nodes.allowed.extend(nodes::extra(path, &roots.dev, &of_gpus)?);
             }
             nodes
                 .denied
@@ -119,36 +154,22 @@ impl Inventory {
         let mut nodes = self.own_nodes()?;
         if !self.problems.is_empty() && self.config.devices.is_none() {
             tracing::warn!("fencing every GPU, since NVML has not listed them all");
-            nodes.extend(nodes::of_any_gpu(&self.config.dev_root)?);
+            nodes.extend(nodes::of_any_gpu(&self.config.roots.dev)?);
         }
         Ok(nodes)
     }
 
     /// The nodes that each lead to one of the managed GPUs, without those that all share.
     fn own_nodes(&self) -> Result<Vec<DeviceNode>, GpuError> {
-        let managed: Vec<&Gpu> = self.gpus.iter().collect();
-        match &self.source {
-            Source::Driver { bus_ids } => nodes::of_gpus(&self.config.dev_root, &managed, bus_ids),
-            Source::Simulated { all } => Ok(simulated::nodes(all, &managed).allowed),
+        let managed: Vec<&Found> = self.found.iter().collect();
+        match self.config.simulate {
+            Some(count) => Ok(simulated::nodes(count, &managed).allowed),
+            None => nodes::of_gpus(&self.config.roots.dev, &managed),
         }
     }
 
     /// Where the nodes are, unless the GPUs are simulated.
     pub fn dev_root(&self) -> Option<&PathBuf> {
-        self.config.simulate.is_none().then_some(&self.config.dev_root)
+        self.config.simulate.is_none().then_some(&self.config.roots.dev)
     }
-}
-
-/// A driver that is absent or broken is an error only if the flags count on it.
-fn ask_driver(config: &Config) -> Result<nvml::Listing, GpuError> {
-    if config.count == Some(0) {
-        return Ok(nvml::Listing::default());
-    }
-    nvml::list_in_child(config.nvml_lib.as_deref()).or_else(|failure| {
-        let is_named = config.nvml_lib.is_some() && failure.is_absent_driver();
-        match is_named || config.devices.is_some() || config.count.is_some() {
-            true => Err(failure.into()),
-            false => Ok(nvml::Listing { problems: vec![failure], ..Default::default() }),
-        }
-    })
 }

@@ -1,22 +1,31 @@
 //! The driver's device nodes, and which of them a task may open.
 
 use std::{
-    collections::BTreeMap,
     io,
     os::unix::fs::{FileTypeExt, MetadataExt},
     path::{Path, PathBuf},
-    process::Command,
+    process::{Command, Stdio},
 };
 
 use serde::{Deserialize, Serialize};
 
-use super::GpuError;
-use crate::model::Gpu;
+use super::{
+    GpuError,
+    nvml::{Found, Instance},
+};
 
 /// CUDA cannot start without these.
 const REQUIRED: [&str; 2] = ["nvidiactl", "nvidia-uvm"];
 /// Without the InfiniBand nodes, NCCL quietly falls back to TCP.
 const IF_PRESENT: [&str; 3] = ["nvidia-uvm-tools", "nvidia-modeset", "infiniband/rdma_cm"];
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Roots {
+    /// Where the nodes are.
+    pub dev: PathBuf,
+    /// Where the driver's programs and `proc/driver` are.
+    pub driver: PathBuf,
+}
 
 /// A character device.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -74,15 +83,12 @@ fn require(dev_root: &Path, name: &str) -> Result<DeviceNode, GpuError> {
     DeviceNode::find(dev_root, name).ok_or_else(|| GpuError::MissingNode(dev_root.join(name)))
 }
 
-pub(super) fn of_gpus(
-    dev_root: &Path,
-    gpus: &[&Gpu],
-    bus_ids: &BTreeMap<String, String>,
-) -> Result<Vec<DeviceNode>, GpuError> {
+pub(super) fn of_gpus(dev_root: &Path, gpus: &[&Found]) -> Result<Vec<DeviceNode>, GpuError> {
     let mut nodes = Vec::new();
-    for gpu in gpus {
+    for Found { gpu, bus_id, instances } in gpus {
         nodes.push(require(dev_root, &format!("nvidia{}", gpu.minor))?);
-        if let Some(bus_id) = bus_ids.get(&gpu.uuid) {
+        // Those of a divided GPU would reach all its instances.
+        if let Some(bus_id) = bus_id.as_ref().filter(|_| instances.is_none()) {
             let drm = names_in(&Path::new("/sys/bus/pci/devices").join(bus_id).join("drm"))?;
             nodes.extend(
                 drm.iter().filter_map(|name| DeviceNode::find(dev_root, format!("dri/{name}"))),
@@ -139,13 +145,34 @@ pub(super) fn extra(
     }
 }
 
+/// The driver's names for what opens an instance. They have the GPU's minor, and not its index.
+fn capabilities(Instance { gpu, gpu_instance, compute_instance }: &Instance) -> [String; 2] {
+    let above = format!("gpu{}/gi{gpu_instance}", gpu.minor);
+    [format!("{above}/access"), format!("{above}/ci{compute_instance}/access")]
+}
+
+fn capability_node(roots: &Roots, capability: &str) -> Result<DeviceNode, GpuError> {
+    let table = fs_err::read_to_string(roots.driver.join("proc/driver/nvidia-caps/mig-minors"))?;
+    let minor =
+        table.lines().find_map(|line| line.strip_prefix(capability)?.trim().parse::<u32>().ok());
+    let minor = minor.ok_or_else(|| GpuError::MissingCapability(capability.to_owned()))?;
+    require(&roots.dev, &format!("nvidia-caps/nvidia-cap{minor}"))
+}
+
+/// `wholes` are the GPUs that the units in `granted` are, or are part of.
 pub(super) fn of_driver(
-    dev_root: &Path,
-    granted: &[&Gpu],
-    bus_ids: &BTreeMap<String, String>,
+    roots: &Roots,
+    wholes: &[&Found],
+    granted: &[String],
 ) -> Result<Nodes, GpuError> {
-    let mut allowed = of_gpus(dev_root, granted, bus_ids)?;
-    if !granted.is_empty() {
+    let (dev_root, mut allowed) = (&roots.dev, of_gpus(&roots.dev, wholes)?);
+    let instances = wholes.iter().flat_map(|found| found.instances.iter().flatten());
+    for capability in
+        instances.filter(|instance| granted.contains(&instance.gpu.uuid)).flat_map(capabilities)
+    {
+        allowed.push(capability_node(roots, &capability)?);
+    }
+    if !wholes.is_empty() {
         for name in REQUIRED {
             allowed.push(require(dev_root, name)?);
         }
@@ -153,23 +180,46 @@ pub(super) fn of_driver(
         allowed.extend(scan(dev_root, "infiniband", "uverbs")?);
     }
     let mut denied = scan(dev_root, "", "nvidia")?;
+    denied.extend(scan(dev_root, "nvidia-caps", "nvidia-cap")?);
     denied.retain(|node| !allowed.contains(node));
     Ok(Nodes { allowed, denied })
 }
 
 /// After a boot, CUDA makes these nodes on first use, which it cannot do from inside a task.
-pub(super) fn make_missing_uvm(dev_root: &Path) {
-    let is_missing = || DeviceNode::find(dev_root, "nvidia-uvm").is_none();
-    if dev_root == Path::new("/dev")
-        && is_missing()
-        && let Err(error) = Command::new("nvidia-modprobe").args(["-u", "-c", "0"]).status()
-    {
-        tracing::warn!("cannot run nvidia-modprobe: {error}");
+pub(super) fn make_missing(roots: &Roots, gpus: &[Found]) {
+    let modprobe = |arguments: &[&str]| {
+        // The host's own would make them in /dev.
+        let program = match (roots.driver == Path::new("/"), roots.dev == Path::new("/dev")) {
+            (true, true) => "nvidia-modprobe".into(),
+            (true, false) => return,
+            (false, _) => roots.driver.join("usr/bin/nvidia-modprobe"),
+        };
+        if let Err(error) = Command::new(&program)
+            .args(arguments)
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .status()
+        {
+            tracing::warn!("cannot run {}: {error}", program.display());
+        }
+    };
+    if !gpus.is_empty() && require(&roots.dev, "nvidia-uvm").is_err() {
+        modprobe(&["-u", "-c", "0"]);
+        require(&roots.dev, "nvidia-uvm")
+            .inspect_err(|error| tracing::warn!("GPU tasks will fail: {error}"))
+            .ok();
     }
-    if is_missing() {
-        tracing::warn!(
-            "GPU tasks will fail: {}",
-            GpuError::MissingNode(dev_root.join("nvidia-uvm"))
-        );
+    for capability in
+        gpus.iter().flat_map(|found| found.instances.iter().flatten()).flat_map(capabilities)
+    {
+        if matches!(capability_node(roots, &capability), Err(GpuError::MissingNode(_))) {
+            modprobe(&[
+                "-f",
+                &format!(
+                    "/proc/driver/nvidia/capabilities/{}",
+                    capability.replacen('/', "/mig/", 1)
+                ),
+            ]);
+        }
     }
 }

@@ -23,6 +23,9 @@ pub struct Probe {
 pub fn probe(dev_root: &Path) -> io::Result<Vec<Probe>> {
     let mut nodes = nodes::scan(dev_root, "", "nvidia")?;
     nodes.sort_by_key(|node| (!node.is_gpu(), node.minor, node.name.clone()));
+    let mut capabilities = nodes::scan(dev_root, "nvidia-caps", "nvidia-cap")?;
+    capabilities.sort_by_key(|node| node.minor);
+    nodes.extend(capabilities);
     let try_node = |node: nodes::DeviceNode| {
         let path = dev_root.join(node.name);
         let simulated = node.major == simulated::MAJOR;

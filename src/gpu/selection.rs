@@ -2,7 +2,8 @@
 
 use std::str::FromStr;
 
-use crate::model::{Gpu, printable};
+use super::nvml::Found;
+use crate::model::printable;
 
 /// NVML indexes or UUIDs.
 #[derive(Clone, Debug)]
@@ -44,12 +45,14 @@ impl FromStr for GpuList {
     }
 }
 
-/// A count alone takes the first so many.
+/// A count alone takes the first so many. A GPU that is missing is an error only if `is_whole` says
+/// that NVML has listed them all.
 pub(super) fn select(
-    mut all: Vec<Gpu>,
+    mut all: Vec<Found>,
     list: Option<&GpuList>,
     count: Option<usize>,
-) -> Result<Vec<Gpu>, SelectionError> {
+    is_whole: bool,
+) -> Result<Vec<Found>, SelectionError> {
     let found = all.len();
     match (list, count) {
         (Some(GpuList(names)), Some(count)) if count != names.len() => {
@@ -58,22 +61,29 @@ pub(super) fn select(
         (Some(GpuList(names)), _) => {
             let mut indexes = Vec::new();
             for name in names {
-                let is_named = |gpu: &&Gpu| {
+                let is_named = |Found { gpu, .. }: &&Found| {
                     name.parse() == Ok(gpu.index) || name.eq_ignore_ascii_case(&gpu.uuid)
                 };
-                let unknown = || SelectionError::Unknown { wanted: name.clone(), found };
-                let index = all.iter().find(is_named).ok_or_else(unknown)?.index;
+                let index = match all.iter().find(is_named) {
+                    Some(named) => named.gpu.index,
+                    None if is_whole => {
+                        return Err(SelectionError::Unknown { wanted: name.clone(), found });
+                    }
+                    None => continue,
+                };
                 if indexes.contains(&index) {
                     return Err(SelectionError::Twice(index));
                 }
                 indexes.push(index);
             }
-            all.retain(|gpu| indexes.contains(&gpu.index));
+            all.retain(|found| indexes.contains(&found.gpu.index));
         }
-        (None, Some(count)) if count > found => {
+        (None, Some(count)) if count > found && is_whole => {
             return Err(SelectionError::TooMany { count, found });
         }
-        (None, count) => all.truncate(count.unwrap_or(found)),
+        (None, count) => {
+            all.retain(|found| count.is_none_or(|count| (found.gpu.index as usize) < count))
+        }
     }
     Ok(all)
 }

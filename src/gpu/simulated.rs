@@ -3,14 +3,14 @@
 
 use uuid::Uuid;
 
-use super::{DeviceNode, GpuError, Nodes};
+use super::{DeviceNode, GpuError, Nodes, nvml::Found};
 use crate::model::Gpu;
 
 /// Linux sets 120 to 127 aside for local use.
 pub(super) const MAJOR: u32 = 120;
 pub const MAX_SIMULATED: u32 = 64;
 
-pub(super) fn gpus(count: u32, agent_id: Uuid) -> Result<Vec<Gpu>, GpuError> {
+pub(super) fn gpus(count: u32, agent_id: Uuid) -> Result<Vec<Found>, GpuError> {
     let drivers = fs_err::read_to_string("/proc/devices")?;
     let mut character_drivers = drivers.lines().take_while(|line| !line.is_empty());
     if character_drivers.any(|line| line.trim_start().starts_with(&format!("{MAJOR} "))) {
@@ -23,16 +23,18 @@ pub(super) fn gpus(count: u32, agent_id: Uuid) -> Result<Vec<Gpu>, GpuError> {
         model: "Simulated GPU".to_owned(),
         memory_mib: None,
         simulated: true,
+        mig_profile: None,
     };
-    Ok((0..count).map(gpu).collect())
+    Ok((0..count).map(|index| Found { gpu: gpu(index), bus_id: None, instances: None }).collect())
 }
 
-pub(super) fn nodes(all: &[Gpu], granted: &[&Gpu]) -> Nodes {
-    let mut nodes = Nodes::default();
-    for gpu in all {
-        let list = if granted.contains(&gpu) { &mut nodes.allowed } else { &mut nodes.denied };
-        let name = format!("nvidia{}", gpu.minor).into();
-        list.push(DeviceNode { name, major: MAJOR, minor: gpu.minor });
-    }
-    nodes
+pub(super) fn nodes(count: u32, granted: &[&Found]) -> Nodes {
+    let all = (0..count).map(|minor| DeviceNode {
+        name: format!("nvidia{minor}").into(),
+        major: MAJOR,
+        minor,
+    });
+    let (allowed, denied) =
+        all.partition(|node| granted.iter().any(|found| found.gpu.minor == node.minor));
+    Nodes { allowed, denied }
 }

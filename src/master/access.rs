@@ -10,6 +10,7 @@ use super::cluster::{Account, Holder};
 use crate::{
     accounts,
     model::{Job, User},
+    rpc::UNKNOWN_CERTIFICATE,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,11 +35,10 @@ enum Rule {
 fn rule_for(path: &str) -> Option<Rule> {
     Some(match path.strip_prefix('/')?.split_once('/')? {
         ("berth.v1.ClientService", method) => match method {
-            "SubmitJob" | "ListJobs" | "GetJob" | "WatchEvents" | "ListAgents" | "ListQueues" => {
-                Rule::User
-            }
+            "SubmitJob" | "ListJobs" | "GetJob" | "WatchEvents" | "ListAgents" | "ListQueues"
+            | "GetUsage" => Rule::User,
             "KillJob" | "ReadOutput" | "WriteInput" => Rule::Owner,
-            "ChangeAgent" => Rule::Operator,
+            "ChangeAgent" | "ResumeGpu" => Rule::Operator,
             _ => return None,
         },
         ("berth.v1.AgentService", "Session") => Rule::AnyAgent,
@@ -70,7 +70,8 @@ pub fn enforce(request: Request<()>) -> Result<Request<()>, Status> {
         (None, _) => Some("this master has no rule that allows that call"),
         (Some(Rule::Stranger), _) | (Some(Rule::AnyAgent), RemovedAgent) => None,
         (_, Stranger) => Some("that call needs a certificate"),
-        (_, Revoked) => Some("this certificate has been revoked\n  help: get a new token"),
+        (_, Revoked) => Some(UNKNOWN_CERTIFICATE),
+        (_, Mismatched(why)) => return Err(Status::permission_denied(why)),
         (_, RemovedAgent) => Some("an operator removed this agent"),
         (Some(Rule::Known), _) | (Some(Rule::Certified), Certified { .. }) => None,
         (Some(Rule::Certified), Local(_)) => Some("a caller on the socket has no certificate"),
@@ -105,9 +106,14 @@ pub struct LocalUser {
 #[derive(Clone)]
 pub enum Identity {
     Local(LocalUser),
-    Certified { key: String, holder: Holder },
+    Certified {
+        key: String,
+        holder: Holder,
+    },
     RemovedAgent,
     Revoked,
+    /// A user of another host who is nobody here, or somebody else.
+    Mismatched(String),
     Stranger,
 }
 
@@ -119,6 +125,19 @@ pub struct Caller {
 }
 
 impl Identity {
+    /// Jobs are owned by uid, so a uid from another host must mean here what it means there.
+    pub async fn checked_against_accounts(self) -> std::io::Result<Self> {
+        let (name, uid) = match self.clone() {
+            Self::Local(LocalUser { name: Some(name), uid, is_operator: false, .. })
+            | Self::Certified { holder: Holder::User(Account { name, uid }), .. } => (name, uid),
+            _ => return Ok(self),
+        };
+        Ok(match tokio::task::spawn_blocking(move || accounts::find(&name, Some(uid))).await? {
+            Ok(_) => self,
+            Err(error) => Self::Mismatched(format!("the leading master's host {error}")),
+        })
+    }
+
     pub fn uid(&self) -> Option<u32> {
         match self {
             Self::Local(LocalUser { uid, .. })

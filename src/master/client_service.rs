@@ -16,7 +16,7 @@ use super::{
     relay,
     store::{JobDetail, JobFilter},
     submission::submit_once,
-    views,
+    usage, views,
 };
 use crate::{
     model::{JobId, JobSpec, JobState, Run, Target, Task, TaskId, Time},
@@ -36,6 +36,7 @@ impl ClientService for Master {
     type ReadOutputStream = Replies<pb::OutputPiece>;
     type WriteInputStream = Replies<pb::InputReceipt>;
     type ListAgentsStream = Replies<pb::Agent>;
+    type GetUsageStream = Replies<pb::UsageTotal>;
     type ListQueuesStream = Replies<pb::Queue>;
 
     async fn submit_job(
@@ -78,15 +79,7 @@ impl ClientService for Master {
 
     async fn get_job(&self, request: Request<pb::GetJobRequest>) -> Answer<pb::GetJobResponse> {
         let (caller, id) = (Caller::of(&request)?, request.into_inner().job);
-        let detail = self.read(move |store| store.job_detail(id)).await?;
-        let JobDetail { job, tasks, last_seq } =
-            detail.ok_or_else(|| no_such(Target { job: id, index: None }))?;
-        let waits = self.explain([id].into()).await.remove(&id);
-        let is_privy = caller.is_privy_to(job.user.uid);
-        let tasks =
-            tasks.into_iter().map(|t| views::task(&job, t, waits.as_ref(), is_privy)).collect();
-        let job = Some(views::job(job, waits.as_ref(), &caller));
-        Ok(Response::new(pb::GetJobResponse { job, tasks, last_seq }))
+        self.describe_job(id, &caller).await.map(Response::new)
     }
 
     async fn watch_events(
@@ -175,6 +168,25 @@ impl ClientService for Master {
         Ok(Response::new(Box::pin(tokio_stream::iter(self.engine.call(list).await?).map(Ok))))
     }
 
+    async fn get_usage(
+        &self,
+        request: Request<pb::GetUsageRequest>,
+    ) -> Answer<Self::GetUsageStream> {
+        let totals = usage::totals(self, request.into_inner().since_ms.map(Time)).await?;
+        Ok(Response::new(Box::pin(tokio_stream::iter(totals).map(Ok))))
+    }
+
+    async fn resume_gpu(
+        &self,
+        request: Request<pb::ResumeGpuRequest>,
+    ) -> Answer<pb::ResumeGpuResponse> {
+        let uuid = request.into_inner().uuid;
+        let resume = move |core: &mut Core| {
+            core.cluster.resume_gpu(&uuid).map_err(|e| Status::failed_precondition(e.to_string()))
+        };
+        self.engine.call(resume).await.map(|()| Response::new(pb::ResumeGpuResponse {}))
+    }
+
     async fn change_agent(
         &self,
         request: Request<pb::ChangeAgentRequest>,
@@ -196,6 +208,31 @@ impl ClientService for Master {
 }
 
 impl Master {
+    pub(super) async fn describe_job(
+        &self,
+        id: JobId,
+        caller: &Caller,
+    ) -> Result<pb::GetJobResponse, Status> {
+        let detail = self.read(move |store| store.job_detail(id)).await?;
+        let JobDetail { job, tasks, last_seq } =
+            detail.ok_or_else(|| no_such(Target { job: id, index: None }))?;
+        let look = move |Core { cluster, .. }: &mut Core| {
+            Ok((cluster.explain(&[id].into()).remove(&id), cluster.samples_of(id)))
+        };
+        let (waits, mut samples) = self.engine.call(look).await.unwrap_or_default();
+        let is_privy = caller.is_privy_to(job.user.uid);
+        let view = |task: Task| {
+            let sample = samples.remove(&task.id.index);
+            views::task(&job, task, sample, waits.as_ref(), is_privy)
+        };
+        let tasks = tasks.into_iter().map(view).collect();
+        Ok(pb::GetJobResponse {
+            job: Some(views::job(job, waits.as_ref(), caller)),
+            tasks,
+            last_seq,
+        })
+    }
+
     /// Streams what `produce` sends, and then its error if it has one.
     fn stream<T, F>(
         &self,

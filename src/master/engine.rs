@@ -80,7 +80,9 @@ impl Handle {
                 reply.send(stored.map_err(|why| Status::new(if_unstored, why)).and(result)).ok();
             }))
         }));
-        answer.await.map_err(|_| Status::unavailable("the master is stopping"))?
+        answer
+            .await
+            .map_err(|_| Status::unavailable("the master is stopping, or no longer leads"))?
     }
 
     /// If the engine has stopped, so is the process about to.

@@ -42,11 +42,11 @@ impl IdentityService for Master {
         {
             return Err(invalid("an agent's name and id are letters, digits, `.`, `-` and `_`"));
         }
-        let key = applicant.key_id();
+        let (key, lifetime) = (applicant.key_id(), self.certificate_lifetime);
         let join = move |core: &mut Core| {
-            core.cluster
-                .join(&token, &key, agent)
-                .map_err(|e| Status::permission_denied(e.to_string()))
+            let joined = core.cluster.join(&token, &key, agent);
+            let holder = joined.map_err(|e| Status::permission_denied(e.to_string()))?;
+            core.cluster.prolong(&key, lifetime).ok_or_else(expired).map(|()| holder)
         };
         let holder = self.engine.change(join).await?;
         tracing::info!("{} has joined", holder.name());
@@ -58,6 +58,10 @@ impl IdentityService for Master {
         let applicant = Applicant::new(request.into_inner().request).map_err(invalid)?;
         match caller.identity {
             Identity::Certified { key, holder } if key == applicant.key_id() => {
+                let lifetime = self.certificate_lifetime;
+                self.engine
+                    .change(move |core| core.cluster.prolong(&key, lifetime).ok_or_else(expired))
+                    .await?;
                 self.certify(&applicant, &holder)
             }
             _ => Err(invalid("a certificate is renewed only for its own key")),
@@ -116,4 +120,8 @@ impl Master {
 
 fn invalid(problem: impl ToString) -> Status {
     Status::invalid_argument(problem.to_string())
+}
+
+fn expired() -> Status {
+    Status::permission_denied("the certificate has expired\n  help: get a new token")
 }

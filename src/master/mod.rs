@@ -8,6 +8,7 @@ pub mod cluster;
 mod engine;
 mod front;
 mod history;
+mod http;
 mod identity_service;
 mod quota;
 mod relay;
@@ -16,6 +17,7 @@ mod store;
 mod submission;
 mod succession;
 mod term;
+mod usage;
 mod views;
 
 use std::{
@@ -57,6 +59,8 @@ pub struct Config {
     pub socket: PathBuf,
     /// `HOST:PORT`.
     pub listen: Option<String>,
+    pub http: Option<String>,
+    pub idle_after: Duration,
     pub certificate_lifetime: Duration,
     pub etcd: Option<EtcdConfig>,
     pub agent_timeout: Duration,
@@ -77,9 +81,7 @@ pub enum MasterError {
     Queues(#[from] FileError),
     #[error(transparent)]
     Socket(#[from] SocketError),
-    #[error(
-        "cannot listen on {0}: {1}\n  help: give --listen an address of this host, and a free port"
-    )]
+    #[error("cannot listen on {0}: {1}\n  help: give an address of this host, and a free port")]
     Port(String, io::Error),
     #[error(transparent)]
     Io(#[from] io::Error),
@@ -93,6 +95,7 @@ pub struct Server {
     socket: UnixListener,
     /// With the address at which other masters reach it.
     port: Option<(TcpListener, String)>,
+    page: Option<TcpListener>,
     hangups: Option<Signal>,
     _socket: SocketFile,
     _state_dir: StateDir,
@@ -121,6 +124,8 @@ impl Server {
         let bind =
             |address: &String| listen(address).map_err(|e| MasterError::Port(address.clone(), e));
         let port = config.listen.as_ref().map(bind).transpose()?;
+        let (page, shown) = config.http.as_ref().map(bind).transpose()?.unzip();
+        shown.into_iter().for_each(|address| tracing::info!("the page is at http://{address}/"));
         let (socket, socket_file) = socket::listen(&config.socket)?;
         let also = port.as_ref().map(|(_, address)| format!(" and {address}")).unwrap_or_default();
         tracing::info!("master listening on {}{also}", config.socket.display());
@@ -131,6 +136,7 @@ impl Server {
             backing,
             socket,
             port,
+            page,
             hangups,
             _socket: socket_file,
             _state_dir: state_dir,
@@ -149,6 +155,9 @@ impl Server {
             port,
             post.subscribe(),
         ));
+        if let Some(page) = self.page {
+            background.spawn(http::run(tokio::net::TcpListener::from_std(page)?, post.subscribe()));
+        }
         if let Some(hangups) = self.hangups {
             background.spawn(reload::run(
                 hangups,
@@ -184,8 +193,9 @@ fn listen(address: &str) -> io::Result<(TcpListener, String)> {
     Ok((listener, format!("{}:{}", given.unwrap_or(&name.to_string_lossy()), bound.port())))
 }
 
-/// Says how many records it moved. The master must be stopped.
+/// Says how many records it moved, which is none if that was done before. The master must be stopped.
 pub async fn migrate(state_dir: &Path, etcd: EtcdConfig) -> Result<usize, MasterError> {
+    store::check_movable(&state_dir.join(state_dir::MASTER))?;
     let state_dir = StateDir::open(state_dir, state_dir::MASTER)?;
     let moved = async { store::move_to_etcd(&state_dir.path, &Etcd::new(etcd)?).await };
     Ok(moved.await.map_err(StoreError::Etcd)?)
@@ -198,7 +208,7 @@ fn no_such(target: Target) -> Status {
 impl From<StoreError> for Status {
     fn from(error: StoreError) -> Self {
         match error {
-            StoreError::Full(_) | StoreError::TooLarge(_) => {
+            StoreError::Full(_) | StoreError::EtcdFull | StoreError::TooLarge(_) => {
                 Self::resource_exhausted(error.to_string())
             }
             _ => Self::internal(error.to_string()),

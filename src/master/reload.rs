@@ -23,7 +23,7 @@ pub async fn run(
                 let queues = Arc::new(queues);
                 latest.send_replace(queues.clone());
                 if let Role::Leading(door) = &post.borrow().role {
-                    door.engine.post_work(move |core| core.cluster.set_queues(queues));
+                    door.master.engine.post_work(move |core| core.cluster.set_queues(queues));
                 }
                 tracing::info!("reloaded the queues");
             }

@@ -69,7 +69,9 @@ impl Succession<'_> {
     async fn until_elected(&self, index: &mut Store) -> Result<Leadership, MasterError> {
         let mut backoff = Backoff::default();
         loop {
+            let mut was_in_touch = false;
             let tell = |index: &mut Store, seat: Option<etcd::Seat>| {
+                was_in_touch = true;
                 self.announce(
                     index,
                     seat.map_or(Standby::Electing, |seat| Standby::Following(seat.address)),
@@ -77,6 +79,8 @@ impl Succession<'_> {
             };
             match etcd::stand_by(&self.etcd, index, self.address.clone(), tell).await {
                 Ok(leadership) => return Ok(leadership),
+                // The next try shows whether it is one member that has gone, or all.
+                Err(EtcdError::Unavailable(why)) if was_in_touch => tracing::debug!("{why}"),
                 Err(EtcdError::Unavailable(why)) => self.announce(index, Standby::CutOff(why)),
                 Err(error @ (EtcdError::NoSuchRevision | EtcdError::Deposed)) => {
                     tracing::info!("{error}")

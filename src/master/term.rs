@@ -63,7 +63,14 @@ impl Term {
         config: &Config,
         queues: Arc<Queues>,
     ) -> Result<Self, MasterError> {
-        let &Config { agent_timeout, gang_patience, keep_jobs, certificate_lifetime, .. } = config;
+        let &Config {
+            agent_timeout,
+            gang_patience,
+            idle_after,
+            keep_jobs,
+            certificate_lifetime,
+            ..
+        } = config;
         let snapshot = store.begin_epoch()?;
         let authority = match store.authority()? {
             _ if config.listen.is_none() => None,
@@ -75,8 +82,13 @@ impl Term {
             }
         };
         let reader = Arc::new(Mutex::new(Store::open(store.path())?));
-        let settings =
-            Settings { agent_timeout, gang_patience, queues, has_peers: config.etcd.is_some() };
+        let settings = Settings {
+            agent_timeout,
+            gang_patience,
+            idle_after,
+            queues,
+            has_peers: config.etcd.is_some(),
+        };
         let (engine, handle) = Engine::new(store, snapshot, settings, keep_jobs);
         let master = Master {
             engine: handle,
@@ -117,7 +129,7 @@ impl Term {
         // They may have been reloaded since the term began.
         let latest = queues.borrow().clone();
         master.engine.post_work(move |core: &mut Core| core.cluster.set_queues(latest));
-        let role = Role::Leading(Door { engine: master.engine.clone(), connections });
+        let role = Role::Leading(Door { master: master.clone(), connections });
         post.send_replace(Post { role, authority: master.authority.clone() });
         let mut engine = spawn_blocking(move || engine.run());
         tokio::select! {

@@ -5,8 +5,11 @@ use super::{
     cluster::{Agent, Cluster, Explanation, Holder},
 };
 use crate::{
-    model::{Event, Gpu, Job, Limits, Outcome, Reason, Subject, Task, TaskState, Time},
-    rpc::{WireEnum, encode_quantities, pb, resource_list},
+    model::{
+        Event, Gpu, Job, Limits, Outcome, Reason, Subject, Task, TaskId, TaskSample, TaskState,
+        Time, units::format_duration,
+    },
+    rpc::{WireEnum, decode_duration, encode_quantities, pb, resource_list},
     scheduler::QueueUse,
 };
 
@@ -47,10 +50,23 @@ pub fn job(job: Job, waits: Option<&Explanation>, caller: &Caller) -> pb::Job {
     }
 }
 
-pub fn task(job: &Job, task: Task, waits: Option<&Explanation>, is_privy: bool) -> pb::Task {
+pub fn task(
+    job: &Job,
+    task: Task,
+    live: Option<TaskSample>,
+    waits: Option<&Explanation>,
+    is_privy: bool,
+) -> pb::Task {
     let waits =
         waits.and_then(|waits| waits.of_task.clone()).filter(|_| task.state == TaskState::Pending);
+    let ended = task
+        .current_run()
+        .filter(|run| run.ended.is_some())
+        .map(|run| TaskSample { usage: run.usage, ..TaskSample::default() });
+    let sample = ended.or(live);
+    let waits = waits.or(sample.as_ref().and_then(|sample| sample.note.clone()));
     pb::Task {
+        sample: sample.map(Into::into),
         id: Some(task.id.into()),
         attempt: task.attempt,
         ports: task
@@ -122,10 +138,17 @@ pub fn grants(cluster: &Cluster) -> Vec<pb::Grant> {
         created_ms: token.created.0,
         expires_ms: Some(token.expires.0),
     });
-    let in_force =
-        roster.credentials.iter().filter(|(_, found)| !cluster.is_removed(&found.holder));
+    let in_force = roster
+        .credentials
+        .iter()
+        .filter(|(_, found)| !cluster.is_removed(&found.holder) && !found.has_expired(now));
     let certificates = in_force.map(|(id, found)| {
-        let grant = pb::Grant { id: id.clone(), created_ms: found.created.0, ..Default::default() };
+        let grant = pb::Grant {
+            id: id.clone(),
+            created_ms: found.created.0,
+            expires_ms: found.expires.map(|time| time.0),
+            ..Default::default()
+        };
         match &found.holder {
             Holder::User(user) => pb::Grant { user: user.name.clone(), ..grant },
             Holder::Agent { name, .. } => pb::Grant { agent: name.clone(), ..grant },
@@ -151,27 +174,49 @@ pub fn agent(cluster: &Cluster, agent: &Agent) -> pb::Agent {
         device_control: info.device_control.clone(),
         resources: resource_list(&info.resources),
         used: encode_quantities(&agent.used),
+        message: info.gpu_problem.clone().unwrap_or_default(),
         live_tasks: agent.attempts.len() as u32,
         gpus: info.gpus.iter().map(|gpu| gpu_use(cluster, agent, gpu)).collect(),
     }
 }
 
 fn gpu_use(cluster: &Cluster, agent: &Agent, gpu: &Gpu) -> pb::GpuUse {
-    let holder = cluster.holder_of(agent, &gpu.uuid);
-    let (state, message) = match (holder, agent.busy_gpus.get(&gpu.uuid)) {
-        (Some(_), _) => (pb::GpuState::Granted, String::new()),
-        (None, Some(why)) => (pb::GpuState::Busy, why.clone()),
-        (None, None) if agent.session.is_none() => {
-            (pb::GpuState::Free, "its agent is away".to_owned())
-        }
-        (None, None) => (pb::GpuState::Free, String::new()),
+    let mut holders: Vec<TaskId> = cluster.holders_of(agent, &gpu.uuid).collect();
+    holders.sort_unstable();
+    let (is_connected, withheld) = (agent.session.is_some(), agent.busy_gpus.get(&gpu.uuid));
+    let sample = agent
+        .observed
+        .latest
+        .gpus
+        .get(&gpu.uuid)
+        .filter(|_| is_connected)
+        .cloned()
+        .unwrap_or_default();
+    let idle_for = sample.idle_ms.map(|ms| decode_duration(ms - ms % 1000));
+    let idle_for =
+        idle_for.filter(|idle| !holders.is_empty() && *idle >= cluster.settings.idle_after);
+    let state = match withheld {
+        Some(withheld) if withheld.is_quarantined => pb::GpuState::Quarantined,
+        _ if !holders.is_empty() => pb::GpuState::Granted,
+        Some(_) => pb::GpuState::Busy,
+        None => pb::GpuState::Free,
     };
-    let job = holder.and_then(|task| cluster.job(task.job));
+    let messages = [
+        (!is_connected && holders.is_empty()).then(|| "its agent is away".to_owned()),
+        withheld.map(|withheld| withheld.why.clone()),
+        idle_for.map(|idle| format!("idle for {}", format_duration(idle))),
+        sample.note,
+    ];
+    let job = holders.first().and_then(|task| cluster.job(task.job));
     pb::GpuUse {
         gpu: Some(gpu.clone().into()),
         state: state.into(),
-        task: holder.map(Into::into),
+        task: holders.first().copied().map(Into::into),
+        tasks: holders.into_iter().map(Into::into).collect(),
         user: job.map(|job| job.user.name.clone()).unwrap_or_default(),
-        message,
+        message: messages.into_iter().flatten().collect::<Vec<_>>().join("; "),
+        utilization: sample.utilization,
+        memory_used_mib: sample.memory_used_mib,
+        idle: idle_for.is_some(),
     }
 }

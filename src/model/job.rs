@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{
-    AttemptId, JobId, JobState, Kill, OsText, Placement, Quantities, Reason, TaskId, TaskState,
-    Time, User,
+    AttemptId, GpuGrant, JobId, JobState, Kill, OsText, Placement, Quantities, Reason, TaskId,
+    TaskState, Time, Usage, User,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,6 +61,8 @@ pub enum Restart {
     Retry,
     /// The task was not at fault, and keeps its retries.
     Requeue,
+    /// A requeue that comes only once: the task may be what breaks GPUs.
+    AfterFault,
 }
 
 /// What comes with a state: why it was entered, and how the command ended.
@@ -103,6 +105,8 @@ pub struct Task {
     /// Every attempt that was placed, oldest first.
     pub runs: Vec<Run>,
     pub retries_used: u32,
+    #[serde(default)]
+    pub has_had_fault: bool,
     /// Until when a retry is put off.
     pub not_before: Option<Time>,
     /// Kept so that it can be sent again, and so that no new attempt follows.
@@ -123,6 +127,11 @@ pub struct Run {
     /// A gang's task has one more than it asked for: the last, at which the gang can meet.
     #[serde(default)]
     pub ports: Vec<u16>,
+    #[serde(default)]
+    pub grant: GpuGrant,
+    pub ended: Option<Time>,
+    #[serde(default)]
+    pub usage: Usage,
 }
 
 impl Task {
@@ -138,6 +147,7 @@ impl Task {
             ended: None,
             runs: Vec::new(),
             retries_used: 0,
+            has_had_fault: false,
             not_before: None,
             kill: None,
             kill_message: None,

@@ -2,7 +2,6 @@
 //! The protocol files document each field.
 
 use std::{
-    collections::BTreeMap,
     ops::{Index, IndexMut},
     sync::Arc,
     time::Duration,
@@ -12,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{
-    AttemptId, Outcome, Quantities, Reason, Rendezvous, Resources, TaskId, TaskSpec, TaskState,
-    Time, User, text::is_identifier,
+    AttemptId, BusyGpus, Gpu, GpuGrant, Outcome, Quantities, Reason, Rendezvous, Resources,
+    Samples, TaskId, TaskSpec, TaskState, Time, Usage, User, text::is_identifier,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -27,6 +26,7 @@ pub enum AgentMessage {
     },
     Heartbeat,
     BusyGpus(BusyGpus),
+    Samples(Samples),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -53,6 +53,8 @@ pub enum MasterMessage {
     Recall(AttemptId),
     Heartbeat,
     Relay(Relay),
+    Drain(bool),
+    ResumeGpu(String),
 }
 
 /// One master's spell in charge of one cluster.
@@ -77,6 +79,8 @@ pub struct AgentInfo {
     pub device_control: String,
     pub resources: Resources,
     pub gpus: Vec<Gpu>,
+    /// What is wrong with its driver, or with a GPU that is missing from `gpus`.
+    pub gpu_problem: Option<String>,
     /// Where other hosts reach its tasks. `None` if it is on the master's host.
     pub address: Option<String>,
 }
@@ -90,19 +94,6 @@ impl AgentInfo {
         is_identifier(host) || host.parse::<std::net::IpAddr>().is_ok()
     }
 }
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Gpu {
-    pub uuid: String,
-    pub index: u32,
-    pub minor: u32,
-    pub model: String,
-    pub memory_mib: Option<u64>,
-    pub simulated: bool,
-}
-
-/// From a GPU's UUID to why it cannot be granted.
-pub type BusyGpus = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Registration {
@@ -124,6 +115,7 @@ pub struct AttemptReport {
     pub queue: String,
     pub resources: Quantities,
     pub gpus: Vec<String>,
+    pub share_group: Option<u64>,
 }
 
 impl AttemptReport {
@@ -137,6 +129,7 @@ impl AttemptReport {
             queue: super::DEFAULT_QUEUE.to_owned(),
             resources: Quantities::default(),
             gpus: Vec::new(),
+            share_group: None,
         }
     }
 }
@@ -154,6 +147,8 @@ pub struct Launch {
     pub queue: String,
     pub spec: Arc<TaskSpec>,
     pub checks_user: bool,
+    pub grant: GpuGrant,
+    pub may_be_handed_back: bool,
     pub ports: Vec<u16>,
     pub rendezvous: Option<Rendezvous>,
 }
@@ -169,6 +164,7 @@ impl Launch {
             queue: self.queue.clone(),
             resources: self.spec.resources.clone(),
             gpus,
+            share_group: self.grant.share_group.filter(|_| self.spec.gpu.is_share),
         }
     }
 }
@@ -188,6 +184,9 @@ pub struct Update {
     pub time: Time,
     pub outcome: Outcome,
     pub gpus: Vec<String>,
+    /// In the last.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Usage>,
 }
 
 /// A request for the agent to open a path for an attempt's output or input.

@@ -1,5 +1,6 @@
 //! The words that every other part speaks: resources, ids, jobs, states and messages. No I/O.
 
+mod gpu;
 mod ids;
 mod job;
 mod messages;
@@ -14,11 +15,15 @@ mod state;
 mod text;
 pub mod units;
 
+pub use gpu::{
+    BusyGpus, Gpu, GpuGrant, GpuKind, GpuSample, GpuWish, MIG_PREFIX, Samples, TaskSample, Usage,
+    Withheld, mig_resource,
+};
 pub use ids::{AttemptId, JobId, Target, TaskId, Time};
 pub use job::{Event, Job, Outcome, Restart, Run, Subject, Task};
 pub use messages::{
-    AgentInfo, AgentMessage, AttemptReport, BusyGpus, Gpu, Kill, Launch, MasterMessage, Offsets,
-    OutputRange, Registration, Relay, RelayKind, Stream, Term, Update,
+    AgentInfo, AgentMessage, AttemptReport, Kill, Launch, MasterMessage, Offsets, OutputRange,
+    Registration, Relay, RelayKind, Stream, Term, Update,
 };
 pub use placement::{Gang, Placement, Rendezvous};
 pub use ports::Ports;

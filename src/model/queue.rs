@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use super::units::{format_amount, format_duration};
-use super::{CPUS, DEFAULT_QUEUE, JobSpec, Quantities, Scalar, User, printable};
+use super::{CPUS, DEFAULT_QUEUE, GPUS, JobSpec, Quantities, Scalar, User, printable};
 
 pub const ROOT_QUEUE: &str = "root";
 
@@ -171,11 +171,16 @@ impl Queues {
         let default_time = rules.default_time.into_iter().chain(rules.max_time).min();
         task.time_limit = task.time_limit.or(default_time);
         task.grace = task.grace.min(rules.max_grace);
-        let defaults = rules.default_per_gpu.times(task.resources.gpus() as u32);
-        for (resource, amount) in defaults.iter() {
+        let gpus = u128::from(task.resources.get(GPUS).thousandths());
+        for (resource, each) in rules.default_per_gpu.iter().filter(|_| gpus > 0) {
+            let amount = (u128::from(each.thousandths()) * gpus)
+                .div_ceil(1000)
+                .try_into()
+                .unwrap_or(u64::MAX);
             let is_given = task.resources.get(resource) > Scalar::ZERO;
             if !is_given || (resource == CPUS && spec.has_default_cpus) {
-                task.resources.set(resource, amount.min(Scalar::MAX));
+                task.resources
+                    .set(resource, Scalar::from_thousandths(amount).unwrap_or(Scalar::MAX));
             }
         }
         if priority == 0 {

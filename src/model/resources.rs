@@ -118,7 +118,17 @@ impl Resources {
         roles.or_insert_with(|| BTreeMap::from([(Role::unreserved(), amount)]));
     }
 
-    /// Likewise.
+    /// Lowers `name` to that total, taking from what is unreserved first.
+    pub fn cap(&mut self, name: &str, mut left: Scalar) {
+        for amount in
+            self.scalars.get_mut(name).into_iter().flat_map(|roles| roles.values_mut().rev())
+        {
+            *amount = left.min(*amount);
+            left = left.checked_sub(*amount).unwrap_or_default();
+        }
+    }
+
+    /// Gives it these unreserved ports, unless it mentions ports already.
     pub fn or_default_ports(&mut self, ports: Ports) {
         if self.ports.is_empty() {
             self.ports.insert(Role::unreserved(), ports);

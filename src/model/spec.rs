@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{CPUS, GPUS, MEM, OsText, PORTS, Placement, Quantities, Scalar, text::is_identifier};
+use super::{
+    CPUS, GPUS, GpuWish, MEM, MIG_PREFIX, OsText, PORTS, Placement, Quantities, Scalar,
+    text::is_identifier,
+};
 
 pub const DEFAULT_QUEUE: &str = "root.default";
 pub const DEFAULT_GRACE: Duration = Duration::from_secs(30);
@@ -48,6 +51,8 @@ pub struct TaskSpec {
     pub environment: Vec<OsText>,
     pub workdir: OsText,
     pub resources: Quantities,
+    #[serde(default)]
+    pub gpu: GpuWish,
     pub cpu_limit: Option<Scalar>,
     pub time_limit: Option<Duration>,
     pub grace: Duration,
@@ -99,8 +104,18 @@ pub enum SpecError {
     Memory,
     #[error("a time limit of 0 would end the task at once; leave it out for no limit")]
     TimeLimit,
-    #[error("GPUs are granted whole")]
+    #[error("GPUs are granted whole\n  help: ask for part of one with --gpu-share or --mig")]
     PartOfGpu,
+    #[error("a share is more than 0 and less than 1 of a GPU")]
+    Share,
+    #[error("a task has whole GPUs, a share of one, or one MIG instance, and no two of these")]
+    MixedGpus,
+    #[error(
+        "--gpu-model and --gpu-mem need --gpus or --gpu-share, and a model's name has 96 bytes at most"
+    )]
+    GpuWish,
+    #[error("the tasks of a gang cannot share GPUs")]
+    SharingGang,
     #[error("`{0}` is not the name of a scalar resource")]
     ResourceName(OsText),
     #[error("a task may ask for {MAX_RESOURCE_NAMES} kinds of resource at most")]
@@ -135,8 +150,6 @@ impl TaskSpec {
             Err(SpecError::TooManyResources)
         } else if resources.get(CPUS) == Scalar::ZERO {
             Err(SpecError::NoCpus)
-        } else if resources.get(GPUS).as_whole().is_none() {
-            Err(SpecError::PartOfGpu)
         } else if (1..1000).contains(&resources.get(MEM).thousandths()) {
             Err(SpecError::Memory)
         } else if self.cpu_limit.is_some_and(|cap| cap.thousandths() < MIN_CPU_LIMIT_THOUSANDTHS) {
@@ -144,8 +157,42 @@ impl TaskSpec {
         } else if self.time_limit == Some(Duration::ZERO) {
             Err(SpecError::TimeLimit)
         } else {
+            self.check_gpus()
+        }
+    }
+
+    fn check_gpus(&self) -> Result<(), SpecError> {
+        let (gpus, GpuWish { model, least_memory_mib, is_share }) =
+            (self.resources.get(GPUS), &self.gpu);
+        let instances: Vec<Scalar> = self
+            .resources
+            .iter()
+            .filter(|(name, _)| name.starts_with(MIG_PREFIX))
+            .map(|r| r.1)
+            .collect();
+        let is_choosy = model.is_some() || least_memory_mib.is_some();
+        if *is_share && !(1..1000).contains(&gpus.thousandths()) {
+            Err(SpecError::Share)
+        } else if !is_share && gpus.as_whole().is_none() {
+            Err(SpecError::PartOfGpu)
+        } else if !instances.is_empty() && (instances != [Scalar::ONE] || gpus > Scalar::ZERO) {
+            Err(SpecError::MixedGpus)
+        } else if is_choosy
+            && (gpus == Scalar::ZERO || model.as_ref().is_some_and(|text| text.len() > 96))
+        {
+            Err(SpecError::GpuWish)
+        } else {
             Ok(())
         }
+    }
+
+    /// The resource that counts the GPUs or MIG instances that it opens, and how many those are.
+    pub fn gpu_units(&self) -> Option<(&str, usize)> {
+        let (name, amount) = self
+            .resources
+            .iter()
+            .find(|(name, _)| *name == GPUS || name.starts_with(MIG_PREFIX))?;
+        Some((name, amount.thousandths().div_ceil(1000) as usize))
     }
 
     fn texts(&self) -> impl Iterator<Item = &OsText> {
@@ -200,6 +247,8 @@ impl JobSpec {
             Err(SpecError::Ports)
         } else if let Some(name) = on.iter().chain([&self.queue]).find(|n| !is_identifier(n)) {
             Err(SpecError::Place(name.as_str().into()))
+        } else if gang.is_some() && self.task.gpu.is_share {
+            Err(SpecError::SharingGang)
         } else if gang.is_some() && max_running.is_some_and(|most| most.get() < self.task_count) {
             Err(SpecError::ThrottledGang)
         } else if gang.is_some_and(|gang| gang.one_per_host) && on.is_some() && self.task_count > 1

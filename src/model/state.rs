@@ -107,6 +107,8 @@ pub enum Reason {
     GangTimeout,
     GangMemberFailed,
     DependencyFailed,
+    GpuFault,
+    GpuBusy,
 }
 
 impl Reason {

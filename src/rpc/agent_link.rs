@@ -32,7 +32,8 @@ impl From<AgentMessage> for pb::AgentMessage {
                 ..pb::Update::default()
             }),
             AgentMessage::Heartbeat => FromAgent::Heartbeat(pb::Heartbeat {}),
-            AgentMessage::BusyGpus(gpus) => FromAgent::BusyGpus(pb::BusyGpus { gpus }),
+            AgentMessage::BusyGpus(gpus) => FromAgent::BusyGpus(gpus.into()),
+            AgentMessage::Samples(samples) => FromAgent::Samples(samples.into()),
         };
         Self { kind: Some(kind) }
     }
@@ -46,7 +47,8 @@ impl TryFrom<pb::AgentMessage> for AgentMessage {
             FromAgent::Register(register) => Self::Register(Box::new(register.try_into()?)),
             FromAgent::Update(update) => decode_update(update)?,
             FromAgent::Heartbeat(_) => Self::Heartbeat,
-            FromAgent::BusyGpus(busy) => Self::BusyGpus(busy.gpus),
+            FromAgent::BusyGpus(busy) => Self::BusyGpus(busy.into()),
+            FromAgent::Samples(samples) => Self::Samples(samples.into()),
         })
     }
 }
@@ -72,7 +74,8 @@ impl From<Registration> for pb::Register {
             resources: resource_list(&info.resources),
             gpus: info.gpus.into_iter().map(Into::into).collect(),
             address: info.address.unwrap_or_default(),
-            busy_gpus: Some(pb::BusyGpus { gpus: busy_gpus }),
+            busy_gpus: Some(busy_gpus.into()),
+            gpu_problem: info.gpu_problem.unwrap_or_default(),
             attempts: attempts.into_iter().map(report).collect(),
         }
     }
@@ -97,13 +100,14 @@ impl TryFrom<pb::Register> for Registration {
             device_control: register.device_control,
             resources: register.resources.as_slice().try_into()?,
             gpus: register.gpus.into_iter().map(Into::into).collect(),
+            gpu_problem: non_empty(register.gpu_problem),
             address: host("address", register.address)?,
         };
         Ok(Self {
             info,
             cluster_id: non_empty(register.cluster_id),
             master_address: None,
-            busy_gpus: register.busy_gpus.unwrap_or_default().gpus,
+            busy_gpus: register.busy_gpus.unwrap_or_default().into(),
             attempts: attempts.into_iter().map(decode_report).collect::<Result<_, _>>()?,
         })
     }
@@ -118,7 +122,12 @@ fn decode_report(report: pb::AttemptReport) -> Result<AttemptReport, WireError> 
         });
     }
     let mut resources = Quantities::try_from(&report.resources).unwrap_or_default();
-    resources.set(GPUS, resources.get(GPUS).max(Scalar::whole(report.gpus.len() as u64)));
+    resources.set(
+        GPUS,
+        resources.get(GPUS).max(Scalar::whole(
+            report.gpus.iter().filter(|uuid| !uuid.starts_with("MIG-")).count() as u64,
+        )),
+    );
     Ok(AttemptReport {
         id: attempt_id(&report.attempt_id)?,
         ended: report.ended,
@@ -127,6 +136,7 @@ fn decode_report(report: pb::AttemptReport) -> Result<AttemptReport, WireError> 
         queue: queue_or_default(report.queue),
         resources,
         gpus: report.gpus,
+        share_group: None,
     })
 }
 
@@ -170,6 +180,8 @@ impl From<MasterMessage> for pb::MasterMessage {
             MasterMessage::Recall(attempt) => {
                 FromMaster::Recall(pb::Recall { attempt_id: attempt.to_string() })
             }
+            MasterMessage::Drain(draining) => FromMaster::Drain(pb::Drain { draining }),
+            MasterMessage::ResumeGpu(uuid) => FromMaster::ResumeGpu(pb::ResumeGpu { uuid }),
             MasterMessage::Heartbeat => FromMaster::Heartbeat(pb::Heartbeat {}),
             MasterMessage::Relay(Relay { id: relay_id, attempt, kind }) => {
                 let attempt_id = attempt.to_string();
@@ -213,6 +225,8 @@ impl TryFrom<pb::MasterMessage> for MasterMessage {
                 uuid: acknowledge.uuid.parse().map_err(invalid("uuid"))?,
             },
             FromMaster::Recall(recall) => Self::Recall(attempt_id(&recall.attempt_id)?),
+            FromMaster::Drain(drain) => Self::Drain(drain.draining),
+            FromMaster::ResumeGpu(resume) => Self::ResumeGpu(resume.uuid),
             FromMaster::Heartbeat(_) => Self::Heartbeat,
             FromMaster::OpenOutput(open) => Self::Relay(Relay {
                 attempt: attempt_id(&open.attempt_id)?,
@@ -242,6 +256,8 @@ impl From<Launch> for pb::Launch {
             attempt: launch.attempt,
             task_count: launch.task_count,
             queue: launch.queue,
+            grant: Some(launch.grant.into()),
+            may_be_handed_back: launch.may_be_handed_back,
             checks_user: launch.checks_user,
             ports: launch.ports.into_iter().map(Into::into).collect(),
             rendezvous: launch.rendezvous.map(|Rendezvous { host, port }| pb::Rendezvous {
@@ -266,6 +282,8 @@ fn decode_launch(id: AttemptId, launch: pb::Launch) -> Result<Launch, WireError>
         task_count: launch.task_count.max(1),
         user: launch.user.ok_or(WireError::Missing("user"))?.try_into()?,
         queue: queue_or_default(launch.queue),
+        grant: launch.grant.unwrap_or_default().into(),
+        may_be_handed_back: launch.may_be_handed_back,
         checks_user: launch.checks_user,
         ports: launch.ports.into_iter().map(port).collect::<Result<_, _>>()?,
         rendezvous: launch.rendezvous.map(rendezvous).transpose()?,

@@ -6,8 +6,8 @@ use uuid::Uuid;
 
 use super::{WireEnum, WireError, decode_duration, invalid, non_empty, pb};
 use crate::model::{
-    AgentMessage, AttemptId, Gpu, Kill, Offsets, Outcome, OutputRange, PORTS, Ports, Quantities,
-    Reason, Resources, Role, Scalar, Stream, TaskId, TaskState, Time, Update, User,
+    AgentMessage, AttemptId, Kill, Offsets, Outcome, OutputRange, PORTS, Ports, Quantities, Reason,
+    Resources, Role, Scalar, Stream, TaskId, TaskState, Time, Update, User,
 };
 
 impl From<TaskId> for pb::TaskId {
@@ -105,18 +105,6 @@ fn add_resource(
     Ok(resources.add_ports(role, &Ports::from_ranges(ranges)?)?)
 }
 
-impl From<Gpu> for pb::Gpu {
-    fn from(Gpu { uuid, index, minor, model, memory_mib, simulated }: Gpu) -> Self {
-        Self { uuid, index, minor, model, memory_mib, simulated }
-    }
-}
-
-impl From<pb::Gpu> for Gpu {
-    fn from(pb::Gpu { uuid, index, minor, model, memory_mib, simulated }: pb::Gpu) -> Self {
-        Self { uuid, index, minor, model, memory_mib, simulated }
-    }
-}
-
 pub(super) fn attempt_id(text: &str) -> Result<AttemptId, WireError> {
     text.parse().map_err(invalid("attempt_id"))
 }
@@ -134,6 +122,7 @@ impl From<Update> for pb::Update {
             exit_code: update.outcome.exit_code,
             signal: update.outcome.signal,
             gpus: update.gpus,
+            usage: update.usage.map(Into::into),
         }
     }
 }
@@ -159,7 +148,15 @@ pub fn decode_update(mut update: pb::Update) -> Result<AgentMessage, WireError> 
         signal: update.signal,
     };
     let (time, gpus) = (Time(update.time_ms), update.gpus);
-    Ok(AgentMessage::Update(Update { uuid, attempt, state, time, outcome, gpus }))
+    Ok(AgentMessage::Update(Update {
+        uuid,
+        attempt,
+        state,
+        time,
+        outcome,
+        gpus,
+        usage: update.usage.map(Into::into),
+    }))
 }
 
 pub fn acknowledgement(attempt: AttemptId, uuid: Uuid) -> pb::Acknowledge {

@@ -1,11 +1,6 @@
 //! An agent's or a user's key, its certificate and the authority's, in one PEM file.
 
-use std::{
-    io::{self, Write},
-    path::Path,
-    sync::Arc,
-    time::Duration,
-};
+use std::{io, path::Path, sync::Arc, time::Duration};
 
 use rcgen::{CertificateParams, KeyPair};
 use tokio_rustls::rustls::{
@@ -14,7 +9,7 @@ use tokio_rustls::rustls::{
 };
 
 use super::{Fingerprint, tls};
-use crate::model::Time;
+use crate::{disk, model::Time};
 
 pub struct Credentials {
     pub key: KeyPair,
@@ -48,15 +43,10 @@ impl Credentials {
         Some(Self { key, pin: Fingerprint::of(&authority), certificate, valid })
     }
 
-    /// Replaces the file in one step. Only its owner can read it.
     pub fn store(path: &Path, key: &KeyPair, certificates: &str) -> io::Result<()> {
-        let (text, dir) = (key.serialize_pem() + certificates, path.parent().unwrap_or(path));
+        let text = key.serialize_pem() + certificates;
         Self::parse(&text).ok_or_else(|| io::Error::other("the master sent no certificate"))?;
-        let mut draft = tempfile::NamedTempFile::new_in(dir)?;
-        draft.write_all(text.as_bytes())?;
-        draft.as_file().sync_all()?;
-        draft.persist(path)?;
-        fs_err::File::open(dir)?.sync_all()
+        disk::replace(path, text.as_bytes())
     }
 
     pub fn has_expired(&self) -> bool {

@@ -63,6 +63,8 @@ wire_enum!(Reason = Reason {
     GangTimeout = GangTimeout,
     GangMemberFailed = GangMemberFailed,
     DependencyFailed = DependencyFailed,
+    GpuFault = GpuFault,
+    GpuBusy = GpuBusy,
 });
 
 wire_enum!(Stream = OutputStream { Stdout = Stdout, Stderr = Stderr });

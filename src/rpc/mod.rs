@@ -7,6 +7,7 @@ mod backoff;
 mod common;
 mod credentials;
 mod enums;
+mod gpu;
 mod introspection;
 mod route;
 mod spec;
@@ -24,7 +25,7 @@ pub use common::{acknowledgement, decode_update, encode_quantities, resource_lis
 pub use credentials::Credentials;
 pub use enums::WireEnum;
 pub use introspection::introspection_routes;
-pub use route::{Address, NO_ETCD, Route, split_host_port};
+pub use route::{Address, NO_ETCD, Route, STANDS_BY_FOR, UNKNOWN_CERTIFICATE, split_host_port};
 pub use spec::decode_duration;
 pub use token::{Fingerprint, Token};
 

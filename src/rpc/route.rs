@@ -4,7 +4,10 @@ use std::{
     fmt, io,
     path::{Path, PathBuf},
     str::FromStr,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -25,6 +28,10 @@ use crate::model::{AgentInfo, printable, units::MAX_DURATION};
 
 /// Begins what a master says that cannot lead, and knows of none that could.
 pub const NO_ETCD: &str = "it cannot reach etcd";
+/// Begins what a master says that knows who leads. The address follows.
+pub const STANDS_BY_FOR: &str = "it stands by for the master at ";
+pub const UNKNOWN_CERTIFICATE: &str = "this certificate has been revoked, or is newer than the \
+                                       backup that the master was restored from\n  help: get a new token";
 
 const LEADER_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -55,7 +62,7 @@ impl FromStr for Address {
         if !text.contains("://") && (text.contains('/') || !text.contains(':')) {
             return Ok(Self::Socket(text.into()));
         }
-        let hosts = text.split(',').map(str::trim).filter(|host| !host.is_empty());
+        let hosts = text.split([',', '\n']).map(str::trim).filter(|host| !host.is_empty());
         hosts
             .map(|host| split_host_port(host).map(|_| host.to_owned()))
             .collect::<Result<_, _>>()
@@ -113,9 +120,10 @@ impl Route {
         agent: Option<&AgentInfo>,
     ) -> Result<String, Status> {
         let Address::Hosts(hosts) = self.address.clone() else {
-            return Err(Status::invalid_argument(
-                "a token is for a master at HOST:PORT, not a socket",
-            ));
+            return Err(Status::invalid_argument(format!(
+                "a token is for a master at HOST:PORT, and `{}` has no port",
+                self.address
+            )));
         };
         let config = tls::client_config(token.pin, None)?;
         let open = move || find_leader(hosts.clone(), config.clone());
@@ -126,7 +134,7 @@ impl Route {
                         "the token is not for this master: {error}"
                     )),
                     _ => Status::unavailable(format!(
-                        "no master answers at {}: {error}",
+                        "no master serves at {}: {error}",
                         self.address
                     )),
                 }
@@ -170,25 +178,36 @@ async fn open_socket(path: &Path, master_uid: Option<u32>) -> io::Result<Io> {
 
 /// Tries all at once, so that one that is silent holds up no other. The error is `ResourceBusy`
 /// if a leader may be about to be elected.
-async fn find_leader(hosts: Vec<String>, config: Arc<ClientConfig>) -> io::Result<Io> {
-    let is_alone = hosts.len() == 1;
+async fn find_leader(mut hosts: Vec<String>, config: Arc<ClientConfig>) -> io::Result<Io> {
+    let (is_alone, given) = (hosts.len() == 1, hosts.len());
+    let is_leader_there = Arc::new(AtomicBool::new(false));
     let try_host = |host: String| {
-        let config = config.clone();
-        async move { tls::connect(&host, config).await.map_err(|error| (host, error)) }
+        let (config, is_there) = (config.clone(), is_leader_there.clone());
+        let on_leader = move || is_there.store(true, Relaxed);
+        async move { tls::connect(&host, config, on_leader).await.map_err(|error| (host, error)) }
     };
     let (mut tries, mut failures) =
-        (hosts.into_iter().map(try_host).collect::<JoinSet<_>>(), Vec::new());
+        (hosts.iter().cloned().map(try_host).collect::<JoinSet<_>>(), Vec::new());
     loop {
         // Once a standby has answered, the leader has had time to, or is not there yet.
         let has_heard = failures.iter().any(|(_, e): &(_, io::Error)| is_electing(e));
         let patience = if has_heard { LEADER_PATIENCE } else { MAX_DURATION };
-        match tokio::time::timeout(patience, tries.join_next()).await {
+        let (host, error) = match tokio::time::timeout(patience, tries.join_next()).await {
             Ok(Some(tried)) => match tried? {
                 Ok(stream) => return Ok(stream),
-                Err(failure) => failures.push(failure),
+                Err(failure) => failure,
             },
+            // It is busy, as when a whole fleet returns.
+            Err(_) if is_leader_there.load(Relaxed) => continue,
             Ok(None) | Err(_) => break,
+        };
+        let named = error.to_string().strip_prefix(STANDS_BY_FOR).map(str::to_owned);
+        if let Some(leader) = named.filter(|leader| !hosts.contains(leader) && hosts.len() == given)
+        {
+            hosts.push(leader.clone());
+            tries.spawn(try_host(leader));
         }
+        failures.push((host, error));
     }
     let telling = |error: &io::Error| match error.kind() {
         _ if is_electing(error) => 0,

@@ -56,17 +56,23 @@ pub fn client_config(
 }
 
 /// The error's kind is `ResourceBusy` from a master that does not lead, and `PermissionDenied`
-/// from one of another cluster.
-pub async fn connect(host: &str, config: Arc<ClientConfig>) -> io::Result<Io> {
+/// from one of another cluster. `on_leader` is called before a leader has let us in.
+pub async fn connect(
+    host: &str,
+    config: Arc<ClientConfig>,
+    on_leader: impl FnOnce(),
+) -> io::Result<Io> {
     let connect = async {
         let stream = TcpStream::connect(host).await?;
         stream.set_nodelay(true)?;
         let name = ServerName::try_from(MASTER_NAME).map_err(io::Error::other)?;
         let mut stream = TlsConnector::from(config).connect(name, stream).await.map_err(explain)?;
+        let is_standby = stream.get_ref().1.alpn_protocol() == Some(STANDBY_PROTOCOL);
+        (!is_standby).then(on_leader);
         // Only its first words show that it has accepted our certificate.
         if stream.fill_buf().await.map_err(explain)?.is_empty() {
             return Err(io::ErrorKind::UnexpectedEof.into());
-        } else if stream.get_ref().1.alpn_protocol() == Some(STANDBY_PROTOCOL) {
+        } else if is_standby {
             let mut why = String::new();
             stream.take(1024).read_to_string(&mut why).await?;
             return Err(io::Error::new(io::ErrorKind::ResourceBusy, why));

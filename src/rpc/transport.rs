@@ -65,7 +65,7 @@ where
     endpoint.connect_with_connector(connector).await.map_err(|error| {
         let cause = root_cause(&error);
         let kind = cause.downcast_ref().map_or(io::ErrorKind::Other, io::Error::kind);
-        io::Error::new(kind, cause.to_string())
+        io::Error::new(kind, in_words(cause))
     })
 }
 
@@ -81,6 +81,12 @@ fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static)
     error.source().map_or(error, root_cause)
 }
 
+/// rustls words a plain hang-up as a lecture with a link.
+fn in_words(cause: &dyn Error) -> String {
+    let text = cause.to_string();
+    if text.contains("close_notify") { "it has hung up".into() } else { text }
+}
+
 /// Whether the same call may succeed later: the peer said so, or the connection broke.
 pub fn is_transient(status: &Status) -> bool {
     matches!(status.code(), Code::Unavailable | Code::Cancelled) || status.source().is_some()
@@ -88,7 +94,7 @@ pub fn is_transient(status: &Status) -> bool {
 
 /// What went wrong, without the layers that a transport error is wrapped in.
 pub fn describe(status: &Status) -> String {
-    status.source().map_or_else(|| status.message().to_owned(), |e| root_cause(e).to_string())
+    status.source().map_or_else(|| status.message().to_owned(), |e| in_words(root_cause(e)))
 }
 
 pub fn server() -> Server {

@@ -46,7 +46,7 @@ impl Scheduler {
             node.tasks.insert(task);
             node.ports.extend(&placed.ports);
             node.last_port = placed.ports.last().copied().unwrap_or(node.last_port);
-            node.offer.charge(&mut node.load, job, &placed.ports);
+            node.offer.charge(&mut node.load, job, &placed);
         });
     }
 
@@ -62,7 +62,7 @@ impl Scheduler {
         self.nodes.edit(&placed.agent, |node| {
             node.tasks.remove(&task);
             placed.ports.iter().for_each(|port| _ = node.ports.remove(port));
-            node.offer.discharge(&mut node.load, job, &placed.ports);
+            node.offer.discharge(&mut node.load, job, &placed);
         });
     }
 

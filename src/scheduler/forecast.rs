@@ -58,7 +58,7 @@ impl Scheduler {
 
     pub(super) fn take_off(&self, node: &Node, load: &mut Load, task: TaskId) {
         let job = &self.jobs[&task.job];
-        node.offer.discharge(load, job, &job.placed[&task.index].ports);
+        node.offer.discharge(load, job, &job.placed[&task.index]);
     }
 
     /// For each of the job's tasks that the agent could take: when it will fit, and how much of what

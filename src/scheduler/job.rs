@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::{Name, line::LineId};
-use crate::model::{JobId, PORTS, Quantities, Scalar, TASK_SLOTS, Time};
+use crate::model::{GPUS, GpuGrant, GpuWish, JobId, PORTS, Quantities, Scalar, TASK_SLOTS, Time};
 
 #[derive(Clone, Debug)]
 pub struct Ask {
@@ -23,6 +23,7 @@ pub struct Ask {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Shape {
     pub resources: Quantities,
+    pub gpu: GpuWish,
     pub ports: u16,
     pub on: Option<String>,
     /// The longest that a task can stay: its time limit and its grace period.
@@ -36,6 +37,7 @@ pub struct Shape {
 pub struct Placed {
     pub agent: Name,
     pub ports: Vec<u16>,
+    pub grant: GpuGrant,
     pub since: Time,
 }
 
@@ -100,7 +102,7 @@ impl Job {
     }
 
     pub fn line(&self) -> LineId {
-        (self.leaf, (self.ask.uid, self.shape().resources.gpus() > 0))
+        (self.leaf, (self.ask.uid, self.footprint.get(GPUS) > Scalar::ZERO))
     }
 
     /// What its next placement takes of its queue.

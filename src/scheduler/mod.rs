@@ -5,6 +5,7 @@
 //! however many tasks wait and however many agents there are.
 
 mod accounts;
+mod cards;
 mod eviction;
 mod forecast;
 mod job;
@@ -27,7 +28,7 @@ pub use self::{
     tree::QueueUse,
     wait::Wait,
 };
-use crate::model::{JobId, Queues, Resources, TaskId, Time};
+use crate::model::{Gpu, JobId, Queues, Resources, TaskId, Time};
 
 /// An agent's.
 pub type Name = Arc<str>;
@@ -85,12 +86,18 @@ impl Scheduler {
         }
     }
 
-    /// `busy_gpus` are held outside Berth. Only an open agent gets tasks.
-    pub fn set_agent(&mut self, name: &str, offered: &Resources, busy_gpus: usize, is_open: bool) {
+    /// Each of `gpus` comes with whether it is withheld. Only an open agent gets tasks.
+    pub fn set_agent(
+        &mut self,
+        name: &str,
+        offered: &Resources,
+        gpus: &[(&Gpu, bool)],
+        is_open: bool,
+    ) {
         let open_offer =
             |nodes: &Nodes| nodes.get(name).filter(|n| n.is_open).map(|n| n.offer.clone());
         let before = open_offer(&self.nodes);
-        self.nodes.set(name, offered, busy_gpus, is_open, &self.jobs);
+        self.nodes.set(name, offered, gpus, is_open, &self.jobs);
         if is_open && open_offer(&self.nodes) != before {
             self.parked.drain(..).for_each(|(line, shape)| self.tree.unpark(line, &shape));
         }

@@ -10,7 +10,7 @@ use super::{
     job::Job,
     offer::{Load, Offer, Room},
 };
-use crate::model::{CPUS, GPUS, JobId, MEM, Quantities, Resources, Scalar, TaskId};
+use crate::model::{CPUS, GPUS, Gpu, JobId, MEM, Quantities, Resources, Scalar, TaskId};
 
 #[derive(Default)]
 pub(super) struct Node {
@@ -64,7 +64,7 @@ impl Node {
         let mut load = self.load.clone();
         for task in &self.leaving {
             let job = &jobs[&task.job];
-            self.offer.discharge(&mut load, job, &job.placed[&task.index].ports);
+            self.offer.discharge(&mut load, job, &job.placed[&task.index]);
         }
         self.promised.iter().for_each(|(id, count)| self.offer.plan(&mut load, &jobs[id], *count));
         load
@@ -103,17 +103,19 @@ impl Nodes {
         &mut self,
         name: &str,
         offered: &Resources,
-        busy_gpus: usize,
+        gpus: &[(&Gpu, bool)],
         is_open: bool,
         jobs: &BTreeMap<JobId, Job>,
     ) {
         let mut node = self.remove(name).unwrap_or_default();
-        (node.registered, node.offer) =
-            (Offer::new(offered, 0), Offer::new(offered, busy_gpus).into());
+        (node.registered, node.offer) = (
+            Offer::new(offered, gpus.iter().map(|(gpu, _)| (*gpu, false))),
+            Offer::new(offered, gpus.iter().copied()).into(),
+        );
         (node.total, node.is_open, node.load) = (offered.total(), is_open, node.offer.no_load());
         for task in &node.tasks {
             let job = &jobs[&task.job];
-            node.offer.charge(&mut node.load, job, &job.placed[&task.index].ports);
+            node.offer.charge(&mut node.load, job, &job.placed[&task.index]);
         }
         self.total.add(&node.total);
         if is_open {
@@ -182,9 +184,16 @@ impl Nodes {
     /// The open agents with room for some of the job's tasks, and for how many. The fullest is first.
     pub fn fitting<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = (&'a Name, u32)> {
         let least = Class { cpus: job.footprint.get(CPUS), ..Class::default() };
-        let tiers = self.tiers(job).filter(|(tier, _)| tier.gpus >= job.footprint.get(GPUS));
+        let tiers = self
+            .tiers(job)
+            .filter(|(tier, _)| tier.gpus >= Scalar::whole(job.footprint.gpus() as u64));
         let classes = tiers.flat_map(move |(_, classes)| classes.range(least.clone()..));
-        let indexed = classes
+        // A share goes where its user has a shared GPU with room, before it takes a whole one.
+        let all =
+            self.tiers(job).filter(|_| job.shape().gpu.is_share).flat_map(|(_, classes)| classes);
+        let with_shared = all.filter(|(class, _)| class.offer.has_shared_for(&class.room, job));
+        let indexed = with_shared
+            .chain(classes)
             .map(|(class, names)| (class.offer.count_in(&class.room, job), names))
             .filter(|(count, _)| *count > 0)
             .flat_map(|(count, names)| names.iter().map(move |name| (name, count)));
@@ -197,7 +206,7 @@ impl Nodes {
     /// first, but those without GPUs come before all others.
     pub fn roomiest<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = &'a Name> {
         let mut tiers: Vec<_> = self.tiers(job).collect();
-        tiers.retain(|(tier, _)| tier.has_gpus || job.footprint.gpus() == 0);
+        tiers.retain(|(tier, _)| tier.has_gpus || job.footprint.get(GPUS) == Scalar::ZERO);
         tiers.sort_by_key(|(tier, _)| (!tier.has_gpus, tier.gpus, tier.is_whole));
         let is_large_enough = |offer: &Offer| offer.count_in(&offer.whole(), job) > 0;
         let classes = tiers.into_iter().rev().flat_map(|(_, classes)| classes.iter().rev());

@@ -155,7 +155,12 @@ impl Scheduler {
                 break;
             };
             let ports = node.offer.pick_ports(job, &node.ports, node.last_port);
-            let placed = Placed { agent: agent.clone(), ports, since: pass.now };
+            let placed = Placed {
+                agent: agent.clone(),
+                ports,
+                grant: node.offer.pick_gpus(&node.load, job),
+                since: pass.now,
+            };
             self.occupy(TaskId { job: id, index }, placed.clone());
             tasks.push((TaskId { job: id, index }, placed));
         }

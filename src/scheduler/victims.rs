@@ -12,7 +12,7 @@ use super::{
     pass::Pass,
     share::{Scale, Share},
 };
-use crate::model::{JobId, Quantities, Scalar, TaskId, Time};
+use crate::model::{GPUS, GpuGrant, JobId, Quantities, Scalar, TaskId, Time};
 
 /// Each search may meet this many dead ends, and then those that its pass has left to spare. After
 /// that, the best set so far will do.
@@ -35,6 +35,7 @@ pub(super) struct Victim {
     leaf: usize,
     /// What it gives back toward the goal.
     freed: Quantities,
+    grant: GpuGrant,
     identity: Identity,
 }
 
@@ -67,9 +68,15 @@ impl Cost {
 impl Victim {
     /// Victims of one kind can stand in for each other. The smallest is first, since each must be
     /// over its queue's guarantee when its turn comes.
-    fn kind(&self) -> (Share, i32, usize, usize, &Quantities) {
-        (self.share, self.priority, self.tasks.len(), self.leaf, &self.freed)
+    fn kind(&self) -> (Share, i32, usize, usize, &Quantities, &GpuGrant) {
+        (self.share, self.priority, self.tasks.len(), self.leaf, &self.freed, &self.grant)
     }
+}
+
+/// The end of a share may free a whole GPU.
+fn with_whole_gpus(mut amounts: Quantities) -> Quantities {
+    amounts.set(GPUS, Scalar::whole(amounts.get(GPUS).thousandths().div_ceil(1000)));
+    amounts
 }
 
 impl Scheduler {
@@ -184,7 +191,8 @@ impl Scheduler {
                     .share(&job.shape().resources)
                     .saturating_mul(members().count() as u128),
                 leaf: job.leaf,
-                freed: job.footprint.times(helping.count() as u32),
+                freed: with_whole_gpus(job.footprint.times(helping.count() as u32)),
+                grant: job.placed[&task.index].grant.clone(),
                 identity: (
                     agents.first().cloned(),
                     Reverse((job.placed[&task.index].since, *task)),

@@ -10,7 +10,7 @@ use super::{
     tree::Quota,
 };
 use crate::model::{
-    JobId, Quantities, Scalar, Time,
+    GPUS, JobId, Quantities, Scalar, Time, printable,
     units::{format_amount, format_duration},
 };
 
@@ -91,7 +91,7 @@ impl Scheduler {
         for (resource, amount) in job.footprint.iter() {
             let most = left.iter().map(|offer| offer.get(resource)).max()?;
             if most < amount {
-                let needed = format_amount(resource, amount);
+                let needed = describe(job, resource);
                 return Some(format!(
                     "no agent can fit it: it needs {needed}, and the most on offer is {most}"
                 ));
@@ -160,7 +160,7 @@ impl Scheduler {
                 let resource = free.first_short_of(&job.footprint)?;
                 let all: Scalar =
                     node.registered.open_to(&node.registered.whole(), job).get(resource);
-                let needed = format_amount(resource, job.footprint.get(resource));
+                let needed = describe(job, resource);
                 Some(format!(
                     "waiting for {needed}: {name} has {} of {all} free",
                     free.get(resource)
@@ -168,4 +168,14 @@ impl Scheduler {
             });
         nearest.unwrap_or_else(|| "the free room is kept for a job that has preempted".to_owned())
     }
+}
+
+/// What one task needs of that resource.
+fn describe(job: &Job, resource: &str) -> String {
+    let (mut text, wish) = (format_amount(resource, job.footprint.get(resource)), &job.shape().gpu);
+    if resource == GPUS {
+        text.extend(wish.model.as_ref().map(|model| format!(" of model `{}`", printable(model))));
+        text.extend(wish.least_memory_mib.map(|mib| format!(" with {mib} MiB")));
+    }
+    text
 }

@@ -14,7 +14,7 @@ use crate::{
     agent::machine::{Host, Machine, StartError},
     model::{
         AgentInfo, AgentMessage, AttemptId, AttemptReport, BusyGpus, Gpu, Kill, Launch, Outcome,
-        Reason, TaskState, Time, Update,
+        Reason, TaskState, Time, Update, Withheld,
     },
 };
 
@@ -54,6 +54,7 @@ impl State {
             model: String::new(),
             memory_mib: None,
             simulated: true,
+            mig_profile: None,
         };
         let info = AgentInfo {
             gpus: (0..3).map(gpu).collect(),
@@ -64,6 +65,7 @@ impl State {
             version: String::new(),
             device_control: String::new(),
             address: None,
+            gpu_problem: None,
         };
         Rc::new(RefCell::new(Self {
             info,
@@ -122,6 +124,7 @@ impl State {
             time: Time(0),
             outcome,
             gpus: attempt.report.gpus.clone(),
+            usage: None,
         };
         attempt.has_processes = !state.has_ended();
         if state == TaskState::Starting {
@@ -139,7 +142,12 @@ pub fn start_agent(host: &Shared) -> Machine<Shared> {
     (state.fuse, state.outbox) = (None, Vec::new());
     state.live.retain(|_, attempt| attempt.has_executor || !attempt.journal.is_empty());
     state.live.values_mut().for_each(|attempt| attempt.is_tearing_down = false);
-    let mut machine = Machine::new(host.clone(), state.info.clone(), state.cluster_id.clone());
+    let mut machine = Machine::new(
+        host.clone(),
+        state.info.clone(),
+        Default::default(),
+        state.cluster_id.clone(),
+    );
     let forgets = state.bug == Some(Bug::RecoveryForgetsGpus);
     let found: Vec<_> = state
         .live
@@ -179,16 +187,20 @@ impl Host for Shared {
         unless_dead(self, |state| state.cluster_id = Some(cluster_id.into()));
     }
 
-    fn busy_among(&mut self, gpus: &[String]) -> BusyGpus {
+    fn has_just_looked(&mut self) -> bool {
+        true
+    }
+
+    fn withheld(&mut self, gpus: &[String]) -> BusyGpus {
         let state = self.borrow();
         gpus.iter()
             .filter(|gpu| state.strangers.contains(*gpu))
-            .map(|gpu| (gpu.clone(), String::new()))
+            .map(|gpu| (gpu.clone(), Withheld::busy("")))
             .collect()
     }
 
     fn start(&mut self, launch: &Launch, gpus: &[String]) -> Result<(), StartError> {
-        if !self.busy_among(gpus).is_empty() {
+        if !self.withheld(gpus).is_empty() {
             return Err(StartError::GpuTaken);
         } else if launch.id.0.as_u128().is_multiple_of(23) {
             return Err(StartError::Failed("bad luck".into()));

@@ -58,6 +58,7 @@ fn nothing_is_lost_or_doubled_whatever_fails() {
         "AGENT_REBOOTED",
         "AGENT_REMOVED",
         "PREEMPTED",
+        "GPU_BUSY",
         "GANG_MEMBER_FAILED",
         "GANG_TIMEOUT",
         "DEPENDENCY_FAILED",
@@ -73,7 +74,8 @@ fn planted_bugs_are_caught() {
         (Bug::ArchiveIsNotKept, "is started twice"),
         (Bug::AnswerComesBeforeCommit, "is lost"),
     ] {
-        let failures = (0..200).filter_map(|seed| catch_unwind(|| simulate(seed, Some(bug))).err());
+        let failures =
+            (0..1000).filter_map(|seed| catch_unwind(|| simulate(seed, Some(bug))).err());
         let mut messages = failures.filter_map(|failure| failure.downcast::<String>().ok());
         assert!(
             messages.any(|message| message.contains(complaint)),

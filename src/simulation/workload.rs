@@ -19,6 +19,7 @@ pub fn settings() -> Settings {
     Settings {
         agent_timeout: Duration::from_secs(10),
         has_peers: false,
+        idle_after: Duration::ZERO,
         gang_patience: Duration::from_secs(1),
         queues: queues::interpret(&yaml::parse(&file).unwrap()).unwrap().into(),
     }
@@ -31,7 +32,8 @@ pub fn job(random: &mut fastrand::Rng, store: &Store) -> JobSpec {
         timeout: random.bool().then_some(Duration::from_secs(5)),
         one_per_host: random.bool(),
     });
-    let gpus = random.u32(..if gang.is_some() { 3 } else { 4 });
+    // Small tasks are the ones that meet on a host.
+    let gpus = if random.bool() { 1 } else { random.u32(..if gang.is_some() { 3 } else { 4 }) };
     let shape = format!("cpus:0.{};gpus:{gpus}", random.u32(1..10));
     let task =
         TaskSpec { resources: shape.parse::<Resources>().unwrap().total(), ..TaskSpec::default() };

@@ -66,7 +66,15 @@ fn the_last_lines_are_those_that_tail_would_print() {
 
 fn update(state: TaskState) -> Update {
     let (uuid, attempt) = (uuid::Uuid::new_v4(), AttemptId(uuid::Uuid::nil()));
-    Update { uuid, attempt, state, time: Time(1), outcome: Outcome::default(), gpus: Vec::new() }
+    Update {
+        uuid,
+        attempt,
+        state,
+        time: Time(1),
+        outcome: Outcome::default(),
+        usage: None,
+        gpus: Vec::new(),
+    }
 }
 
 fn scribble(dir: &Path, text: &str) {

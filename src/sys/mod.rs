@@ -3,6 +3,7 @@
 
 pub mod bpf;
 mod mount;
+mod nvml;
 mod process;
 mod readiness;
 mod seccomp;
@@ -11,6 +12,7 @@ mod socket;
 use std::io;
 
 pub use mount::make_tree_read_only;
+pub use nvml::{instance_ids, wait_for_xid};
 pub use process::{clone_namespaced, close_inherited_descriptors, die_by, start_clean};
 pub use readiness::watch;
 pub use seccomp::install_seccomp_filter;

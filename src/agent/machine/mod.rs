@@ -1,6 +1,7 @@
 //! The agent's decisions, with no I/O of their own: what to start, what to tell the master, and
 //! when a GPU is free. Everything else is asked of a [`Host`], which a simulation can stand in for.
 
+mod faults;
 mod ledger;
 mod orders;
 
@@ -9,6 +10,7 @@ use std::collections::{BTreeMap, VecDeque};
 use uuid::Uuid;
 
 use self::ledger::Ledger;
+use crate::gpu::Topology;
 use crate::model::{
     AgentInfo, AgentMessage, AttemptId, AttemptReport, BusyGpus, Kill, Launch, Outcome, Reason,
     Registration, TaskState, Term, Time, Update,
@@ -19,8 +21,10 @@ pub trait Host {
     fn send(&mut self, message: AgentMessage);
     fn stamp(&mut self) -> (Uuid, Time);
     fn remember_cluster(&mut self, cluster_id: &str);
-    /// Those of `gpus` that something else on this host has claimed.
-    fn busy_among(&mut self, gpus: &[String]) -> BusyGpus;
+    /// The GPUs that cannot be granted, or shared further. No attempt of ours holds `unheld`.
+    fn withheld(&mut self, unheld: &[String]) -> BusyGpus;
+    /// Whether `withheld` was up to date just now. If not, [`Machine::tick`] is called once it is.
+    fn has_just_looked(&mut self) -> bool;
     /// Records the attempt, claims its GPUs and starts its executor. On error, nothing is left.
     fn start(&mut self, launch: &Launch, gpus: &[String]) -> Result<(), StartError>;
     fn kill(&mut self, attempt: AttemptId, kill: Kill);
@@ -60,19 +64,41 @@ struct Attempt {
     sent: usize,
     /// It has no processes and holds no GPUs.
     is_clear: bool,
+    /// An error that it has caused on a GPU.
+    note: Option<String>,
+    /// Why one of its GPUs is quarantined.
+    fault: Option<String>,
 }
 
 impl Attempt {
+    fn new(report: AttemptReport) -> Self {
+        Self { report, updates: Vec::new(), sent: 0, is_clear: false, note: None, fault: None }
+    }
+
     fn last_update(&self) -> Option<&Update> {
         self.updates.last().filter(|update| update.state.has_ended())
     }
 }
 
 impl<H: Host> Machine<H> {
-    pub fn new(host: H, info: AgentInfo, cluster_id: Option<String>) -> Self {
-        let ledger = Ledger::new(info.gpus.iter().map(|gpu| gpu.uuid.clone()).collect());
-        let (attempts, waiting) = (BTreeMap::new(), VecDeque::new());
+    pub fn new(host: H, info: AgentInfo, topology: Topology, cluster_id: Option<String>) -> Self {
+        let (mut ledger, attempts, waiting) = (Ledger::default(), BTreeMap::new(), VecDeque::new());
+        ledger.manage(info.gpus.clone(), topology);
         Self { host, info, cluster_id, term: None, ledger, attempts, waiting, is_leaving: false }
+    }
+
+    /// Says whether that is a change, for which the agent must register again.
+    pub fn set_info(&mut self, info: AgentInfo, topology: Topology) -> bool {
+        self.ledger.manage(info.gpus.clone(), topology);
+        std::mem::replace(&mut self.info, info) != self.info
+    }
+
+    pub fn is_registered(&self) -> bool {
+        self.term.is_some()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.attempts.is_empty() && self.waiting.is_empty()
     }
 
     pub fn info(&self) -> &AgentInfo {
@@ -141,7 +167,7 @@ impl<H: Host> Machine<H> {
         self.start_waiting();
     }
 
-    /// Called every second or so, because nothing tells us when a stranger's claim ends.
+    /// Called at any news of the GPUs, and every second or so: nothing tells us when a claim ends.
     pub fn tick(&mut self) {
         self.survey_gpus();
         self.start_waiting();
@@ -163,9 +189,8 @@ impl<H: Host> Machine<H> {
     }
 
     fn track(&mut self, report: AttemptReport) {
-        self.ledger.grant(report.id, &report.gpus);
-        let attempt = Attempt { report, updates: Vec::new(), sent: 0, is_clear: false };
-        self.attempts.insert(attempt.report.id, attempt);
+        self.ledger.grant(&report);
+        self.attempts.insert(report.id, Attempt::new(report));
     }
 
     /// The last update is held back until the GPUs are free, since the master will grant them.
@@ -174,7 +199,7 @@ impl<H: Host> Machine<H> {
         if self.term.is_some() {
             let ready = |update: &&Update| attempt.is_clear || !update.state.has_ended();
             for update in attempt.updates[attempt.sent..].iter().filter(ready) {
-                self.host.send(AgentMessage::Update(update.clone()));
+                self.host.send(AgentMessage::Update(attempt.explained(update.clone())));
                 attempt.sent += 1;
             }
         } else if self.is_leaving {
@@ -192,16 +217,17 @@ impl<H: Host> Machine<H> {
 
     fn make_update(&mut self, attempt: AttemptId, state: TaskState, outcome: Outcome) -> Update {
         let (uuid, time) = self.host.stamp();
-        Update { uuid, attempt, state, time, outcome, gpus: Vec::new() }
+        Update { uuid, attempt, state, time, outcome, gpus: Vec::new(), usage: None }
     }
 
     /// Says whether anything has changed.
     fn survey_gpus(&mut self) -> bool {
-        let busy = self.host.busy_among(&self.ledger.unheld());
+        let busy = self.host.withheld(&self.ledger.unheld());
         let has_changed = self.ledger.set_busy(busy);
         if has_changed && self.term.is_some() {
             self.host.send(AgentMessage::BusyGpus(self.ledger.busy().clone()));
         }
+        self.end_faulted();
         has_changed
     }
 }

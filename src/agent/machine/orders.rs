@@ -1,6 +1,6 @@
 //! What the agent does on the master's word.
 
-use super::{Attempt, Host, Machine, StartError};
+use super::{Attempt, Host, Machine, StartError, ledger::Choice};
 use crate::model::{
     AgentMessage, AttemptId, AttemptReport, Kill, Launch, MasterMessage, Outcome, Reason,
     TaskState, Term,
@@ -30,8 +30,11 @@ impl<H: Host> Machine<H> {
             MasterMessage::Recall(attempt) => {
                 self.end_if_unknown(attempt, TaskState::Failed, Reason::ExecutorLost, NO_TRACE);
             }
-            // The link itself sees to these.
-            MasterMessage::Heartbeat | MasterMessage::Relay(_) => {}
+            // What is around the machine sees to these.
+            MasterMessage::Heartbeat
+            | MasterMessage::Relay(_)
+            | MasterMessage::Drain(_)
+            | MasterMessage::ResumeGpu(_) => {}
         }
     }
 
@@ -59,36 +62,49 @@ impl<H: Host> Machine<H> {
             );
             return;
         }
-        let (wanted, managed) = (launch.spec.resources.gpus(), self.ledger.len());
-        if self.is_known(launch.id) {
-            // Sent twice.
-        } else if wanted > managed {
-            let problem = format!("it needs {wanted} GPUs, and this agent has {managed}");
-            self.fail_launch(&launch, problem);
-        } else {
-            // A task without GPUs has nothing to wait for.
-            let place = if wanted == 0 { 0 } else { self.waiting.len() };
-            self.waiting.insert(place, launch);
+        // One that is known has been sent twice.
+        if !self.is_known(launch.id) {
+            self.waiting.push_back(launch);
             self.start_waiting();
         }
     }
 
+    /// One that must wait holds up no other.
     pub(super) fn start_waiting(&mut self) {
-        while let Some(gpus) =
-            self.waiting.front().and_then(|l| self.ledger.choose(l.spec.resources.gpus()))
-            && let Some(launch) = self.waiting.pop_front()
-        {
-            match self.host.start(&launch, &gpus) {
+        let wants_gpus = |launch: &Launch| launch.spec.gpu_units().is_some();
+        let has_looked = self.waiting.iter().any(wants_gpus) && self.host.has_just_looked();
+        for launch in std::mem::take(&mut self.waiting) {
+            let unstarted =
+                if has_looked || !wants_gpus(&launch) { self.start(launch) } else { Some(launch) };
+            self.waiting.extend(unstarted);
+        }
+    }
+
+    /// Gives the launch back if it must wait.
+    fn start(&mut self, launch: Launch) -> Option<Launch> {
+        match self.ledger.choose(&launch) {
+            Choice::These(gpus) => match self.host.start(&launch, &gpus) {
                 Ok(()) => self.track(launch.report(gpus)),
                 Err(StartError::Failed(problem)) => self.fail_launch(&launch, problem),
-                Err(StartError::GpuTaken) => {
-                    self.waiting.push_front(launch);
-                    if !self.survey_gpus() {
-                        break;
-                    }
-                }
+                Err(StartError::GpuTaken) if self.survey_gpus() => return self.start(launch),
+                Err(StartError::GpuTaken) => return Some(launch),
+            },
+            // The master has been told which are busy, and can find it another place.
+            Choice::Busy if launch.may_be_handed_back => {
+                let outcome =
+                    Outcome::because(Reason::GpuBusy, "the GPUs that it was to have became busy");
+                self.end_unstarted(launch.report(Vec::new()), TaskState::Killed, outcome);
+            }
+            Choice::Busy | Choice::Held => return Some(launch),
+            Choice::Never => {
+                let (resource, count) = launch.spec.gpu_units().unwrap_or_default();
+                self.fail_launch(
+                    &launch,
+                    format!("it needs {count} {resource}, and this agent has too few that will do"),
+                );
             }
         }
+        None
     }
 
     fn kill(&mut self, id: AttemptId, kill: Kill) {
@@ -137,7 +153,7 @@ impl<H: Host> Machine<H> {
         let update = self.make_update(id, state, outcome);
         self.host.record(&update);
         self.attempts
-            .insert(id, Attempt { report, updates: vec![update], sent: 0, is_clear: true });
+            .insert(id, Attempt { updates: vec![update], is_clear: true, ..Attempt::new(report) });
         self.forward(id);
     }
 }

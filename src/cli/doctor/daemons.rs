@@ -34,11 +34,14 @@ pub async fn check(flag: &MasterFlag) -> (Finding, Finding) {
         Ok(agents) => (Finding::ok(format!("it answers at {address}")), judge(&agents)),
         Err(error) => {
             let cause = error.to_string();
-            let text = format!(
-                "{}\n  help: {}",
-                cause.lines().next().unwrap_or_default(),
-                how_to_start("master")
-            );
+            let text = match cause.contains("does not lead") {
+                true => cause,
+                false => format!(
+                    "{}\n  help: {}",
+                    cause.lines().next().unwrap_or_default(),
+                    how_to_start("master")
+                ),
+            };
             // A host that has not been set up yet may be asking whether it could be.
             let is_expected = address != Address::Socket(DEFAULT_SOCKET.into())
                 || Path::new(DEFAULT_SOCKET).exists()

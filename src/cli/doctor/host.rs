@@ -8,6 +8,7 @@ use crate::{
     cli::daemon_flags::HostFlags,
     containerizer::{self, Containerizer},
     gpu::{self, Inventory},
+    model::units::MAX_DURATION,
 };
 
 pub fn root() -> Finding {
@@ -30,18 +31,24 @@ pub fn cgroups(flags: &HostFlags) -> Finding {
 }
 
 /// Also gives the inventory, if it has GPUs.
-pub fn driver(flags: &HostFlags) -> (Finding, Option<Inventory>) {
+pub async fn driver(flags: &HostFlags) -> (Finding, Option<Inventory>) {
     let nodes = gpu::probe(&flags.dev_root()).unwrap_or_default();
     if !flags.simulates() && nodes.iter().any(|node| node.access == "denied") {
         let fenced = "this shell is fenced off from GPUs, so the driver was not checked\n  \
                       help: run `systemd-run --pipe --wait berth doctor`";
         return (Finding::warning(fenced), None);
     }
-    let inventory = match Inventory::discover(&flags.gpu_config(None), uuid::Uuid::new_v4()) {
-        Ok(inventory) => inventory,
+    let inventory = match Inventory::discover(
+        &flags.gpu_config(None),
+        uuid::Uuid::new_v4(),
+        MAX_DURATION,
+    )
+    .await
+    {
+        Ok((inventory, _)) => inventory,
         Err(error) => return (Finding::failed(error), None),
     };
-    let models: Vec<&str> = inventory.gpus.iter().map(|gpu| gpu.model.as_str()).collect();
+    let models: Vec<&str> = inventory.found.iter().map(|found| found.gpu.model.as_str()).collect();
     let finding = match inventory.problems.first() {
         // A host without GPUs can still run other tasks.
         Some(problem)
@@ -61,11 +68,11 @@ pub fn driver(flags: &HostFlags) -> (Finding, Option<Inventory>) {
             Finding::ok(groups.collect::<Vec<_>>().join(", ") + &version.unwrap_or_default())
         }
     };
-    (finding, Some(inventory).filter(|inventory| !inventory.gpus.is_empty()))
+    (finding, Some(inventory).filter(|inventory| !inventory.found.is_empty()))
 }
 
 pub fn nodes(inventory: &Inventory) -> Finding {
-    let all: Vec<String> = inventory.gpus.iter().map(|gpu| gpu.uuid.clone()).collect();
+    let all: Vec<String> = inventory.units().map(|gpu| gpu.uuid.clone()).collect();
     inventory.nodes(&all).map_or_else(Finding::failed, |nodes| {
         let names: Vec<_> = nodes.allowed.iter().map(|node| node.name.to_string_lossy()).collect();
         Finding::ok(names.join(" "))

@@ -92,7 +92,7 @@ pub async fn run(Args { json, master, host }: Args) -> Result<u8> {
     } else {
         Finding::skipped("root and a kernel that will do")
     };
-    let (driver, inventory) = host::driver(&host);
+    let (driver, inventory) = host::driver(&host).await;
     let nodes =
         inventory.as_ref().map_or_else(|| Finding::skipped("a driver with GPUs"), host::nodes);
     let fence = match cgroups.status {

@@ -14,7 +14,6 @@ use crate::containerizer::{Error, error::Context};
 
 pub struct MemoryWatch {
     counters: PathBuf,
-    peak: PathBuf,
     /// Readable just before the kernel picks a victim. Only v1 needs it: there the kernel kills one
     /// process, and the rest is up to us. On v2, `memory.oom.group` has it kill them all.
     pub alarm: Option<OwnedFd>,
@@ -23,25 +22,16 @@ pub struct MemoryWatch {
 impl MemoryWatch {
     pub(in crate::containerizer) fn new(cgroups: &Cgroups) -> Result<Self, Error> {
         let Directory { path, version, .. } = cgroups.directory_of(Controller::Memory)?;
-        let (counters, peak) = match version {
-            Version::V1 => {
-                (path.join("memory.oom_control"), path.join("memory.max_usage_in_bytes"))
-            }
-            Version::V2 => (path.join("memory.events"), path.join("memory.peak")),
-        };
+        let counters =
+            path.join(if *version == Version::V1 { "memory.oom_control" } else { "memory.events" });
         let alarm = (*version == Version::V1).then(|| subscribe(path, &counters)).transpose();
         let alarm = alarm.context(|| format!("watch {}", counters.display()))?;
-        Ok(Self { counters, peak, alarm })
+        Ok(Self { counters, alarm })
     }
 
     pub fn has_killed(&self) -> io::Result<bool> {
         let counters = fs_err::read_to_string(&self.counters)?;
         Ok(counters.lines().filter_map(|line| line.strip_prefix("oom_kill ")).any(|n| n != "0"))
-    }
-
-    /// `None` on v2 before Linux 5.19.
-    pub fn peak_bytes(&self) -> Option<u64> {
-        std::fs::read_to_string(&self.peak).ok()?.trim().parse().ok()
     }
 }
 

@@ -6,6 +6,7 @@ mod devices;
 mod discovery;
 mod memory_watch;
 mod teardown;
+mod usage;
 
 use std::{
     fs::File,

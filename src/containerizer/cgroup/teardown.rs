@@ -94,7 +94,7 @@ fn kill_some(path: &Path) -> io::Result<bool> {
     Ok(!victims.is_empty())
 }
 
-fn processes(path: &Path) -> io::Result<Vec<Pid>> {
+pub(super) fn processes(path: &Path) -> io::Result<Vec<Pid>> {
     let listed = or_gone(fs::read_to_string(path.join("cgroup.procs")))?;
     Ok(listed.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)).collect())
 }

@@ -44,6 +44,8 @@ fn planned(version: Version, spec: TaskSpec) -> Plan {
         queue: String::new(),
         spec: Arc::new(spec),
         checks_user: false,
+        grant: Default::default(),
+        may_be_handed_back: false,
         ports: Vec::new(),
         rendezvous: None,
     };

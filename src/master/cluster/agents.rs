@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use super::{AgentRecord, Change, Cluster, SessionId};
+use super::{AgentRecord, Change, Cluster, SessionId, gpus::Observed};
 use crate::model::{
     AgentMessage, AttemptId, BusyGpus, MasterMessage, Outcome, Quantities, Reason, Relay, Run,
     TaskId, TaskState, units::format_duration,
@@ -15,6 +15,7 @@ pub struct Agent {
     /// The sum of `attempts`.
     pub used: Quantities,
     pub busy_gpus: BusyGpus,
+    pub observed: Observed,
     pub(super) master_address: Option<String>,
     pub(super) silent_for: Duration,
     /// Since it last registered; zero while it is unreachable.
@@ -31,6 +32,7 @@ impl Agent {
             attempts: BTreeMap::new(),
             used: Quantities::default(),
             busy_gpus: BusyGpus::new(),
+            observed: Observed::default(),
             master_address: None,
             silent_for: Duration::ZERO,
             in_reach_for: Duration::ZERO,
@@ -59,11 +61,6 @@ impl Cluster {
         self.agents.values()
     }
 
-    pub fn holder_of(&self, agent: &Agent, gpu: &String) -> Option<TaskId> {
-        let holds = |id: &TaskId| self.task(*id).is_some_and(|task| task.gpus.contains(gpu));
-        agent.attempts.values().copied().find(holds)
-    }
-
     /// An agent speaks only for its own attempts, and only on its newest session.
     pub fn hear(&mut self, session: SessionId, message: AgentMessage) {
         let name = self.sessions.get(&session).cloned();
@@ -85,6 +82,7 @@ impl Cluster {
                     self.offer_agent(&name);
                 }
             }
+            AgentMessage::Samples(samples) => agent.observe(samples),
             AgentMessage::UnknownUpdate { attempt, uuid } => {
                 self.send(&name, MasterMessage::Acknowledge { attempt, uuid });
             }
@@ -153,6 +151,7 @@ impl Cluster {
         if change != AgentChange::Remove {
             agent.record.draining = change == AgentChange::Drain;
             self.step.effects.changes.push(Change::Agent(agent.record.clone()));
+            self.send(name, MasterMessage::Drain(change == AgentChange::Drain));
             self.offer_agent(name);
             return Ok(());
         }

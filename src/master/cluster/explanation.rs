@@ -22,6 +22,13 @@ impl Cluster {
     /// For those of the jobs that wait.
     pub fn explain(&self, asked: &BTreeSet<JobId>) -> BTreeMap<JobId, Explanation> {
         let mut waits = self.scheduler.explain(asked.iter().copied(), self.now);
+        let is_any_misfit = waits.values().any(|wait| wait.fits_no_agent);
+        let trouble = self.agents.iter().take_while(|_| is_any_misfit).find_map(|(name, agent)| {
+            Some(format!(
+                "; on {name}, {}",
+                agent.record.info.gpu_problem.as_ref()?.lines().next()?
+            ))
+        });
         let explain = |&id: &JobId| {
             let live = self.jobs.get(&id)?;
             let Some(Wait { message: why, fits_no_agent }) = waits.remove(&id) else {
@@ -30,6 +37,10 @@ impl Cluster {
                     Explanation { message: self.other_delay(live)?, ..Default::default() },
                 ));
             };
+            let trouble = (fits_no_agent && live.spec.task.gpu_units().is_some())
+                .then(|| trouble.clone())
+                .flatten();
+            let why = why + &trouble.unwrap_or_default();
             let (ready, all) = (self.scheduler.waiting(id), live.tasks.len());
             let message = if ready < all {
                 format!("{ready} of {all} tasks wait: {why}")

@@ -6,6 +6,7 @@ mod changes;
 mod dependencies;
 mod explanation;
 mod gangs;
+mod gpus;
 mod jobs;
 mod kills;
 mod placement;
@@ -41,6 +42,8 @@ pub struct Settings {
     pub agent_timeout: Duration,
     /// How long a gang waits for a task that is unreachable.
     pub gang_patience: Duration,
+    /// How long a granted GPU may be unused before it is marked.
+    pub idle_after: Duration,
     pub queues: Arc<Queues>,
     /// There may be other masters, so a job may not come from this one's host.
     pub has_peers: bool,
@@ -189,6 +192,10 @@ impl Cluster {
 
     pub fn last_seq(&self) -> u64 {
         self.head.last_seq
+    }
+
+    pub fn live_jobs(&self) -> impl ExactSizeIterator<Item = &Job> {
+        self.jobs.values().map(|live| &live.job)
     }
 
     pub fn job(&self, id: JobId) -> Option<&Job> {

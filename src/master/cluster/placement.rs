@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::{Cluster, LiveJob};
 use crate::{
     model::{
-        AttemptId, JobId, Launch, MasterMessage, Outcome, Placement, Reason, Rendezvous, Run, Task,
-        TaskId, TaskState,
+        AttemptId, GpuGrant, JobId, Launch, MasterMessage, Outcome, Placement, Reason, Rendezvous,
+        Run, Task, TaskId, TaskState, Usage,
     },
     scheduler::{Ask, Decision, Placed, Shape},
 };
@@ -17,6 +17,7 @@ impl LiveJob {
         let Placement { priority, gang, on, max_running, ports, .. } = &job.placement;
         let shape = Shape {
             resources: job.resources.clone(),
+            gpu: task.gpu.clone(),
             ports: ports + u16::from(gang.is_some()),
             on: on.clone(),
             span: task.time_limit.map(|limit| limit + task.grace),
@@ -38,9 +39,12 @@ impl Cluster {
     pub(super) fn offer_agent(&mut self, name: &str) {
         let Some(agent) = self.agents.get(name) else { return };
         let is_open = agent.session.is_some() && !agent.record.draining;
-        let busy =
-            agent.busy_gpus.keys().filter(|gpu| self.holder_of(agent, gpu).is_none()).count();
-        self.scheduler.set_agent(name, &agent.record.info.resources, busy, is_open);
+        let is_withheld = |uuid| {
+            agent.busy_gpus.contains_key(uuid) && self.holders_of(agent, uuid).next().is_none()
+        };
+        let gpus: Vec<_> =
+            agent.record.info.gpus.iter().map(|gpu| (gpu, is_withheld(&gpu.uuid))).collect();
+        self.scheduler.set_agent(name, &agent.record.info.resources, &gpus, is_open);
         // Its tasks may be better victims, or may be making room already.
         let is_stopping = |id: &TaskId| self.task(*id).is_some_and(|task| task.kill.is_some());
         let is_away = agent.session.is_none() && !agent.record.unreachable;
@@ -106,9 +110,9 @@ impl Cluster {
         for decision in self.scheduler.schedule(self.now) {
             match decision {
                 Decision::Place(tasks) => {
-                    for (id, Placed { agent, ports, .. }) in &tasks {
+                    for (id, Placed { agent, ports, grant, .. }) in &tasks {
                         let attempt = self.new_attempt_id();
-                        self.assign(*id, agent, attempt, ports.clone());
+                        self.assign(*id, agent, attempt, (ports.clone(), grant.clone()));
                         self.charge(*id);
                     }
                     tasks.into_iter().for_each(|(id, _)| _ = self.send_launch(id));
@@ -132,7 +136,13 @@ impl Cluster {
         }
     }
 
-    pub(super) fn assign(&mut self, id: TaskId, agent: &str, attempt: AttemptId, ports: Vec<u16>) {
+    pub(super) fn assign(
+        &mut self,
+        id: TaskId,
+        agent: &str,
+        attempt: AttemptId,
+        (ports, grant): (Vec<u16>, GpuGrant),
+    ) {
         self.dequeue(id);
         let placed = self.now;
         if let Some(task) = self.edit_task(id) {
@@ -144,6 +154,9 @@ impl Cluster {
                 started: false,
                 placed,
                 ports,
+                grant,
+                ended: None,
+                usage: Usage::default(),
             });
         }
         self.enter(id, TaskState::Staging, Outcome::saying(format!("on {agent}")), false);
@@ -155,6 +168,7 @@ impl Cluster {
         let placed = Placed {
             agent: run.agent.as_str().into(),
             ports: run.ports.clone(),
+            grant: run.grant.clone(),
             since: run.placed,
         };
         self.scheduler.occupy(id, placed);
@@ -174,6 +188,7 @@ impl Cluster {
     }
 
     pub(super) fn discharge(&mut self, id: TaskId) {
+        self.close_run(id, Usage::default());
         self.scheduler.release(id);
         let Some(run) = self.task(id).and_then(Task::current_run).cloned() else { return };
         let Some(live) = self.jobs.get_mut(&id.job) else { return };
@@ -200,6 +215,10 @@ impl Cluster {
             user: job.user.clone(),
             queue: job.queue.clone(),
             spec: spec.task.clone(),
+            grant: run.grant.clone(),
+            // Standard input goes only to the first attempt.
+            may_be_handed_back: !(spec.task.takes_input && run.attempt == 1)
+                && (spec.requeue || !job.is_gang()),
             checks_user: self.settings.has_peers,
             ports: job.ports_of(&run).to_vec(),
             rendezvous: job.placement.gang.and_then(|_| self.rendezvous(live)),

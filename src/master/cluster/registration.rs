@@ -45,7 +45,8 @@ impl Cluster {
             ..Agent::new(record)
         };
         if let Some(before) = self.agents.remove(&name) {
-            (agent.attempts, agent.used) = (before.attempts, before.used);
+            (agent.attempts, agent.used, agent.observed) =
+                (before.attempts, before.used, before.observed);
         }
         self.agents.insert(name.clone(), agent);
         self.sessions.insert(session, name.clone());
@@ -53,11 +54,16 @@ impl Cluster {
         tracing::info!("agent {name} registered");
         let (term, timeout) = (self.head.term(), Some(self.settings.agent_timeout));
         self.send(&name, MasterMessage::Registered { term, timeout });
+        self.send(&name, MasterMessage::Drain(draining));
 
         let reported: BTreeSet<AttemptId> = attempts.iter().map(|report| report.id).collect();
         for task in self.tasks_on(&name) {
             self.reconcile(task, &reported);
         }
+        // No adopted task may get the id that another still goes by.
+        let jobs = attempts.iter().filter(|report| !report.ended).map(|report| report.task.job);
+        self.head.last_job =
+            jobs.filter(|&job| job <= MAX_REPORTED_JOB).fold(self.head.last_job, u64::max);
         attempts
             .into_iter()
             .filter(|report| !report.ended)
@@ -117,9 +123,6 @@ impl Cluster {
         if self.agents.get(agent).is_none_or(|agent| agent.attempts.contains_key(&report.id)) {
             return;
         }
-        if report.task.job <= MAX_REPORTED_JOB {
-            self.head.last_job = self.head.last_job.max(report.task.job);
-        }
         let task = TaskSpec {
             resources: report.resources,
             grace: crate::model::DEFAULT_GRACE,
@@ -129,7 +132,7 @@ impl Cluster {
         let spec = JobSpec { requeue: false, queue: report.queue, ..JobSpec::new(name, task) };
         let id = TaskId { job: self.submit(report.user, spec, None), index: 0 };
         tracing::warn!("adopting task {} of agent {agent} as task {id}", report.task);
-        self.assign(id, agent, report.id, Vec::new());
+        self.assign(id, agent, report.id, Default::default());
         self.occupy(id);
         if let Some(task) = self.edit_task(id) {
             task.gpus = report.gpus;

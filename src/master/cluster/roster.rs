@@ -37,6 +37,8 @@ pub struct Account {
 pub struct Credential {
     pub holder: Holder,
     pub created: Time,
+    /// When its latest certificate runs out.
+    pub expires: Option<Time>,
     /// The one that it was traded for.
     pub token: String,
 }
@@ -46,6 +48,12 @@ pub struct Credential {
 pub enum Holder {
     User(Account),
     Agent { name: String, id: String },
+}
+
+impl Credential {
+    pub fn has_expired(&self, now: Time) -> bool {
+        self.expires.is_some_and(|expires| expires <= now)
+    }
 }
 
 impl Holder {
@@ -92,6 +100,7 @@ impl Cluster {
     ) {
         let cutoff = self.now.minus(TOKEN_MEMORY);
         self.remove_tokens(|_, token| token.expires < cutoff);
+        self.remove_credentials(|_, credential| credential.has_expired(cutoff));
         self.put_token(
             id,
             Invitation { user, created: self.now, expires: self.now.plus(lifetime), uses_left },
@@ -139,18 +148,36 @@ impl Cluster {
                 .or_else(|| self.objection_to_name(name, id));
             objection.map_or(Ok(()), |why| Err(JoinError::Name(why)))?;
             self.remove_credentials(
-                |_, holder| matches!(holder, Holder::Agent { id: old, .. } if old == id),
+                |_, found| matches!(&found.holder, Holder::Agent { id: old, .. } if old == id),
             );
         }
-        self.put_token(token_id.to_owned(), Invitation { uses_left: token.uses_left - 1, ..token });
-        let credential =
-            Credential { holder: holder.clone(), created: self.now, token: token_id.to_owned() };
+        // A removed agent is only told so, and needs the token again for its new start.
+        let uses_left = token.uses_left - u32::from(!self.is_removed(&holder));
+        self.put_token(token_id.to_owned(), Invitation { uses_left, ..token });
+        let (created, token) = (self.now, token_id.to_owned());
+        self.put_credential(
+            key,
+            Credential { holder: holder.clone(), created, expires: None, token },
+        );
+        Ok(holder)
+    }
+
+    /// Notes that the key gets a new certificate. `None` if it may have none.
+    pub fn prolong(&mut self, key: &str, lifetime: Duration) -> Option<()> {
+        let old = self.roster.credentials.get(key).filter(|old| !old.has_expired(self.now))?;
+        self.put_credential(
+            key,
+            Credential { expires: Some(self.now.plus(lifetime)), ..old.clone() },
+        );
+        Some(())
+    }
+
+    fn put_credential(&mut self, key: &str, credential: Credential) {
         self.step
             .effects
             .changes
             .push(Change::Credential(key.to_owned(), Some(credential.clone())));
         self.roster.credentials.insert(key.to_owned(), credential);
-        Ok(holder)
     }
 
     /// A removed agent keeps its certificate, so that it can be told.
@@ -189,7 +216,7 @@ impl Cluster {
         self.remove_tokens(|id, t| {
             is_meant(id, t.user.as_ref()) && t.uses_left > 0 && t.expires > now
         }) + self.remove_credentials(
-            |id, holder| matches!(holder, Holder::User(user) if is_meant(id, Some(user))),
+            |id, found| matches!(&found.holder, Holder::User(user) if is_meant(id, Some(user))),
         )
     }
 
@@ -198,8 +225,8 @@ impl Cluster {
         removed.map(|(id, _)| self.step.effects.changes.push(Change::Token(id, None))).count()
     }
 
-    fn remove_credentials(&mut self, test: impl Fn(&str, &Holder) -> bool) -> usize {
-        let removed = self.roster.credentials.extract_if(.., |id, found| test(id, &found.holder));
+    fn remove_credentials(&mut self, test: impl Fn(&str, &Credential) -> bool) -> usize {
+        let removed = self.roster.credentials.extract_if(.., |id, found| test(id, found));
         removed.map(|(id, _)| self.step.effects.changes.push(Change::Credential(id, None))).count()
     }
 }

@@ -35,6 +35,9 @@ impl Cluster {
         }
         task.started = task.started.or((update.state == Running).then_some(time));
         task.ended = update.state.has_ended().then_some(time);
+        if update.state.has_ended() {
+            self.close_run(id, update.usage.unwrap_or_default());
+        }
         self.recount_busy_gpus(id);
         // Another kind of agent may leave out states that these imply. The history does not.
         if matches!(update.state, Running | Finished) {
@@ -107,7 +110,9 @@ impl Cluster {
         let spec = &self.jobs.get(&task.id.job)?.spec;
         if task.kill.is_some_and(|kill| kill.reason != Reason::Preempted) {
             None
-        } else if spec.requeue && reason.calls_for_requeue() {
+        } else if reason == Reason::GpuFault {
+            (spec.requeue && !task.has_had_fault).then_some(Restart::AfterFault)
+        } else if reason == Reason::GpuBusy || (spec.requeue && reason.calls_for_requeue()) {
             Some(Restart::Requeue)
         } else {
             (task.retries_used < spec.retries && reason.allows_retry()).then_some(Restart::Retry)
@@ -124,6 +129,7 @@ impl Cluster {
             attempt: task.attempt + 1,
             runs: std::mem::take(&mut task.runs),
             retries_used: task.retries_used + u32::from(is_retry),
+            has_had_fault: task.has_had_fault || restart == Restart::AfterFault,
             not_before: pause.map(|pause| now.plus(pause)),
             ..Task::new(id)
         };

@@ -56,7 +56,7 @@ impl Front {
                     let name =
                         Some(tokio::task::spawn_blocking(move || accounts::name_of(uid)).await?);
                     let config = authority.vouch_for(&LocalUser { name, ..user.clone() })?;
-                    tls::connect(leader, config).await
+                    tls::connect(leader, config, || ()).await
                 };
                 let carried: Option<io::Result<Io>> = tokio::select! {
                     carried = carry => Some(carried),

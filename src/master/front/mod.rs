@@ -16,9 +16,9 @@ use tokio_stream::{
     wrappers::{TcpListenerStream, UnixListenerStream},
 };
 
-use super::{access::Caller, authority::Authority, engine::Handle, quota::Quota};
+use super::{Master, access::Caller, authority::Authority, quota::Quota};
 use crate::rpc::{
-    NO_ETCD,
+    NO_ETCD, STANDS_BY_FOR,
     transport::{self, Connection},
 };
 
@@ -45,7 +45,7 @@ pub enum Standby {
 
 #[derive(Clone)]
 pub struct Door {
-    pub engine: Handle,
+    pub(super) master: Master,
     pub connections: mpsc::UnboundedSender<io::Result<Connection<Caller>>>,
 }
 
@@ -53,7 +53,7 @@ impl std::fmt::Display for Standby {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Electing => write!(f, "no master leads yet"),
-            Self::Following(Some(leader)) => write!(f, "it stands by for the master at {leader}"),
+            Self::Following(Some(leader)) => write!(f, "{STANDS_BY_FOR}{leader}"),
             Self::Following(None) => write!(f, "it stands by for a master that has no --listen"),
             Self::CutOff(why) => write!(f, "{NO_ETCD}: {why}"),
         }

@@ -103,10 +103,13 @@ impl Front {
         let bearer =
             stream.get_ref().1.peer_certificates().and_then(|chain| Bearer::of(chain.first()?));
         let (identity, mut standing) = match bearer {
-            Some(Bearer::Key(key)) => door.engine.identify(key).await.map_err(io::Error::other)?,
+            Some(Bearer::Key(key)) => {
+                door.master.engine.identify(key).await.map_err(io::Error::other)?
+            }
             Some(Bearer::Forwarded(user)) => (Identity::Local(user), None),
             None => (Identity::Stranger, None),
         };
+        let identity = identity.checked_against_accounts().await?;
         let caller =
             Caller { identity, addresses: Some(addresses).filter(|[from, _]| !from.is_loopback()) };
         if !matches!(caller.identity, Identity::Local(_) | Identity::Certified { .. }) {

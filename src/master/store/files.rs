@@ -23,7 +23,7 @@ pub fn store_path(dir: &Path, uses_etcd: bool) -> Result<PathBuf, StoreError> {
             dir,
             "belongs to a master on etcd\n  help: give --etcd, or another --state-dir",
         ))
-    } else if uses_etcd && own.exists() && Store::open(&own)?.load()?.head.last_job > 0 {
+    } else if uses_etcd && own.exists() && has_been_used(&mut Store::open(&own)?)? {
         let why = "has a cluster of its own\n  help: move it to etcd with `berth migrate`, or give another --state-dir";
         Err(misplaced(dir, why))
     } else {
@@ -31,15 +31,27 @@ pub fn store_path(dir: &Path, uses_etcd: bool) -> Result<PathBuf, StoreError> {
     }
 }
 
+fn has_been_used(store: &mut Store) -> Result<bool, StoreError> {
+    Ok(store.load()?.head.last_job > 0 || store.authority()?.is_some())
+}
+
+pub(super) fn remedy_for_damage(path: &Path) -> &'static str {
+    match path.ends_with(INDEX) {
+        true => "delete it, and the master will copy the cluster from etcd again",
+        false => "restore it from a backup",
+    }
+}
+
+pub fn check_movable(dir: &Path) -> Result<(), StoreError> {
+    let why = "has no cluster to move\n  help: give its master's --state-dir";
+    [OWN, MOVED].iter().any(|name| dir.join(name).exists()).then_some(()).ok_or(misplaced(dir, why))
+}
+
 /// Says how many entries it moved. The old file is kept, under a name that no master opens.
 pub async fn move_to_etcd(dir: &Path, etcd: &Etcd) -> Result<usize, EtcdError> {
     let own = dir.join(OWN);
     if !own.exists() {
-        return Err(misplaced(
-            dir,
-            "has no cluster to move\n  help: give its master's --state-dir",
-        )
-        .into());
+        return Ok(0);
     }
     let count = etcd::migrate(etcd, &mut Store::open(&own)?).await?;
     Store::open(&dir.join(INDEX))?;

@@ -22,10 +22,10 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use self::{
     entry::{AUTHORITY, CREDENTIALS, Entry, Key, TOKENS},
-    etcd::{EtcdError, Leadership, MAX_RECORD_BYTES},
+    etcd::{EtcdError, Leadership, MAX_RECORD_BYTES, Mark},
 };
 pub use self::{
-    files::{move_to_etcd, store_path},
+    files::{check_movable, move_to_etcd, store_path},
     queries::{JobDetail, JobFilter},
 };
 use super::{
@@ -34,8 +34,8 @@ use super::{
 };
 use crate::model::{Job, Task, Time};
 
-/// The revision of etcd that a copy is of.
-const REVISION: &str = "revision";
+/// The moment of etcd's history that a copy is of.
+const MARK: &str = "mark";
 /// Twice what SQLite lets its log grow to between checkpoints.
 const LOG_RESERVE_BYTES: u64 = 8 << 20;
 /// Keeps each round of expiry short.
@@ -50,7 +50,7 @@ pub enum StoreError {
     Newer { path: PathBuf, found: u32, known: u32 },
     #[error("the disk that holds {} is full\n  help: free some space there", .0.display())]
     Full(PathBuf),
-    #[error("{} is damaged: {cause}\n  help: restore it from a backup", path.display())]
+    #[error("{} is damaged: {cause}\n  help: {}", path.display(), files::remedy_for_damage(path))]
     Damaged { path: PathBuf, cause: String },
     #[error("cannot use {}: {cause}", path.display())]
     Failed { path: PathBuf, cause: rusqlite::Error },
@@ -61,6 +61,11 @@ pub enum StoreError {
          help: pass large or binary values in a file"
     )]
     TooLarge(usize),
+    #[error(
+        "etcd is nearly full\n  help: an operator can compact it, lower --keep-jobs, or raise its \
+         quota and --etcd-quota"
+    )]
+    EtcdFull,
     #[error("a record cannot be written as JSON: {0}")]
     Json(#[from] serde_json::Error),
     /// Whether the changes were stored is not known, so this master must stop leading.
@@ -134,15 +139,16 @@ impl Store {
             }
             Some(leadership) => {
                 leadership.commit(entries).map_err(StoreError::Etcd)?;
-                let revision = leadership.revision;
-                self.write(entries, Some(revision)).map_err(|error| StoreError::Etcd(error.into()))
+                let mark = leadership.mark.clone();
+                self.write(entries, Some(&mark)).map_err(|error| StoreError::Etcd(error.into()))
             }
         }
     }
 
     /// Whether a job that is described so could be stored, with what else its record holds.
     pub fn check_fits(&self, description: &impl Serialize) -> Result<(), StoreError> {
-        match self.leadership {
+        match &self.leadership {
+            Some(leadership) if !leadership.has_room_for_jobs() => Err(StoreError::EtcdFull),
             Some(_) => self.check_size(serde_json::to_vec(description)?.len() + (128 << 10)),
             None => Ok(()),
         }
@@ -153,8 +159,8 @@ impl Store {
         fits.then_some(()).ok_or(StoreError::TooLarge(bytes))
     }
 
-    fn write(&mut self, entries: &[Entry], revision: Option<i64>) -> Result<(), StoreError> {
-        let mark = revision.map(|number| (Key::Other(REVISION.into()), Some(number.to_string())));
+    fn write(&mut self, entries: &[Entry], mark: Option<&Mark>) -> Result<(), StoreError> {
+        let mark = mark.map(|mark| entry::put(Key::Other(MARK.into()), mark)).transpose()?;
         self.atomically(|db| {
             entries.iter().chain(&mark).try_for_each(|entry| rows::apply(db, entry))
         })
@@ -168,8 +174,8 @@ impl Store {
         self.with(|db| Ok(records(db, "SELECT record FROM others WHERE key = ?", [key])?.pop()))
     }
 
-    fn revision(&mut self) -> Result<Option<i64>, StoreError> {
-        self.other(REVISION)
+    fn mark(&mut self) -> Result<Option<Mark>, StoreError> {
+        self.other(MARK)
     }
 
     fn head_text(&mut self) -> Result<String, StoreError> {
@@ -209,7 +215,7 @@ impl Store {
             let complete = |job: Job| {
                 let id = [key(job.id)];
                 let spec = record(db, "SELECT record FROM specs WHERE job = ?", id)?;
-                Ok(StoredJob { spec, tasks: tasks_of(db, &job)?, job })
+                Ok(StoredJob { spec, tasks: tasks_of(db, job.id)?, job })
             };
             let live = records(db, "SELECT record FROM jobs WHERE ended IS NULL", [])?;
             let mut removed = db.prepare("SELECT id FROM removed_agents")?;
@@ -298,8 +304,8 @@ fn record<T: DeserializeOwned>(
     records(db, sql, params)?.pop().ok_or(rusqlite::Error::QueryReturnedNoRows)
 }
 
-fn tasks_of(db: &Connection, job: &Job) -> rusqlite::Result<Vec<Task>> {
-    records(db, "SELECT record FROM tasks WHERE job = ? ORDER BY idx", [key(job.id)])
+fn tasks_of(db: &Connection, job: u64) -> rusqlite::Result<Vec<Task>> {
+    records(db, "SELECT record FROM tasks WHERE job = ? ORDER BY idx", [key(job)])
 }
 
 fn explain(path: &Path, cause: rusqlite::Error) -> StoreError {

@@ -48,6 +48,27 @@ impl Store {
         self.with(|db| Ok(records(db, sql, params![key(id.job), id.index])?.pop()))
     }
 
+    pub fn tasks(&mut self, job: JobId) -> Result<Vec<Task>, StoreError> {
+        self.with(|db| tasks_of(db, job))
+    }
+
+    /// The latest is first.
+    pub fn last_ended(&mut self, count: u32) -> Result<Vec<Job>, StoreError> {
+        self.with(|db| {
+            records(
+                db,
+                "SELECT record FROM jobs WHERE ended IS NOT NULL ORDER BY ended DESC LIMIT ?",
+                [count],
+            )
+        })
+    }
+
+    /// The latest is last.
+    pub fn last_events(&mut self, job: JobId, count: u32) -> Result<Vec<Event>, StoreError> {
+        let sql = "SELECT record FROM (SELECT * FROM events WHERE job = ? ORDER BY seq DESC LIMIT ?) ORDER BY seq";
+        self.with(|db| records(db, sql, params![key(job), count]))
+    }
+
     pub fn job_detail(&mut self, id: JobId) -> Result<Option<JobDetail>, StoreError> {
         self.atomically(|db| {
             let Some(job) = job(db, id)? else { return Ok(None) };
@@ -56,7 +77,7 @@ impl Store {
                 "SELECT record FROM events WHERE job = ? ORDER BY seq DESC LIMIT 1",
                 [key(id)],
             )?;
-            Ok(Some(JobDetail { tasks: tasks_of(db, &job)?, job, last_seq: last.seq }))
+            Ok(Some(JobDetail { tasks: tasks_of(db, id)?, job, last_seq: last.seq }))
         })
     }
 

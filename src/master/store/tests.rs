@@ -67,7 +67,15 @@ impl Server {
     fn client(&self) -> Etcd {
         let (urls, prefix, lease) =
             (vec![self.url.clone()], "/berth/".into(), Duration::from_secs(120));
-        Etcd::new(etcd::Config { urls, prefix, authority: None, certificate: None, lease }).unwrap()
+        Etcd::new(etcd::Config {
+            urls,
+            prefix,
+            authority: None,
+            certificate: None,
+            lease,
+            quota: 2 << 30,
+        })
+        .unwrap()
     }
 
     fn ctl(&self, words: &str) -> String {
@@ -79,10 +87,18 @@ impl Server {
     }
 
     fn lead(&self, index: &Path) -> Result<Store, EtcdError> {
-        let mut store = Store::open_index(index).unwrap();
-        let leadership =
-            self.runtime.block_on(etcd::stand_by(&self.client(), &mut store, None, |_, _| ()))?;
-        Ok(store.leading(leadership))
+        self.lead_with(index, |_| ())
+    }
+
+    fn lead_with(
+        &self,
+        index: &Path,
+        change: impl FnOnce(&mut etcd::Config),
+    ) -> Result<Store, EtcdError> {
+        let (mut store, mut etcd) = (Store::open_index(index).unwrap(), self.client());
+        change(&mut etcd.config);
+        let elected = etcd::stand_by(&etcd, &mut store, Some("head:7070".into()), |_, _| ());
+        self.runtime.block_on(elected).map(|leadership| store.leading(leadership))
     }
 
     fn depose(&self) {
@@ -112,6 +128,7 @@ fn restore(store: &mut Store) -> Cluster {
         gang_patience: minute,
         queues: Arc::default(),
         has_peers: false,
+        idle_after: Duration::ZERO,
     };
     Cluster::restore(store.begin_epoch().unwrap(), settings, 1)
 }
@@ -160,7 +177,7 @@ impl Bench {
     fn contents(&mut self) -> BTreeMap<String, String> {
         let mut query = self.store.connection.prepare(rows::EXPORT).unwrap();
         let rows = query.query_map([], |row| Ok((row.get(0)?, row.get(1)?))).unwrap();
-        rows.map(Result::unwrap).filter(|(key, _): &(String, _)| key != REVISION).collect()
+        rows.map(Result::unwrap).filter(|(key, _): &(String, _)| key != MARK).collect()
     }
 }
 
@@ -314,7 +331,8 @@ fn an_old_copy_catches_up_with_or_without_the_history() {
         bench.kill_at(1, 5);
         bench.store.expire(Time(9)).unwrap();
         bench.submit(300, "A=1".into());
-        let (expected, revision) = (bench.contents(), bench.store.revision().unwrap().unwrap());
+        let (expected, revision) =
+            (bench.contents(), bench.store.mark().unwrap().unwrap().revision);
         let server = bench.server.as_ref().unwrap();
         is_compacted.then(|| server.ctl(&format!("compact {revision}")));
         server.depose();
@@ -352,6 +370,10 @@ fn a_move_is_whole_can_be_repeated_and_overwrites_no_cluster() {
     let mut migrate = || server.runtime.block_on(etcd::migrate(&etcd, &mut bench.store));
     assert_eq!([migrate().unwrap(), migrate().unwrap()], [expected.len() + 1, 0]);
 
+    let mut large = Bench::new(None);
+    large.submit(1, OsText(vec![1; 1 << 19]));
+    let refusal = server.runtime.block_on(etcd::migrate(&etcd, &mut large.store)).unwrap_err();
+    assert!(refusal.to_string().contains("the record job/1/spec is too large"));
     let mut other = Store::open(&bench.dir.path().join("other")).unwrap();
     let refusal = server.runtime.block_on(etcd::migrate(&etcd, &mut other)).unwrap_err();
     assert!(refusal.to_string().contains("has a cluster under /berth/ already"));
@@ -360,4 +382,53 @@ fn a_move_is_whole_can_be_repeated_and_overwrites_no_cluster() {
 
     server.ctl("put /berth/format 99");
     assert!(server.lead(&index).err().unwrap().to_string().contains("has format 99"));
+}
+
+#[test]
+#[ignore = "needs etcd, which scripts/test installs"]
+fn a_copy_is_not_given_up_for_an_empty_etcd_or_another_cluster() {
+    let mut bench = Bench::new(Some(Server::start()));
+    bench.submit(1, "A=1".into());
+    let (expected, path, other) =
+        (bench.contents(), bench.store.path().to_owned(), Server::start());
+    assert!(other.lead(&path).err().unwrap().to_string().contains("etcd has no cluster under"));
+    other.lead(&bench.dir.path().join("other")).unwrap();
+    assert!(other.lead(&path).err().unwrap().to_string().contains("etcd has another cluster"));
+    assert!(bench.contents() == expected);
+}
+
+#[test]
+#[ignore = "needs etcd, which scripts/test installs"]
+fn a_copy_of_a_history_that_a_restore_has_undone_is_made_anew() {
+    let mut bench = Bench::new(Some(Server::start()));
+    let (head, path) = (bench.store.head_text().unwrap(), bench.store.path().to_owned());
+    bench.change(|cluster| cluster.invite("undone".into(), None, Duration::from_secs(9), 1));
+    let (revision, restored) = (bench.store.mark().unwrap().unwrap().revision, Server::start());
+    // The same head at the same revision, but no token.
+    restored.ctl(&format!("put /berth/head {head}"));
+    (0..revision).for_each(|_| _ = restored.ctl("put /berth/format 1"));
+    assert!(restored.lead(&path).unwrap().load().unwrap().roster.tokens.is_empty());
+}
+
+#[test]
+#[ignore = "needs etcd, which scripts/test installs"]
+fn jobs_are_refused_before_etcd_is_full_and_can_still_be_killed() {
+    let (mut bench, server) = (Bench::new(None), Server::start());
+    let index = bench.dir.path().join("index");
+    bench.store = server.lead_with(&index, |config| config.quota = 1 << 20).unwrap();
+    bench.cluster = restore(&mut bench.store);
+    bench.store.check_fits(&()).unwrap();
+    bench.submit(1, OsText(vec![b'a'; 800 << 10]));
+    assert!(matches!(bench.store.check_fits(&()), Err(StoreError::EtcdFull)));
+    bench.kill_at(1, 5);
+}
+
+#[test]
+#[ignore = "needs etcd, which scripts/test installs"]
+fn a_leader_that_hangs_is_replaced() {
+    let (dir, server) = (tempfile::tempdir().unwrap(), Server::start());
+    let brief = |config: &mut etcd::Config| config.lease = Duration::from_secs(2);
+    let mut hung = server.lead_with(&dir.path().join("first"), brief).unwrap();
+    server.lead(&dir.path().join("second")).unwrap();
+    assert!(matches!(hung.commit(&[]), Err(StoreError::Etcd(EtcdError::Deposed))));
 }

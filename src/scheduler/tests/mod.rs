@@ -1,5 +1,6 @@
 //! A scheduler with a clock to turn, and its own record of what runs.
 
+mod cards;
 mod fairness;
 mod placement;
 mod preemption;
@@ -38,6 +39,7 @@ fn task(text: &str) -> TaskId {
 fn ask(queue: &str, resources: &str) -> Ask {
     let shape = Shape {
         resources: amounts(resources),
+        gpu: Default::default(),
         ports: 0,
         on: None,
         span: None,
@@ -50,6 +52,19 @@ fn ask(queue: &str, resources: &str) -> Ask {
         priority: 0,
         max_running: u32::MAX,
         shape: shape.into(),
+    }
+}
+
+fn card(model: &str, memory_mib: u64) -> Gpu {
+    let (model, memory_mib) = (model.into(), Some(memory_mib));
+    Gpu {
+        uuid: String::new(),
+        index: 0,
+        minor: 0,
+        model,
+        memory_mib,
+        simulated: true,
+        mig_profile: None,
     }
 }
 
@@ -91,7 +106,7 @@ impl Lab {
     }
 
     fn offer(&mut self, agent: &str, resources: &str) {
-        self.scheduler.set_agent(agent, &resources.parse().unwrap(), 0, true);
+        self.scheduler.set_agent(agent, &resources.parse().unwrap(), &[], true);
     }
 
     fn add(&mut self, ask: Ask) -> JobId {
@@ -116,7 +131,12 @@ impl Lab {
         let job = self.add(ask);
         self.pass(1);
         for (agent, index) in agents.iter().zip(0..) {
-            let placed = Placed { agent: (*agent).into(), ports: Vec::new(), since: self.now };
+            let placed = Placed {
+                agent: (*agent).into(),
+                ports: Vec::new(),
+                grant: Default::default(),
+                since: self.now,
+            };
             self.scheduler.occupy(TaskId { job, index }, placed.clone());
             self.running.insert(TaskId { job, index }, placed);
         }

@@ -30,6 +30,7 @@ fn cluster() -> Cluster {
         gang_patience: 2 * TIMEOUT,
         queues: Arc::default(),
         has_peers: false,
+        idle_after: Duration::ZERO,
     };
     Cluster::restore(empty(), settings, 1)
 }
@@ -75,8 +76,15 @@ fn report(
 ) -> Effects {
     let reason = (state == TaskState::Failed).then_some(Reason::ExitCode);
     let outcome = Outcome { reason, ..Default::default() };
-    let update =
-        Update { uuid: Uuid::nil(), attempt, state, time: Time(0), outcome, gpus: Vec::new() };
+    let update = Update {
+        uuid: Uuid::nil(),
+        attempt,
+        state,
+        time: Time(0),
+        outcome,
+        gpus: Vec::new(),
+        usage: None,
+    };
     cluster.hear(session, AgentMessage::Update(update));
     cluster.settle()
 }
@@ -256,7 +264,7 @@ fn a_kill_outlasts_the_agents_absence_and_rules_out_a_retry() {
     cluster.settle();
     let effects = register(&mut cluster, 2, reporting(attempt, registration("a", "cpus:1")));
     assert!(
-        matches!(effects.messages[..], [_, (2, MasterMessage::Kill(killed, _))] if killed == attempt)
+        matches!(effects.messages[..], [.., (2, MasterMessage::Kill(killed, _))] if killed == attempt)
     );
     assert_eq!(states(&report(&mut cluster, 2, attempt, TaskState::Failed)), "TASK_FAILED KILLED");
 }
@@ -280,7 +288,15 @@ fn a_jobs_times_are_those_of_its_agent_unless_they_are_absurd() {
         let (mut cluster, attempt) = running(job("cpus:1", 1));
         cluster.set_time(Time(9000));
         let (state, time, outcome) = (TaskState::Finished, Time(reported), Outcome::default());
-        let update = Update { uuid: Uuid::nil(), attempt, state, time, outcome, gpus: Vec::new() };
+        let update = Update {
+            uuid: Uuid::nil(),
+            attempt,
+            state,
+            time,
+            outcome,
+            gpus: Vec::new(),
+            usage: None,
+        };
         cluster.hear(1, AgentMessage::Update(update));
         let is_stored = |change: &Change| matches!(change, Change::Job(job) if job.ended == Some(Time(expected)));
         assert!(cluster.settle().changes.iter().any(is_stored));

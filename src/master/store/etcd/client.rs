@@ -3,11 +3,18 @@
 use std::{
     io,
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, PoisonError},
+    sync::{
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
-use tokio::net::TcpStream;
+use tokio::{
+    net::TcpStream,
+    runtime::{Builder, Handle},
+    sync::oneshot,
+};
 use tokio_rustls::{
     TlsConnector,
     rustls::{
@@ -21,14 +28,16 @@ use tonic::{Code, Request, Response, Status, Streaming, transport::Channel};
 use super::{
     EtcdError,
     pb::{
-        self, kv_client::KvClient, lease_client::LeaseClient, operation::Kind,
-        watch_client::WatchClient,
+        self, kv_client::KvClient, lease_client::LeaseClient,
+        maintenance_client::MaintenanceClient, operation::Kind, watch_client::WatchClient,
     },
 };
 use crate::rpc::{
     split_host_port, tls,
     transport::{self, Io},
 };
+
+const FREE_SPACE: &str = "run `etcdctl compact`, `etcdctl defrag` and `etcdctl alarm disarm`";
 
 #[derive(Clone)]
 pub struct Config {
@@ -39,6 +48,8 @@ pub struct Config {
     /// Ours, with its key.
     pub certificate: Option<(PathBuf, PathBuf)>,
     pub lease: Duration,
+    /// In bytes. etcd does not tell its own before version 3.6.
+    pub quota: u64,
 }
 
 #[derive(Clone)]
@@ -54,13 +65,25 @@ pub struct Etcd {
     members: Vec<Member>,
     /// How many have been tried, and the channel to the last if it has not failed since.
     current: Arc<Mutex<(usize, Option<Channel>)>>,
+    has_answered: Arc<AtomicBool>,
+    /// It has a thread to itself, so that a crowd at the master's port cannot cost it the lease.
+    pub(super) runtime: Handle,
+    _stop: Arc<oneshot::Sender<()>>,
 }
 
 impl Etcd {
     pub fn new(config: Config) -> Result<Self, EtcdError> {
         let members =
             config.urls.iter().map(|url| Member::new(url, &config)).collect::<Result<_, _>>();
-        Ok(Self { members: members.map_err(EtcdError::Refused)?, config, current: Arc::default() })
+        let members = members.map_err(EtcdError::Refused)?;
+        let (stop, stopped) = oneshot::channel();
+        let started = Builder::new_current_thread().enable_all().build().and_then(|runtime| {
+            let handle = runtime.handle().clone();
+            std::thread::Builder::new().spawn(move || runtime.block_on(stopped)).map(|_| handle)
+        });
+        let runtime = started.map_err(|error| EtcdError::Refused(error.to_string()))?;
+        let (current, has_answered) = Default::default();
+        Ok(Self { members, config, current, has_answered, runtime, _stop: stop.into() })
     }
 
     /// Short enough to try a second member before a lease runs out.
@@ -81,7 +104,14 @@ impl Etcd {
             let call = async {
                 let channel = match channel {
                     Some(channel) => channel,
-                    None => member.dial().await.map_err(|e| Status::unavailable(e.to_string()))?,
+                    None => {
+                        let dialled =
+                            self.runtime.spawn(member.clone().dial(self.patience())).await;
+                        dialled
+                            .map_err(io::Error::from)
+                            .flatten()
+                            .map_err(|e| Status::unavailable(e.to_string()))?
+                    }
                 };
                 make(channel.clone()).await.map(|response| (response, channel))
             };
@@ -89,16 +119,24 @@ impl Etcd {
             match tokio::time::timeout(self.patience(), call).await.map_err(silence).flatten() {
                 Ok((response, channel)) => {
                     *current() = (turn, Some(channel));
+                    self.has_answered.store(true, Relaxed);
                     return Ok(response.into_inner());
                 }
                 Err(status) if status.code() == Code::OutOfRange => {
                     return Err(EtcdError::NoSuchRevision);
+                }
+                Err(status) if status.message().ends_with("database space exceeded") => {
+                    problem = format!("{}: it is full\n  help: {FREE_SPACE}", member.url)
                 }
                 Err(status) => {
                     problem = format!("{}: {}", member.url, transport::describe(&status))
                 }
             }
             *current() = (turn + 1, None);
+        }
+        if !self.has_answered.load(Relaxed) {
+            problem +=
+                "\n  help: check that etcd runs there, the URL's scheme, --etcd-ca and --etcd-cert";
         }
         Err(EtcdError::Unavailable(problem))
     }
@@ -165,6 +203,11 @@ impl Etcd {
         .await
     }
 
+    pub async fn used_bytes(&self) -> Result<u64, EtcdError> {
+        let ask = |channel| async { MaintenanceClient::new(channel).status(pb::Nothing {}).await };
+        Ok(self.call(ask).await?.bytes_in_use.unsigned_abs())
+    }
+
     pub async fn grant_lease(&self) -> Result<pb::LeaseAnswer, EtcdError> {
         let request = pb::LeaseGrantRequest { seconds: self.config.lease.as_secs() as i64 };
         self.call(|channel| async move { LeaseClient::new(channel).lease_grant(request).await })
@@ -212,9 +255,9 @@ impl Member {
         Ok(Self { url: url.to_owned(), address: address.to_owned(), tls })
     }
 
-    async fn dial(&self) -> io::Result<Channel> {
-        let member = self.clone();
-        transport::connect(transport::endpoint(), move || member.clone().open()).await
+    async fn dial(self, patience: Duration) -> io::Result<Channel> {
+        let connect = transport::connect(transport::endpoint(), move || self.clone().open());
+        tokio::time::timeout(patience * 2, connect).await?
     }
 
     async fn open(self) -> io::Result<Io> {
@@ -251,9 +294,10 @@ fn tls_config(authority: &Path, config: &Config) -> Result<Arc<ClientConfig>, St
     let mut tls = match &config.certificate {
         Some((certificate, path)) => {
             let key = PrivateKeyDer::from_pem_file(path).map_err(|error| unusable(path, &error))?;
+            let help = "help: it must be an X.509 version 3 certificate, and --etcd-key its key";
             builder
                 .with_client_auth_cert(certificates(certificate)?, key)
-                .map_err(|e| unusable(path, &e))?
+                .map_err(|e| format!("{}\n  {help}", unusable(certificate, &e)))?
         }
         None => builder.with_no_client_auth(),
     };

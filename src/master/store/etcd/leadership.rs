@@ -2,15 +2,19 @@
 
 use std::{
     collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
 use prost::Message;
 use serde::{Deserialize, Serialize};
-use tokio::{runtime::Handle, sync::watch, task::JoinSet};
+use tokio::{sync::watch, task::JoinSet};
 
 use super::{
-    Etcd, EtcdError, LEADER_KEY,
+    Etcd, EtcdError, LEADER_KEY, Mark,
     pb::{self, compare::Expected, operation::Kind},
 };
 use crate::{crash_point, master::store::entry::Entry, rpc::Backoff};
@@ -19,6 +23,10 @@ use crate::{crash_point, master::store::entry::Entry, rpc::Backoff};
 const MAX_OPERATIONS: usize = 120;
 const TRANSACTION_BYTES: usize = 512 << 10;
 pub const MAX_RECORD_BYTES: usize = 1400 << 10;
+
+const RENEWALS_IN_LEASE: u32 = 5;
+/// A leader that has done nothing for this many leases, as on a disk that hangs, is let go.
+const MOST_IDLE_LEASES: u32 = 6;
 
 const INTENT: &str = "intent/";
 /// Its value is the number of parts. Once it is there, the batch counts as stored.
@@ -36,13 +44,20 @@ pub struct Seat {
 
 pub struct Leadership {
     etcd: Etcd,
-    runtime: Handle,
     seat: Seat,
     /// By our own clock, and so no later than by etcd's.
     expiry: watch::Receiver<Instant>,
     /// That of its last transaction.
-    pub revision: i64,
+    pub mark: Mark,
+    gauges: Arc<Gauges>,
     _renewal: JoinSet<()>,
+}
+
+#[derive(Default)]
+struct Gauges {
+    idle_renewals: AtomicU32,
+    /// As etcd last said, with what we have written since.
+    used_bytes: AtomicU64,
 }
 
 /// Keys with their new values, or with none.
@@ -53,13 +68,16 @@ impl Leadership {
     pub async fn campaign(etcd: &Etcd, address: Option<String>) -> Result<Option<Self>, EtcdError> {
         let (asked, lease) = (Instant::now(), etcd.grant_lease().await?);
         let (renewed, expiry) = watch::channel(asked + seconds(&lease));
+        let (gauges, mut renewal) = (Arc::<Gauges>::default(), JoinSet::new());
+        gauges.used_bytes.store(etcd.used_bytes().await?, Relaxed);
+        renewal.spawn_on(renew(etcd.clone(), lease.id, renewed, gauges.clone()), &etcd.runtime);
         let mut leadership = Self {
             etcd: etcd.clone(),
-            runtime: Handle::current(),
             seat: Seat { address, lease: lease.id, serial: 0 },
             expiry,
-            revision: 0,
-            _renewal: JoinSet::from_iter([renew(etcd.clone(), lease.id, renewed)]),
+            mark: Mark::default(),
+            gauges,
+            _renewal: renewal,
         };
         match leadership.transact(Vec::new()).await {
             Err(EtcdError::Deposed) => Ok(None),
@@ -73,14 +91,20 @@ impl Leadership {
         async move { drop(tokio::time::timeout(etcd.patience(), etcd.revoke_lease(lease)).await) }
     }
 
+    /// The rest is for the jobs that there are: a full etcd takes no write, not even a leader's first.
+    pub fn has_room_for_jobs(&self) -> bool {
+        self.gauges.used_bytes.load(Relaxed) < self.etcd.config.quota / 4 * 3
+    }
+
     pub fn check_lease(&self) -> Result<(), EtcdError> {
+        self.gauges.idle_renewals.store(0, Relaxed);
         (Instant::now() < *self.expiry.borrow()).then_some(()).ok_or(EtcdError::Deposed)
     }
 
     /// Blocks. After an error the entries may be stored or not, but never in part.
     pub fn commit(&mut self, entries: &[Entry]) -> Result<(), EtcdError> {
         let batch = entries.iter().map(|(key, value)| (key.to_string(), value.clone())).collect();
-        self.runtime.clone().block_on(self.write_atomically(batch))
+        self.etcd.runtime.clone().block_on(self.write_atomically(batch))
     }
 
     async fn write_atomically(&mut self, batch: Batch) -> Result<(), EtcdError> {
@@ -169,6 +193,7 @@ impl Leadership {
             success,
             failure: vec![operation(Kind::Range(pb::RangeRequest { key, ..Default::default() }))],
         };
+        self.gauges.used_bytes.fetch_add(request.encoded_len() as u64, Relaxed);
         let (mut backoff, began) = (Backoff::default(), Instant::now());
         let mut response = loop {
             self.check_lease()?;
@@ -182,12 +207,12 @@ impl Leadership {
         };
         // If the seat is as we would have left it, an earlier try got through.
         let seat = response.responses.pop().and_then(|result| result.range?.kvs.pop());
-        self.revision = match seat {
+        let revision = match seat {
             _ if response.succeeded => response.header.unwrap_or_default().revision,
             Some(seat) if seat.value == value => seat.mod_revision,
             _ => return Err(EtcdError::Deposed),
         };
-        self.seat = next;
+        (self.seat, self.mark) = (next, Mark { revision, seat: Some(value) });
         Ok(())
     }
 }
@@ -196,13 +221,27 @@ fn seconds(lease: &pb::LeaseAnswer) -> Duration {
     Duration::from_secs(lease.seconds.clamp(0, u32::MAX.into()) as u64)
 }
 
-async fn renew(etcd: Etcd, id: i64, expiry: watch::Sender<Instant>) {
-    loop {
-        tokio::time::sleep(etcd.config.lease / 5).await;
-        let asked = Instant::now();
-        match etcd.renew_lease(id).await {
-            Ok(lease) => drop(expiry.send_replace(asked + seconds(&lease))),
-            Err(error) => tracing::warn!("cannot renew the lease: {error}"),
+async fn renew(etcd: Etcd, id: i64, expiry: watch::Sender<Instant>, gauges: Arc<Gauges>) {
+    let period = etcd.config.lease / RENEWALS_IN_LEASE;
+    let keep_lease = async {
+        while gauges.idle_renewals.fetch_add(1, Relaxed) < MOST_IDLE_LEASES * RENEWALS_IN_LEASE {
+            tokio::time::sleep(period).await;
+            let asked = Instant::now();
+            match etcd.renew_lease(id).await {
+                Ok(lease) => drop(expiry.send_replace(asked + seconds(&lease))),
+                Err(error) => tracing::warn!("cannot renew the lease: {error}"),
+            }
         }
+        tracing::error!("this master has hung, and lets its lease run out");
+    };
+    let measure = async {
+        loop {
+            tokio::time::sleep(period).await;
+            etcd.used_bytes().await.into_iter().for_each(|n| gauges.used_bytes.store(n, Relaxed));
+        }
+    };
+    tokio::select! {
+        () = keep_lease => {}
+        () = measure => {}
     }
 }

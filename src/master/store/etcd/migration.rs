@@ -2,8 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use super::{Etcd, EtcdError, FORMAT, FORMAT_KEY, Leadership, mirror::check_format};
-use crate::master::store::{Store, entry::Key, explain, rows::EXPORT};
+use super::{
+    Etcd, EtcdError, FORMAT, FORMAT_KEY, Leadership, MAX_RECORD_BYTES, mirror::check_format,
+};
+use crate::master::{
+    cluster::Head,
+    store::{Store, entry::Key, explain, records, rows::EXPORT},
+};
 
 const ENTRIES_AT_ONCE: usize = 1000;
 /// What an earlier try may have left.
@@ -13,24 +18,40 @@ const FOLDERS: [&str; 5] = ["job/", "agent/", "removed/", "token/", "credential/
 pub async fn migrate(etcd: &Etcd, store: &mut Store) -> Result<usize, EtcdError> {
     store.load()?;
     let head = store.head_text()?;
-    let taken = || {
-        let help = "help: stop its masters and delete its keys, or choose another --etcd-prefix";
+    check_sizes(store)?;
+    let taken = |found: Option<Head>| {
+        let jobs =
+            found.map_or("a running master".into(), |head| format!("{} job(s)", head.last_job));
         EtcdError::Refused(format!(
-            "etcd has a cluster under {} already\n  {help}",
+            "etcd has a cluster under {} already, with {jobs}\n  help: choose another --etcd-prefix, \
+             or if nobody needs that cluster, stop its masters and delete its keys",
             etcd.config.prefix
         ))
     };
     check_format(etcd).await?;
-    let mut leadership = Leadership::campaign(etcd, None).await?.ok_or_else(taken)?;
+    let mut leadership = Leadership::campaign(etcd, None).await?.ok_or_else(|| taken(None))?;
     let moved = match etcd.get(&Key::Head.to_string(), 0).await {
         Ok(None) => copy(&mut leadership, store, head).await,
         // An earlier try got this far.
         Ok(Some(found)) if found == head => Ok(0),
-        Ok(Some(_)) => Err(taken()),
+        Ok(Some(found)) => Err(taken(serde_json::from_str(&found).ok())),
         Err(error) => Err(error),
     };
     leadership.resignation().await;
     moved
+}
+
+fn check_sizes(store: &mut Store) -> Result<(), EtcdError> {
+    let sql = format!(
+        "WITH entries (key, value) AS ({EXPORT}) SELECT json_quote(key) FROM entries WHERE octet_length(value) > ?"
+    );
+    match store.with(|db| records::<String>(db, &sql, [MAX_RECORD_BYTES as i64]))?.first() {
+        None => Ok(()),
+        Some(key) => Err(EtcdError::Refused(format!(
+            "the record {key} is too large for etcd\n  help: let that job end, and run the master \
+             with a --keep-jobs that removes it"
+        ))),
+    }
 }
 
 async fn copy(

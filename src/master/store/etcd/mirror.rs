@@ -3,7 +3,7 @@
 use tokio::time::{Instant, timeout, timeout_at};
 use tonic::Streaming;
 
-use super::{Etcd, EtcdError, FORMAT, FORMAT_KEY, LEADER_KEY, Leadership, Seat, pb};
+use super::{Etcd, EtcdError, FORMAT, FORMAT_KEY, LEADER_KEY, Leadership, Mark, Seat, pb};
 use crate::{
     master::{
         cluster::Head,
@@ -15,7 +15,7 @@ use crate::{
     rpc::transport,
 };
 
-const KEYS_IN_PAGE: i64 = 2000;
+const MOST_KEYS_IN_PAGE: i64 = 2048;
 
 struct Mirror<'a> {
     etcd: &'a Etcd,
@@ -32,8 +32,12 @@ pub async fn stand_by(
     mut tell: impl FnMut(&mut Store, Option<Seat>),
 ) -> Result<Leadership, EtcdError> {
     check_format(etcd).await?;
-    let revision = match index.revision()? {
-        Some(revision) if is_copy_of(etcd, index, revision).await? => revision,
+    let mark = index.mark()?;
+    if mark.is_some() {
+        check_same_cluster(etcd, index).await?;
+    }
+    let revision = match mark {
+        Some(mark) if is_copy_of(etcd, index, &mark).await? => mark.revision,
         _ => copy_all(etcd, index).await?,
     };
     let mut mirror = Mirror { etcd, index, revision, changes: etcd.watch_after(revision).await? };
@@ -43,11 +47,15 @@ pub async fn stand_by(
         // Each write changes the seat, so this also shows whether the watch is alive.
         mirror.catch_up(seat.as_ref().map_or(0, |seat| seat.mod_revision)).await?;
         let seat: Option<Seat> = seat.map(|seat| serde_json::from_str(&seat.value)).transpose()?;
-        let is_free = seat.is_none();
-        tell(mirror.index, seat);
-        if !is_free {
+        if address.is_none() && mirror.index.authority()?.is_some() {
+            let why = "other hosts could not reach this master if it led\n  help: give --listen HOST:PORT";
+            return Err(EtcdError::Refused(why.into()));
+        }
+        if seat.is_some() {
+            tell(mirror.index, seat);
             mirror.follow_until(Instant::now() + etcd.patience()).await?;
         } else if let Some(mut leadership) = Leadership::campaign(etcd, address.clone()).await? {
+            tell(mirror.index, None);
             let taken = mirror.take_over(&mut leadership).await;
             if taken.is_err() {
                 leadership.resignation().await;
@@ -70,28 +78,60 @@ pub(super) async fn check_format(etcd: &Etcd) -> Result<bool, EtcdError> {
     }
 }
 
-/// Not so if etcd has been compacted past it, restored from a backup, or replaced.
-async fn is_copy_of(etcd: &Etcd, index: &mut Store, revision: i64) -> Result<bool, EtcdError> {
-    match etcd.get(&Key::Head.to_string(), revision).await {
+/// The masters' copies may be all that is left of a cluster, so none is overwritten by another.
+async fn check_same_cluster(etcd: &Etcd, index: &mut Store) -> Result<(), EtcdError> {
+    let Ok(own) = index.head_text() else { return Ok(()) };
+    let id = |head: &str| serde_json::from_str(head).map(|head: Head| head.cluster_id);
+    let found = etcd.get(&Key::Head.to_string(), 0).await?.as_deref().map(id).transpose()?;
+    if found == Some(id(&own)?) {
+        return Ok(());
+    }
+    Err(EtcdError::Refused(format!(
+        "etcd has {} cluster under {}, and this master has a copy of one\n  help: check --etcd and \
+         --etcd-prefix, or restore etcd; to give that cluster up, delete {}",
+        if found.is_some() { "another" } else { "no" },
+        etcd.config.prefix,
+        index.path.display()
+    )))
+}
+
+/// Not so if etcd has been compacted past it, or restored from a backup.
+async fn is_copy_of(etcd: &Etcd, index: &mut Store, mark: &Mark) -> Result<bool, EtcdError> {
+    let (head, seat) = (Key::Head.to_string(), etcd.get(LEADER_KEY, mark.revision));
+    match tokio::try_join!(etcd.get(&head, mark.revision), seat) {
         Err(EtcdError::NoSuchRevision) => Ok(false),
-        head => Ok(head?.is_some_and(|head| index.head_text().is_ok_and(|own| own == head))),
+        found => Ok(found? == (index.head_text().ok(), mark.seat.clone())),
     }
 }
 
 async fn copy_all(etcd: &Etcd, index: &mut Store) -> Result<i64, EtcdError> {
     tracing::info!("copying the cluster from etcd");
-    index.clear()?;
     let (key, range_end) = etcd.all_in("");
-    let mut request = pb::RangeRequest { key, range_end, limit: KEYS_IN_PAGE, revision: 0 };
+    let (mut request, mut seat) =
+        (pb::RangeRequest { key, range_end, limit: 16, revision: 0 }, None);
     loop {
-        let page = etcd.range(request.clone()).await?;
+        // A record may have a hundred bytes or a million, and each page must come in time.
+        let page = match etcd.range(request.clone()).await {
+            Err(EtcdError::Unavailable(_)) if request.limit > 1 => {
+                request.limit = (request.limit / 16).max(1);
+                continue;
+            }
+            page => page?,
+        };
         if request.revision == 0 {
             request.revision = page.header.unwrap_or_default().revision;
+            index.clear()?;
         }
+        let bytes: usize = page.kvs.iter().map(|kv| kv.value.len()).sum();
+        request.limit =
+            (request.limit * if bytes < 1 << 20 { 4 } else { 1 } / 2).clamp(1, MOST_KEYS_IN_PAGE);
         request.key = page.kvs.last().map(|last| format!("{}\0", last.key)).unwrap_or_default();
+        let leader = page.kvs.iter().find(|kv| kv.key == etcd.key(LEADER_KEY));
+        seat = seat.or(leader.map(|kv| kv.value.clone()));
         let entries: Vec<Entry> =
             page.kvs.into_iter().filter_map(|kv| entry(etcd, kv, false)).collect();
-        index.write(&entries, (!page.more).then_some(request.revision))?;
+        let mark = Mark { revision: request.revision, seat: seat.clone() };
+        index.write(&entries, (!page.more).then_some(&mark))?;
         if !page.more {
             return Ok(request.revision);
         }
@@ -111,14 +151,18 @@ impl Mirror<'_> {
             self.changes.message().await.map_err(broken)?.filter(|response| !response.canceled);
         let events = response.ok_or(EtcdError::NoSuchRevision)?.events;
         let (mut entries, mut is_free, seat) = (Vec::new(), false, self.etcd.key(LEADER_KEY));
+        let mut mark = None;
         for (kv, is_deleted) in
             events.into_iter().filter_map(|event| Some((event.kv?, event.r#type == 1)))
         {
             is_free |= is_deleted && kv.key == seat;
             self.revision = kv.mod_revision;
+            if !is_deleted && kv.key == seat {
+                mark = Some(Mark { revision: kv.mod_revision, seat: Some(kv.value.clone()) });
+            }
             entries.extend(entry(self.etcd, kv, is_deleted));
         }
-        self.index.write(&entries, Some(self.revision))?;
+        self.index.write(&entries, mark.as_ref())?;
         Ok(is_free)
     }
 
@@ -142,6 +186,7 @@ impl Mirror<'_> {
     async fn take_over(&mut self, leadership: &mut Leadership) -> Result<(), EtcdError> {
         let (has_format, head) = (check_format(self.etcd).await?, Key::Head.to_string());
         if !has_format {
+            tracing::info!("etcd has no cluster under {}; beginning one", self.etcd.config.prefix);
             let fresh = [
                 (FORMAT_KEY.to_owned(), FORMAT.to_string()),
                 (head, serde_json::to_string(&Head::new())?),
@@ -154,6 +199,6 @@ impl Mirror<'_> {
             return Err(EtcdError::Refused(why.into()));
         }
         leadership.settle_intent().await?;
-        self.catch_up(leadership.revision).await
+        self.catch_up(leadership.mark.revision).await
     }
 }

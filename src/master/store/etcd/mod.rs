@@ -26,6 +26,13 @@ mod pb {
     tonic::include_proto!("etcdserverpb");
 }
 
+/// A moment of etcd's history. After a restore a revision can come again, but not with that seat.
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
+pub struct Mark {
+    pub revision: i64,
+    seat: Option<String>,
+}
+
 const FORMAT: u32 = 1;
 const FORMAT_KEY: &str = "format";
 const LEADER_KEY: &str = "leader";

@@ -1,0 +1,265 @@
+//! Only clean, healthy GPUs are granted.
+
+use std::path::PathBuf;
+
+use nix::mount::{MntFlags, umount2};
+use serde_json::{Value, json};
+
+use crate::support::{ANA, CommandExt, GPUS, ROOT, Sandbox, states};
+
+crate::tests![
+    ROOT_CGROUPS_AGpuThatAStrangerUsesIsBusyUntilTheyLeave,
+    ROOT_CGROUPS_ALeftoverProcessIsSeenAtTheLaunchAndADisplayServerIsNot,
+    ROOT_CGROUPS_AnApplicationsXidIsNotedOnItsTask,
+    ROOT_CGROUPS_AMinorXidIsNotedOnTheGpu,
+    ROOT_CGROUPS_AHardwareXidQuarantinesThatGpuAcrossRestarts,
+    ROOT_CGROUPS_TheOperatorCanChangeWhatAnXidMeans,
+    ROOT_CGROUPS_AGpuThatIsLostWithoutAnXidLeavesTheOthersServing,
+    ROOT_CGROUPS_JobsWaitForADriverThatComesLate,
+    ROOT_CGROUPS_AHungCallStallsNothingElse,
+    ROOT_CGROUPS_ADrainedAgentLetsGoOfTheDriver,
+    ROOT_CGROUPS_MissingUvmNodesAreMade,
+    ROOT_CGROUPS_ASlowTeardownHoldsOnlyItsOwnGpus,
+];
+
+pub const OFTEN: &str = "--sample-interval 100ms";
+/// So that only a launch, or an event, makes the agent look.
+const SELDOM: &str = "--sample-interval 1h";
+const PRINT_GPUS: &str = "echo $BERTH_GPUS";
+
+fn gpu_states(gpus: &Value) -> String {
+    let states = gpus.as_array().unwrap().iter().map(|gpu| gpu["state"].as_str().unwrap());
+    states.collect::<Vec<_>>().join(" ")
+}
+
+fn until_states(s: &Sandbox, expected: &str) -> Value {
+    s.until("gpus", |gpus| gpu_states(gpus) == expected)
+}
+
+fn granted(s: &Sandbox, count: usize) -> String {
+    s.job(ROOT, &format!("run --gpus {count}"), PRINT_GPUS).succeeds().trim().to_owned()
+}
+
+fn uuids(indexes: &[usize]) -> String {
+    indexes.iter().map(|&index| GPUS[index].1).collect::<Vec<_>>().join(",")
+}
+
+/// Before the agent starts.
+fn support_events(s: &Sandbox) {
+    GPUS.iter().for_each(|(minor, _)| s.make_gate(&format!("driver/{minor}.xids")));
+}
+
+/// Returns once the agent listens.
+fn raise(s: &Sandbox, index: usize, xid: u32) {
+    let whole_gpu = u32::MAX;
+    s.shell(ROOT, &format!("echo {xid} {whole_gpu} >driver/{}.xids", GPUS[index].0)).succeeds();
+}
+
+fn ROOT_CGROUPS_AGpuThatAStrangerUsesIsBusyUntilTheyLeave(s: &Sandbox) {
+    let _up = s.up(OFTEN);
+    let stranger = s.command(ANA, "cat").start();
+    s.tell_driver(0, "pids", &format!("{} 900", stranger.process.pid));
+    let message = &until_states(s, "BUSY FREE FREE FREE")[0]["message"];
+    assert_eq!(*message, format!("used by pid {} of {ANA}, outside Berth", stranger.process.pid));
+    assert_eq!(granted(s, 3), uuids(&[1, 2, 3]));
+    let all = s.submit("--gpus 4", "true");
+    assert_eq!(s.show(all)["state"], "ACCEPTED");
+    s.tell_driver(0, "pids", "");
+    stranger.finish();
+    s.wait("2");
+}
+
+fn ROOT_CGROUPS_ALeftoverProcessIsSeenAtTheLaunchAndADisplayServerIsNot(s: &Sandbox) {
+    let _up = s.up(SELDOM);
+    granted(s, 1);
+    s.shell(ROOT, "cp /bin/cat Xorg").succeeds();
+    let display = s.command(ROOT, s.path("Xorg")).start();
+    s.tell_driver(1, "pids", &format!("{} 50", display.process.pid));
+    let above_every_pid = 1 << 23;
+    s.tell_driver(0, "pids", &format!("{above_every_pid} 900"));
+    assert_eq!(granted(s, 1), uuids(&[1]));
+    assert!(until_states(s, "BUSY FREE FREE FREE")[0]["message"].to_string().contains("8388608"));
+
+    // The master has placed it before the agent looks, and gets it back at no cost to the task.
+    s.tell_driver(2, "pids", &format!("{above_every_pid} 900"));
+    let three = s.submit("--gpus 3 --no-requeue", "true");
+    s.berth("events --follow --job 3 --json").start().until_line("GPU_BUSY");
+    s.tell_driver(2, "pids", "");
+    granted(s, 1);
+    s.wait("3");
+    assert!(!states(&s.show(three)["tasks"][0]).contains("TASK_FAILED"));
+    display.finish();
+}
+
+fn ROOT_CGROUPS_AnApplicationsXidIsNotedOnItsTask(s: &Sandbox) {
+    support_events(s);
+    let mut up = s.up(OFTEN);
+    s.make_gate("gate");
+    s.submit("--gpus 1", "read x <gate; exit 1");
+    s.wait("1 --state RUNNING");
+    for xid in [8, 11, 13, 25, 31, 32, 43, 45, 68, 69, 94] {
+        raise(s, 0, xid);
+        up.until(&format!("XID {xid} "));
+    }
+    let is_noted = |job: &Value| job["tasks"][0]["message"].to_string().contains("XID 94");
+    s.until("show 1", is_noted);
+    s.open_gate("gate");
+    s.wait("1 --state FAILED");
+    assert!(is_noted(&s.show(1)) && s.show(1)["tasks"][0]["reason"] == "EXIT_CODE");
+    assert_eq!(granted(s, 4), uuids(&[0, 1, 2, 3]));
+}
+
+fn ROOT_CGROUPS_AMinorXidIsNotedOnTheGpu(s: &Sandbox) {
+    support_events(s);
+    let _up = s.up(OFTEN);
+    for xid in [63, 92] {
+        raise(s, 1, xid);
+        s.until("gpus", |gpus| gpus[1]["message"] == format!("the driver reported XID {xid}"));
+    }
+    assert_eq!(granted(s, 4), uuids(&[0, 1, 2, 3]));
+}
+
+fn ROOT_CGROUPS_AHardwareXidQuarantinesThatGpuAcrossRestarts(s: &Sandbox) {
+    support_events(s);
+    let up = s.up(SELDOM);
+    s.submit("--gpus 1", "exec sleep 600");
+    for index in [0, 1] {
+        let holds = |job: &Value| {
+            let task = &job["tasks"][0];
+            task["state"] == "TASK_RUNNING" && task["gpus"] == json!([GPUS[index].1])
+        };
+        s.until("show 1", holds);
+        raise(s, index, [79, 48][index]);
+    }
+    // It is requeued only once.
+    s.wait("1 --state FAILED");
+    let task = &s.show(1)["tasks"][0];
+    assert_eq!((&task["reason"], &task["attempt"]), (&json!("GPU_FAULT"), &json!(2)));
+    assert_eq!(task["message"], format!("{} has failed: the driver reported XID 48", GPUS[1].1));
+    // Nothing of ours would be in the way of a reset.
+    s.shell(ROOT, "flock driver/2.held flock driver/0.held true").succeeds();
+
+    up.crash();
+    let _up = s.up(SELDOM);
+    let gpus = until_states(s, "QUARANTINED QUARANTINED FREE FREE");
+    assert_eq!(gpus[0]["message"], "the driver reported XID 79");
+    assert_eq!(granted(s, 2), uuids(&[2, 3]));
+    s.berth_as(ANA, &format!("gpus resume {}", GPUS[0].1)).fails(1, "only root");
+    s.berth("gpus resume GPU-none").fails(1, "there is no GPU GPU-none");
+    s.berth(&format!("gpus resume {}", GPUS[0].1)).succeeds();
+    assert_eq!(granted(s, 3), uuids(&[0, 2, 3]));
+}
+
+fn ROOT_CGROUPS_TheOperatorCanChangeWhatAnXidMeans(s: &Sandbox) {
+    support_events(s);
+    s.agent_command("--xid 63=burn").fails(2, "one of task, gpu, quarantine or ignore");
+    let mut up = s.up("--xid 63=quarantine --xid 79=ignore");
+    raise(s, 0, 79);
+    up.until("XID 79");
+    raise(s, 3, 63);
+    until_states(s, "FREE FREE FREE QUARANTINED");
+}
+
+fn ROOT_CGROUPS_AGpuThatIsLostWithoutAnXidLeavesTheOthersServing(s: &Sandbox) {
+    let _up = s.up(OFTEN);
+    s.submit("--gpus 1 --no-requeue", "exec sleep 600");
+    s.wait("1 --state RUNNING");
+    s.tell_driver(0, "error", "15");
+    s.wait("1 --state FAILED");
+    assert_eq!(s.show(1)["tasks"][0]["reason"], "GPU_FAULT");
+    s.tell_driver(3, "recovery", "1");
+    let gpus = until_states(s, "QUARANTINED FREE FREE QUARANTINED");
+    assert_eq!(gpus[3]["message"], "the driver says that it needs a reset");
+    assert_eq!(granted(s, 2), uuids(&[1, 2]));
+}
+
+fn ROOT_CGROUPS_JobsWaitForADriverThatComesLate(s: &Sandbox) {
+    s.write("driver/init-error", "9");
+    let _up = s.up(OFTEN);
+    let early = s.submit("--gpus 4", "true");
+    s.berth("run -- true").succeeds();
+    assert_eq!(s.show(early)["state"], "ACCEPTED");
+    s.berth("gpus").fails(0, "on node1, NVML does not work: NVIDIA driver is not loaded");
+    s.shell(ROOT, "rm driver/init-error").succeeds();
+    s.wait("1");
+
+    // An upgrade replaces the library under a running agent.
+    s.write("driver/init-error", "18");
+    s.tell_driver(0, "error", "18");
+    let gpus = until_states(s, "BUSY BUSY BUSY BUSY");
+    assert!(gpus[2]["message"].to_string().contains("version mismatch"), "{gpus}");
+    s.berth("run -- true").succeeds();
+    s.shell(ROOT, "rm driver/2.error driver/init-error").succeeds();
+    granted(s, 4);
+}
+
+fn ROOT_CGROUPS_AHungCallStallsNothingElse(s: &Sandbox) {
+    let up = s.up(OFTEN);
+    s.tell_driver(0, "error", "hang");
+    let gpus = until_states(s, "BUSY FREE FREE FREE");
+    assert_eq!(gpus[0]["message"], "NVML does not answer for it");
+    assert_eq!(granted(s, 3), uuids(&[1, 2, 3]));
+    s.tell_driver(0, "error", "");
+    granted(s, 4);
+    drop(up);
+
+    s.tell_driver(1, "error", "hang");
+    let up = s.up("--nvml-timeout 3s");
+    assert_eq!(granted(s, 3), uuids(&[0, 2, 3]));
+    s.berth("gpus").fails(0, "leaving out GPU 1: NVML hangs on it");
+    drop(up);
+
+    s.write("driver/init-error", "hang");
+    let _up = s.up("--nvml-timeout 1s");
+    s.berth("run -- true").succeeds();
+}
+
+fn ROOT_CGROUPS_ADrainedAgentLetsGoOfTheDriver(s: &Sandbox) {
+    let _up = s.up("");
+    s.shell(ROOT, "flock --nonblock driver/2.held true").fails(1, "");
+    s.berth("agents drain node1").succeeds();
+    s.shell(ROOT, "for n in 0 1 2 3; do flock driver/$n.held true; done").succeeds();
+    assert!(s.cgroups.processes().iter().all(|p| !p.command_line().starts_with("berth nvml")));
+    s.write("driver/gpus", &format!("3 {}\n", GPUS[2].1));
+    s.berth("agents resume node1").succeeds();
+    assert_eq!(granted(s, 1), uuids(&[2]));
+    until_states(s, "FREE");
+}
+
+fn ROOT_CGROUPS_MissingUvmNodesAreMade(s: &Sandbox) {
+    s.shell(ROOT, "rm driver/dev/nvidia-uvm").succeeds();
+    let up = s.up("");
+    s.berth("run --gpus 1 -- true").fails(125, "load the driver with `nvidia-modprobe -u -c 0`");
+    drop(up);
+    s.install_modprobe(r#"[ "$*" = "-u -c 0" ] && mknod -m 666 nvidia-uvm c 122 0"#);
+    let _up = s.up("--driver-root driver");
+    s.job(ROOT, "run --gpus 1", "test -c /dev/nvidia-uvm").succeeds();
+}
+
+/// A cgroup with a mount on it cannot be removed, like one with a process that is stuck.
+struct Obstacle(PathBuf);
+
+impl Drop for Obstacle {
+    fn drop(&mut self) {
+        umount2(&self.0, MntFlags::MNT_DETACH).unwrap();
+    }
+}
+
+fn ROOT_CGROUPS_ASlowTeardownHoldsOnlyItsOwnGpus(s: &Sandbox) {
+    let _up = s.up("");
+    s.make_gate("gate");
+    s.submit("--gpus 1", "read x <gate");
+    s.wait("1 --state RUNNING");
+    let (attempt, task) = (s.live_attempt(), s.processes("sh -c read x <gate").remove(0));
+    let is_its_own = |dir: &PathBuf| dir.file_name() == attempt.file_name();
+    let cgroup = s.cgroups.descendants().into_iter().find(is_its_own).unwrap();
+    s.command(ROOT, "mount").arg("--bind").args([&cgroup, &cgroup]).succeeds();
+    let obstacle = Obstacle(cgroup);
+    s.open_gate("gate");
+    assert!(task.exits());
+    assert_eq!(granted(s, 3), uuids(&[1, 2, 3]));
+    let all = s.submit("--gpus 4", "true");
+    assert_eq!(s.show(all)["state"], "ACCEPTED");
+    drop(obstacle);
+    s.wait("3");
+}

@@ -1,0 +1,146 @@
+//! What Berth shows of the use of GPUs: commands, metrics and the page.
+
+use std::{io::Write, net::TcpStream};
+
+use serde_json::{Value, json};
+
+use crate::{
+    health::OFTEN,
+    support::{ANA, Browser, CommandExt, Daemon, GPUS, Network, ROOT, Sandbox},
+};
+
+crate::tests![
+    ROOT_CGROUPS_UseIsShownLiveAndKeptAfterTheEnd,
+    ROOT_CGROUPS_ASharesMemoryIsThatOfItsOwnProcesses,
+    ROOT_CGROUPS_PROMTOOL_MetricsAreValidAndNameTheRightGpu,
+    ROOT_CGROUPS_NETNS_CHROMIUM_ThePageKeepsTextAsTextAndUpdatesItself,
+];
+
+const HOSTILE: &str = "<img/src=x/onerror=document.title=1>\"}";
+
+fn ROOT_CGROUPS_UseIsShownLiveAndKeptAfterTheEnd(s: &Sandbox) {
+    s.tell_driver(0, "use", "50 4000");
+    s.tell_driver(1, "use", "0 10");
+    let _up = s.up(&format!("{OFTEN} --idle-after 1s"));
+    s.make_gate("gate");
+    let work = "head -c 20000000 /dev/zero >/dev/shm/held; read x <gate";
+    for (job, (user, script)) in [(ANA, work), (ROOT, "exec sleep 600")].into_iter().enumerate() {
+        s.job(user, "submit --gpus 1", script).succeeds();
+        s.wait(&format!("{} --state RUNNING", job + 1));
+    }
+    let gpus = s.until("gpus", |gpus| gpus[1]["idle"] == true);
+    let figures = |gpu: &Value| json!([gpu["utilization"], gpu["memory_used_mib"], gpu["idle"]]);
+    assert_eq!(figures(&gpus[0]), json!([50, 4000, false]));
+    assert_eq!((&gpus[2]["utilization"], &gpus[2]["state"]), (&Value::Null, &json!("FREE")));
+    assert!(s.berth("gpus").succeeds().contains("idle for "));
+
+    s.tell_driver(0, "use", "50 1000");
+    let has_shrunk = |job: &Value| job["tasks"][0]["usage"]["gpu_memory_mib"] == 1000;
+    assert_eq!(s.until("show 1", has_shrunk)["tasks"][0]["usage"]["gpu_utilization"], 50);
+    s.open_gate("gate");
+    s.wait("1");
+    s.berth("kill 2").succeeds();
+    s.wait("2 --state KILLED");
+    let usage = &s.show(1)["tasks"][0]["usage"];
+    assert_eq!(
+        json!([usage["mean_gpu_utilization"], usage["peak_gpu_memory_mib"]]),
+        json!([50, 4000])
+    );
+    assert!(usage["cpu_seconds"].as_f64().unwrap() > 0.0, "{usage}");
+    assert!(usage["peak_memory_mib"].as_f64().unwrap() >= 19.0, "{usage}");
+
+    let totals = s.berth("usage --json").json();
+    let hours = |row: usize, key: &str| totals[row][key].as_f64().unwrap();
+    assert_eq!(json!([totals[0]["user"], totals[0]["queue"]]), json!(["61000", "root.default"]));
+    assert!(hours(0, "granted_gpu_hours") >= 1.0 / 3600.0, "{totals}");
+    assert!((hours(0, "busy_gpu_hours") / hours(0, "granted_gpu_hours") - 0.5).abs() < 0.01);
+    assert_eq!(hours(1, "busy_gpu_hours"), 0.0);
+}
+
+fn ROOT_CGROUPS_ASharesMemoryIsThatOfItsOwnProcesses(s: &Sandbox) {
+    let _up = s.up(OFTEN);
+    let pids = [601, 602].map(|seconds| {
+        let job = s.berth(&format!("submit --gpu-share 0.5 -- sleep {seconds}")).succeeds();
+        s.wait(&format!("{job} --state RUNNING"));
+        s.processes(&format!("sleep {seconds}"))[0].pid
+    });
+    s.tell_driver(0, "pids", &format!("{} 300\n{} 700\n", pids[0], pids[1]));
+    for (job, mib) in [(1, 300), (2, 700)] {
+        s.until(&format!("show {job}"), |job| job["tasks"][0]["usage"]["gpu_memory_mib"] == mib);
+    }
+    assert_eq!(s.berth("gpus --json").json()[0]["message"], Value::Null);
+    s.berth("kill 1 2").succeeds();
+    (1..=2).for_each(|job| s.wait(&format!("{job} --state KILLED")));
+}
+
+/// With the address of its page.
+fn up_with_page(s: &Sandbox) -> (Daemon, String) {
+    let up = s.up(&format!("{OFTEN} --http 0"));
+    let address = up.log.split("http://").nth(1).unwrap().split('/').next().unwrap().to_owned();
+    assert!(address.starts_with("127.0.0.1:"), "{address}");
+    (up, address)
+}
+
+/// The status and the body.
+fn ask(address: &str, request: &str) -> (String, String) {
+    let mut stream = TcpStream::connect(address).unwrap();
+    write!(stream, "{request} HTTP/1.1\r\nHost: {address}\r\n\r\n").unwrap();
+    let answer = std::io::read_to_string(stream).unwrap();
+    (answer[9..12].to_owned(), answer.split_once("\r\n\r\n").unwrap().1.to_owned())
+}
+
+fn ROOT_CGROUPS_PROMTOOL_MetricsAreValidAndNameTheRightGpu(s: &Sandbox) {
+    s.tell_driver(0, "use", "97 2");
+    s.tell_driver(0, "model", "Odd \"model\" \\ }");
+    let (_up, address) = up_with_page(s);
+    s.submit(&format!("--name {HOSTILE} --resources made-up:1"), "true");
+    s.until("gpus", |gpus| gpus[0]["utilization"] == 97);
+    let (_, metrics) = ask(&address, "GET /metrics");
+    s.shell(ROOT, "promtool check metrics").given(metrics.clone().into()).exits(0, "");
+    let of = |name: &str| metrics.lines().filter(|line| line.starts_with(name)).collect::<Vec<_>>();
+    let (minor, uuid) = GPUS[0];
+    assert_eq!(
+        of("berth_gpu_utilization_ratio"),
+        [format!("berth_gpu_utilization_ratio{{agent=\"node1\",uuid=\"{uuid}\"}} 0.97")]
+    );
+    let labels = ["index=\"0\"".to_owned(), format!("minor=\"{minor}\""), uuid.to_owned()];
+    assert!(
+        of("berth_gpu_info").iter().any(|line| labels.iter().all(|label| line.contains(label)))
+    );
+    assert!(of("berth_jobs").contains(&"berth_jobs{state=\"ACCEPTED\"} 1"), "{metrics}");
+    assert!(!metrics.contains("onerror") && !metrics.contains("made-up"), "{metrics}");
+    for (request, status) in [("GET /healthz", "200"), ("GET /job-9", "404"), ("POST /", "405")] {
+        assert_eq!(ask(&address, request).0, status, "{request}");
+    }
+}
+
+fn ROOT_CGROUPS_NETNS_CHROMIUM_ThePageKeepsTextAsTextAndUpdatesItself(s: &Sandbox) {
+    let _apart = Network::new(s, 1);
+    s.tell_driver(0, "use", "97 2");
+    let (up, address) = up_with_page(s);
+    let mut submit =
+        s.berth_as(ANA, &format!("submit --gpus 1 --name {HOSTILE} --env KEY=secret -- sh -c"));
+    submit.arg("echo secret; exec sleep 600").succeeds();
+    s.berth_as(ANA, "run --name plain -- ./secret").fails(127, "secret");
+    s.berth_as(ANA, "run --workdir /secret -- true").fails(125, "secret");
+    let mut browser = Browser::open(s, &format!("http://{address}/"));
+    browser.until(".gpu.granted", "97%");
+    browser.until(".gpu.granted a", "ana 1.0");
+    browser.until("td", HOSTILE);
+    assert_eq!(browser.evaluate("[document.title, document.images.length]"), json!(["Berth", 0]));
+    let color = "getComputedStyle(document.querySelector('.gpu')).position";
+    assert_eq!(browser.evaluate(color), "relative", "the style sheet is not in force");
+    for page in ["GET /", "GET /job-1", "GET /job-2", "GET /job-3"] {
+        let (status, body) = ask(&address, page);
+        assert!(status == "200" && !body.contains("secret") && !body.contains("://"), "{body}");
+    }
+
+    browser.visit(&format!("http://{address}/job-1"));
+    browser.until("td", "TASK_RUNNING");
+    s.berth("kill 1").succeeds();
+    browser.until("td", "TASK_KILLED");
+    s.wait("1 --state KILLED");
+    drop(up);
+    browser.until("#stale:not([hidden])", "out of date");
+    browser.close();
+}

@@ -1,0 +1,73 @@
+//! Headless Chromium, driven through its debugging pipe.
+
+use serde_json::{Value, json};
+
+use super::{Background, CommandExt, ROOT, Sandbox};
+
+/// Its messages end with a NUL, and ours with a line feed.
+const START: &str = r"stdbuf -o0 tr '\n' '\0' |
+    HOME=$PWD TMPDIR=$PWD chromium --headless --no-sandbox --disable-gpu --disable-crash-reporter \
+        --user-data-dir=browser --remote-debugging-pipe 3<&0 4>&1 >&2 |
+    stdbuf -o0 tr '\0' '\n'";
+
+pub struct Browser {
+    pipe: Background,
+    session: Value,
+}
+
+impl Browser {
+    pub fn open(s: &Sandbox, url: &str) -> Self {
+        let mut browser = Self { pipe: s.shell(ROOT, START).start(), session: json!("") };
+        let target = browser.call("Target.createTarget", json!({"url": "about:blank"}));
+        let attach = json!({"targetId": target["targetId"], "flatten": true});
+        browser.session = browser.call("Target.attachToTarget", attach)["sessionId"].take();
+        browser.call("Page.enable", json!({}));
+        browser.visit(url);
+        browser
+    }
+
+    fn next(&mut self, is_wanted: impl Fn(&Value) -> bool) -> Value {
+        std::iter::repeat_with(|| serde_json::from_str(&self.pipe.line()).unwrap())
+            .find(is_wanted)
+            .unwrap()
+    }
+
+    fn call(&mut self, method: &str, params: Value) -> Value {
+        let call = json!({"id": 1, "sessionId": self.session, "method": method, "params": params});
+        self.pipe.send(&call.to_string());
+        let mut answer = self.next(|message| message["id"] == 1);
+        assert!(
+            answer["error"].is_null() && answer["result"]["exceptionDetails"].is_null(),
+            "{answer}"
+        );
+        answer["result"].take()
+    }
+
+    pub fn visit(&mut self, url: &str) {
+        self.call("Page.navigate", json!({"url": url}));
+        self.next(|message| message["method"] == "Page.loadEventFired");
+    }
+
+    pub fn evaluate(&mut self, expression: &str) -> Value {
+        let params = json!({"expression": expression, "awaitPromise": true, "returnByValue": true});
+        self.call("Runtime.evaluate", params)["result"]["value"].take()
+    }
+
+    /// Returns once such an element has that text in it.
+    pub fn until(&mut self, selector: &str, text: &str) {
+        let (selector, text) = (json!(selector), json!(text));
+        self.evaluate(&format!(
+            "new Promise(done => {{
+                const has = element => element.textContent.includes({text});
+                const look = () => [...document.querySelectorAll({selector})].some(has) && done();
+                new MutationObserver(look).observe(document, {{subtree: true, childList: true, attributes: true}});
+                look();
+            }})"
+        ));
+    }
+
+    pub fn close(mut self) {
+        self.pipe.send(&json!({"id": 1, "method": "Browser.close"}).to_string());
+        self.pipe.finish();
+    }
+}

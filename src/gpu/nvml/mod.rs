@@ -1,0 +1,134 @@
+//! NVML, which runs in a child process: what the two tell each other.
+//!
+//! A call into a sick driver can hang, and only a process can be killed. An open handle would also
+//! block a GPU reset or a driver upgrade, so the agent itself never holds one.
+
+mod child;
+mod listing;
+mod monitor;
+mod reading;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+    time::Duration,
+};
+
+use serde::{Deserialize, Serialize};
+
+pub use self::{
+    child::serve,
+    monitor::{Monitor, News},
+};
+use super::{Topology, nodes::Roots};
+use crate::model::Gpu;
+
+pub const DEFAULT_LIBRARY: &str = "libnvidia-ml.so.1";
+
+/// What the child is started with. After that, each line on its input asks for a survey.
+#[derive(Clone, Serialize, Deserialize)]
+struct Errand {
+    library: PathBuf,
+    roots: Roots,
+    /// The indexes of GPUs that it must not touch.
+    skipped: BTreeSet<u32>,
+    /// How long a survey waits for each GPU.
+    patience: Duration,
+}
+
+/// One line of the child's output.
+#[derive(Serialize, Deserialize)]
+enum Report {
+    /// It is about to wake the GPU with that index, so a hang is that one's doing.
+    Asking(Option<u32>),
+    Listed(Listing),
+    Failed(Failure),
+    Surveyed(Readings),
+    Xid(Xid),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Found {
+    pub gpu: Gpu,
+    pub bus_id: Option<String>,
+    /// Set in MIG mode, in which the GPU is offered only as these.
+    pub instances: Option<Vec<Instance>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Instance {
+    pub gpu: Gpu,
+    pub gpu_instance: u32,
+    pub compute_instance: u32,
+}
+
+impl Found {
+    /// What it can be granted as.
+    pub fn units(&self) -> impl Iterator<Item = &Gpu> {
+        let whole = self.instances.is_none().then_some(&self.gpu);
+        whole.into_iter().chain(self.instances.iter().flatten().map(|instance| &instance.gpu))
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Listing {
+    pub found: Vec<Found>,
+    pub topology: Topology,
+    /// One for each GPU that was left out.
+    pub problems: Vec<Failure>,
+    pub driver_version: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error, Serialize, Deserialize)]
+pub enum Failure {
+    #[error(
+        "cannot load NVML: {0}\n  help: install the NVIDIA driver, or give --nvml-lib the path \
+         of its {DEFAULT_LIBRARY}"
+    )]
+    Library(String),
+    #[error(
+        "NVML does not work: {0}\n  help: see what `nvidia-smi` says; after a driver upgrade, reboot"
+    )]
+    Driver(String),
+    #[error(
+        "leaving out GPU {index}: {cause}\n  help: look for Xid in `dmesg`; a reset or a reboot may bring it back"
+    )]
+    Gpu { index: u32, cause: String },
+}
+
+impl Failure {
+    pub fn is_absent_driver(&self) -> bool {
+        matches!(self, Self::Library(_))
+    }
+}
+
+/// By the UUID of each GPU or instance.
+pub type Readings = BTreeMap<String, Reading>;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Reading {
+    pub utilization: Option<u32>,
+    pub memory_used_mib: Option<u64>,
+    /// Those with a compute context: each pid, and its MiB.
+    pub processes: Vec<(u32, Option<u64>)>,
+    pub trouble: Option<Trouble>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Trouble {
+    /// It needs a reset, a reboot or repair.
+    Fault(String),
+    Silent,
+    /// Its processes cannot be listed, which may pass.
+    Unreadable(String),
+    /// The driver has gone from under us.
+    Driver(String),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Xid {
+    /// The UUID of the whole GPU.
+    pub gpu: String,
+    pub number: u64,
+    pub gpu_instance: Option<u32>,
+}

@@ -1,0 +1,109 @@
+//! `--http`: a page, metrics and a health check. They show what any user may see, and change nothing.
+
+mod job_page;
+mod layout;
+mod metrics;
+mod overview;
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use hyper::{
+    Method, Request, Response, StatusCode, body::Incoming, header, server::conn::http1,
+    service::service_fn,
+};
+use hyper_util::rt::TokioIo;
+use tokio::{
+    net::TcpListener,
+    sync::{Semaphore, watch},
+};
+use tokio_stream::{StreamExt, wrappers::TcpListenerStream};
+use tonic::{Code, Status};
+
+use super::{
+    access::{Caller, Identity},
+    front::{Post, Role, Standby},
+};
+use crate::rpc::transport;
+
+/// Each serves one request.
+const MOST_CONNECTIONS: usize = 64;
+const CONNECTION_TIME: Duration = Duration::from_secs(10);
+const REQUEST_BYTES: usize = 16 << 10;
+
+const HTML: &str = "text/html; charset=utf-8";
+const TEXT: &str = "text/plain; charset=utf-8";
+
+/// The page shows what one who owns no job may see.
+const VISITOR: Caller = Caller { identity: Identity::Stranger, addresses: None };
+
+pub async fn run(listener: TcpListener, post: watch::Receiver<Post>) {
+    let (room, mut streams) = (
+        Arc::new(Semaphore::new(MOST_CONNECTIONS)),
+        Box::pin(transport::accepted(TcpListenerStream::new(listener))),
+    );
+    while let Ok(place) = room.clone().acquire_owned().await
+        && let Some(stream) = streams.next().await
+    {
+        let post = post.clone();
+        let service = service_fn(move |request| respond(request, post.borrow().role.clone()));
+        tokio::spawn(async move {
+            let served = http1::Builder::new()
+                .keep_alive(false)
+                .max_buf_size(REQUEST_BYTES)
+                .serve_connection(TokioIo::new(stream), service);
+            tokio::time::timeout(CONNECTION_TIME, served).await.ok();
+            drop(place);
+        });
+    }
+}
+
+async fn respond(request: Request<Incoming>, role: Role) -> Result<Response<String>, Infallible> {
+    let answer = match *request.method() {
+        Method::GET | Method::HEAD => route(request.uri().path(), role).await,
+        _ => Err(Status::unimplemented("this page is read-only")),
+    };
+    let (status, (kind, body)) = match answer {
+        Ok(found) => (StatusCode::OK, found),
+        Err(error) => {
+            let status = match error.code() {
+                Code::NotFound => StatusCode::NOT_FOUND,
+                Code::Unimplemented => StatusCode::METHOD_NOT_ALLOWED,
+                _ => StatusCode::SERVICE_UNAVAILABLE,
+            };
+            (status, (TEXT, format!("{}\n", error.message())))
+        }
+    };
+    let response = Response::builder()
+        .status(status)
+        .header(header::CONTENT_TYPE, kind)
+        .header(header::CACHE_CONTROL, "no-store")
+        .header(header::X_CONTENT_TYPE_OPTIONS, "nosniff")
+        .header(header::CONTENT_SECURITY_POLICY, "default-src 'self'; img-src data:");
+    Ok(response.body(body).unwrap_or_default())
+}
+
+async fn route(path: &str, role: Role) -> Result<(&'static str, String), Status> {
+    let job = path.strip_prefix("/job-").and_then(|id| id.parse().ok());
+    Ok(match (path, job, role) {
+        ("/page.css", ..) => ("text/css", include_str!("page.css").into()),
+        ("/page.js", ..) => ("text/javascript", include_str!("page.js").into()),
+        ("/healthz", _, Role::Leading(door)) => {
+            (TEXT, door.master.engine.call(|_| Ok("ok\n".into())).await?)
+        }
+        ("/healthz", _, Role::Standby(standby @ Standby::CutOff(_))) => {
+            return Err(Status::unavailable(standby.to_string()));
+        }
+        ("/healthz", _, Role::Standby(standby)) => (TEXT, format!("ok: {standby}\n")),
+        ("/metrics", _, role) => (prometheus::TEXT_FORMAT, metrics::render(role).await?),
+        ("/", _, Role::Leading(door)) => (HTML, overview::render(&door.master).await?),
+        (_, Some(job), Role::Leading(door)) => (HTML, job_page::render(&door.master, job).await?),
+        ("/", _, Role::Standby(standby)) | (_, Some(_), Role::Standby(standby)) => (
+            HTML,
+            layout::page(
+                "Berth",
+                maud::html! { p { "This master does not lead: " (standby) "." } },
+            ),
+        ),
+        _ => return Err(Status::not_found("there is no such page")),
+    })
+}

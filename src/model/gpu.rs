@@ -1,0 +1,135 @@
+//! GPUs: what an agent has, what a task wants of them, and how they are used.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{AttemptId, GPUS};
+
+/// With a profile, the name of the resource that counts such MIG instances.
+pub const MIG_PREFIX: &str = "mig-";
+
+/// What can be granted: a whole GPU, or one MIG instance.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gpu {
+    pub uuid: String,
+    /// An instance has that of its GPU, like `minor`.
+    pub index: u32,
+    pub minor: u32,
+    pub model: String,
+    pub memory_mib: Option<u64>,
+    pub simulated: bool,
+    /// Such as `1g.10gb`.
+    pub mig_profile: Option<String>,
+}
+
+pub fn mig_resource(profile: &str) -> String {
+    format!("{MIG_PREFIX}{}", profile.to_ascii_lowercase().replace('+', "-"))
+}
+
+impl Gpu {
+    /// The one that counts it.
+    pub fn resource(&self) -> String {
+        self.mig_profile.as_deref().map_or_else(|| GPUS.to_owned(), mig_resource)
+    }
+
+    pub fn kind(&self) -> GpuKind {
+        GpuKind { memory_mib: self.memory_mib, model: self.model.clone() }
+    }
+}
+
+/// GPUs of one kind can stand in for each other. The smallest sorts first.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct GpuKind {
+    pub memory_mib: Option<u64>,
+    pub model: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default)]
+pub struct GpuWish {
+    /// Part of the model's name, in any case.
+    pub model: Option<String>,
+    pub least_memory_mib: Option<u64>,
+    /// Its `gpus` is a fraction of one, which its user's other tasks may share.
+    pub is_share: bool,
+}
+
+impl GpuWish {
+    pub fn admits(&self, kind: &GpuKind) -> bool {
+        let is_named = |part: &String| kind.model.to_lowercase().contains(&part.to_lowercase());
+        self.model.as_ref().is_none_or(is_named) && kind.memory_mib >= self.least_memory_mib
+    }
+}
+
+/// What the master has settled about a task's GPUs. The agent picks the GPUs themselves.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default)]
+pub struct GpuGrant {
+    /// One for each, on a host that has several kinds.
+    pub kinds: Vec<GpuKind>,
+    /// Tasks on one agent with the same number share a GPU.
+    pub share_group: Option<u64>,
+}
+
+/// By UUID.
+pub type BusyGpus = BTreeMap<String, Withheld>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Withheld {
+    pub why: String,
+    pub is_quarantined: bool,
+}
+
+impl Withheld {
+    pub fn busy(why: impl Into<String>) -> Self {
+        Self { why: why.into(), is_quarantined: false }
+    }
+}
+
+/// What one attempt has used. `None` is unknown, and never means zero.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Usage {
+    pub cpu_ms: Option<u64>,
+    pub peak_memory_bytes: Option<u64>,
+    /// In percent, over all its GPUs and samples.
+    pub mean_gpu_utilization: Option<u32>,
+    pub peak_gpu_memory_mib: Option<u64>,
+}
+
+impl Usage {
+    /// With what was known before, which a restarted agent has forgotten.
+    pub fn or(self, earlier: Self) -> Self {
+        Self {
+            cpu_ms: self.cpu_ms.max(earlier.cpu_ms),
+            peak_memory_bytes: self.peak_memory_bytes.max(earlier.peak_memory_bytes),
+            mean_gpu_utilization: self.mean_gpu_utilization.or(earlier.mean_gpu_utilization),
+            peak_gpu_memory_mib: self.peak_gpu_memory_mib.max(earlier.peak_gpu_memory_mib),
+        }
+    }
+}
+
+/// One look at an agent's GPUs and tasks. It is never stored.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Samples {
+    pub gpus: BTreeMap<String, GpuSample>,
+    pub attempts: BTreeMap<AttemptId, TaskSample>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct GpuSample {
+    pub utilization: Option<u32>,
+    pub memory_used_mib: Option<u64>,
+    /// How long it has been granted and unused.
+    pub idle_ms: Option<u64>,
+    pub note: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct TaskSample {
+    pub usage: Usage,
+    pub gpu_utilization: Option<u32>,
+    pub gpu_memory_mib: Option<u64>,
+    pub note: Option<String>,
+}
