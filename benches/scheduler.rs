@@ -36,7 +36,9 @@ impl Cluster {
         let mut scheduler =
             Scheduler::new(files::queues::interpret(&file).expect("it is valid").into());
         let offer: Resources = "cpus:64;mem:524288;gpus:8".parse().expect("it is valid");
-        (0..agents).for_each(|n| scheduler.set_agent(&format!("node{n}"), &offer, &[], true));
+        (0..agents).for_each(|n| {
+            scheduler.set_agent(&format!("node{n}"), &offer, &[], Default::default(), true)
+        });
         Self {
             scheduler,
             running: VecDeque::new(),

@@ -15,6 +15,8 @@ crate::tests![
     ROOT_CGROUPS_ModelAndMemoryChooseAmongMixedGpus,
     ROOT_CGROUPS_AMigInstanceIsDeniedItsSiblingsCapNodes both,
     ROOT_CGROUPS_OnlyOneUsersTasksShareAGpu,
+    ROOT_CGROUPS_NoShareJoinsABusyGpu,
+    ROOT_CGROUPS_AJobOutlastsTheGpusThatItWasPlacedFor,
 ];
 
 /// A task that stays until its input ends, and its GPUs.
@@ -132,4 +134,31 @@ fn ROOT_CGROUPS_OnlyOneUsersTasksShareAGpu(s: &Sandbox) {
     release([held.remove(1)]);
     assert_eq!(s.berth("logs -f 5").succeeds().trim(), GPUS[0].1);
     release(held);
+}
+
+fn ROOT_CGROUPS_NoShareJoinsABusyGpu(s: &Sandbox) {
+    let _up = s.up("--sample-interval 1h");
+    let first = hold(s, ANA, "--gpu-share 0.4");
+    let stranger = s.command(BEN, "cat").start();
+    s.tell_driver(0, "pids", &format!("{} 900", stranger.process.pid));
+    let second = s.job(ANA, "run --gpu-share 0.4", "echo $BERTH_GPUS").succeeds();
+    assert_eq!([first.0.as_str(), second.trim()], [GPUS[0].1, GPUS[1].1]);
+    stranger.finish();
+    release([first]);
+}
+
+fn ROOT_CGROUPS_AJobOutlastsTheGpusThatItWasPlacedFor(s: &Sandbox) {
+    let _master = s.master("");
+    let agent = s.agent("--resources mig-1g.10gb:2");
+    let offered = &s.berth("agents --json").json()[0]["resources"];
+    assert!(offered["mig-1g.10gb"].as_u64().unwrap_or(0) == 0, "{offered}");
+    agent.process.signal(rustix::process::Signal::STOP);
+    s.submit("--gpus 1", "true");
+    s.wait("1 --state STAGING");
+    agent.crash();
+    s.write("driver/init-error", "18");
+    let _agent = s.agent("");
+    s.berth("events --follow --job 1 --json").start().until_line("GPU_BUSY");
+    s.shell(ROOT, "rm driver/init-error").succeeds();
+    s.wait("1");
 }

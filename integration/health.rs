@@ -15,6 +15,9 @@ crate::tests![
     ROOT_CGROUPS_AHardwareXidQuarantinesThatGpuAcrossRestarts,
     ROOT_CGROUPS_TheOperatorCanChangeWhatAnXidMeans,
     ROOT_CGROUPS_AGpuThatIsLostWithoutAnXidLeavesTheOthersServing,
+    ROOT_CGROUPS_AGpuThatFailsAListingIsAskedAgain,
+    ROOT_CGROUPS_AQuarantinedGpuMayMoveOrVanish,
+    ROOT_CGROUPS_ATasksOwnProcessesDoNotMakeItsGpuBusyAfterwards,
     ROOT_CGROUPS_JobsWaitForADriverThatComesLate,
     ROOT_CGROUPS_AHungCallStallsNothingElse,
     ROOT_CGROUPS_ADrainedAgentLetsGoOfTheDriver,
@@ -171,6 +174,65 @@ fn ROOT_CGROUPS_AGpuThatIsLostWithoutAnXidLeavesTheOthersServing(s: &Sandbox) {
     let gpus = until_states(s, "QUARANTINED FREE FREE QUARANTINED");
     assert_eq!(gpus[3]["message"], "the driver says that it needs a reset");
     assert_eq!(granted(s, 2), uuids(&[1, 2]));
+}
+
+fn list_anew(s: &Sandbox, change: impl FnOnce()) {
+    s.berth("agents drain --wait node1").succeeds();
+    s.shell(ROOT, "for n in 0 1 2 3; do flock driver/$n.held true; done").succeeds();
+    change();
+    s.berth("agents resume node1").succeeds();
+}
+
+fn ROOT_CGROUPS_AGpuThatFailsAListingIsAskedAgain(s: &Sandbox) {
+    s.tell_driver(0, "error", "999");
+    let _up = s.up(OFTEN);
+    until_states(s, "FREE FREE FREE");
+    s.tell_driver(0, "error", "");
+    granted(s, 4);
+
+    list_anew(s, || {
+        s.tell_driver(1, "error", "999");
+        s.tell_driver(2, "error", "15");
+    });
+    until_states(s, "FREE BUSY QUARANTINED FREE");
+    s.tell_driver(1, "error", "");
+    assert_eq!(granted(s, 3), uuids(&[0, 1, 3]));
+}
+
+fn ROOT_CGROUPS_AQuarantinedGpuMayMoveOrVanish(s: &Sandbox) {
+    support_events(s);
+    let up = s.up(OFTEN);
+    raise(s, 0, 79);
+    until_states(s, "QUARANTINED FREE FREE FREE");
+    let listing = |indexes: &[usize]| -> String {
+        indexes.iter().map(|&n| format!("{} {}\n", GPUS[n].0, GPUS[n].1)).collect()
+    };
+    list_anew(s, || s.write("driver/gpus", &listing(&[1, 2, 3, 0])));
+    until_states(s, "FREE FREE FREE QUARANTINED");
+    assert_eq!(granted(s, 3), uuids(&[1, 2, 3]));
+    drop(up);
+
+    s.shell(ROOT, "rm driver/dev/nvidia2").succeeds();
+    let _up = s.up("--allow-device /dev/null");
+    until_states(s, "FREE FREE FREE QUARANTINED");
+    assert_eq!(granted(s, 3), uuids(&[1, 2, 3]));
+}
+
+fn ROOT_CGROUPS_ATasksOwnProcessesDoNotMakeItsGpuBusyAfterwards(s: &Sandbox) {
+    let _up = s.up(SELDOM);
+    s.make_gate("gate");
+    s.submit("--gpus 1", "read x <gate");
+    s.wait("1 --state RUNNING");
+    s.tell_driver(0, "pids", &format!("{} 900", s.processes("sh -c read x <gate")[0].pid));
+    // Its launch makes the agent look.
+    granted(s, 1);
+    s.tell_driver(0, "pids", "");
+    s.open_gate("gate");
+    s.wait("1");
+    // Lifting a quarantine makes the agent judge its GPUs, and here there is none to lift.
+    s.berth(&format!("gpus resume {}", GPUS[1].1)).succeeds();
+    s.berth("run -- true").succeeds();
+    assert_eq!(gpu_states(&s.berth("gpus --json").json()), "FREE FREE FREE FREE");
 }
 
 fn ROOT_CGROUPS_JobsWaitForADriverThatComesLate(s: &Sandbox) {

@@ -68,6 +68,13 @@ fn a_request_past_a_limit_is_refused_at_once() {
 }
 
 #[test]
+fn a_default_name_gives_away_no_value() {
+    let master = master();
+    master.ask("submit -- TOKEN=se/cret python");
+    assert_eq!(master.json("show --json 1")["name"], "TOKEN");
+}
+
+#[test]
 fn a_job_with_no_agent_waits_says_why_and_can_be_killed() {
     let master = master();
     let mut submit = berth(&master.dir, "submit --gpus 1 --cpus 0.25 --mem 1G -- python train.py");

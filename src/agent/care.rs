@@ -10,7 +10,7 @@ use crate::{
     accounts,
     gpu::{
         self, Inventory, Owner, XidAction, XidRule,
-        nvml::{Failure, Listing, Monitor, Readings, Trouble, Xid},
+        nvml::{Failure, Found, Listing, Monitor, Readings, Trouble, Xid},
     },
     model::{BusyGpus, Withheld},
 };
@@ -41,7 +41,7 @@ impl Care {
         quarantine: Quarantine,
         xid_rules: Vec<XidRule>,
     ) -> Self {
-        let outage = inventory.problems.iter().find(|p| !matches!(p, Failure::Gpu { .. })).cloned();
+        let outage = inventory.problems.iter().find(|p| p.index().is_none()).cloned();
         let (readings, notes, let_go, names) = Default::default();
         let mut care = Self {
             inventory,
@@ -89,6 +89,12 @@ impl Care {
     }
 
     pub fn listed(&mut self, mut listing: Listing) {
+        // A healthy GPU may now be at an index that is skipped.
+        if !self.let_go.is_empty() && self.have_indexes_moved(&listing) {
+            self.let_go.clear();
+            return self.tell_monitor();
+        }
+        let lost = self.keep_failed(&mut listing);
         for case in self.let_go.keys().filter_map(|uuid| self.quarantine.cases.get(uuid)) {
             listing.found.retain(|listed| listed.gpu.uuid != case.found.gpu.uuid);
             listing.found.push(case.found.clone());
@@ -103,9 +109,37 @@ impl Care {
                 }
                 self.inventory = inventory;
                 self.list_quarantined();
+                lost.iter().for_each(|(uuid, why)| self.condemn(uuid, why));
             }
             Err(error) => self.down(Failure::Driver(error.to_string())),
         }
+    }
+
+    fn have_indexes_moved(&self, listing: &Listing) -> bool {
+        self.inventory.found.iter().any(|Found { gpu, .. }| {
+            match listing.found.iter().find(|listed| listed.gpu.uuid == gpu.uuid) {
+                Some(listed) => listed.gpu.index != gpu.index,
+                None => {
+                    !self.quarantine.cases.contains_key(&gpu.uuid)
+                        && listing.problems.iter().all(|problem| problem.index() != Some(gpu.index))
+                }
+            }
+        })
+    }
+
+    /// A GPU that we know stays ours, and fenced, while it fails. Gives those that are lost, with why.
+    fn keep_failed(&self, listing: &mut Listing) -> Vec<(String, String)> {
+        let mut lost = Vec::new();
+        for known in &self.inventory.found {
+            let failure = listing.problems.iter().find(|p| p.index() == Some(known.gpu.index));
+            if let Some(Failure::Gpu { cause, is_lost, .. }) = failure
+                && listing.found.iter().all(|listed| listed.gpu.uuid != known.gpu.uuid)
+            {
+                listing.found.push(known.clone());
+                lost.extend(is_lost.then(|| (known.gpu.uuid.clone(), cause.clone())));
+            }
+        }
+        lost
     }
 
     /// Lets go of those that NVML has listed, and shows the others in their old places.
@@ -143,6 +177,15 @@ impl Care {
             }
         }
         self.readings = readings;
+    }
+
+    /// No launch relies on this, since each waits for a survey of its own.
+    pub fn forget_processes(&mut self, gpus: &[String]) {
+        for uuid in gpus {
+            self.readings.entry(uuid.clone()).and_modify(|reading| {
+                reading.processes.retain(|&(pid, _)| !matches!(gpu::owner_of(pid), Owner::Unseen));
+            });
+        }
     }
 
     /// Gives the GPUs on whose tasks it should be noted, with the note.
@@ -205,7 +248,7 @@ impl Care {
                 if let Some(Case { why, .. }) = self.quarantine.cases.get(&found.gpu.uuid) {
                     claimed
                         .insert(uuid.clone(), Withheld { why: why.clone(), is_quarantined: true });
-                } else if let Some(why) = self.objection(uuid, unheld.contains(uuid)) {
+                } else if let Some(why) = self.objection(found, uuid, unheld.contains(uuid)) {
                     claimed.entry(uuid.clone()).or_insert(Withheld::busy(why));
                 }
             }
@@ -213,9 +256,13 @@ impl Care {
         claimed
     }
 
-    fn objection(&self, uuid: &str, is_unheld: bool) -> Option<String> {
+    fn objection(&self, whole: &Found, uuid: &str, is_unheld: bool) -> Option<String> {
         if let Some(outage) = &self.outage {
             return Some(outage.to_string());
+        }
+        let failure = self.inventory.problems.iter().find(|p| p.index() == Some(whole.gpu.index));
+        if let Some(Failure::Gpu { cause, .. }) = failure {
+            return Some(cause.clone());
         }
         let reading = self.readings.get(uuid)?;
         match &reading.trouble {

@@ -195,7 +195,13 @@ impl Agent {
             Event::Master(message) => machine.obey(message),
             Event::Update(update) => self.hear(update),
             Event::ExecutorGone(attempt) => self.executor_gone(attempt),
-            Event::TornDown(attempt) => machine.torn_down(attempt),
+            Event::TornDown(attempt) => {
+                // The last survey may still list its processes, which would look like leftovers.
+                if let Some(live) = machine.host.live.get(&attempt) {
+                    machine.host.care.forget_processes(&live.gpus);
+                }
+                machine.torn_down(attempt);
+            }
         }
     }
 

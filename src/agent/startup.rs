@@ -19,7 +19,8 @@ use crate::{
     containerizer::{self, Containerizer},
     gpu::{GpuError, Inventory, nvml::Failure},
     model::{
-        AgentInfo, CPUS, GPUS, MEM, Ports, Quantities, Resources, Scalar, units::MAX_DURATION,
+        AgentInfo, CPUS, GPUS, MEM, MIG_PREFIX, Ports, Quantities, Resources, Scalar,
+        units::MAX_DURATION,
     },
     state_dir::{self, StateDir, StateDirError},
 };
@@ -168,7 +169,9 @@ pub(super) fn with_detected(mut resources: Resources, inventory: &Inventory) -> 
     resources.or_default(MEM, Scalar::whole(containerizer::host_memory_mib()));
     let names: Vec<String> = inventory.units().map(|unit| unit.resource()).collect();
     let found: Quantities = names.iter().map(|name| (name.as_str(), Scalar::ONE)).collect();
-    for name in names.iter().map(String::as_str).chain([GPUS]) {
+    let named = resources.total();
+    let profiles = named.iter().map(|(name, _)| name).filter(|name| name.starts_with(MIG_PREFIX));
+    for name in names.iter().map(String::as_str).chain([GPUS]).chain(profiles) {
         resources.or_default(name, found.get(name));
         resources.cap(name, found.get(name));
     }

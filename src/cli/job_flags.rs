@@ -315,7 +315,9 @@ fn os_text(text: OsString) -> OsText {
 /// Only the first word, since a command line quoted as one argument may hold a secret.
 fn default_name(command: &[OsString]) -> String {
     let program = command.first().map(|program| program.to_string_lossy()).unwrap_or_default();
-    let file = program.split_whitespace().next().and_then(|word| word.rsplit('/').next());
+    // Everyone sees the name, and a `TOKEN=secret` that was typed before the program is not one.
+    let word = program.split(|c: char| c == '=' || c.is_whitespace()).next();
+    let file = word.and_then(|word| word.rsplit('/').next());
     printable(file.unwrap_or_default()).chars().take(60).collect()
 }
 

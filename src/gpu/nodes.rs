@@ -83,10 +83,17 @@ fn require(dev_root: &Path, name: &str) -> Result<DeviceNode, GpuError> {
     DeviceNode::find(dev_root, name).ok_or_else(|| GpuError::MissingNode(dev_root.join(name)))
 }
 
+fn usual_node(minor: u32) -> DeviceNode {
+    const NVIDIA_MAJOR: u32 = 195;
+    DeviceNode { name: format!("nvidia{minor}").into(), major: NVIDIA_MAJOR, minor }
+}
+
+/// A node that is missing, as that of a lost GPU is after a boot, is given as the driver would make it.
 pub(super) fn of_gpus(dev_root: &Path, gpus: &[&Found]) -> Result<Vec<DeviceNode>, GpuError> {
     let mut nodes = Vec::new();
     for Found { gpu, bus_id, instances } in gpus {
-        nodes.push(require(dev_root, &format!("nvidia{}", gpu.minor))?);
+        let usual = usual_node(gpu.minor);
+        nodes.push(DeviceNode::find(dev_root, &usual.name).unwrap_or(usual));
         // Those of a divided GPU would reach all its instances.
         if let Some(bus_id) = bus_id.as_ref().filter(|_| instances.is_none()) {
             let drm = names_in(&Path::new("/sys/bus/pci/devices").join(bus_id).join("drm"))?;
@@ -100,14 +107,11 @@ pub(super) fn of_gpus(dev_root: &Path, gpus: &[&Found]) -> Result<Vec<DeviceNode
 
 /// Those that exist, and those that a driver which is not up yet would make.
 pub(super) fn of_any_gpu(dev_root: &Path) -> io::Result<Vec<DeviceNode>> {
-    const NVIDIA_MAJOR: u32 = 195;
     const MOST_GPUS: u32 = 32;
     let mut nodes = scan(dev_root, "", "nvidia")?;
     nodes.retain(DeviceNode::is_gpu);
     nodes.extend(scan(dev_root, "dri", "")?.into_iter().filter(DeviceNode::is_on_nvidia_card));
-    let to_come =
-        |minor| DeviceNode { name: format!("nvidia{minor}").into(), major: NVIDIA_MAJOR, minor };
-    Ok(nodes.into_iter().chain((0..MOST_GPUS).map(to_come)).collect())
+    Ok(nodes.into_iter().chain((0..MOST_GPUS).map(usual_node)).collect())
 }
 
 /// The node at `path`, or those in that folder, unless one has the number of any of `gpus`.
@@ -166,6 +170,9 @@ pub(super) fn of_driver(
     granted: &[String],
 ) -> Result<Nodes, GpuError> {
     let (dev_root, mut allowed) = (&roots.dev, of_gpus(&roots.dev, wholes)?);
+    for found in wholes {
+        require(dev_root, &format!("nvidia{}", found.gpu.minor))?;
+    }
     let instances = wholes.iter().flat_map(|found| found.instances.iter().flatten());
     for capability in
         instances.filter(|instance| granted.contains(&instance.gpu.uuid)).flat_map(capabilities)

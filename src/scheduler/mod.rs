@@ -20,7 +20,10 @@ mod tree;
 mod victims;
 mod wait;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use self::{job::Job, line::LineId, nodes::Nodes, tree::Tree};
 pub use self::{
@@ -86,18 +89,20 @@ impl Scheduler {
         }
     }
 
-    /// Each of `gpus` comes with whether it is withheld. Only an open agent gets tasks.
+    /// Each of `gpus` comes with whether it is withheld, and `closed` are the share groups that no
+    /// task may join. Only an open agent gets tasks.
     pub fn set_agent(
         &mut self,
         name: &str,
         offered: &Resources,
         gpus: &[(&Gpu, bool)],
+        closed: BTreeSet<u64>,
         is_open: bool,
     ) {
         let open_offer =
             |nodes: &Nodes| nodes.get(name).filter(|n| n.is_open).map(|n| n.offer.clone());
         let before = open_offer(&self.nodes);
-        self.nodes.set(name, offered, gpus, is_open, &self.jobs);
+        self.nodes.set(name, offered, gpus, closed, is_open, &self.jobs);
         if is_open && open_offer(&self.nodes) != before {
             self.parked.drain(..).for_each(|(line, shape)| self.tree.unpark(line, &shape));
         }

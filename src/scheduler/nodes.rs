@@ -104,13 +104,14 @@ impl Nodes {
         name: &str,
         offered: &Resources,
         gpus: &[(&Gpu, bool)],
+        closed: BTreeSet<u64>,
         is_open: bool,
         jobs: &BTreeMap<JobId, Job>,
     ) {
         let mut node = self.remove(name).unwrap_or_default();
         (node.registered, node.offer) = (
             Offer::new(offered, gpus.iter().map(|(gpu, _)| (*gpu, false))),
-            Offer::new(offered, gpus.iter().copied()).into(),
+            Offer::new(offered, gpus.iter().copied()).closing(closed).into(),
         );
         (node.total, node.is_open, node.load) = (offered.total(), is_open, node.offer.no_load());
         for task in &node.tasks {

@@ -18,6 +18,8 @@ pub(super) struct Offer {
     /// One for each role. The unreserved one is first, and a role comes before those beneath it.
     pools: Vec<Pool>,
     kinds: Kinds,
+    /// The share groups whose GPU is withheld, and so takes no more tasks.
+    closed: BTreeSet<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -71,7 +73,11 @@ impl Offer {
             busy.set_aside(&offered);
             Pool { role, amounts, ports }
         };
-        Self { pools: pools.into_iter().map(pool).collect(), kinds }
+        Self { pools: pools.into_iter().map(pool).collect(), kinds, closed: BTreeSet::new() }
+    }
+
+    pub fn closing(self, closed: BTreeSet<u64>) -> Self {
+        Self { closed, ..self }
     }
 
     pub fn no_load(&self) -> Load {
@@ -140,7 +146,11 @@ impl Offer {
         cards: &'a Cards,
         job: &'a Job,
     ) -> impl Iterator<Item = (GpuGrant, u64)> {
-        cards.joinable(&self.kinds, job, |pool| self.pools[pool].role.admits(&job.ask.queue))
+        cards
+            .joinable(&self.kinds, job, |pool| self.pools[pool].role.admits(&job.ask.queue))
+            .filter(|(grant, _)| {
+                grant.share_group.is_none_or(|group| !self.closed.contains(&group))
+            })
     }
 
     pub fn has_shared_for(&self, room: &Room, job: &Job) -> bool {

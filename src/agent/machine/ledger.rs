@@ -57,10 +57,13 @@ impl Ledger {
                 sharers.iter().fold(Scalar::ZERO, |sum, held| sum.plus(held.resources.get(GPUS)));
             let has_room = used.plus(launch.spec.resources.get(GPUS)) <= Scalar::ONE;
             // Whatever a master says, two users never share.
-            let may_join = has_room
-                && first.user.uid == launch.user.uid
-                && !first.gpus.iter().any(|gpu| self.busy.contains_key(gpu));
-            return if may_join { Choice::These(first.gpus.clone()) } else { Choice::Held };
+            return if first.gpus.iter().any(|gpu| self.busy.contains_key(gpu)) {
+                Choice::Busy
+            } else if has_room && first.user.uid == launch.user.uid {
+                Choice::These(first.gpus.clone())
+            } else {
+                Choice::Held
+            };
         }
         match self.choose_among(launch, |uuid| !self.is_held(uuid) && !self.busy.contains_key(uuid))
         {

@@ -89,8 +89,8 @@ impl<H: Host> Machine<H> {
                 Err(StartError::GpuTaken) if self.survey_gpus() => return self.start(launch),
                 Err(StartError::GpuTaken) => return Some(launch),
             },
-            // The master has been told which are busy, and can find it another place.
-            Choice::Busy if launch.may_be_handed_back => {
+            // The master has been told which are busy or gone, and can find it another place.
+            Choice::Busy | Choice::Never if launch.may_be_handed_back => {
                 let outcome =
                     Outcome::because(Reason::GpuBusy, "the GPUs that it was to have became busy");
                 self.end_unstarted(launch.report(Vec::new()), TaskState::Killed, outcome);

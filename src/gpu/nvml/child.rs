@@ -13,6 +13,7 @@ use nvml_wrapper::{Nvml, bitmasks::event::EventTypes, error::NvmlError};
 use super::{
     Errand, Failure, Reading, Readings, Report, Trouble, Xid,
     listing::{self, Handles},
+    monitor::{FIRST_PAUSE, LONGEST_PAUSE},
 };
 use crate::{gpu::nodes, sys};
 
@@ -47,7 +48,9 @@ fn work(errand: &Errand, requests: &Receiver<()>) -> Result<(), Failure> {
         listing::list(nvml, &errand.skipped, |index| say(&Report::Asking(index)))?;
     nodes::make_missing(&errand.roots, &listing.found);
     listen_for_xids(nvml, &gpus);
+    let failed: Vec<u32> = listing.problems.iter().filter_map(Failure::index).collect();
     say(&Report::Listed(listing));
+    failed.into_iter().for_each(|index| _ = thread::spawn(move || ask_until_mended(nvml, index)));
     let mut readers: Vec<Reader> = gpus.into_iter().map(Reader::start).collect();
     for () in requests {
         let deadline = Instant::now() + errand.patience;
@@ -55,6 +58,17 @@ fn work(errand: &Errand, requests: &Receiver<()>) -> Result<(), Failure> {
         say(&Report::Surveyed(readers.iter_mut().flat_map(Reader::answer).collect()));
     }
     Ok(())
+}
+
+fn ask_until_mended(nvml: &Nvml, index: u32) {
+    let mut pause = FIRST_PAUSE;
+    loop {
+        thread::sleep(pause);
+        if listing::describe(nvml, index).is_ok() {
+            return say(&Report::Mended);
+        }
+        pause = LONGEST_PAUSE.min(pause * 2);
+    }
 }
 
 struct Reader {

@@ -41,14 +41,17 @@ pub(super) fn list<'a>(
                 listing.found.push(found);
                 all.push(handles);
             }
-            Err(error) => listing.problems.push(Failure::Gpu { index, cause: error.to_string() }),
+            Err(error) => {
+                let is_lost = matches!(error, NvmlError::GpuLost | NvmlError::ResetRequired);
+                listing.problems.push(Failure::Gpu { index, cause: error.to_string(), is_lost });
+            }
         }
     }
     asking(None);
     Ok((listing, all))
 }
 
-fn describe(nvml: &Nvml, index: u32) -> Result<(Found, Handles<'_>), NvmlError> {
+pub(super) fn describe(nvml: &Nvml, index: u32) -> Result<(Found, Handles<'_>), NvmlError> {
     let device = nvml.device_by_index(index)?;
     let gpu = Gpu {
         uuid: device.uuid()?,

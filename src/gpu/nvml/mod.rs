@@ -42,6 +42,8 @@ enum Report {
     /// It is about to wake the GPU with that index, so a hang is that one's doing.
     Asking(Option<u32>),
     Listed(Listing),
+    /// A GPU that was left out of the listing answers now.
+    Mended,
     Failed(Failure),
     Surveyed(Readings),
     Xid(Xid),
@@ -93,12 +95,17 @@ pub enum Failure {
     #[error(
         "leaving out GPU {index}: {cause}\n  help: look for Xid in `dmesg`; a reset or a reboot may bring it back"
     )]
-    Gpu { index: u32, cause: String },
+    Gpu { index: u32, cause: String, is_lost: bool },
 }
 
 impl Failure {
     pub fn is_absent_driver(&self) -> bool {
         matches!(self, Self::Library(_))
+    }
+
+    /// That of the one GPU which has failed.
+    pub fn index(&self) -> Option<u32> {
+        if let Self::Gpu { index, .. } = self { Some(*index) } else { None }
     }
 }
 

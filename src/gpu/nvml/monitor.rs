@@ -15,8 +15,8 @@ use crate::gpu::Config;
 
 const SURVEY_PATIENCE: Duration = Duration::from_secs(2);
 /// Before the next try. It doubles.
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+pub(super) const FIRST_PAUSE: Duration = Duration::from_millis(250);
+pub(super) const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 /// A child that is stuck in the kernel outlives SIGKILL. Past so many, no more are started.
 const MOST_STUCK: usize = 8;
 
@@ -165,14 +165,15 @@ impl Keeper {
             };
             let news = match serde_json::from_slice(&line) {
                 Ok(Report::Failed(failure)) => return Err(failure),
+                Ok(Report::Mended) => return Ok(()),
                 Ok(Report::Xid(xid)) => News::Xid(xid),
                 Ok(Report::Listed(mut listing)) => {
                     let cause = "NVML hangs on it";
-                    listing.problems.extend(
-                        self.silent
-                            .iter()
-                            .map(|&index| Failure::Gpu { index, cause: cause.into() }),
-                    );
+                    listing.problems.extend(self.silent.iter().map(|&index| Failure::Gpu {
+                        index,
+                        cause: cause.into(),
+                        is_lost: false,
+                    }));
                     is_owed = false;
                     News::Listed(listing)
                 }

@@ -44,7 +44,10 @@ impl Cluster {
         };
         let gpus: Vec<_> =
             agent.record.info.gpus.iter().map(|gpu| (gpu, is_withheld(&gpu.uuid))).collect();
-        self.scheduler.set_agent(name, &agent.record.info.resources, &gpus, is_open);
+        let on_busy = agent.busy_gpus.keys().flat_map(|uuid| self.holders_of(agent, uuid));
+        let closed =
+            on_busy.filter_map(|id| self.task(id)?.current_run()?.grant.share_group).collect();
+        self.scheduler.set_agent(name, &agent.record.info.resources, &gpus, closed, is_open);
         // Its tasks may be better victims, or may be making room already.
         let is_stopping = |id: &TaskId| self.task(*id).is_some_and(|task| task.kill.is_some());
         let is_away = agent.session.is_none() && !agent.record.unreachable;

@@ -24,6 +24,7 @@ fn on_a_mixed_host_each_kind_is_counted_and_the_smallest_goes_first() {
         "mixed",
         &"cpus:9;gpus:3".parse().unwrap(),
         &cards.each_ref().map(|gpu| (gpu, false)),
+        [].into(),
         true,
     );
     lab.submit(gpus(1));

@@ -106,7 +106,7 @@ impl Lab {
     }
 
     fn offer(&mut self, agent: &str, resources: &str) {
-        self.scheduler.set_agent(agent, &resources.parse().unwrap(), &[], true);
+        self.scheduler.set_agent(agent, &resources.parse().unwrap(), &[], [].into(), true);
     }
 
     fn add(&mut self, ask: Ask) -> JobId {

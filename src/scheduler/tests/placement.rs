@@ -94,11 +94,11 @@ fn only_open_agents_get_tasks_and_on_names_one() {
     lab.offer("a", "cpus:1;gpus:1");
     assert_eq!([lab.step(), lab.why(1)], ["", "no agent is registered as b"]);
     let offer = "cpus:1;gpus:1".parse().unwrap();
-    lab.scheduler.set_agent("b", &offer, &[], false);
+    lab.scheduler.set_agent("b", &offer, &[], [].into(), false);
     assert_eq!([lab.step(), lab.why(1)], ["", "every agent that could fit it is draining or away"]);
-    lab.scheduler.set_agent("b", &offer, &[(&card("A", 1), true)], true);
+    lab.scheduler.set_agent("b", &offer, &[(&card("A", 1), true)], [].into(), true);
     assert_eq!([lab.step(), lab.why(1)], ["", "waiting for 1 gpus: b has 0 of 1 free"]);
-    lab.scheduler.set_agent("b", &offer, &[], true);
+    lab.scheduler.set_agent("b", &offer, &[], [].into(), true);
     assert_eq!(lab.step(), "1.0@b");
 }
 

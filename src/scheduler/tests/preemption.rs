@@ -140,7 +140,7 @@ fn a_promise_lapses_with_its_asker_or_its_agent() {
     lab.runs(first("default", 4), &["node1", "node2"]);
     lab.submit(first("P.c2", 4));
     assert_eq!(lab.step_after_delay(), "-1.0");
-    lab.scheduler.set_agent("node1", &"first:4".parse().unwrap(), &[], false);
+    lab.scheduler.set_agent("node1", &"first:4".parse().unwrap(), &[], [].into(), false);
     assert_eq!(lab.step(), "-1.1");
     lab.scheduler.withdraw(task("2"));
     lab.scheduler.remove_job(2);
@@ -184,7 +184,7 @@ fn nothing_is_evicted_on_the_word_of_a_task_that_is_out_of_reach() {
     let mut lab = family("", "", &format!("{}, max: {{first: 4}}", g(4)), &["first:4", "first:4"]);
     lab.runs(first("P.c2", 4), &["node1"]);
     lab.runs(first("default", 4), &["node2"]);
-    lab.scheduler.set_agent("node1", &"first:4".parse().unwrap(), &[], false);
+    lab.scheduler.set_agent("node1", &"first:4".parse().unwrap(), &[], [].into(), false);
     lab.scheduler.set_outlook(task("1"), true, false);
     lab.submit(first("P.c2", 4));
     assert_eq!(lab.step_after_delay(), "");
