@@ -154,7 +154,7 @@ fn ROOT_CGROUPS_AJobOutlastsTheGpusThatItWasPlacedFor(s: &Sandbox) {
     assert!(offered["mig-1g.10gb"].as_u64().unwrap_or(0) == 0, "{offered}");
     agent.process.signal(rustix::process::Signal::STOP);
     s.submit("--gpus 1", "true");
-    s.wait("1 --state STAGING");
+    s.wait("1.0 --state TASK_STAGING");
     agent.crash();
     s.write("driver/init-error", "18");
     let _agent = s.agent("");

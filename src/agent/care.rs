@@ -142,14 +142,17 @@ impl Care {
         lost
     }
 
-    /// Lets go of those that NVML has listed, and shows the others in their old places.
+    /// Lets go of those that NVML has listed, and shows the others, unless a GPU has taken their node.
     fn list_quarantined(&mut self) {
         let found = &mut self.inventory.found;
         for (uuid, case) in &mut self.quarantine.cases {
             if let Some(listed) = found.iter().find(|found| found.gpu.uuid == *uuid) {
                 case.found = listed.clone();
                 self.let_go.insert(uuid.clone(), listed.gpu.index);
-            } else if !found.iter().any(|found| found.gpu.index == case.found.gpu.index) {
+            } else if found.iter().all(|other| other.gpu.minor != case.found.gpu.minor) {
+                while found.iter().any(|other| other.gpu.index == case.found.gpu.index) {
+                    case.found.gpu.index += 1;
+                }
                 found.push(case.found.clone());
             }
         }
