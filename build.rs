@@ -20,6 +20,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .btree_map(".")
         .bytes(".berth.v1.OutputPiece.data")
         .bytes(".berth.v1.InputChunk.data")
+        .bytes(".berth.v1.ExecInput.data")
         .boxed(".berth.v1.MasterMessage.kind.launch")
         .compile_fds(descriptors)?;
     let etcd = protox::compile(["etcd/etcd.proto"], ["proto"])?;

@@ -98,10 +98,17 @@ fn ROOT_CGROUPS_EachCallIsTriedAsEachKindOfCaller(s: &Sandbox) {
         owner
     );
     try_call!("/berth.v1.ClientService/WriteInput", input.clone(), owner);
+    let start = pb::ExecStart { task, command: vec![b"true".into()], ..Default::default() };
+    let exec = pb::ExecInput { start: Some(start), ..Default::default() };
+    try_call!("/berth.v1.ClientService/Exec", exec.clone(), owner, Code::FailedPrecondition);
+    try_call!("/berth.v1.ClientService/ListImages", (), anyone);
+    try_call!("/berth.v1.ClientService/PruneImages", (), operators);
     try_call!("/berth.v1.ClientService/ChangeAgent", resume.clone(), operators);
     try_call!("/berth.v1.AgentService/Session", (), operators);
     try_call!("/berth.v1.AgentService/RelayOutput", (), operators, Code::InvalidArgument);
     try_call!("/berth.v1.AgentService/RelayInput", (), operators, Code::InvalidArgument);
+    try_call!("/berth.v1.AgentService/RelayExec", (), operators, Code::InvalidArgument);
+    try_call!("/berth.v1.AgentService/RelayImages", (), operators, Code::NotFound);
     try_call!("/berth.v1.IdentityService/Join", (), anyone, Code::InvalidArgument);
     let large = pb::JoinRequest { request: vec![0; 16 << 10], ..Default::default() };
     try_call!("/berth.v1.IdentityService/Join", large.clone(), anyone, Code::OutOfRange);
@@ -122,6 +129,7 @@ fn ROOT_CGROUPS_EachCallIsTriedAsEachKindOfCaller(s: &Sandbox) {
     try_call!("/berth.v1.ExecutorService/Attach", (), anyone[..0]);
     try_call!("/berth.v1.ExecutorService/FollowOutput", (), anyone[..0]);
     try_call!("/berth.v1.ExecutorService/FeedInput", (), anyone[..0]);
+    try_call!("/berth.v1.ExecutorService/Exec", (), anyone[..0]);
 
     for file in prost_types::FileDescriptorSet::decode(grpc::DESCRIPTORS).unwrap().file {
         for service in &file.service {

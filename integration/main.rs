@@ -14,16 +14,19 @@ mod confinement;
 mod crashes;
 mod disks;
 mod doctor;
+mod exec;
 mod fence;
 mod fleet;
 mod gangs;
 mod health;
+mod images;
 mod limits;
 mod local;
 mod monitoring;
 mod outside;
 mod programs;
 mod protocol;
+mod pulls;
 mod recovery;
 mod sharing;
 mod silence;
@@ -42,16 +45,19 @@ fn main() -> std::process::ExitCode {
         crashes::tests(),
         disks::tests(),
         doctor::tests(),
+        exec::tests(),
         fence::tests(),
         fleet::tests(),
         gangs::tests(),
         health::tests(),
+        images::tests(),
         limits::tests(),
         local::tests(),
         monitoring::tests(),
         outside::tests(),
         programs::tests(),
         protocol::tests(),
+        pulls::tests(),
         recovery::tests(),
         sharing::tests(),
         silence::tests(),

@@ -1,8 +1,9 @@
-//! This host's users, through NSS. Each look-up may wait for a directory server.
+//! This host's users, and acting with their rights. Each look-up may wait for a directory server.
 
-use std::ffi::CString;
+use std::{ffi::CString, io, os::fd::OwnedFd, path::Path};
 
 use nix::unistd::{self, Uid};
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 
 use crate::model::{User, printable};
 
@@ -37,4 +38,30 @@ pub fn find(name: &str, expected_uid: Option<u32>) -> Result<User, AccountError>
     let groups = unistd::getgrouplist(&CString::new(name).map_err(|_| unknown())?, entry.gid)?;
     let groups = groups.into_iter().map(|gid| gid.as_raw()).collect();
     Ok(User { name: entry.name, uid, gid: entry.gid.as_raw(), groups })
+}
+
+/// Does `work` with the user's rights and no capability, on this thread of a process of root's.
+pub fn as_user<T>(user: &User, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    use rustix::{
+        process::{Gid, Uid, getegid, getgroups},
+        thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid},
+    };
+    let (own_gid, own_groups) = (getegid(), getgroups()?);
+    let groups: Vec<Gid> = user.groups.iter().copied().map(Gid::from_raw_unchecked).collect();
+    set_thread_groups(&groups)?;
+    set_thread_res_gid(None, Gid::from_raw_unchecked(user.gid), None)?;
+    set_thread_res_uid(None, Uid::from_raw_unchecked(user.uid), None)?;
+    let result = work();
+    set_thread_res_uid(None, Uid::ROOT, None)?;
+    set_thread_res_gid(None, own_gid, None)?;
+    set_thread_groups(&own_groups)?;
+    result
+}
+
+/// A magic link, such as `/proc/self/fd/3`, would lead to what we have open and the user has not.
+pub fn open_as_user(user: &User, path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
+    let mode = Mode::from(if flags.contains(OFlags::CREATE) { 0o666 } else { 0 });
+    as_user(user, || {
+        Ok(openat2(CWD, path, flags | OFlags::CLOEXEC, mode, ResolveFlags::NO_MAGICLINKS)?)
+    })
 }

@@ -2,8 +2,8 @@
 //!
 //! | free space below | what happens                        |
 //! |------------------|-------------------------------------|
-//! | 8 steps          | output of ended tasks is removed    |
-//! | 4 steps          | new output is dropped               |
+//! | 8 steps          | old output and unused layers go     |
+//! | 4 steps          | new output is dropped; pulls fail   |
 //! | 1 step           | the master refuses new jobs         |
 //!
 //! A step is 64 MiB, or 1/32 of a smaller disk. What remains is for the records of running tasks.
@@ -14,22 +14,26 @@ use std::{
 };
 
 pub fn has_room_for_old_output(dir: &Path) -> bool {
-    has_free_steps(dir, 8)
+    has_free_steps(dir, 8, 0)
 }
 
 pub fn has_room_for_output(dir: &Path) -> bool {
-    has_free_steps(dir, 4)
+    has_free_steps(dir, 4, 0)
+}
+
+pub fn has_room_for_image(dir: &Path, bytes: u64) -> bool {
+    has_free_steps(dir, 4, bytes)
 }
 
 pub fn has_room_for_jobs(dir: &Path) -> bool {
-    has_free_steps(dir, 1)
+    has_free_steps(dir, 1, 0)
 }
 
 /// If the disk will not say, the write itself will.
-fn has_free_steps(dir: &Path, steps: u64) -> bool {
+fn has_free_steps(dir: &Path, steps: u64, after_bytes: u64) -> bool {
     rustix::fs::statvfs(dir).map_or(true, |disk| {
         let step = (disk.f_blocks.saturating_mul(disk.f_frsize) / 32).min(64 << 20);
-        disk.f_bavail.saturating_mul(disk.f_frsize) >= steps * step
+        disk.f_bavail.saturating_mul(disk.f_frsize) >= after_bytes.saturating_add(steps * step)
     })
 }
 

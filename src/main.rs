@@ -9,6 +9,7 @@ mod disk;
 mod executor;
 mod files;
 mod gpu;
+mod image;
 mod master;
 mod model;
 mod rpc;

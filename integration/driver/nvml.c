@@ -145,6 +145,11 @@ int nvmlInit_v2(void) {
 
 int nvmlShutdown(void) { return SUCCESS; }
 
+int nvmlSystemGetDriverVersion(char *text, unsigned size) {
+  snprintf(text, size, "550.54.15");
+  return SUCCESS;
+}
+
 int nvmlDeviceGetCount_v2(unsigned *result) {
   *result = count;
   return SUCCESS;

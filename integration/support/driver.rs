@@ -21,6 +21,7 @@ pub const GPUS: [(u32, &str); 4] = [
 ];
 
 const LIBRARY: &str = "libnvidia-ml.so.1";
+const VERSIONED: &str = "libnvidia-ml.so.550.54.15";
 
 pub fn has_real_driver() -> bool {
     Path::new("/dev/nvidiactl").exists()
@@ -53,9 +54,9 @@ pub fn build_tools() -> TempDir {
 
 pub fn install(tools: &Path, home: &Path) {
     fs::create_dir_all(home.join("dev/infiniband")).unwrap();
-    for file in [LIBRARY, "nvidia-smi"] {
-        fs::copy(tools.join(file), home.join(file)).unwrap();
-    }
+    fs::copy(tools.join("nvidia-smi"), home.join("nvidia-smi")).unwrap();
+    fs::copy(tools.join(LIBRARY), home.join(VERSIONED)).unwrap();
+    std::os::unix::fs::symlink(VERSIONED, home.join(LIBRARY)).unwrap();
     fs::write(home.join("gpus"), GPUS.map(|(minor, uuid)| format!("{minor} {uuid}\n")).concat())
         .unwrap();
     let gpus = GPUS.map(|(minor, _)| (format!("nvidia{minor}"), 121, minor));

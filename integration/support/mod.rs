@@ -5,10 +5,13 @@ mod cgroups;
 mod daemon;
 mod driver;
 pub mod grpc;
+mod images;
 mod needs;
 mod network;
 mod process;
+mod proxy;
 mod sandbox;
+mod terminal;
 
 use std::{panic::resume_unwind, path::PathBuf, process::ExitCode, sync::Arc, thread};
 
@@ -18,10 +21,13 @@ pub use self::{
     browser::Browser,
     daemon::Daemon,
     driver::{GPUS, has_real_driver},
+    images::{Layer, REGISTRY},
     needs::grpc_python,
     network::{Network, USERS},
     process::{Background, CommandExt, Process},
+    proxy::{PROXY, Proxy, Treat},
     sandbox::{ANA, BEN, ROOT, Sandbox, states},
+    terminal::Terminal,
 };
 
 pub struct Test {

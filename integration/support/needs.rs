@@ -24,7 +24,7 @@ fn lack(need: &str) -> Option<&'static str> {
             let made = Command::new("unshare").args(["-Ur", "true"]).uid(super::ANA).output();
             (made.is_ok_and(|made| made.status.success()), "user namespaces for ordinary users")
         }
-        "PYTHON" => (Path::new("/usr/bin/python3").exists(), "/usr/bin/python3"),
+        "PYTHON" => (has(&["python3"]), "/usr/bin/python3"),
         "GRPCIO" => {
             (grpc_python().is_some(), "grpcio and grpcio-tools, which scripts/test installs")
         }
@@ -40,17 +40,25 @@ fn lack(need: &str) -> Option<&'static str> {
                 "network namespaces, iproute2 and nftables",
             )
         }
-        "ETCD" => (
-            ["etcd", "etcdctl"].iter().all(|name| Path::new("/usr/bin").join(name).exists()),
-            "etcd-server and etcd-client",
+        "ETCD" => (has(&["etcd", "etcdctl"]), "etcd-server and etcd-client"),
+        "IMAGES" => (has(&["umoci", "busybox"]), "umoci and busybox-static"),
+        "REGISTRY" => (
+            has(&["docker-registry", "skopeo", "htpasswd"]),
+            "docker-registry, skopeo and apache2-utils",
         ),
-        "PROMTOOL" => (Path::new("/usr/bin/promtool").exists(), "promtool"),
-        "CHROMIUM" => (Path::new("/usr/bin/chromium").exists(), "chromium"),
-        "STRACE" => (Path::new("/usr/bin/strace").exists(), "strace"),
+        "PROMTOOL" => (has(&["promtool"]), "promtool"),
+        "CHROMIUM" => (has(&["chromium"]), "chromium"),
+        "STRACE" => (has(&["strace"]), "strace"),
         "ebpf" | "UNIFIED" => (cgroups::own_directory("").is_some(), "cgroup v2"),
         unknown => panic!("a test's name begins with {unknown}, which is not a known need"),
     };
     (!is_met).then_some(what)
+}
+
+fn has(programs: &[&str]) -> bool {
+    programs
+        .iter()
+        .all(|name| ["/usr/bin", "/bin"].iter().any(|dir| Path::new(dir).join(name).exists()))
 }
 
 pub fn grpc_python() -> Option<PathBuf> {

@@ -3,7 +3,10 @@
 use std::{
     collections::BTreeMap,
     io,
-    os::{fd::OwnedFd, unix::net::UnixListener},
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::net::UnixListener,
+    },
     process::Stdio,
     sync::Arc,
 };
@@ -28,6 +31,7 @@ use super::{
 use crate::{
     containerizer::{Cgroups, Containerizer, Request},
     crash_point,
+    image::{self, puller::Errand},
     model::{AgentMessage, AttemptId, BusyGpus, Kill, Launch, TaskId, Time, Update},
     rpc::{
         self, Backoff,
@@ -43,6 +47,10 @@ pub struct RealHost {
     pub care: Care,
     pub claims: Claims,
     pub output_cap: u64,
+    pub images: image::Config,
+    /// Our own program, on a read-only mount. Root's task in an image can have it run as
+    /// `/proc/self/exe`, and could otherwise change its mode.
+    pub sealed_program: io::Result<OwnedFd>,
     pub tasks_end_with_agent: bool,
     pub events: UnboundedSender<Event>,
     pub master: Option<UnboundedSender<pb::AgentMessage>>,
@@ -59,6 +67,7 @@ pub struct Live {
     pub meter: Meter,
     orders: UnboundedSender<pb::ExecutorOrder>,
     pub has_ended: bool,
+    pub is_starting: bool,
     pub is_damaged: bool,
 }
 
@@ -87,6 +96,7 @@ impl RealHost {
             meter: Meter::default(),
             orders,
             has_ended: false,
+            is_starting: true,
             is_damaged: false,
         };
         self.live.entry(report.id).insert_entry(live).into_mut()
@@ -127,7 +137,23 @@ impl RealHost {
     ) -> io::Result<Option<(Record, Child)>> {
         self.containerizer.restore_scope()?;
         let nodes = self.care.inventory.nodes(gpus).map_err(io::Error::other)?;
-        let plan = self.containerizer.plan(&Request { launch, gpus, nodes: &nodes });
+        let driver = self.care.inventory.driver();
+        let plan = self.containerizer.plan(&Request { launch, gpus, nodes: &nodes, driver });
+        let image = launch.spec.image.clone().map(|image| Errand {
+            config: self.images.clone(),
+            image,
+            user: launch.user.clone(),
+        });
+        // Both lead to our own program even after an upgrade has replaced the file.
+        let program = match (&image, &self.sealed_program) {
+            (None, _) => "/proc/self/exe".to_owned(),
+            (Some(_), Ok(sealed)) => format!("/proc/self/fd/{}", sealed.as_raw_fd()),
+            (Some(_), Err(error)) => {
+                return Err(io::Error::other(format!(
+                    "cannot mount Berth's own program read-only: {error}"
+                )));
+            }
+        };
         let record = Record { report: launch.report(gpus.to_vec()), cgroups: plan.cgroups.clone() };
         let dir = self.storage.dir(Shelf::Live, launch.id);
         fs_err::create_dir(&dir)?;
@@ -144,6 +170,7 @@ impl RealHost {
             attempt: launch.id,
             gpus: gpus.to_vec(),
             plan,
+            image,
             checks_user: launch.checks_user,
             homes: self.containerizer.executor_homes(),
             time_limit: launch.spec.time_limit,
@@ -154,8 +181,7 @@ impl RealHost {
         };
         brief.write(&dir)?;
         crash_point::reach("launch:brief-written");
-        // This link leads to our own program even after an upgrade has replaced the file.
-        let child = Command::new("/proc/self/exe")
+        let child = Command::new(program)
             .arg0("berth")
             .arg("executor")
             .arg(&dir)
@@ -169,6 +195,21 @@ impl RealHost {
             .map_err(|error| io::Error::other(format!("cannot start an executor: {error}")))?;
         crash_point::reach("launch:executor-started");
         Ok(Some((record, child)))
+    }
+
+    /// How far each pull of an image has come.
+    pub fn pulls(&self) -> BTreeMap<AttemptId, String> {
+        let progress = |id: AttemptId| {
+            let text =
+                std::fs::read_to_string(self.storage.dir(Shelf::Live, id).join(spool::PROGRESS))
+                    .ok()?;
+            (!text.is_empty()).then_some((id, text))
+        };
+        self.live
+            .iter()
+            .filter(|(_, live)| live.is_starting)
+            .filter_map(|(id, _)| progress(*id))
+            .collect()
     }
 
     /// An executor that is gone needs no orders.

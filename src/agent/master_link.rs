@@ -15,6 +15,7 @@ use tonic::transport::Channel;
 
 use super::{Event, membership, relay, storage::Storage};
 use crate::{
+    image::Cache,
     model::{AgentInfo, AgentMessage, MasterMessage, Term, printable},
     rpc::{
         Backoff, Route, Token, UNKNOWN_CERTIFICATE,
@@ -31,6 +32,7 @@ const STEADY: Duration = Duration::from_secs(1);
 pub struct MasterLink {
     pub route: Route,
     pub storage: Arc<Storage>,
+    pub cache: Cache,
     pub events: UnboundedSender<Event>,
     pub register_anew: Arc<Notify>,
 }
@@ -111,7 +113,12 @@ impl MasterLink {
             match MasterMessage::try_from(message.ok_or("it ended the session")?) {
                 Err(error) => tracing::warn!("ignoring a message from the master: {error}"),
                 Ok(MasterMessage::Relay(request)) => {
-                    relays.spawn(relay::serve(request, bulk.clone(), self.storage.clone()));
+                    relays.spawn(relay::serve(
+                        request,
+                        bulk.clone(),
+                        self.storage.clone(),
+                        self.cache.clone(),
+                    ));
                 }
                 Ok(MasterMessage::Refused { message, removed: false }) => {
                     return Err(format!("it refused this agent: {}", printable(&message)));

@@ -4,6 +4,7 @@ mod care;
 mod claims;
 mod executor_link;
 mod host;
+mod images;
 pub mod machine;
 mod master_link;
 mod membership;
@@ -37,8 +38,8 @@ use self::{
     storage::{Identity, Shelf},
 };
 use crate::{
-    containerizer, crash_point, gpu,
-    model::{AttemptId, Kill, MasterMessage, Reason, Resources, Update},
+    containerizer, crash_point, gpu, image,
+    model::{AttemptId, Kill, MasterMessage, Reason, Resources, TaskState, Update},
     rpc::{Address, Route, Token, pb},
     spool::{Pinned, journal},
 };
@@ -57,6 +58,7 @@ pub struct Config {
     pub xid_rules: Vec<gpu::XidRule>,
     pub sample_interval: Duration,
     pub containers: containerizer::Config,
+    pub images: image::Config,
     /// Cgroups that are denied the managed GPUs.
     pub fences: Vec<PathBuf>,
     /// Bytes stored of each stream of each attempt.
@@ -116,12 +118,14 @@ impl Agent {
         let link = MasterLink {
             route,
             storage: storage.clone(),
+            cache: self.config.images.cache.clone(),
             events: events.clone(),
             register_anew: self.register_anew.clone(),
         };
         let mut background = JoinSet::new();
         background.spawn(link.run(self.config.token.clone(), self.machine.info().clone()));
         background.spawn(retention::run(storage.clone(), self.config.keep_output));
+        background.spawn(images::keep(self.config.images.cache.clone()));
 
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -153,6 +157,9 @@ impl Agent {
                 _ = rounds.tick() => self.take_samples(),
                 _ = ticks.tick() => {
                     self.machine.tick();
+                    if !self.machine.host.pulls().is_empty() {
+                        self.send_samples();
+                    }
                     if let Err(error) = self.fences.renew() {
                         tracing::error!("{error}");
                     }
@@ -207,6 +214,9 @@ impl Agent {
 
     fn hear(&mut self, update: Update) {
         crash_point::reach(format_args!("heard:{}", update.state));
+        if let Some(live) = self.machine.host.live.get_mut(&update.attempt) {
+            live.is_starting = update.state == TaskState::Starting;
+        }
         self.machine.update(update);
     }
 

@@ -1,4 +1,4 @@
-//! Carries an attempt's output to the master, and its input from there.
+//! Answers the master's relays: an attempt's output and input, `exec`, and the list of images.
 
 use std::{io, sync::Arc};
 
@@ -12,14 +12,15 @@ use tokio_stream::{
 };
 use tonic::{Status, Streaming, transport::Channel};
 
-use super::{executor_link, storage::Storage};
+use super::{executor_link, images, storage::Storage};
 use crate::{
+    image::Cache,
     model::{AttemptId, Offsets, OutputRange, Relay, RelayKind, Stream},
     rpc::{
         Backoff, WireEnum,
         pb::{
-            self, agent_service_client::AgentServiceClient, relay_input_request::Kind as InputKind,
-            relay_output_request::Kind as OutputKind,
+            self, agent_service_client::AgentServiceClient, relay_exec_request::Kind as ExecKind,
+            relay_input_request::Kind as InputKind, relay_output_request::Kind as OutputKind,
         },
     },
     spool::{self, Pinned},
@@ -28,13 +29,25 @@ use crate::{
 type Master = AgentServiceClient<Channel>;
 
 /// A relay breaks whenever its reader leaves. One that stays asks again, from where it was.
-pub async fn serve(Relay { id, attempt, kind }: Relay, master: Master, storage: Arc<Storage>) {
+pub async fn serve(
+    Relay { id, kind }: Relay,
+    mut master: Master,
+    storage: Arc<Storage>,
+    cache: Cache,
+) {
     let result = match kind {
-        RelayKind::Output(range) => relay_output(id, attempt, range, master, &storage).await,
-        RelayKind::Input => relay_input(id, attempt, master, &storage).await,
+        RelayKind::Output(attempt, range) => {
+            relay_output(id, attempt, range, master, &storage).await
+        }
+        RelayKind::Input(attempt) => relay_input(id, attempt, master, &storage).await,
+        RelayKind::Exec(attempt) => relay_exec(id, attempt, master, &storage).await,
+        RelayKind::Images { prunes } => {
+            let cache = Some(images::describe(cache, prunes).await);
+            master.relay_images(pb::RelayImagesRequest { relay_id: id, cache }).await.map(drop)
+        }
     };
     if let Err(status) = result {
-        tracing::debug!("a relay for {attempt} broke: {status}");
+        tracing::debug!("a relay broke: {status}");
     }
 }
 
@@ -180,5 +193,53 @@ async fn relay_input(
     while let Some(receipt) = answers.message().await?
         && receipts.send(receipt).await.is_ok()
     {}
+    Ok(())
+}
+
+async fn relay_exec(
+    id: String,
+    attempt: AttemptId,
+    mut master: Master,
+    storage: &Storage,
+) -> Result<(), Status> {
+    let (outputs, stream) = mpsc::channel(1);
+    let messages = tokio_stream::once(ExecKind::RelayId(id))
+        .chain(ReceiverStream::new(stream).map(ExecKind::Output))
+        .map(|kind| pb::RelayExecRequest { kind: Some(kind) });
+    let mut call = master.relay_exec(messages).await?.into_inner();
+    let (feed, inputs) = mpsc::channel(1);
+    // The call is kept until the master ends it, since dropping it would lose the last output.
+    let listen = async {
+        while let Ok(Some(input)) = call.message().await {
+            feed.send(input).await.ok();
+        }
+    };
+    let carry = async {
+        let gone = || Status::not_found("the task has ended");
+        let dir = storage.find(attempt)?.ok_or_else(gone)?;
+        let mut executor = executor_link::connect(&dir).await.ok_or_else(gone)?;
+        let mut answers = executor.exec(ReceiverStream::new(inputs)).await?.into_inner();
+        while let Some(output) = answers.message().await.map_err(|_| gone())?
+            && outputs.send(output).await.is_ok()
+        {}
+        Ok::<(), Status>(())
+    };
+    let answer = async {
+        if let Err(status) = carry.await {
+            let error = match status.code() {
+                tonic::Code::Unimplemented => {
+                    "the task was started by an older Berth, which has no exec"
+                }
+                _ => status.message(),
+            };
+            let end = Some(pb::ExecEnd { error: error.to_owned(), ..Default::default() });
+            outputs.send(pb::ExecOutput { end, ..Default::default() }).await.ok();
+        }
+        outputs.closed().await;
+    };
+    tokio::select! {
+        () = answer => {}
+        () = listen => {}
+    }
     Ok(())
 }

@@ -69,7 +69,7 @@ impl Agent {
         }
     }
 
-    fn send_samples(&mut self) {
+    pub(super) fn send_samples(&mut self) {
         let (host, mut samples) = (&mut self.machine.host, Samples::default());
         let care = &host.care;
         for (&id, live) in host.live.iter_mut().filter(|(_, live)| !live.has_ended) {
@@ -99,10 +99,10 @@ impl Agent {
             self.idle.extend(idle.map(|idle| (unit.uuid.clone(), idle)));
             samples.gpus.insert(unit.uuid.clone(), sample);
         }
-        samples
-            .attempts
-            .iter_mut()
-            .for_each(|(id, sample)| sample.note = self.machine.note_on(*id));
+        let mut pulls = self.machine.host.pulls();
+        for (id, sample) in &mut samples.attempts {
+            sample.note = pulls.remove(id).or_else(|| self.machine.note_on(*id));
+        }
         if self.machine.is_registered() {
             self.machine.host.send(AgentMessage::Samples(samples));
         }

@@ -70,7 +70,13 @@ impl Agent {
         };
         storage.make_shelves()?;
         let quarantine = Quarantine::load(storage.root().join("quarantine.json"))?;
-        let private = vec![storage.root().into(), storage.root().with_file_name(state_dir::MASTER)];
+        let cache = &config.images.cache;
+        cache.prepare()?;
+        let private = vec![
+            storage.root().into(),
+            storage.root().with_file_name(state_dir::MASTER),
+            cache.dir.clone(),
+        ];
         let containerizer =
             Containerizer::start(&config.containers, &cgroup_name(&identity), private)?;
 
@@ -115,6 +121,8 @@ impl Agent {
             containerizer,
             care,
             output_cap: config.output_cap,
+            images: config.images.clone(),
+            sealed_program: containerizer::read_only_copy("/proc/self/exe".as_ref()),
             tasks_end_with_agent: config.tasks_end_with_agent,
             events: sender,
             master: None,

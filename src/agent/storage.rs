@@ -9,6 +9,7 @@
 //!   live/ATTEMPT/      an attempt whose last update the master has yet to acknowledge
 //!   ended/ATTEMPT/     its journal and output, until they expire
 //!   damaged/ATTEMPT/   the same, for one with a file that could not be read; never removed
+//!   images/            the cache of images, unless `--image-dir` puts it elsewhere
 //!   claims/            claims on simulated GPUs
 //! ```
 

@@ -1,7 +1,7 @@
 //! The flags of the master and the agent.
 
 use std::{
-    path::{Component, PathBuf},
+    path::{Component, Path, PathBuf},
     time::Duration,
 };
 
@@ -12,16 +12,18 @@ use crate::{
     agent,
     containerizer::{self, DeviceControl},
     gpu::{self, GpuList},
-    master,
+    image, master,
     model::{
         AgentInfo, GPUS, Resources,
         units::{parse_bytes, parse_duration},
     },
     rpc::{Address, Token, split_host_port},
     spool::MIN_OUTPUT_CAP,
+    state_dir,
 };
 
 pub const DEFAULT_OUTPUT_CAP: u64 = 256 << 20;
+const DEFAULT_IMAGE_BYTES: u64 = 100 << 30;
 
 #[derive(clap::Args)]
 pub struct StateFlag {
@@ -173,6 +175,18 @@ pub struct HostFlags {
     /// The most processes and threads that one task may have [default: a quarter of the host's]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(2..))]
     max_processes: Option<u64>,
+    /// Keep images in the folder `berth-images` there, on a local disk [default: with the agent's state]
+    #[arg(long, value_name = "DIR")]
+    image_dir: Option<PathBuf>,
+    /// Past this size, the layers that have been unused longest are removed [default: 100G]
+    #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
+    image_cache: Option<u64>,
+    /// The most that one image may take, unpacked [default: 100G]
+    #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
+    max_image: Option<u64>,
+    /// A registry that may be reached without TLS, as those on loopback may; may be repeated
+    #[arg(long, value_name = "HOST:PORT")]
+    insecure_registry: Vec<String>,
 }
 
 impl HostFlags {
@@ -203,6 +217,22 @@ impl HostFlags {
         }
     }
 
+    fn image_config(&self, state_dir: &Path) -> Result<image::Config> {
+        // A folder of our own, since all that is unknown in it is deleted.
+        let dir = self.image_dir.as_ref().map_or_else(
+            || state_dir.join(state_dir::AGENT).join("images"),
+            |dir| dir.join("berth-images"),
+        );
+        let [cache, most] =
+            [self.image_cache, self.max_image].map(|size| size.unwrap_or(DEFAULT_IMAGE_BYTES));
+        Ok(image::Config::new(
+            std::path::absolute(dir)?,
+            cache,
+            most,
+            self.insecure_registry.clone(),
+        ))
+    }
+
     pub fn container_config(&self) -> containerizer::Config {
         let &Self { device_control, max_processes, .. } = self;
         containerizer::Config {
@@ -220,6 +250,7 @@ impl AgentFlags {
         let gpus = self.host.gpu_config(resources.mentions(GPUS).then(|| resources.total().gpus()));
         Ok(agent::Config {
             name: self.name.map_or_else(host_name, Ok)?,
+            images: self.host.image_config(&state_dir)?,
             state_dir,
             master,
             token: None,

@@ -12,8 +12,10 @@ use super::{
     client::{Client, EventFeed},
     json,
     logs::Reader,
+    pulls::Pulls,
     stdin,
     terminal::say,
+    tty,
 };
 use crate::{
     model::{OutputRange, Target, TaskId, units::MAX_DURATION},
@@ -44,6 +46,8 @@ pub struct Follower {
     pub hold: bool,
     pub narration: Narration,
     pub takes_input: bool,
+    pub has_terminal: bool,
+    pub shows_pulls: bool,
 }
 
 impl Follower {
@@ -57,6 +61,8 @@ impl Follower {
             hold: false,
             narration,
             takes_input: false,
+            has_terminal: false,
+            shows_pulls: false,
         }
     }
 
@@ -68,6 +74,7 @@ impl Follower {
         let mut running: BTreeMap<u32, oneshot::Sender<pb::Event>> = BTreeMap::new();
         // Keeps each task's attempts in order.
         let mut turns: BTreeMap<u32, Arc<Mutex<()>>> = BTreeMap::new();
+        let (mut pulls, mut _raw) = (Pulls::new(self.client.clone(), self.target.job), None);
         let end = loop {
             let has_room = readers.len() < running.len() + MAX_BACKLOG;
             let event = tokio::select! {
@@ -75,6 +82,7 @@ impl Follower {
                     done??;
                     continue;
                 }
+                () = pulls.show(), if self.shows_pulls => continue,
                 event = events.next_of_job(), if has_room => event?,
             };
             let task = match event.change {
@@ -83,6 +91,12 @@ impl Follower {
                 _ => continue,
             };
             let id = TaskId { job: event.job, index: task.index };
+            pulls.follow(task.index, task.state() == pb::TaskState::TaskStarting);
+            // Until then, Ctrl-C is for us.
+            if self.has_terminal && task.state() == pb::TaskState::TaskRunning && input.is_empty() {
+                _raw = tty::Raw::enter()?;
+                input.spawn(stdin::forward(self.client.clone(), id, stdin::chunks(true)?));
+            }
             if task.state() == pb::TaskState::TaskStarting
                 && !running.contains_key(&task.index)
                 && let Some(reader) = self.reader(id, task.attempt)
@@ -91,8 +105,8 @@ impl Follower {
                 running.insert(task.index, ended);
                 let turn = turns.entry(task.index).or_default().clone();
                 readers.spawn(read_attempt(reader, turn, end, self.narration));
-                if self.takes_input && task.attempt == 1 && input.is_empty() {
-                    input.spawn(stdin::forward(self.client.clone(), id));
+                if self.takes_input && !self.has_terminal && task.attempt == 1 && input.is_empty() {
+                    input.spawn(stdin::forward(self.client.clone(), id, stdin::chunks(false)?));
                 } else if self.takes_input && task.attempt == 2 {
                     say("berth: standard input went to the first attempt; later ones get none");
                 }

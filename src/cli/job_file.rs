@@ -60,7 +60,7 @@ fn flag_words(key: &str, node: &Node) -> Result<Vec<String>, Problem> {
     let values = match (key, &*node.value) {
         ("env", Value::Map(_)) => pairs('=')?,
         ("resources", Value::Map(_)) => vec![pairs(':')?.join(";")],
-        ("env" | "after", _) => node
+        ("env" | "after" | "volume", _) => node
             .items()
             .iter()
             .map(|item| item.text().map(str::to_owned))

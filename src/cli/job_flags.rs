@@ -16,7 +16,7 @@ use nix::sys::{
     stat::{Mode, umask},
 };
 
-use super::{job_file, usage_error};
+use super::{job_file, root_flags::RootFlags, usage_error};
 use crate::model::{
     CPUS, DEFAULT_GRACE, DEFAULT_QUEUE, GPUS, Gang, GpuWish, JobId, JobSpec, MEM, OpenFiles,
     OsText, Placement, Quantities, Resources, Scalar, SpecError, TaskSpec, mig_resource, printable,
@@ -88,7 +88,7 @@ pub struct JobFlags {
     /// Set a variable; may be repeated
     #[arg(long, value_name = "K=V", value_parser = OsStringValueParser::new().try_map(variable))]
     env: Vec<OsText>,
-    /// Where the command runs [default: here]
+    /// Where the command runs [default: here, or the image's directory]
     #[arg(long, value_name = "DIR")]
     workdir: Option<PathBuf>,
     /// Also append the output to this file; %j is the job, and %t the task's index
@@ -136,8 +136,10 @@ pub struct JobFlags {
     /// A YAML job: its keys are these flags and `command`, and flags override it
     #[arg(short, long, value_name = "FILE")]
     file: Option<PathBuf>,
+    #[command(flatten)]
+    root: RootFlags,
     /// The program and its arguments; no shell reads them
-    #[arg(required_unless_present = "file", trailing_var_arg = true, help_heading = "Arguments")]
+    #[arg(required_unless_present_any = ["file", "image"], trailing_var_arg = true, help_heading = "Arguments")]
     command: Vec<OsString>,
 }
 
@@ -176,6 +178,7 @@ impl JobFlags {
             retries: self.retries.or(other.retries),
             no_requeue: self.no_requeue || other.no_requeue,
             file: None,
+            root: self.root.or(other.root),
             command: either(self.command, other.command),
         }
     }
@@ -199,7 +202,7 @@ impl JobFlags {
             );
             self = self.or(file);
             ensure!(
-                !self.command.is_empty(),
+                !self.command.is_empty() || self.root.image.is_some(),
                 "{} has no `command`, and none follows `--`",
                 path.display()
             );
@@ -220,24 +223,31 @@ impl JobFlags {
         if has_default_cpus {
             resources.set(CPUS, Scalar::ONE);
         }
-        let workdir = std::path::absolute(self.workdir.as_deref().unwrap_or(Path::new(".")));
-        let workdir = workdir.context("cannot tell the current directory; give --workdir")?;
-        let is_inherited = |name: &OsString| {
-            !LOGIN_VARIABLES.iter().any(|login| name == login)
-                && (name != "PWD" || self.workdir.is_none())
+        if self.root.has_image_flags_in_vain() {
+            usage_error(subcommand, "--entrypoint and --pull need --image");
+        }
+        let image = self.root.image()?;
+        let (workdir, inherited, output) = match image {
+            Some(_) => (
+                self.workdir.unwrap_or_default(),
+                Vec::new(),
+                self.output.map(anchored).transpose()?,
+            ),
+            None => {
+                let workdir =
+                    std::path::absolute(self.workdir.as_deref().unwrap_or(Path::new(".")));
+                let workdir =
+                    workdir.context("cannot tell the current directory; give --workdir")?;
+                (workdir, inherited_environment(self.workdir.is_none()), self.output)
+            }
         };
-        let inherited = env::vars_os().filter(|(name, _)| is_inherited(name));
-        let inherited =
-            inherited.map(|(name, value)| OsText([name.into_vec(), value.into_vec()].join(&b'=')));
+        let program = self.command.first().cloned().or_else(|| self.root.image_name());
         let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
         let spec = JobSpec {
-            name: self.name.unwrap_or_else(|| default_name(&self.command)),
+            name: self.name.unwrap_or_else(|| default_name(&program.unwrap_or_default())),
             task: TaskSpec {
                 command: self.command.into_iter().map(os_text).collect(),
-                environment: inherited
-                    .filter(|entry| entry.as_variable().is_some())
-                    .chain(self.env)
-                    .collect(),
+                environment: [inherited, self.env].concat(),
                 workdir: os_text(workdir.into()),
                 resources,
                 gpu: GpuWish {
@@ -250,9 +260,13 @@ impl JobFlags {
                 grace: self.grace.unwrap_or(DEFAULT_GRACE),
                 umask: current_umask(),
                 open_files: Some(OpenFiles { soft, hard }),
-                output_file: self.output.map(|path| os_text(path.into())),
+                output_file: output.map(|path| os_text(path.into())),
                 takes_input: false,
                 expects_reader: false,
+                image,
+                volumes: self.root.volume,
+                shm_bytes: self.root.shm_size,
+                terminal: None,
             },
             task_count: self.nodes.or(self.tasks).map_or(1, Into::into),
             retries: self.retries.unwrap_or(0),
@@ -274,6 +288,8 @@ impl JobFlags {
                 | GangOnOneAgent
                 | MixedGpus
                 | SharingGang
+                | SpecError::Workdir(_)
+                | SpecError::Shm
                 | SpecError::GpuWish),
             ) => usage_error(subcommand, wrong),
             checked => Ok(checked.map(|()| spec)?),
@@ -308,13 +324,33 @@ impl JobFlags {
     }
 }
 
+fn inherited_environment(runs_here: bool) -> Vec<OsText> {
+    let is_inherited = |name: &OsString| {
+        !LOGIN_VARIABLES.iter().any(|login| name == login) && (name != "PWD" || runs_here)
+    };
+    let inherited = env::vars_os().filter(|(name, _)| is_inherited(name));
+    let entries =
+        inherited.map(|(name, value)| OsText([name.into_vec(), value.into_vec()].join(&b'=')));
+    entries.filter(|entry| entry.as_variable().is_some()).collect()
+}
+
+/// The `--output` of a task in an image is on the host, from the caller's directory.
+fn anchored(pattern: PathBuf) -> Result<PathBuf> {
+    let here = env::current_dir()
+        .context("cannot tell the current directory")?
+        .into_os_string()
+        .into_vec();
+    let escaped = here.split(|&byte| byte == b'%').collect::<Vec<_>>().join(&b"%%"[..]);
+    Ok(PathBuf::from(OsString::from_vec(escaped)).join(pattern))
+}
+
 fn os_text(text: OsString) -> OsText {
     OsText(text.into_vec())
 }
 
 /// Only the first word, since a command line quoted as one argument may hold a secret.
-fn default_name(command: &[OsString]) -> String {
-    let program = command.first().map(|program| program.to_string_lossy()).unwrap_or_default();
+fn default_name(program: &std::ffi::OsStr) -> String {
+    let program = program.to_string_lossy();
     // Everyone sees the name, and a `TOKEN=secret` that was typed before the program is not one.
     let word = program.split(|c: char| c == '=' || c.is_whitespace()).next();
     let file = word.and_then(|word| word.rsplit('/').next());

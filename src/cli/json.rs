@@ -18,7 +18,7 @@ const UNKNOWN: &str = "UNKNOWN";
 pub struct Time(pub Timestamp);
 
 impl Time {
-    fn new(millis: i64) -> Self {
+    pub fn new(millis: i64) -> Self {
         Self(Timestamp::from_millisecond(millis).unwrap_or_default())
     }
 }
@@ -96,8 +96,9 @@ pub struct Job {
     pub user: String,
     pub queue: String,
     pub state: String,
-    /// Null for anyone but the owner and root, like `workdir`.
+    /// Null for anyone but the owner and root, like `image` and `workdir`.
     pub command: Option<Vec<String>>,
+    pub image: Option<String>,
     pub workdir: Option<String>,
     pub task_count: u32,
     pub priority: i32,
@@ -126,6 +127,7 @@ impl From<pb::Job> for Job {
             state: name_of::<JobState>(job.state),
             command: (!job.command.is_empty())
                 .then(|| job.command.iter().map(|a| text(a)).collect()),
+            image: non_empty(job.image.clone()),
             workdir: non_empty(text(&job.workdir)),
             task_count: job.task_count,
             priority: placement.priority,

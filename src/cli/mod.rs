@@ -7,8 +7,10 @@ mod daemons;
 mod doctor;
 mod etcd_flags;
 mod events;
+mod exec;
 mod follow;
 mod gpus;
+mod images;
 mod job_file;
 mod job_flags;
 mod json;
@@ -18,13 +20,18 @@ mod login;
 mod logs;
 mod manual;
 mod ps;
+mod pulls;
 mod queues;
+mod registry_login;
+mod root_flags;
 mod run;
 mod show;
+mod signals;
 mod stdin;
 mod submit;
 mod terminal;
 mod token;
+mod tty;
 mod unfence;
 mod usage;
 mod wait;
@@ -68,6 +75,8 @@ enum Command {
     Wait(wait::Args),
     /// Print the output of a job or a task
     Logs(logs::Args),
+    /// Run a further command inside a task, under the same fence
+    Exec(exec::Args),
     /// End jobs or tasks
     Kill(kill::Args),
     /// List, drain, resume or remove agents
@@ -76,6 +85,8 @@ enum Command {
     Queues(queues::Args),
     /// List GPUs and who holds them
     Gpus(gpus::Args),
+    /// List or prune the images that agents keep
+    Images(images::Args),
     /// Show GPU-hours, granted and busy, by user and queue
     Usage(usage::Args),
     /// Create, list or revoke the tokens with which agents and users of other hosts come in
@@ -97,12 +108,15 @@ enum Command {
     #[command(hide = true)]
     Nvml { errand: String },
     #[command(hide = true)]
+    Puller,
+    #[command(hide = true)]
     Janitor { state_dir: PathBuf, dev_root: PathBuf },
 }
 
 pub fn main() -> ExitCode {
     let command = Command::parse();
-    let failure = if matches!(command, Command::Run(_)) { RUN_FAILED } else { 1 };
+    let failure =
+        if matches!(command, Command::Run(_) | Command::Exec(_)) { RUN_FAILED } else { 1 };
     let is_daemon = matches!(command, Command::Up(_) | Command::Master(_) | Command::Agent(_));
     start_logging(if is_daemon { Level::INFO } else { Level::WARN });
     ExitCode::from(match dispatch(command) {
@@ -136,6 +150,8 @@ fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Events(args) => block_on(events::run(args)),
         Command::Wait(args) => block_on(wait::run(args)),
         Command::Logs(args) => block_on(logs::run(args)),
+        Command::Exec(args) => block_on(exec::run(args)),
+        Command::Images(args) => block_on(images::run(args)),
         Command::Kill(args) => block_on(kill::run(args)),
         Command::Agents(args) => block_on(agents::run(args)),
         Command::Queues(args) => block_on(queues::run(args)),
@@ -150,6 +166,7 @@ fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Manual { dir } => manual::write(Command::command(), &dir),
         Command::Executor { dir } => Ok(crate::executor::run(&dir).map(|()| 0)?),
         Command::Nvml { errand } => Ok(crate::gpu::nvml::serve(&errand).map(|()| 0)?),
+        Command::Puller => Ok(crate::image::puller::serve().map(|()| 0)?),
         Command::Janitor { state_dir, dev_root } => block_on(local::janitor(state_dir, dev_root)),
     }
 }

@@ -1,7 +1,6 @@
 //! `berth run`.
 
 use anyhow::{Result, bail};
-use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::{
     RUN_FAILED,
@@ -9,16 +8,22 @@ use super::{
     daemon_flags::HostFlags,
     follow::{Follower, Narration},
     job_flags::JobFlags,
-    local, stdin,
+    local,
+    signals::Signals,
+    stdin,
     submit::submit,
     terminal::say,
-    wait,
+    tty::{self, TerminalFlags},
+    usage_error, wait,
 };
 use crate::{
     model::{GPUS, JobId, JobSpec, Target},
     rpc::pb,
     sys,
 };
+
+/// For a job that has lost its terminal. A shell there ignores SIGTERM, and would idle on its GPUs.
+const TERMINAL_GRACE_MS: u64 = 2000;
 
 #[derive(clap::Args)]
 #[command(mut_group("host", |group| group.requires("local")))]
@@ -32,6 +37,8 @@ pub struct Args {
     #[arg(long)]
     local: bool,
     #[command(flatten)]
+    terminal: TerminalFlags,
+    #[command(flatten)]
     job: JobFlags,
     #[command(flatten, next_help_heading = "With --local")]
     host: HostFlags,
@@ -41,6 +48,14 @@ pub async fn run(args: Args) -> Result<u8> {
     let mut spec = args.job.spec("run")?;
     spec.task.expects_reader = true;
     spec.task.takes_input = spec.task_count == 1 && stdin::may_have_data();
+    if args.terminal.tty {
+        if spec.task_count > 1 || spec.retries > 0 {
+            usage_error("run", "a job with a terminal has one task, and no retries");
+        }
+        (spec.task.terminal, spec.task.takes_input, spec.requeue) =
+            (Some(tty::size()), true, false);
+        spec.task.environment.insert(0, tty::term_variable());
+    }
     let mut run = Run { is_quiet: args.quiet, is_local: args.local, first_signal: None };
     let code = match args.local {
         true => {
@@ -70,8 +85,9 @@ struct Run {
 impl Run {
     async fn attend(&mut self, client: Client, spec: JobSpec) -> Result<u8> {
         // From before the job exists, so that an early Ctrl-C cannot leave it running.
-        let mut signals = Signals::new(self.is_local)?;
-        let takes_input = spec.task.takes_input;
+        let (takes_input, has_terminal) = (spec.task.takes_input, spec.task.terminal.is_some());
+        let mut signals = Signals::new(self.is_local || has_terminal)?;
+        let shows_pulls = spec.task.image.is_some() && !self.is_quiet;
         let pb::SubmitJobResponse { job, message, fits_no_agent, .. } =
             submit(&client, spec).await?;
         if fits_no_agent && self.is_local {
@@ -97,11 +113,13 @@ impl Run {
             hold: true,
             narration,
             takes_input,
+            has_terminal,
+            shows_pulls,
             ..Follower::new(client.clone(), target)
         };
         let mut following = Box::pin(follower.until_end());
 
-        let mut kills = 0;
+        let (mut kills, grace_ms) = (0, has_terminal.then_some(TERMINAL_GRACE_MS));
         let end = loop {
             tokio::select! {
                 end = &mut following => break end,
@@ -116,7 +134,7 @@ impl Run {
                             return Ok(128 + first);
                         }
                     }
-                    tokio::spawn(kill(client.clone(), job, (kills > 1).then_some(0)));
+                    tokio::spawn(kill(client.clone(), job, (kills > 1).then_some(0).or(grace_ms)));
                 }
             }
         };
@@ -125,7 +143,7 @@ impl Run {
             // Our own output cannot be written, so nobody gets what the job is for.
             Err(error) if error.is::<std::io::Error>() => {
                 let killed = async {
-                    kill(client.clone(), job, None).await?;
+                    kill(client.clone(), job, grace_ms).await?;
                     wait::until_end(client, target).await
                 };
                 tokio::select! {
@@ -158,38 +176,4 @@ fn exit_code(end: &pb::Event, own_signal: Option<u8>) -> u8 {
         (Some(0), ..) => 128 + libc::SIGTERM as u8,
         _ => RUN_FAILED,
     }
-}
-
-/// Those that kill the job.
-struct Signals {
-    interrupt: Signal,
-    terminate: Signal,
-    /// Only a local job ends with its terminal, and not under `nohup`.
-    hangup: Option<Signal>,
-}
-
-impl Signals {
-    fn new(is_local: bool) -> Result<Self> {
-        Ok(Self {
-            interrupt: signal(SignalKind::interrupt())?,
-            terminate: signal(SignalKind::terminate())?,
-            hangup: (is_local && !ignores_hangup()?)
-                .then(|| signal(SignalKind::hangup()))
-                .transpose()?,
-        })
-    }
-
-    async fn next(&mut self) -> u8 {
-        let hangup = async { self.hangup.as_mut()?.recv().await };
-        tokio::select! {
-            _ = self.interrupt.recv() => libc::SIGINT as u8,
-            _ = self.terminate.recv() => libc::SIGTERM as u8,
-            Some(()) = hangup => libc::SIGHUP as u8,
-        }
-    }
-}
-
-fn ignores_hangup() -> Result<bool> {
-    use procfs_core::{FromRead, process::Status};
-    Ok(Status::from_file("/proc/self/status")?.sigign & 1 << (libc::SIGHUP - 1) != 0)
 }

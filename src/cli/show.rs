@@ -80,6 +80,7 @@ fn print_summary(job: &json::Job, resources: Option<String>) -> Result<()> {
         ("reason", job.reason.clone()),
         ("message", job.message.as_ref().map(|message| message.replace("\n ", ";"))),
         ("command", command),
+        ("image", job.image.clone()),
         ("workdir", job.workdir.clone()),
         ("resources", resources),
         ("only on", job.on.clone()),

@@ -7,11 +7,17 @@ use std::{
 
 use bytes::Bytes;
 use nix::sys::signal::{SigSet, Signal};
-use tokio::sync::mpsc;
-use tokio_stream::wrappers::ReceiverStream;
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::mpsc,
+};
+use tokio_stream::{
+    Stream, StreamExt, once,
+    wrappers::{ReceiverStream, SignalStream},
+};
 use tonic::{Status, Streaming};
 
-use super::{client::Client, terminal::say};
+use super::{client::Client, terminal::say, tty};
 use crate::{
     model::TaskId,
     rpc::{Backoff, pb, transport},
@@ -25,14 +31,31 @@ pub fn may_have_data() -> bool {
     rustix::fs::fstat(io::stdin().as_fd()).is_ok_and(|own| null.ok() != Some(own.st_rdev))
 }
 
+/// What we read and, for a command with a terminal, each size of our own. The chunks have no offsets.
+pub fn chunks(
+    has_terminal: bool,
+) -> io::Result<impl Stream<Item = pb::InputChunk> + Unpin + use<>> {
+    let data = ReceiverStream::new(read_in_background()).chain(once(Bytes::new()));
+    let data =
+        data.map(|data| pb::InputChunk { last: data.is_empty(), data, ..Default::default() });
+    let changes = SignalStream::new(signal(SignalKind::window_change())?);
+    // It may have changed while the job waited.
+    let sizes = once(()).chain(changes).filter(move |()| has_terminal);
+    Ok(sizes
+        .map(|()| pb::InputChunk { resize: Some(tty::size().into()), ..Default::default() })
+        .merge(data))
+}
+
 /// One chunk is under way at a time, and is sent again until the task has it.
-pub async fn forward(client: Client, task: TaskId) {
-    let mut chunks = read_in_background();
+pub async fn forward(
+    client: Client,
+    task: TaskId,
+    mut chunks: impl Stream<Item = pb::InputChunk> + Unpin,
+) {
     let mut link = Link { client, task, open: None };
     let mut offset = 0;
-    loop {
-        let data = chunks.recv().await.unwrap_or_default();
-        let chunk = pb::InputChunk { offset, last: data.is_empty(), data };
+    while let Some(chunk) = chunks.next().await {
+        let chunk = pb::InputChunk { offset, ..chunk };
         let mut backoff = Backoff::default();
         loop {
             match link.deliver(chunk.clone()).await {

@@ -19,7 +19,8 @@ use crate::model::{Stream, printable};
 /// To standard error, which may be closed.
 pub fn say(message: impl Display) {
     let text = message.to_string();
-    let lines: String = text.lines().map(|line| printable(line) + "\n").collect();
+    let end = if super::tty::is_raw() { "\r\n" } else { "\n" };
+    let lines: String = text.lines().map(|line| printable(line) + end).collect();
     io::stderr().write_all(lines.as_bytes()).ok();
 }
 

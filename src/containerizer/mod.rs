@@ -17,12 +17,12 @@ use std::{fmt, path::PathBuf};
 pub use cgroup::{Cgroups, DeviceControl, MemoryWatch};
 pub use error::Error;
 pub use fence::{Fences, find as find_fences, lift as lift_fences};
-pub use init::keep_capabilities;
-pub use isolators::{Request, host_memory_mib};
+pub use init::{keep_capabilities, read_only_copy, resize_terminal};
+pub use isolators::{Request, host_memory_mib, use_image};
 pub use kernel::check_kernel;
 pub use launcher::{Container, launch};
 pub use plan::Plan;
-pub use report::{Order, Report};
+pub use report::{Channel, Guest, Order, Report};
 pub use scope::{is_unit, join as join_executors};
 
 use self::{error::Context, isolators::Host, scope::Scope};

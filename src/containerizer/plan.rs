@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::cgroup::{Cgroups, DeviceRule, Setting};
 use crate::{
-    gpu::DeviceNode,
-    model::{OpenFiles, OsText, Scalar, User},
+    gpu::{DeviceNode, Driver},
+    model::{OpenFiles, OsText, Scalar, User, Volume, WindowSize},
 };
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -20,10 +20,28 @@ pub struct Plan {
     pub nodes: Vec<DeviceNode>,
     /// In order.
     pub mounts: Vec<Mount>,
+    /// Set by the executor, once it has the image. The mounts above are then what volumes, and the
+    /// image's `/proc`, `/dev` and `/sys`, are taken from.
+    pub image: Option<ImageRoot>,
+    /// What an image is given, if the task has GPUs.
+    pub driver: Option<Driver>,
+    /// Each comes before those within it.
+    pub volumes: Vec<Volume>,
     /// In MiB.
     pub memory_limit: Option<Scalar>,
     pub oom_score: i32,
     pub process: Process,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ImageRoot {
+    /// The base first.
+    pub layers: Vec<PathBuf>,
+    /// An empty directory, for what the task changes.
+    pub scratch: PathBuf,
+    /// The user's name and home in the image.
+    pub login: String,
+    pub home: PathBuf,
 }
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,7 +56,7 @@ pub enum Mount {
     Hide(PathBuf),
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Process {
     pub command: Vec<OsText>,
     /// Of two entries with one name, the later wins. Nothing sees these before the final `execve`.
@@ -49,6 +67,7 @@ pub struct Process {
     pub open_files: Option<OpenFiles>,
     pub output_file: Option<OsText>,
     pub takes_input: bool,
+    pub terminal: Option<WindowSize>,
 }
 
 impl Process {

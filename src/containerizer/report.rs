@@ -1,16 +1,20 @@
 //! What init and the executor tell each other, one message to a packet.
 
 use std::{
-    io::{self, IoSlice, IoSliceMut},
+    fs::File,
+    io::{self, BufReader, IoSlice, IoSliceMut, Seek, Write},
     mem::MaybeUninit,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
 };
 
+use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::model::{OsText, WindowSize};
 
 const MAX_PACKET: usize = 16 << 10;
 
@@ -21,6 +25,10 @@ pub enum Report {
     Fenced,
     /// Comes with the descriptor of the `--output` file.
     OutputFile,
+    /// Comes with the far side of the command's terminal.
+    Terminal,
+    /// Comes with the far end of a guest's pipe: for its input, its output, and then its errors.
+    Pipe,
     /// `execve` has succeeded.
     Running,
     /// The command never ran. The exit code is the one that a shell would give, if any.
@@ -41,9 +49,40 @@ pub enum Report {
 pub enum Order {
     /// Send SIGTERM to every process.
     Terminate,
+    /// Comes with the channel of a [`Guest`].
+    Admit,
 }
 
-pub struct Channel(OwnedFd);
+/// A further command for a running container.
+#[derive(Serialize, Deserialize)]
+pub struct Guest {
+    pub command: Vec<OsText>,
+    /// Adds to the task's.
+    pub environment: Vec<OsText>,
+    pub terminal: Option<WindowSize>,
+}
+
+impl Guest {
+    /// Gives a channel on which init reports on it. When that is dropped, the guest is killed.
+    pub fn send_to(&self, init: &Channel) -> io::Result<Channel> {
+        let (ours, theirs) = Channel::pair()?;
+        // It may be too large for a packet.
+        let mut file = File::from(memfd_create("guest", MemfdFlags::CLOEXEC)?);
+        file.write_all(&serde_json::to_vec(self)?)?;
+        file.rewind()?;
+        ours.send(&(), Some(file.as_fd()))?;
+        init.send(&Order::Admit, Some(theirs.as_fd()))?;
+        Ok(ours)
+    }
+
+    pub(super) fn receive(channel: &Channel) -> io::Result<Self> {
+        let file = channel.receive::<()>()?.and_then(|((), file)| file);
+        let file = File::from(file.ok_or(io::ErrorKind::UnexpectedEof)?);
+        Ok(serde_json::from_reader(BufReader::new(file))?)
+    }
+}
+
+pub struct Channel(pub OwnedFd);
 
 impl Channel {
     pub fn pair() -> io::Result<(Self, Self)> {
@@ -52,6 +91,7 @@ impl Channel {
         Ok((Self(ours), Self(theirs)))
     }
 
+    /// Never waits.
     pub fn send(&self, message: &impl Serialize, file: Option<BorrowedFd<'_>>) -> io::Result<()> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
@@ -59,7 +99,12 @@ impl Channel {
             control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
         }
         let packet = serde_json::to_vec(message)?;
-        net::sendmsg(&self.0, &[IoSlice::new(&packet)], &mut control, SendFlags::NOSIGNAL)?;
+        net::sendmsg(
+            &self.0,
+            &[IoSlice::new(&packet)],
+            &mut control,
+            SendFlags::NOSIGNAL | SendFlags::DONTWAIT,
+        )?;
         Ok(())
     }
 

@@ -1,11 +1,14 @@
 //! One task from start to end. An executor is `berth` started again by the agent, outside the
 //! task's limits, and it outlives that agent.
 
+mod guests;
 mod holds;
 mod input;
 mod outcome;
+mod outlet;
 mod output;
 mod service;
+mod start;
 mod supervisor;
 mod updates;
 
@@ -15,20 +18,26 @@ use std::{
     os::{fd::AsFd, unix::net::UnixListener},
     path::Path,
     sync::Arc,
+    time::Duration,
 };
 
 use nix::sys::signal::{SigSet, Signal};
 use rustix::thread::CapabilitySet;
 use tokio::sync::mpsc;
 
-use self::{input::Input, output::Output, service::Service, updates::Updates};
+use self::{
+    guests::Guests, input::Input, outcome::Facts, output::Output, service::Service, start::Started,
+    updates::Updates,
+};
 use crate::{
-    accounts,
-    containerizer::{self, Container},
-    model::{Outcome, Reason, TaskState, Usage, User},
+    containerizer::{self, Channel},
+    model::{Kill, Reason, Usage},
     spool::{self, Brief, Pinned},
     sys,
 };
+
+/// For the last output of `berth exec` to leave, once the task has ended.
+const GUEST_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Standard input is the listening socket, so that the agent can connect before we are ready.
 pub fn run(dir: &Path) -> io::Result<()> {
@@ -45,71 +54,103 @@ pub fn run(dir: &Path) -> io::Result<()> {
     fs_err::remove_file(dir.join(spool::BRIEF))?;
     // Nothing is started until this is on disk: an empty journal means "never ran".
     let updates = Updates::begin(dir, &brief)?;
-    let launched = launch(&mut brief);
-    // From here on we handle the task's bytes, and must not write past its user's quota.
-    containerizer::keep_capabilities(
-        CapabilitySet::KILL | CapabilitySet::DAC_OVERRIDE | CapabilitySet::SETUID,
-    )?;
+    let started = start::at_once(&mut brief);
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let done = runtime.block_on(attend(dir, &brief, listener, updates, launched));
+    let done = runtime.block_on(attend(dir, brief, listener, updates, started));
     // A write to a hung `--output` file must not keep us.
     runtime.shutdown_background();
     done
 }
 
-fn launch(brief: &mut Brief) -> Result<Container, String> {
-    let user = &mut brief.plan.process.user;
-    if brief.checks_user {
-        // A group's number may mean another group here, so only this host's own are given.
-        let own =
-            accounts::find(&user.name, Some(user.uid)).map_err(|e| format!("this host {e}"))?;
-        *user =
-            User { gid: if own.groups.contains(&user.gid) { user.gid } else { own.gid }, ..own };
-    }
-    containerizer::launch(&brief.plan).map_err(|error| error.to_string())
-}
-
 async fn attend(
     dir: &Path,
-    brief: &Brief,
+    mut brief: Brief,
     listener: UnixListener,
     updates: Updates,
-    mut launched: Result<Container, String>,
+    started: Option<Started>,
 ) -> io::Result<()> {
-    let updates = Arc::new(updates);
-    let output = Arc::new(Output::new(Pinned::open(dir)?, brief));
-    let input = Input::new(launched.as_mut().ok().and_then(|container| container.stdin.take()))?;
-    let (kill, kills) = mpsc::unbounded_channel();
-    Service { updates: updates.clone(), output: output.clone(), input, kill }
-        .serve(listener)
-        .await?;
+    let (updates, guests) = (Arc::new(updates), Arc::new(Guests::new()));
+    let output = Arc::new(Output::new(Pinned::open(dir)?, &brief));
+    let ((input, plug), (kill, mut kills)) = (Input::new().await, mpsc::unbounded_channel());
+    let service = Service {
+        updates: updates.clone(),
+        output: output.clone(),
+        input,
+        guests: guests.clone(),
+        kill,
+    };
+    service.serve(listener).await?;
 
-    let (state, outcome) = match launched {
-        Ok(container) => supervisor::supervise(brief, container, kills, &updates, &output).await?,
-        Err(error) => (TaskState::Failed, Outcome::because(Reason::LaunchFailed, error)),
+    let started = match started {
+        Some(started) => Ok(started),
+        None => pull_and_start(dir, &mut brief, &mut kills).await,
+    };
+    let before = reaped_cpu_ms();
+    // From here on we handle the task's bytes, and must not write past its user's quota.
+    containerizer::keep_capabilities(
+        CapabilitySet::KILL | CapabilitySet::DAC_OVERRIDE | CapabilitySet::SETUID,
+    )?;
+    let (state, outcome) = match started {
+        Ok(Ok((container, _image))) => {
+            guests.init.set(Channel(container.channel.0.try_clone()?)).ok();
+            supervisor::supervise(&brief, container, plug, kills, &updates, &output).await?
+        }
+        unstarted => {
+            drop(plug);
+            let (stopped_for, launch_failure) = match unstarted {
+                Ok(started) => (None, started.err().map(|why| (why, None))),
+                Err(reason) => (Some(reason), None),
+            };
+            outcome::judge(Facts { stopped_for, launch_failure, ..Facts::default() }, None)
+        }
     };
     output.close();
-    updates.set_usage(usage(brief));
+    updates.set_usage(usage(&brief, before));
     if let Err(error) = brief.plan.cgroups.destroy() {
         // The agent tries again, and frees no GPU until it has succeeded.
         tracing::warn!("{error}");
     }
     updates.publish(state, outcome);
+    tokio::time::timeout(GUEST_PATIENCE, guests.until_none()).await.ok();
+    if let Some(errand) = brief.image.take()
+        && let Err(error) = tokio::task::spawn_blocking(move || errand.config.cache.tidy()).await?
+    {
+        tracing::warn!("cannot tidy the cache of images: {error}");
+    }
     // No agent will come for an attempt that is archived, or for that of a `run --local`.
     updates.until_safe_to_exit(|| brief.ends_with.is_some() || !dir.exists()).await;
     Ok(())
 }
 
-/// Init was our only child, and has reaped the rest unless it was killed.
-fn usage(brief: &Brief) -> Usage {
+/// The error is why the task was stopped meanwhile.
+async fn pull_and_start(
+    dir: &Path,
+    brief: &mut Brief,
+    kills: &mut mpsc::UnboundedReceiver<Kill>,
+) -> Result<Started, Reason> {
+    let Some(errand) = &brief.image else { return Ok(start::launch(brief, None)) };
+    let pulled = tokio::select! {
+        biased;
+        Some(kill) = kills.recv() => return Err(kill.reason),
+        () = supervisor::until_parent_exits(brief.ends_with) => return Err(Reason::KilledByUser),
+        pulled = start::pull(errand, dir) => pulled,
+    };
+    Ok(pulled.and_then(|held| start::launch(brief, Some(held))))
+}
+
+fn reaped_cpu_ms() -> Option<u64> {
     use nix::sys::{
         resource::{UsageWho, getrusage},
         time::TimeValLike,
     };
-    let reaped = getrusage(UsageWho::RUSAGE_CHILDREN).ok();
-    let reaped = reaped
-        .map(|used| (used.user_time() + used.system_time()).num_milliseconds().unsigned_abs());
+    let used = getrusage(UsageWho::RUSAGE_CHILDREN).ok()?;
+    Some((used.user_time() + used.system_time()).num_milliseconds().unsigned_abs())
+}
+
+/// Init has reaped the task's processes, unless it was killed. `before` is what the puller used.
+fn usage(brief: &Brief, before: Option<u64>) -> Usage {
+    let reaped = reaped_cpu_ms().zip(before).map(|(now, before)| now.saturating_sub(before));
     let cgroups = &brief.plan.cgroups;
     Usage {
         cpu_ms: cgroups.cpu_ms().or(reaped),

@@ -9,15 +9,14 @@ use std::{
 };
 
 use nix::unistd::{Uid, setfsuid};
-use tokio::{io::AsyncReadExt, net::unix::pipe, sync::watch};
+use tokio::sync::watch;
 
-use super::holds::Holds;
+use super::{holds::Holds, outlet::Outlet};
 use crate::{
     model::{Offsets, Stream},
     spool::{Brief, Pinned, SegmentWriter},
 };
 
-const BUFFER_BYTES: usize = 64 << 10;
 /// More than all the buffers between the agent and a client hold. What the agent has read may
 /// yet be lost with a daemon, so this much of it is kept.
 const IN_FLIGHT_BYTES: u64 = 8 << 20;
@@ -74,25 +73,11 @@ impl Output {
         self.progress.send_modify(|progress| progress.is_complete = true);
     }
 
-    /// Runs until the pipe is closed or, once the container has ended, emptied. A task can pass
-    /// its pipe to a process outside, as `ssh` does to its control master, which then keeps it open.
     pub async fn capture(self: Arc<Self>, stream: Stream, pipe: OwnedFd) -> io::Result<()> {
-        let mut pipe = pipe::Receiver::from_owned_fd(pipe)?;
+        let mut outlet = Outlet::new(pipe, self.has_container_ended.subscribe())?;
         let mut writer = SegmentWriter::new(self.dir.path(), stream, self.cap);
-        let mut buffer = Vec::with_capacity(BUFFER_BYTES);
-        loop {
-            buffer.clear();
-            tokio::select! {
-                biased;
-                () = self.until_container_ended() => break,
-                read = pipe.read_buf(&mut buffer) => if read? == 0 { break },
-            }
-            self.keep(stream, &mut writer, &buffer).await;
-        }
-        let mut rest = vec![0; rustix::io::ioctl_fionread(&pipe)? as usize];
-        if !rest.is_empty() {
-            let length = rustix::io::read(&pipe, &mut rest)?;
-            self.keep(stream, &mut writer, &rest[..length]).await;
+        while let Some(bytes) = outlet.read().await? {
+            self.keep(stream, &mut writer, bytes).await;
         }
         writer.finish();
         Ok(())

@@ -9,7 +9,7 @@ use tokio_stream::{
 };
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{input::Input, output::Output, updates::Updates};
+use super::{guests::Guests, input::Input, output::Output, updates::Updates};
 use crate::{
     model::Kill,
     rpc::{
@@ -28,6 +28,7 @@ pub struct Service {
     pub updates: Arc<Updates>,
     pub output: Arc<Output>,
     pub input: Input,
+    pub guests: Arc<Guests>,
     pub kill: mpsc::UnboundedSender<Kill>,
 }
 
@@ -94,6 +95,7 @@ impl ExecutorService for Service {
     type AttachStream = Replies<pb::Update>;
     type FollowOutputStream = Replies<pb::Offsets>;
     type FeedInputStream = Replies<pb::InputReceipt>;
+    type ExecStream = Replies<pb::ExecOutput>;
 
     async fn attach(
         &self,
@@ -135,5 +137,14 @@ impl ExecutorService for Service {
             async move { input.feed(chunk?).await }
         });
         Ok(Response::new(Box::pin(receipts)))
+    }
+
+    async fn exec(
+        &self,
+        request: Request<Streaming<pb::ExecInput>>,
+    ) -> Result<Response<Self::ExecStream>, Status> {
+        let (guests, (caller, replies)) = (self.guests.clone(), mpsc::channel(1));
+        tokio::spawn(async move { guests.serve(request.into_inner(), caller).await });
+        Ok(Response::new(Box::pin(ReceiverStream::new(replies))))
     }
 }

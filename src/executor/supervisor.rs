@@ -11,6 +11,7 @@ use tokio::{
 };
 
 use super::{
+    input::Plug,
     outcome::{self, Facts, OutOfMemory},
     output::Output,
     updates::Updates,
@@ -37,6 +38,8 @@ struct Supervisor<'a> {
     output: &'a Arc<Output>,
     facts: Facts,
     pipes: Option<[OwnedFd; 2]>,
+    /// Until the terminal comes, if there is to be one.
+    plug: Option<Plug>,
     captures: JoinSet<io::Result<()>>,
     time_limit_at: Option<Instant>,
     terminate_at: Option<Instant>,
@@ -48,16 +51,22 @@ struct Supervisor<'a> {
 pub async fn supervise(
     brief: &Brief,
     container: Container,
+    plug: Plug,
     mut kills: mpsc::UnboundedReceiver<Kill>,
     updates: &Updates,
     output: &Arc<Output>,
 ) -> io::Result<(TaskState, Outcome)> {
-    let Container { init, channel, mut memory, output: pipes, .. } = container;
+    let Container { init, channel, mut memory, stdin, output: pipes } = container;
     let (init_exit, reports) = (sys::watch(&init)?, sys::watch(&channel)?);
     let alarm = memory.alarm.take().map(sys::watch).transpose()?;
     let mut out_of_memory = Box::pin(until_out_of_memory(alarm, &memory));
     let mut agent_gone = Box::pin(until_parent_exits(brief.ends_with));
     let mut task = Supervisor::new(brief, updates, output, pipes);
+    match stdin {
+        _ if brief.plan.process.terminal.is_some() => task.plug = Some(plug),
+        Some(stdin) => plug.connect(stdin)?,
+        None => drop(plug),
+    }
     let (mut is_channel_open, mut is_killed) = (true, false);
     loop {
         let next_report = reports.async_io(Interest::READABLE, |_| channel.receive());
@@ -65,7 +74,7 @@ pub async fn supervise(
             biased;
             report = next_report, if is_channel_open => {
                 match report? {
-                    Some((report, file)) => task.hear(report, file),
+                    Some((report, file)) => task.hear(report, file)?,
                     None => is_channel_open = false,
                 }
                 false
@@ -118,6 +127,7 @@ impl<'a> Supervisor<'a> {
             output,
             facts: Facts::default(),
             pipes: Some(pipes),
+            plug: None,
             captures: JoinSet::new(),
             time_limit_at: brief
                 .time_limit
@@ -128,9 +138,17 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    fn hear(&mut self, report: Report, file: Option<OwnedFd>) {
+    fn hear(&mut self, report: Report, file: Option<OwnedFd>) -> io::Result<()> {
         match report {
-            Report::Fenced => {}
+            Report::Fenced | Report::Pipe => {}
+            Report::Terminal => {
+                if let (Some(terminal), Some(plug), Some([stdout, _])) =
+                    (file, self.plug.take(), &mut self.pipes)
+                {
+                    plug.connect(terminal.try_clone()?)?;
+                    *stdout = terminal;
+                }
+            }
             Report::OutputFile => file.into_iter().for_each(|file| self.output.copy_to(file)),
             Report::Running => {
                 self.facts.has_run = true;
@@ -154,6 +172,7 @@ impl<'a> Supervisor<'a> {
                 self.clear_leftovers();
             }
         }
+        Ok(())
     }
 
     /// Not before the command runs, so that the `--output` file misses nothing.
@@ -243,7 +262,7 @@ async fn until_out_of_memory(
     }
 }
 
-async fn until_parent_exits(parent: Option<u32>) {
+pub async fn until_parent_exits(parent: Option<u32>) {
     let Some(parent) = parent.and_then(|pid| Pid::from_raw(pid as i32)) else {
         return pending().await;
     };

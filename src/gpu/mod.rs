@@ -1,5 +1,6 @@
 //! The host's GPUs: which there are, which the agent manages, and their device nodes.
 
+mod driver;
 mod nodes;
 pub mod nvml;
 mod probe;
@@ -11,6 +12,7 @@ mod xid;
 
 use std::{io, path::PathBuf, time::Duration};
 
+pub use driver::{Driver, system_library_folders};
 pub use nodes::{DeviceNode, Nodes, Roots};
 pub use probe::{Probe, probe};
 pub use processes::{Owner, owner_of};
@@ -166,6 +168,19 @@ impl Inventory {
             Some(count) => Ok(simulated::nodes(count, &managed).allowed),
             None => nodes::of_gpus(&self.config.roots.dev, &managed),
         }
+    }
+
+    /// Simulated GPUs have none.
+    pub fn driver(&self) -> Option<Driver> {
+        let Config { simulate, roots, nvml_lib, .. } = &self.config;
+        let absolute = |path: &PathBuf| std::path::absolute(path).unwrap_or_else(|_| path.clone());
+        // A bare name is the loader's to find.
+        let library = nvml_lib.as_ref().filter(|path| path.components().count() > 1).map(absolute);
+        simulate.is_none().then(|| Driver {
+            root: absolute(&roots.driver),
+            own_folder: library.and_then(|path| Some(path.parent()?.to_owned())),
+            version: self.driver_version.clone(),
+        })
     }
 
     /// Where the nodes are, unless the GPUs are simulated.

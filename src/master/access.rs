@@ -36,13 +36,15 @@ fn rule_for(path: &str) -> Option<Rule> {
     Some(match path.strip_prefix('/')?.split_once('/')? {
         ("berth.v1.ClientService", method) => match method {
             "SubmitJob" | "ListJobs" | "GetJob" | "WatchEvents" | "ListAgents" | "ListQueues"
-            | "GetUsage" => Rule::User,
-            "KillJob" | "ReadOutput" | "WriteInput" => Rule::Owner,
-            "ChangeAgent" | "ResumeGpu" => Rule::Operator,
+            | "GetUsage" | "ListImages" => Rule::User,
+            "KillJob" | "ReadOutput" | "WriteInput" | "Exec" => Rule::Owner,
+            "ChangeAgent" | "ResumeGpu" | "PruneImages" => Rule::Operator,
             _ => return None,
         },
         ("berth.v1.AgentService", "Session") => Rule::AnyAgent,
-        ("berth.v1.AgentService", "RelayOutput" | "RelayInput") => Rule::Agent,
+        ("berth.v1.AgentService", "RelayOutput" | "RelayInput" | "RelayExec" | "RelayImages") => {
+            Rule::Agent
+        }
         ("berth.v1.IdentityService", "Join") => Rule::Stranger,
         ("berth.v1.IdentityService", "Renew") => Rule::Certified,
         ("berth.v1.IdentityService", "CreateToken" | "ListGrants" | "Revoke") => Rule::Operator,

@@ -16,7 +16,10 @@ use super::{
 use crate::{
     model::{AgentMessage, Registration},
     rpc::{
-        pb::{self, agent_service_server::AgentService, relay_input_request, relay_output_request},
+        pb::{
+            self, agent_service_server::AgentService, relay_exec_request, relay_input_request,
+            relay_output_request,
+        },
         transport::{self, Replies},
     },
 };
@@ -25,6 +28,7 @@ use crate::{
 impl AgentService for Master {
     type SessionStream = Replies<pb::MasterMessage>;
     type RelayInputStream = Replies<pb::InputChunk>;
+    type RelayExecStream = Replies<pb::ExecInput>;
 
     async fn session(
         &self,
@@ -56,7 +60,7 @@ impl AgentService for Master {
             return Err(no_relay_id());
         };
         let (in_use, done) = oneshot::channel();
-        self.outputs.deliver(&id, (messages, in_use))?;
+        self.relays.outputs.deliver(&id, (messages, in_use))?;
         done.await.ok();
         Ok(Response::new(pb::RelayOutputResponse {}))
     }
@@ -69,8 +73,29 @@ impl AgentService for Master {
         let first = messages.message().await?.and_then(|message| message.kind);
         let Some(relay_input_request::Kind::RelayId(id)) = first else { return Err(no_relay_id()) };
         let (sender, chunks) = mpsc::channel(1);
-        self.inputs.deliver(&id, (messages, sender))?;
+        self.relays.inputs.deliver(&id, (messages, sender))?;
         Ok(Response::new(Box::pin(ReceiverStream::new(chunks))))
+    }
+
+    async fn relay_exec(
+        &self,
+        request: Request<Streaming<pb::RelayExecRequest>>,
+    ) -> Result<Response<Self::RelayExecStream>, Status> {
+        let mut messages = request.into_inner();
+        let first = messages.message().await?.and_then(|message| message.kind);
+        let Some(relay_exec_request::Kind::RelayId(id)) = first else { return Err(no_relay_id()) };
+        let (sender, inputs) = mpsc::channel(1);
+        self.relays.execs.deliver(&id, (messages, sender))?;
+        Ok(Response::new(Box::pin(ReceiverStream::new(inputs))))
+    }
+
+    async fn relay_images(
+        &self,
+        request: Request<pb::RelayImagesRequest>,
+    ) -> Result<Response<pb::RelayImagesResponse>, Status> {
+        let pb::RelayImagesRequest { relay_id, cache } = request.into_inner();
+        self.relays.images.deliver(&relay_id, cache.unwrap_or_default())?;
+        Ok(Response::new(pb::RelayImagesResponse {}))
     }
 }
 

@@ -19,7 +19,7 @@ use super::{
     usage, views,
 };
 use crate::{
-    model::{JobId, JobSpec, JobState, Run, Target, Task, TaskId, Time},
+    model::{JobId, JobSpec, JobState, Run, Target, Task, TaskId, TaskState, Time},
     rpc::{
         WireEnum, WireError, decode_duration, non_empty,
         pb::{self, change_agent_request::Change, client_service_server::ClientService},
@@ -35,6 +35,9 @@ impl ClientService for Master {
     type WatchEventsStream = Replies<pb::Event>;
     type ReadOutputStream = Replies<pb::OutputPiece>;
     type WriteInputStream = Replies<pb::InputReceipt>;
+    type ExecStream = Replies<pb::ExecOutput>;
+    type ListImagesStream = Replies<pb::ImageCache>;
+    type PruneImagesStream = Replies<pb::ImageCache>;
     type ListAgentsStream = Replies<pb::Agent>;
     type GetUsageStream = Replies<pb::UsageTotal>;
     type ListQueuesStream = Replies<pb::Queue>;
@@ -146,6 +149,46 @@ impl ClientService for Master {
         })
     }
 
+    async fn exec(&self, request: Request<Streaming<pb::ExecInput>>) -> Answer<Self::ExecStream> {
+        let (master, caller, mut inputs) =
+            (self.clone(), Caller::of(&request)?, request.into_inner());
+        let first = inputs.message().await?.unwrap_or_default();
+        let task =
+            self.own_task(&caller, first.start.as_ref().and_then(|start| start.task)).await?;
+        let run = task
+            .current_run()
+            .filter(|_| matches!(task.state, TaskState::Running | TaskState::Killing));
+        let not_running = || {
+            Status::failed_precondition(format!(
+                "task {} is not running: it is {}",
+                task.id, task.state
+            ))
+        };
+        let (run, inputs) = (
+            run.ok_or_else(not_running)?.clone(),
+            tokio_stream::once(first)
+                .chain(inputs.map_while(Result::ok))
+                .chain(tokio_stream::once(pb::ExecInput { last: true, ..Default::default() })),
+        );
+        self.stream(caller.identity.uid(), |client| async move {
+            relay::exec(&master, run, inputs, &client).await
+        })
+    }
+
+    async fn list_images(
+        &self,
+        request: Request<pb::ImagesRequest>,
+    ) -> Answer<Self::ListImagesStream> {
+        self.images(request, false)
+    }
+
+    async fn prune_images(
+        &self,
+        request: Request<pb::ImagesRequest>,
+    ) -> Answer<Self::PruneImagesStream> {
+        self.images(request, true)
+    }
+
     async fn list_agents(
         &self,
         request: Request<pb::ListAgentsRequest>,
@@ -254,6 +297,18 @@ impl Master {
             drop(share);
         });
         Ok(Response::new(Box::pin(ReceiverStream::new(replies))))
+    }
+
+    fn images(
+        &self,
+        request: Request<pb::ImagesRequest>,
+        prunes: bool,
+    ) -> Answer<Replies<pb::ImageCache>> {
+        let (master, caller, only) =
+            (self.clone(), Caller::of(&request)?, non_empty(request.into_inner().agent));
+        self.stream(caller.identity.uid(), |client| async move {
+            relay::images(&master, &caller, only, prunes, &client).await
+        })
     }
 
     /// A courtesy: a listing does not fail for want of it.

@@ -1,4 +1,4 @@
-//! Joins a client's call for output or input to the call that the agent makes in answer.
+//! Joins a client's call to the call that the agent makes in answer.
 
 use std::{
     collections::HashMap,
@@ -6,15 +6,18 @@ use std::{
     time::Duration,
 };
 
-use tokio::sync::{mpsc, oneshot};
+use tokio::{
+    sync::{mpsc, oneshot},
+    task::JoinSet,
+};
 use tokio_stream::{Stream, StreamExt};
 use tonic::{Status, Streaming};
 use uuid::Uuid;
 
-use super::{Master, Sender, cluster::AgentError};
+use super::{Master, Sender, access::Caller, cluster::AgentError, engine::Core};
 use crate::{
     model::{OutputRange, Relay, RelayKind, Run},
-    rpc::pb::{self, relay_input_request, relay_output_request},
+    rpc::pb::{self, relay_exec_request, relay_input_request, relay_output_request},
 };
 
 const AGENT_PATIENCE: Duration = Duration::from_secs(10);
@@ -23,6 +26,16 @@ const AGENT_PATIENCE: Duration = Duration::from_secs(10);
 pub type OutputCall = (Streaming<pb::RelayOutputRequest>, oneshot::Sender<()>);
 pub type InputCall =
     (Streaming<pb::RelayInputRequest>, mpsc::Sender<Result<pb::InputChunk, Status>>);
+
+pub type ExecCall = (Streaming<pb::RelayExecRequest>, Sender<pb::ExecInput>);
+
+#[derive(Default)]
+pub struct Relays {
+    pub outputs: Rendezvous<OutputCall>,
+    pub inputs: Rendezvous<InputCall>,
+    pub execs: Rendezvous<ExecCall>,
+    pub images: Rendezvous<pb::ImageCache>,
+}
 
 pub struct Rendezvous<T>(Mutex<HashMap<String, oneshot::Sender<T>>>);
 
@@ -43,12 +56,12 @@ impl<T> Rendezvous<T> {
     }
 
     /// Must run to its end, which is what removes the entry.
-    async fn request(&self, master: &Master, run: Run, kind: RelayKind) -> Result<T, Status> {
+    async fn request(&self, master: &Master, agent: String, kind: RelayKind) -> Result<T, Status> {
         let (id, (waiter, call)) = (Uuid::new_v4().to_string(), oneshot::channel());
         self.waiting().insert(id.clone(), waiter);
-        let relay = Relay { id: id.clone(), attempt: run.id, kind };
+        let relay = Relay { id: id.clone(), kind };
         let asked = master.engine.call(move |core| {
-            core.cluster.open_relay(&run, relay).map_err(|error| match error {
+            core.cluster.open_relay(&agent, relay).map_err(|error| match error {
                 AgentError::Away(_) => Status::unavailable(error.to_string()),
                 AgentError::Unknown(name) => Status::not_found(format!(
                     "the output was on agent {name}, which has been removed"
@@ -58,7 +71,7 @@ impl<T> Rendezvous<T> {
         let answered = async {
             asked.await?;
             let call = tokio::time::timeout(AGENT_PATIENCE, call).await.ok().and_then(Result::ok);
-            call.ok_or_else(|| Status::unavailable("the task's agent does not answer"))
+            call.ok_or_else(|| Status::unavailable("the agent does not answer"))
         };
         let result = answered.await;
         self.waiting().remove(&id);
@@ -77,7 +90,8 @@ pub async fn output(
     client: &Sender<pb::OutputPiece>,
 ) -> Result<(), Status> {
     use relay_output_request::Kind;
-    let (mut agent, _call) = master.outputs.request(master, run, RelayKind::Output(range)).await?;
+    let (mut agent, _call) =
+        master.relays.outputs.request(master, run.agent, RelayKind::Output(run.id, range)).await?;
     loop {
         let message = tokio::select! {
             message = agent.message() => message.ok().flatten().ok_or_else(broken)?,
@@ -100,7 +114,8 @@ pub async fn input(
     mut chunks: impl Stream<Item = pb::InputChunk> + Unpin,
     client: &Sender<pb::InputReceipt>,
 ) -> Result<(), Status> {
-    let (mut receipts, agent) = master.inputs.request(master, run, RelayKind::Input).await?;
+    let (mut receipts, agent) =
+        master.relays.inputs.request(master, run.agent, RelayKind::Input(run.id)).await?;
     let send = async {
         while let Some(chunk) = chunks.next().await
             && agent.send(Ok(chunk)).await.is_ok()
@@ -122,4 +137,80 @@ pub async fn input(
         () = send => Ok(()),
         result = receive => result,
     }
+}
+
+pub async fn exec(
+    master: &Master,
+    run: Run,
+    mut inputs: impl Stream<Item = pb::ExecInput> + Unpin,
+    client: &Sender<pb::ExecOutput>,
+) -> Result<(), Status> {
+    let (mut outputs, agent) =
+        master.relays.execs.request(master, run.agent, RelayKind::Exec(run.id)).await?;
+    let send = async {
+        while let Some(input) = inputs.next().await
+            && agent.send(Ok(input)).await.is_ok()
+        {}
+        std::future::pending().await
+    };
+    let receive = async {
+        while let Ok(Some(message)) = outputs.message().await {
+            if let Some(relay_exec_request::Kind::Output(output)) = message.kind {
+                let is_last = output.end.is_some();
+                if client.send(Ok(output)).await.is_err() || is_last {
+                    return Ok(());
+                }
+            }
+        }
+        Err(broken())
+    };
+    tokio::select! {
+        never = send => never,
+        () = client.closed() => Ok(()),
+        result = receive => result,
+    }
+}
+
+/// Asks the agent of that name, or all agents.
+pub async fn images(
+    master: &Master,
+    caller: &Caller,
+    only: Option<String>,
+    prunes: bool,
+    client: &Sender<pb::ImageCache>,
+) -> Result<(), Status> {
+    const AT_ONCE: usize = 64;
+    let list = |core: &mut Core| {
+        Ok(core.cluster.agents().map(|agent| agent.record.info.name.clone()).collect())
+    };
+    let mut names: Vec<String> = master.engine.call(list).await?;
+    if let Some(only) = only {
+        names.retain(|name| *name == only);
+        names.first().ok_or_else(|| Status::not_found(AgentError::Unknown(only).to_string()))?;
+    }
+    let ask = |master: Master, agent: String| async move {
+        let cache = master
+            .relays
+            .images
+            .request(&master, agent.clone(), RelayKind::Images { prunes })
+            .await;
+        let failed = |status: Status| pb::ImageCache {
+            error: status.message().to_owned(),
+            ..Default::default()
+        };
+        pb::ImageCache { agent, ..cache.unwrap_or_else(failed) }
+    };
+    for batch in names.chunks(AT_ONCE) {
+        let asked: JoinSet<_> =
+            batch.iter().map(|name| ask(master.clone(), name.clone())).collect();
+        for mut cache in asked.join_all().await {
+            cache.images.retain(|image| {
+                caller.is_privy_to(image.user.as_ref().and_then(|user| user.uid).unwrap_or(0))
+            });
+            if client.send(Ok(cache)).await.is_err() {
+                return Ok(());
+            }
+        }
+    }
+    Ok(())
 }

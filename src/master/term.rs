@@ -22,7 +22,7 @@ use super::{
     front::{Door, Post, Role},
     no_such,
     quota::Quota,
-    relay::{InputCall, OutputCall, Rendezvous},
+    relay::Relays,
     store::{Store, StoreError},
 };
 use crate::{
@@ -43,8 +43,7 @@ pub(super) struct Master {
     /// Queries have a connection of their own, so that they never hold up the engine.
     reader: Arc<Mutex<Store>>,
     pub streams: Arc<Quota<u32>>,
-    pub outputs: Arc<Rendezvous<OutputCall>>,
-    pub inputs: Arc<Rendezvous<InputCall>>,
+    pub relays: Arc<Relays>,
     /// `None` without `--listen`.
     pub authority: Option<Arc<Authority>>,
     pub certificate_lifetime: Duration,
@@ -94,8 +93,7 @@ impl Term {
             engine: handle,
             reader,
             streams: Arc::new(Quota::per_user()),
-            outputs: Arc::default(),
-            inputs: Arc::default(),
+            relays: Arc::default(),
             authority: authority.map(Authority::new).transpose()?,
             certificate_lifetime,
         };

@@ -37,6 +37,7 @@ pub fn job(job: Job, waits: Option<&Explanation>, caller: &Caller) -> pb::Job {
         state: job.state.to_wire(),
         command: command.into_iter().map(|argument| argument.0).collect(),
         workdir: workdir.0,
+        image: job.image.filter(|_| is_privy).unwrap_or_default(),
         submitted_ms: job.submitted.0,
         started_ms: job.started.map(|time| time.0),
         ended_ms: job.ended.map(|time| time.0),

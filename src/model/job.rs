@@ -20,6 +20,7 @@ pub struct Job {
     pub queue: String,
     pub command: Vec<OsText>,
     pub workdir: OsText,
+    pub image: Option<String>,
     pub resources: Quantities,
     pub task_count: u32,
     pub state: JobState,

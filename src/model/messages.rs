@@ -189,18 +189,19 @@ pub struct Update {
     pub usage: Option<Usage>,
 }
 
-/// A request for the agent to open a path for an attempt's output or input.
+/// A request for the agent to make a call that carries something for a client.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Relay {
     pub id: String,
-    pub attempt: AttemptId,
     pub kind: RelayKind,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum RelayKind {
-    Output(OutputRange),
-    Input,
+    Output(AttemptId, OutputRange),
+    Input(AttemptId),
+    Exec(AttemptId),
+    Images { prunes: bool },
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -2,6 +2,7 @@
 
 mod gpu;
 mod ids;
+mod image;
 mod job;
 mod messages;
 mod placement;
@@ -20,6 +21,7 @@ pub use gpu::{
     Withheld, mig_resource,
 };
 pub use ids::{AttemptId, JobId, Target, TaskId, Time};
+pub use image::{DOCKER_HUB, Digest, Image, ImageSource, Login, Version, Volume};
 pub use job::{Event, Job, Outcome, Restart, Run, Subject, Task};
 pub use messages::{
     AgentInfo, AgentMessage, AttemptReport, Kill, Launch, MasterMessage, Offsets, OutputRange,
@@ -31,6 +33,8 @@ pub use quantities::{CPUS, GPUS, MEM, PORTS, Quantities, TASK_SLOTS};
 pub use queue::{Limits, Members, Queue, Queues, ROOT_QUEUE, Refusal, Rules, full_queue_name};
 pub use resources::{Resources, Role};
 pub use scalar::Scalar;
-pub use spec::{DEFAULT_GRACE, DEFAULT_QUEUE, JobSpec, OpenFiles, SpecError, TaskSpec, User};
+pub use spec::{
+    DEFAULT_GRACE, DEFAULT_QUEUE, JobSpec, OpenFiles, SpecError, TaskSpec, User, WindowSize,
+};
 pub use state::{JobState, Reason, TaskState};
 pub use text::{OsText, is_identifier, printable};

@@ -5,8 +5,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    CPUS, GPUS, GpuWish, MEM, MIG_PREFIX, OsText, PORTS, Placement, Quantities, Scalar,
-    text::is_identifier,
+    CPUS, GPUS, GpuWish, Image, ImageSource, MEM, MIG_PREFIX, OsText, PORTS, Placement, Quantities,
+    Scalar, Volume, text::is_identifier,
 };
 
 pub const DEFAULT_QUEUE: &str = "root.default";
@@ -16,6 +16,8 @@ const MAX_TASKS: u32 = 10_000;
 const MAX_RETRIES: u32 = 1000;
 const MAX_DEPENDENCIES: usize = 1000;
 const MAX_PORTS: u16 = 100;
+const MAX_VOLUMES: usize = 100;
+const MAX_LOGIN_BYTES: usize = 32 << 10;
 const MAX_NAME_BYTES: usize = 256;
 const MAX_RESOURCE_NAMES: usize = 32;
 /// Half of what `execve` takes with the usual stack limit.
@@ -45,10 +47,17 @@ pub struct OpenFiles {
     pub hard: u64,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WindowSize {
+    pub rows: u16,
+    pub columns: u16,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TaskSpec {
     pub command: Vec<OsText>,
     pub environment: Vec<OsText>,
+    /// Empty for the image's.
     pub workdir: OsText,
     pub resources: Quantities,
     #[serde(default)]
@@ -61,6 +70,11 @@ pub struct TaskSpec {
     pub output_file: Option<OsText>,
     pub takes_input: bool,
     pub expects_reader: bool,
+    pub image: Option<Image>,
+    #[serde(default)]
+    pub volumes: Vec<Volume>,
+    pub shm_bytes: Option<u64>,
+    pub terminal: Option<WindowSize>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -96,6 +110,16 @@ pub enum SpecError {
     Variable(OsText),
     #[error("the working directory `{0}` is not an absolute path")]
     Workdir(OsText),
+    #[error("`{0}` is not an absolute path")]
+    Relative(OsText),
+    #[error("a task may have {MAX_VOLUMES} volumes at most")]
+    Volumes,
+    #[error("a registry's credentials may take {MAX_LOGIN_BYTES} bytes at most")]
+    Login,
+    #[error("the least size of /dev/shm is 4K")]
+    Shm,
+    #[error("a task with a terminal takes input, is its job's only one, and is not started again")]
+    Terminal,
     #[error("a task needs at least 0.001 cpus")]
     NoCpus,
     #[error("a CPU limit is at least 0.01")]
@@ -143,6 +167,7 @@ pub enum SpecError {
 impl TaskSpec {
     pub fn check(&self) -> Result<(), SpecError> {
         self.check_text()?;
+        self.check_files()?;
         let resources = &self.resources;
         if let Some((name, _)) = resources.iter().find(|(n, _)| !is_identifier(n) || *n == PORTS) {
             Err(SpecError::ResourceName(name.into()))
@@ -159,6 +184,32 @@ impl TaskSpec {
         } else {
             self.check_gpus()
         }
+    }
+
+    fn check_files(&self) -> Result<(), SpecError> {
+        let layout = self.image.iter().filter_map(|image| match &image.source {
+            ImageSource::Layout { dir, .. } => Some(dir.as_path()),
+            ImageSource::Registry { .. } => None,
+        });
+        let output = self.output_file.iter().filter(|_| self.image.is_some());
+        let ends = self.volumes.iter().flat_map(|volume| [&volume.source, &volume.target]);
+        let mut paths = ends.chain(output).map(OsText::as_path).chain(layout);
+        if let Some(path) = paths.find(|path| !path.is_absolute()) {
+            Err(SpecError::Relative(OsText(path.as_os_str().as_encoded_bytes().into())))
+        } else if self.volumes.len() > MAX_VOLUMES {
+            Err(SpecError::Volumes)
+        } else if self.login_bytes() > MAX_LOGIN_BYTES {
+            Err(SpecError::Login)
+        } else if self.shm_bytes.is_some_and(|bytes| bytes < 4096) {
+            Err(SpecError::Shm)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn login_bytes(&self) -> usize {
+        let login = self.image.as_ref().and_then(|image| image.login.as_ref());
+        login.map_or(0, |login| login.secret.len() + login.username.as_ref().map_or(0, String::len))
     }
 
     fn check_gpus(&self) -> Result<(), SpecError> {
@@ -196,12 +247,16 @@ impl TaskSpec {
     }
 
     fn texts(&self) -> impl Iterator<Item = &OsText> {
-        self.command.iter().chain(&self.environment).chain([&self.workdir]).chain(&self.output_file)
+        let volumes = self.volumes.iter().flat_map(|volume| [&volume.source, &volume.target]);
+        let paths = [&self.workdir].into_iter().chain(&self.output_file).chain(volumes);
+        let entrypoint = self.image.iter().flat_map(|image| &image.entrypoint);
+        self.command.iter().chain(&self.environment).chain(paths).chain(entrypoint)
     }
 
     /// As `execve` counts them: each with its terminator and a pointer to it.
     pub fn text_bytes(&self) -> usize {
-        self.texts().map(|text| text.0.len() + 1 + size_of::<usize>()).sum()
+        self.texts().map(|text| text.0.len() + 1 + size_of::<usize>()).sum::<usize>()
+            + self.login_bytes()
     }
 
     fn check_text(&self) -> Result<(), SpecError> {
@@ -212,11 +267,15 @@ impl TaskSpec {
             Err(SpecError::EntryTooLarge(text.0.len()))
         } else if let Some(text) = self.texts().find(|text| text.0.contains(&0)) {
             Err(SpecError::Nul(text.clone()))
-        } else if self.command.first().is_none_or(|program| program.0.is_empty()) {
+        } else if self.image.is_none()
+            && self.command.first().is_none_or(|program| program.0.is_empty())
+        {
             Err(SpecError::NoCommand)
         } else if let Some(entry) = self.environment.iter().find(|e| e.as_variable().is_none()) {
             Err(SpecError::Variable(entry.clone()))
-        } else if !self.workdir.as_path().is_absolute() {
+        } else if !(self.workdir.as_path().is_absolute()
+            || self.image.is_some() && self.workdir.0.is_empty())
+        {
             Err(SpecError::Workdir(self.workdir.clone()))
         } else {
             Ok(())
@@ -266,6 +325,10 @@ impl JobSpec {
             Err(SpecError::Retries)
         } else if self.name.len() > MAX_NAME_BYTES || self.name.chars().any(char::is_control) {
             Err(SpecError::Name)
+        } else if self.task.terminal.is_some()
+            && (!self.task.takes_input || self.task_count > 1 || self.retries > 0 || self.requeue)
+        {
+            Err(SpecError::Terminal)
         } else if self.task.takes_input && self.task_count > 1 {
             Err(SpecError::SharedInput)
         } else {

@@ -183,18 +183,22 @@ impl From<MasterMessage> for pb::MasterMessage {
             MasterMessage::Drain(draining) => FromMaster::Drain(pb::Drain { draining }),
             MasterMessage::ResumeGpu(uuid) => FromMaster::ResumeGpu(pb::ResumeGpu { uuid }),
             MasterMessage::Heartbeat => FromMaster::Heartbeat(pb::Heartbeat {}),
-            MasterMessage::Relay(Relay { id: relay_id, attempt, kind }) => {
-                let attempt_id = attempt.to_string();
-                match kind {
-                    RelayKind::Input => {
-                        FromMaster::OpenInput(pb::OpenInput { relay_id, attempt_id })
-                    }
-                    RelayKind::Output(range) => {
-                        let range = Some(range.into());
-                        FromMaster::OpenOutput(pb::OpenOutput { relay_id, attempt_id, range })
-                    }
+            MasterMessage::Relay(Relay { id: relay_id, kind }) => match kind {
+                RelayKind::Output(attempt, range) => {
+                    let (attempt_id, range) = (attempt.to_string(), Some(range.into()));
+                    FromMaster::OpenOutput(pb::OpenOutput { relay_id, attempt_id, range })
                 }
-            }
+                RelayKind::Input(attempt) => FromMaster::OpenInput(pb::OpenInput {
+                    relay_id,
+                    attempt_id: attempt.to_string(),
+                }),
+                RelayKind::Exec(attempt) => {
+                    FromMaster::OpenExec(pb::OpenExec { relay_id, attempt_id: attempt.to_string() })
+                }
+                RelayKind::Images { prunes } => {
+                    FromMaster::AskImages(pb::AskImages { relay_id, prune: prunes })
+                }
+            },
         };
         Self { kind: Some(kind) }
     }
@@ -204,6 +208,7 @@ impl TryFrom<pb::MasterMessage> for MasterMessage {
     type Error = WireError;
 
     fn try_from(message: pb::MasterMessage) -> Result<Self, WireError> {
+        let relay = |id, kind| Self::Relay(Relay { id, kind });
         Ok(match message.kind.ok_or(WireError::UnknownKind)? {
             FromMaster::Registered(pb::Registered { cluster_id, epoch, timeout_ms }) => {
                 let timeout = (timeout_ms > 0).then(|| decode_duration(timeout_ms));
@@ -228,16 +233,19 @@ impl TryFrom<pb::MasterMessage> for MasterMessage {
             FromMaster::Drain(drain) => Self::Drain(drain.draining),
             FromMaster::ResumeGpu(resume) => Self::ResumeGpu(resume.uuid),
             FromMaster::Heartbeat(_) => Self::Heartbeat,
-            FromMaster::OpenOutput(open) => Self::Relay(Relay {
-                attempt: attempt_id(&open.attempt_id)?,
-                id: open.relay_id,
-                kind: RelayKind::Output(open.range.unwrap_or_default().into()),
-            }),
-            FromMaster::OpenInput(open) => Self::Relay(Relay {
-                attempt: attempt_id(&open.attempt_id)?,
-                id: open.relay_id,
-                kind: RelayKind::Input,
-            }),
+            FromMaster::OpenOutput(open) => {
+                let range = open.range.unwrap_or_default().into();
+                relay(open.relay_id, RelayKind::Output(attempt_id(&open.attempt_id)?, range))
+            }
+            FromMaster::OpenInput(open) => {
+                relay(open.relay_id, RelayKind::Input(attempt_id(&open.attempt_id)?))
+            }
+            FromMaster::OpenExec(open) => {
+                relay(open.relay_id, RelayKind::Exec(attempt_id(&open.attempt_id)?))
+            }
+            FromMaster::AskImages(ask) => {
+                relay(ask.relay_id, RelayKind::Images { prunes: ask.prune })
+            }
         })
     }
 }

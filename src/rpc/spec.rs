@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::{WireError, encode_quantities, invalid, non_empty, pb};
 use crate::model::{
-    CPUS, DEFAULT_GRACE, DEFAULT_QUEUE, Gang, JobSpec, OpenFiles, OsText, Placement, Quantities,
-    Scalar, TaskSpec, units::MAX_DURATION,
+    CPUS, DEFAULT_GRACE, DEFAULT_QUEUE, Gang, Image, JobSpec, Login, OpenFiles, OsText, Placement,
+    Quantities, Scalar, TaskSpec, Volume, WindowSize, units::MAX_DURATION,
 };
 
 pub fn decode_duration(millis: u64) -> Duration {
@@ -30,6 +30,10 @@ impl From<TaskSpec> for pb::TaskSpec {
             output_file: spec.output_file.unwrap_or_default().0,
             takes_input: spec.takes_input,
             expects_reader: spec.expects_reader,
+            image: spec.image.map(Into::into),
+            volumes: spec.volumes.into_iter().map(Into::into).collect(),
+            shm_bytes: spec.shm_bytes,
+            terminal: spec.terminal.map(Into::into),
         }
     }
 }
@@ -47,7 +51,8 @@ impl TryFrom<pb::TaskSpec> for TaskSpec {
         let spec = Self {
             command: spec.command.into_iter().map(OsText).collect(),
             environment: spec.environment.into_iter().map(OsText).collect(),
-            workdir: present(spec.workdir).unwrap_or_else(|| "/".into()),
+            workdir: present(spec.workdir)
+                .unwrap_or_else(|| if spec.image.is_some() { "" } else { "/" }.into()),
             resources,
             gpu: spec.gpu.unwrap_or_default().into(),
             cpu_limit: cpu_limit.map_err(invalid("cpu_limit"))?,
@@ -60,9 +65,62 @@ impl TryFrom<pb::TaskSpec> for TaskSpec {
             output_file: present(spec.output_file),
             takes_input: spec.takes_input,
             expects_reader: spec.expects_reader,
+            image: spec.image.map(TryInto::try_into).transpose()?,
+            volumes: spec.volumes.into_iter().map(Into::into).collect(),
+            shm_bytes: spec.shm_bytes,
+            terminal: spec.terminal.map(Into::into),
         };
         spec.check()?;
         Ok(spec)
+    }
+}
+
+impl From<Image> for pb::Image {
+    fn from(Image { source, login, entrypoint, pulls_anew }: Image) -> Self {
+        let (username, secret) = login
+            .map(|login| (login.username.unwrap_or_default(), login.secret))
+            .unwrap_or_default();
+        let entrypoint = entrypoint.map(|text| text.0);
+        Self { reference: source.to_string(), username, secret, entrypoint, pull: pulls_anew }
+    }
+}
+
+impl TryFrom<pb::Image> for Image {
+    type Error = WireError;
+
+    fn try_from(image: pb::Image) -> Result<Self, WireError> {
+        Ok(Self {
+            source: image.reference.parse().map_err(invalid("image"))?,
+            login: non_empty(image.secret)
+                .map(|secret| Login { username: non_empty(image.username), secret }),
+            entrypoint: image.entrypoint.map(OsText),
+            pulls_anew: image.pull,
+        })
+    }
+}
+
+impl From<Volume> for pb::Volume {
+    fn from(Volume { source, target, is_read_only }: Volume) -> Self {
+        Self { source: source.0, target: target.0, read_only: is_read_only }
+    }
+}
+
+impl From<pb::Volume> for Volume {
+    fn from(pb::Volume { source, target, read_only }: pb::Volume) -> Self {
+        Self { source: OsText(source), target: OsText(target), is_read_only: read_only }
+    }
+}
+
+impl From<WindowSize> for pb::WindowSize {
+    fn from(WindowSize { rows, columns }: WindowSize) -> Self {
+        Self { rows: rows.into(), columns: columns.into() }
+    }
+}
+
+impl From<pb::WindowSize> for WindowSize {
+    fn from(size: pb::WindowSize) -> Self {
+        let narrow = |count: u32| count.try_into().unwrap_or(u16::MAX);
+        Self { rows: narrow(size.rows), columns: narrow(size.columns) }
     }
 }
 

@@ -8,7 +8,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::{containerizer::Plan, model::AttemptId};
+use crate::{containerizer::Plan, image::puller::Errand, model::AttemptId};
 
 pub const FILE: &str = "brief.json";
 
@@ -17,6 +17,8 @@ pub struct Brief {
     pub attempt: AttemptId,
     pub gpus: Vec<String>,
     pub plan: Plan,
+    /// How to get the image, if there is one.
+    pub image: Option<Errand>,
     /// The plan's user is as another host knows them, and must be looked up on this one.
     pub checks_user: bool,
     /// The cgroups that the executor itself belongs in, if not the agent's.

@@ -5,6 +5,7 @@
 //! brief.json       the executor's instructions; it holds the environment, and is deleted once read
 //! executor.sock    where the executor listens
 //! executor.log     the executor's standard error
+//! progress         how far the pull of an image has come, while it goes on
 //! updates.jsonl    the journal: each update, written before it is sent
 //! stdout.OFFSET    output, in segments named by the offset of their first byte
 //! stderr.OFFSET
@@ -35,6 +36,7 @@ use crate::model::Stream;
 
 pub const RECORD: &str = "record.json";
 pub const SOCKET: &str = "executor.sock";
+pub const PROGRESS: &str = "progress";
 pub const LOG: &str = "executor.log";
 
 /// An open directory. Its path stays good when the directory is moved, and is always short enough

@@ -1,12 +1,14 @@
 //! `mount_setattr`.
 
-use std::{ffi::CString, io, os::unix::ffi::OsStrExt, path::Path};
+use std::{
+    io,
+    os::fd::{AsRawFd, BorrowedFd},
+};
 
 use super::check;
 
-/// Makes the mount at `path`, and every mount beneath it, read-only in this namespace.
-pub fn make_tree_read_only(path: &Path) -> io::Result<()> {
-    let path = CString::new(path.as_os_str().as_bytes())?;
+/// Makes that mount, and every mount beneath it, read-only in this namespace.
+pub fn make_tree_read_only(mount: BorrowedFd<'_>) -> io::Result<()> {
     let attributes = libc::mount_attr {
         attr_set: libc::MOUNT_ATTR_RDONLY,
         attr_clr: 0,
@@ -18,9 +20,9 @@ pub fn make_tree_read_only(path: &Path) -> io::Result<()> {
     check(unsafe {
         libc::syscall(
             libc::SYS_mount_setattr,
-            libc::AT_FDCWD,
-            path.as_ptr(),
-            libc::AT_RECURSIVE,
+            mount.as_raw_fd(),
+            c"".as_ptr(),
+            libc::AT_RECURSIVE | libc::AT_EMPTY_PATH,
             &attributes,
             size_of::<libc::mount_attr>(),
         )

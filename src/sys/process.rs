@@ -92,10 +92,11 @@ fn close_all_but(keep: &[RawFd]) -> io::Result<()> {
     Ok(())
 }
 
-/// Has the command start in a session of its own, with no signal ignored or blocked.
-pub fn start_clean(command: &mut Command) -> &mut Command {
+/// Has the command start in a session of its own, with no signal ignored or blocked. With
+/// `has_terminal`, its standard input becomes that session's terminal.
+pub fn start_clean(command: &mut Command, has_terminal: bool) -> &mut Command {
     const LAST_SIGNAL: libc::c_int = 64;
-    let reset = || {
+    let reset = move || {
         // A `struct sigaction` of zeros is SIG_DFL. The raw call reaches the two signals that
         // glibc keeps for itself, which its posix_spawn leaves ignored.
         let default = [0u64; 4];
@@ -106,6 +107,9 @@ pub fn start_clean(command: &mut Command) -> &mut Command {
             })?;
         }
         nix::unistd::setsid()?;
+        if has_terminal {
+            rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
+        }
         Ok(SigSet::empty().thread_set_mask()?)
     };
     // SAFETY: `reset` makes only system calls, and neither allocates nor locks.

@@ -6,6 +6,7 @@ use std::{
     fs::File,
     io,
     os::fd::{AsFd, OwnedFd},
+    path::Path,
     process::Command,
 };
 
@@ -15,8 +16,9 @@ use procfs_core::{
     process::{Stat, StatFlags},
 };
 
+use super::terminal;
 use crate::{
-    containerizer::{Error, Report, error::Context, plan::Process, report::Channel},
+    containerizer::{Error, Plan, Report, error::Context, plan::Process, report::Channel},
     model::OsText,
     sys,
 };
@@ -29,30 +31,63 @@ pub struct NotStarted {
     pub exit_code: Option<i32>,
 }
 
+impl NotStarted {
+    pub fn report(self, channel: &Channel) -> io::Result<()> {
+        // A path in it may be longer than a packet.
+        let message = self.message.chars().take(2000).collect();
+        channel.send(&Report::LaunchFailed { message, exit_code: self.exit_code }, None)
+    }
+}
+
 impl From<Error> for NotStarted {
     fn from(error: Error) -> Self {
         Self { message: error.to_string(), exit_code: None }
     }
 }
 
-pub fn start(process: &Process, stdio: [OwnedFd; 3], channel: &Channel) -> Result<Pid, NotStarted> {
+pub fn enter_directory(Plan { process, image, .. }: &Plan, channel: &Channel) -> Result<(), Error> {
     let workdir = &process.workdir;
     env::set_current_dir(workdir.as_path()).context(|| format!("enter the directory {workdir}"))?;
-    if let Some(path) = &process.output_file {
-        let file = File::options().append(true).create(true).open(path.as_path());
-        let sent = file.and_then(|file| channel.send(&Report::OutputFile, Some(file.as_fd())));
-        sent.context(|| format!("open the output file {path}"))?;
+    match image {
+        // It was opened while the host's files could still be seen.
+        Some(_) => Ok(()),
+        None => send_output_file(process, channel, |path| {
+            Ok(File::options().append(true).create(true).open(path)?.into())
+        }),
     }
+}
+
+pub fn send_output_file(
+    process: &Process,
+    channel: &Channel,
+    open: impl FnOnce(&Path) -> io::Result<OwnedFd>,
+) -> Result<(), Error> {
+    let Some(path) = &process.output_file else { return Ok(()) };
+    let sent =
+        open(path.as_path()).and_then(|file| channel.send(&Report::OutputFile, Some(file.as_fd())));
+    sent.context(|| format!("open the output file {path}"))
+}
+
+/// Without `pipes` it makes its own, and sends their far ends.
+pub fn start(
+    process: &Process,
+    pipes: Option<[OwnedFd; 3]>,
+    channel: &Channel,
+) -> Result<Pid, NotStarted> {
     let (program, arguments) = process.command.split_first().ok_or_else(|| NotStarted {
         message: "there is no command to run".to_owned(),
         exit_code: None,
     })?;
-    let [stdin, stdout, stderr] = stdio;
+    let [stdin, stdout, stderr] = match (process.terminal, pipes) {
+        (Some(size), _) => terminal::open(size, channel).context(|| "open a terminal")?,
+        (None, Some(pipes)) => pipes,
+        (None, None) => open_pipes(channel).context(|| "make pipes")?,
+    };
     let mut command = Command::new(program);
     command.args(arguments).stdin(stdin).stdout(stdout).stderr(stderr);
     command.env_clear().envs(process.environment.iter().filter_map(OsText::as_variable));
     // `spawn` returns when its close-on-exec pipe closes, with the error if `execve` failed.
-    let spawned = sys::start_clean(&mut command).spawn();
+    let spawned = sys::start_clean(&mut command, process.terminal.is_some()).spawn();
     let pid = spawned.map_err(|error| explain(error, program, process))?.id();
     if !has_executed(pid).context(|| "see whether the command started")? {
         let message = format!("{program} was killed before it could start");
@@ -60,6 +95,15 @@ pub fn start(process: &Process, stdio: [OwnedFd; 3], channel: &Channel) -> Resul
     }
     channel.send(&Report::Running, None).context(|| "reach the executor")?;
     Ok(Pid::from_raw(pid as i32))
+}
+
+fn open_pipes(channel: &Channel) -> io::Result<[OwnedFd; 3]> {
+    let ((stdin, feed), (output, stdout), (errors, stderr)) =
+        (io::pipe()?, io::pipe()?, io::pipe()?);
+    for far_end in [feed.as_fd(), output.as_fd(), errors.as_fd()] {
+        channel.send(&Report::Pipe, Some(far_end))?;
+    }
+    Ok([stdin.into(), stdout.into(), stderr.into()])
 }
 
 /// The pipe also closes when the child is killed on the way, as under a tiny memory limit.

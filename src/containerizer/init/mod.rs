@@ -2,10 +2,15 @@
 //! the user's command, and then reaps and forwards signals.
 
 mod command;
+mod driver;
+mod furnishing;
 mod mounts;
 mod privileges;
 mod reaper;
+mod root;
 mod seccomp;
+mod terminal;
+mod trees;
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 
@@ -14,7 +19,10 @@ use nix::{
     sys::signal::SigSet,
 };
 
-pub use self::{mounts::build_dev, privileges::keep_capabilities};
+pub use self::{
+    mounts::build_dev, privileges::keep_capabilities, terminal::resize as resize_terminal,
+    trees::read_only_copy,
+};
 use super::{Error, Plan, Report, error::Context, report::Channel};
 
 /// All that init inherits.
@@ -35,13 +43,12 @@ impl Handles {
 /// Gives init's exit code. What became of the command travels in reports.
 pub fn run(plan: &Plan, Handles { channel, dev, stdio }: Handles) -> i32 {
     let started = enter_fence(plan, dev, &channel)
+        .and_then(|()| command::enter_directory(plan, &channel))
         .map_err(command::NotStarted::from)
-        .and_then(|()| command::start(&plan.process, stdio, &channel));
+        .and_then(|()| command::start(&plan.process, Some(stdio), &channel));
     let supervised = match started {
-        Ok(command) => reaper::supervise(command, &channel),
-        Err(command::NotStarted { message, exit_code }) => {
-            channel.send(&Report::LaunchFailed { message, exit_code }, None)
-        }
+        Ok(command) => reaper::supervise(command, &plan.process, &channel),
+        Err(not_started) => not_started.report(&channel),
     };
     i32::from(supervised.is_err())
 }
@@ -54,7 +61,7 @@ fn enter_fence(plan: &Plan, dev: OwnedFd, channel: &Channel) -> Result<(), Error
     SigSet::all().thread_block().context(|| "block signals")?;
     nix::sys::prctl::set_name(c"init").context(|| "name init")?;
     raise_oom_score(plan.oom_score).context(|| "set the OOM score")?;
-    mounts::apply(dev, &plan.mounts)?;
+    root::build(plan, dev, channel)?;
     privileges::drop_to(&plan.process)?;
     seccomp::install().context(|| "install the seccomp filter")?;
     // This fails if the executor died before the parent-death signal was set.

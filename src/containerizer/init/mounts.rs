@@ -1,6 +1,10 @@
 //! Carries out a plan's mounts, in the container's own namespace.
 
-use std::{io, os::fd::OwnedFd, path::Path};
+use std::{
+    io,
+    os::fd::{AsFd, OwnedFd},
+    path::Path,
+};
 
 use nix::mount::{MsFlags, mount};
 use rustix::{
@@ -13,6 +17,7 @@ use rustix::{
     },
 };
 
+use super::trees;
 use crate::{
     containerizer::{Error, error::Context, plan::Mount},
     gpu::DeviceNode,
@@ -70,10 +75,13 @@ fn make_node(dev: &OwnedFd, node: &DeviceNode) -> io::Result<()> {
     Ok(fs::chmodat(dev, &node.name, Mode::from(0o666), AtFlags::empty())?)
 }
 
-pub fn apply(dev: OwnedFd, mounts: &[Mount]) -> Result<(), Error> {
-    // Nothing leaks out, and what the host mounts later, such as a home directory, comes in.
+/// Nothing leaks out, and what the host mounts later, such as a home directory, comes in.
+pub fn detach() -> Result<(), Error> {
     let one_way = MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC;
-    mount_change("/", one_way).context(|| "detach the mount namespace from the host's")?;
+    mount_change("/", one_way).context(|| "detach the mount namespace from the host's")
+}
+
+pub fn apply(dev: OwnedFd, mounts: &[Mount]) -> Result<(), Error> {
     let attached = move_mount(&dev, "", CWD, "/dev", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH);
     attached.context(|| "mount /dev")?;
     mounts.iter().try_for_each(|mount| match mount {
@@ -92,11 +100,12 @@ fn mount_new(kind: &str, target: &Path, flags: MsFlags, options: &str) -> io::Re
 }
 
 fn make_read_only(path: &Path) -> io::Result<()> {
-    match sys::make_tree_read_only(path) {
+    let attempt = || sys::make_tree_read_only(trees::open(path)?.as_fd());
+    match attempt() {
         // Not a mount point yet.
         Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
             mount_bind_recursive(path, path)?;
-            sys::make_tree_read_only(path)
+            attempt()
         }
         done => done,
     }

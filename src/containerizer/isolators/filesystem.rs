@@ -32,11 +32,12 @@ const HIDDEN: [&str; 17] = [
 ];
 
 pub fn isolate(host: &Host, request: &Request<'_>, plan: &mut Plan) {
+    let spec = &request.launch.spec;
     // Docker's 64 MiB would kill PyTorch's data loaders.
-    let shm_bytes = match request.launch.spec.resources.get(MEM) {
+    let shm_bytes = spec.shm_bytes.unwrap_or(match spec.resources.get(MEM) {
         Scalar::ZERO => host.memory_mib << 19,
         limit => bytes_of(limit),
-    };
+    });
     let new = |kind: &str, target: &str, options: &str| Mount::New {
         kind: kind.to_owned(),
         target: target.into(),
@@ -59,4 +60,6 @@ pub fn isolate(host: &Host, request: &Request<'_>, plan: &mut Plan) {
         .extend(READ_ONLY.map(PathBuf::from).into_iter().chain(elsewhere).map(Mount::ReadOnly));
     let hidden = HIDDEN.map(PathBuf::from).into_iter().chain(host.private.iter().cloned());
     plan.mounts.extend(hidden.map(Mount::Hide));
+    plan.volumes = spec.volumes.clone();
+    plan.volumes.sort_by_key(|volume| volume.target.as_path().components().count());
 }

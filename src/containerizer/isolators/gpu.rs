@@ -8,6 +8,7 @@ pub fn isolate(_: &Host, request: &Request<'_>, plan: &mut Plan) {
         devices::allow(plan, node.clone());
     }
     plan.nodes.extend_from_slice(&request.nodes.denied);
+    plan.driver = request.driver.clone().filter(|_| !request.gpus.is_empty());
 
     // Inside the fence CUDA numbers the GPUs that it can open from 0. The host's indexes would
     // name the wrong ones, and UUIDs crash programs that expect integers.

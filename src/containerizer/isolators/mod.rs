@@ -5,13 +5,19 @@ mod devices;
 mod environment;
 mod filesystem;
 mod gpu;
+mod image;
 mod memory;
 mod pids;
 
 use std::{io, path::PathBuf};
 
+pub use self::image::use_image;
+
 use super::{Cgroups, Config, Error, Plan, cgroup::Setting, error::Context, plan::Process};
-use crate::{gpu::Nodes, model::Launch};
+use crate::{
+    gpu::{Driver, Nodes},
+    model::Launch,
+};
 
 type Isolator = fn(&Host, &Request<'_>, &mut Plan);
 
@@ -41,6 +47,7 @@ pub struct Request<'a> {
     /// The UUIDs of the granted GPUs.
     pub gpus: &'a [String],
     pub nodes: &'a Nodes,
+    pub driver: Option<Driver>,
 }
 
 impl Host {
@@ -87,6 +94,9 @@ pub fn plan(host: &Host, request: &Request<'_>) -> Plan {
         allowed_devices: Vec::new(),
         nodes: Vec::new(),
         mounts: Vec::new(),
+        image: None,
+        driver: None,
+        volumes: Vec::new(),
         memory_limit: None,
         oom_score: memory::OOM_SCORE,
         process: Process {
@@ -98,6 +108,7 @@ pub fn plan(host: &Host, request: &Request<'_>) -> Plan {
             open_files: spec.open_files,
             output_file: None,
             takes_input: spec.takes_input && *attempt == 1,
+            terminal: spec.terminal,
         },
     };
     for isolate in ISOLATORS {

@@ -52,7 +52,12 @@ fn planned(version: Version, spec: TaskSpec) -> Plan {
     let nodes = Nodes { allowed: vec![gpu_node(2), gpu_node(5)], denied: vec![gpu_node(0)] };
     plan(
         &host,
-        &Request { launch: &launch, gpus: &["GPU-a".into(), "GPU-b".into()], nodes: &nodes },
+        &Request {
+            driver: None,
+            launch: &launch,
+            gpus: &["GPU-a".into(), "GPU-b".into()],
+            nodes: &nodes,
+        },
     )
 }
 

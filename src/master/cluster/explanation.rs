@@ -68,6 +68,9 @@ impl Cluster {
                 let pause = task.not_before?.since(self.now);
                 Some(format!("task {} is retried in {}", task.id, format_duration(pause)))
             }
+            TaskState::Starting => {
+                Some(format!("task {}: {}", task.id, self.sample_of(task)?.note.as_ref()?))
+            }
             _ => None,
         });
         of_task.or(job.restart.map(|_| "it starts again once all its tasks have ended".to_owned()))

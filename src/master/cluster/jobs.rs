@@ -39,6 +39,7 @@ impl Cluster {
             queue: spec.queue,
             command: spec.task.command.clone(),
             workdir: spec.task.workdir.clone(),
+            image: spec.task.image.as_ref().map(|image| image.source.to_string()),
             resources: spec.task.resources.clone(),
             task_count: spec.task_count,
             state: JobState::Accepted,

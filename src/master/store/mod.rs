@@ -73,19 +73,24 @@ pub enum StoreError {
     Etcd(EtcdError),
 }
 
+const LOCK_PATIENCE: Duration = Duration::from_secs(10);
+
 /// One connection. The engine's is the only one that writes.
 pub struct Store {
     connection: Connection,
     path: PathBuf,
     /// If set, changes go to etcd first.
     leadership: Option<Leadership>,
+    /// SQLite's log may hold a registry's credentials that have been deleted.
+    must_wipe_log: bool,
 }
 
 impl Store {
     pub fn open(path: &Path) -> Result<Self, StoreError> {
         let connection = Connection::open(path).map_err(|cause| explain(path, cause))?;
-        let mut store = Self { connection, path: path.to_owned(), leadership: None };
-        store.with(|connection| connection.busy_timeout(Duration::from_secs(10)))?;
+        let mut store =
+            Self { connection, path: path.to_owned(), leadership: None, must_wipe_log: false };
+        store.with(|connection| connection.busy_timeout(LOCK_PATIENCE))?;
         schema::prepare(&mut store)?;
         Ok(store)
     }
@@ -161,9 +166,26 @@ impl Store {
 
     fn write(&mut self, entries: &[Entry], mark: Option<&Mark>) -> Result<(), StoreError> {
         let mark = mark.map(|mark| entry::put(Key::Other(MARK.into()), mark)).transpose()?;
-        self.atomically(|db| {
-            entries.iter().chain(&mark).try_for_each(|entry| rows::apply(db, entry))
-        })
+        self.must_wipe_log |= self.atomically(|db| {
+            let erases = rows::erase_credentials(db, entries)?;
+            entries
+                .iter()
+                .chain(&mark)
+                .try_for_each(|entry| rows::apply(db, entry))
+                .map(|()| erases)
+        })?;
+        self.must_wipe_log = self.must_wipe_log && self.wipe_log() != Ok(true);
+        Ok(())
+    }
+
+    /// It waits only briefly for readers, and says whether it is done.
+    fn wipe_log(&self) -> rusqlite::Result<bool> {
+        self.connection.busy_timeout(Duration::from_millis(50))?;
+        let is_busy = self
+            .connection
+            .query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get::<_, bool>(0));
+        self.connection.busy_timeout(LOCK_PATIENCE)?;
+        Ok(!is_busy?)
     }
 
     fn clear(&mut self) -> Result<(), StoreError> {

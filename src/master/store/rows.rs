@@ -7,6 +7,19 @@ use super::{
     key, run,
 };
 
+/// Whether applying them would.
+pub fn erase_credentials(db: &Connection, entries: &[Entry]) -> rusqlite::Result<bool> {
+    let sql = "SELECT 1 FROM specs WHERE job = ? AND record ->> '$.task.image.login' IS NOT NULL";
+    for entry in entries {
+        if let (Key::Spec(job), None) = entry
+            && db.prepare_cached(sql)?.exists([key(*job)])?
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
 pub fn apply(db: &Connection, (at, value): &Entry) -> rusqlite::Result<()> {
     match (at, value) {
         (Key::Head, Some(value)) => run(db, "REPLACE INTO head VALUES (0, ?)", [value]),

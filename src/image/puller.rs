@@ -1,0 +1,308 @@
+//! The process that pulls one image for one user.
+//!
+//! It reads an [`Errand`] from standard input, writes lines of [`News`], and keeps the image's layers
+//! until its input is closed. Then it exits, finished or not.
+
+use std::{
+    fs::File,
+    io::{self, Write},
+    path::PathBuf,
+    process::{Command, Stdio},
+    sync::{
+        Mutex, PoisonError,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+        mpsc,
+    },
+    thread,
+    time::Duration,
+};
+
+use nix::{
+    sched::{CloneFlags, unshare},
+    sys::resource::{Resource, getrlimit, setrlimit},
+};
+use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Config, Held, Root, about,
+    cache::{Layer, Record, ensure_room},
+    digest_of,
+    download::{download, persist},
+    invalid,
+    layout::Layout,
+    manifest::{self, Descriptor, Manifest},
+    overlay,
+    registry::Registry,
+    source::Source,
+    unpack::Unpacker,
+};
+use crate::model::{Digest, Image, ImageSource, User};
+
+const DOWNLOADS_AT_ONCE: usize = 3;
+const TELL_EVERY: Duration = Duration::from_millis(500);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Errand {
+    pub config: Config,
+    pub image: Image,
+    pub user: User,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct News(Item);
+
+#[derive(Serialize, Deserialize)]
+enum Item {
+    Progress(String),
+    Failed(String),
+    Ready(Box<Record>),
+}
+
+pub enum Step {
+    /// Anyone may be shown it.
+    Progress(String),
+    Done(Result<Held, String>),
+}
+
+impl Errand {
+    /// A layout can change at any time, and is always read again.
+    pub fn without_pulling(&self) -> Option<Held> {
+        let Image { source, pulls_anew, .. } = &self.image;
+        let may_recall = !pulls_anew && matches!(source, ImageSource::Registry { .. });
+        may_recall.then(|| self.config.cache.recall(source, self.user.uid))?
+    }
+
+    pub fn command(&self) -> Command {
+        let mut command = Command::new("/proc/self/exe");
+        std::os::unix::process::CommandExt::arg0(&mut command, "berth");
+        command
+            .arg("puller")
+            .envs(self.config.environment.clone())
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
+        command
+    }
+
+    /// To be called while the puller still lives.
+    pub fn hear(&self, News(item): News) -> Step {
+        match item {
+            Item::Progress(text) => Step::Progress(text),
+            Item::Failed(why) => Step::Done(Err(why)),
+            Item::Ready(record) => {
+                Step::Done(self.config.cache.hold_image(*record).map_err(|error| error.to_string()))
+            }
+        }
+    }
+}
+
+pub fn serve() -> io::Result<()> {
+    let errand: Errand =
+        serde_json::from_str(&io::stdin().lines().next().transpose()?.unwrap_or_default())?;
+    // Each layer takes several descriptors.
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+    unshare(CloneFlags::CLONE_NEWNS)?;
+    mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            io::copy(&mut io::stdin(), &mut io::sink()).ok();
+            std::process::exit(0)
+        });
+        let Err(error) = pull(&errand);
+        fail(error)
+    })
+}
+
+fn tell(item: Item) {
+    // If nobody listens, our input is closed too.
+    serde_json::to_string(&News(item)).map(|line| writeln!(io::stdout(), "{line}")).ok();
+}
+
+/// Waits for none of the other downloads.
+fn fail(error: io::Error) -> ! {
+    tell(Item::Failed(error.to_string().chars().take(2000).collect()));
+    std::process::exit(1)
+}
+
+fn pull(errand @ Errand { config, image, user }: &Errand) -> io::Result<std::convert::Infallible> {
+    config.cache.prepare()?;
+    let (source, Manifest { digest, layers: blobs, defaults }) = persist(|_| {
+        let source: Box<dyn Source> = match &image.source {
+            ImageSource::Layout { dir, tag } => Box::new(Layout { dir, tag: tag.as_deref(), user }),
+            ImageSource::Registry { host, repository, version } => {
+                tell(Item::Progress("asking the registry for its image".to_owned()));
+                Box::new(Registry::connect(
+                    host,
+                    repository,
+                    version,
+                    image.login.as_ref(),
+                    &config.insecure_registries,
+                )?)
+            }
+        };
+        manifest::resolve(&*source).map(|manifest| (source, manifest))
+    })?;
+    let chain = |below: &mut String, blob: &Descriptor| {
+        let id = digest_of(format!("{below} {}", blob.digest));
+        *below = id.to_string();
+        Some(id)
+    };
+    let ids: Vec<Digest> = blobs.iter().scan(String::new(), chain).collect();
+    let layers: Vec<Layer> =
+        ids.iter().map(|id| config.cache.hold(id)).collect::<Result<_, _>>()?;
+    let pull = Pull {
+        errand,
+        source: &*source,
+        blobs: &blobs,
+        layers: &layers,
+        reader: format!("uid {}", user.uid),
+    };
+    pull.fetch(pull.find_needs()?)?;
+
+    let user = User { groups: Vec::new(), ..user.clone() };
+    let record = Record { source: image.source.clone(), user, digest, layers: ids, defaults };
+    config.cache.remember(&record)?;
+    tell(Item::Ready(Box::new(record)));
+    loop {
+        thread::park();
+    }
+}
+
+struct Pull<'a> {
+    errand: &'a Errand,
+    source: &'a dyn Source,
+    blobs: &'a [Descriptor],
+    layers: &'a [Layer],
+    reader: String,
+}
+
+/// A layer whose blob must be fetched: to unpack it, or to show that this user can get it.
+struct Need {
+    index: usize,
+    /// Held if it is ours to unpack.
+    turn: Option<File>,
+}
+
+impl Pull<'_> {
+    /// Turns are taken from the base up, so two pulls never wait for each other.
+    fn find_needs(&self) -> io::Result<Vec<Need>> {
+        let mut needs = Vec::new();
+        for (index, (layer, blob)) in self.layers.iter().zip(self.blobs).enumerate() {
+            if layer.bytes().is_none() {
+                let turn = layer.turn()?;
+                if turn.try_lock().is_err() {
+                    tell(Item::Progress(
+                        "waiting for another task's pull of the same layers".to_owned(),
+                    ));
+                    turn.lock()?;
+                }
+                if layer.bytes().is_none() {
+                    needs.push(Need { index, turn: Some(turn) });
+                    continue;
+                }
+            }
+            let is_vouched_for = || {
+                self.source.name().is_some_and(|name| layer.has_reader(&name))
+                    && self.source.offers(&blob.digest)
+            };
+            if !layer.has_reader(&self.reader) {
+                match is_vouched_for() {
+                    true => layer.add_reader(&self.reader)?,
+                    false => needs.push(Need { index, turn: None }),
+                }
+            }
+        }
+        Ok(needs)
+    }
+
+    /// Downloads side by side, and unpacks in order, each as soon as it has been checked.
+    fn fetch(&self, needs: Vec<Need>) -> io::Result<()> {
+        let Config { cache, max_image_bytes, .. } = &self.errand.config;
+        let total =
+            needs.iter().fold(0u64, |sum, need| sum.saturating_add(self.blobs[need.index].size));
+        if needs.is_empty() {
+            return Ok(());
+        } else if total > *max_image_bytes {
+            return Err(too_large(*max_image_bytes));
+        }
+        cache.tidy()?;
+        let (senders, arrivals): (Vec<_>, Vec<_>) = needs.iter().map(|_| mpsc::channel()).unzip();
+        let queue: Vec<_> = needs.iter().map(|need| &self.blobs[need.index]).zip(senders).collect();
+        let (queue, received, done, count) =
+            (Mutex::new(queue.into_iter()), AtomicU64::new(0), AtomicUsize::new(0), needs.len());
+        let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
+        let (is_at_work, ended) = mpsc::channel::<()>();
+        let (received, done) = (&received, &done);
+        thread::scope(|scope| {
+            for _ in 0..DOWNLOADS_AT_ONCE {
+                scope.spawn(|| {
+                    while let Some((blob, arrival)) = next() {
+                        let file = download(self.source, blob, &cache.dir, received);
+                        arrival.send(file.unwrap_or_else(|error| fail(error))).ok();
+                    }
+                });
+            }
+            scope.spawn(move || {
+                while {
+                    let (got, all, done) = (received.load(Relaxed).div_ceil(1 << 20), total.div_ceil(1 << 20), done.load(Relaxed));
+                    tell(Item::Progress(format!("pulling its image: {got} of {all} MiB fetched, {done} of {count} layers unpacked")));
+                    ended.recv_timeout(TELL_EVERY) == Err(mpsc::RecvTimeoutError::Timeout)
+                } {}
+            });
+            for (need, arrival) in needs.into_iter().zip(arrivals) {
+                let settled = arrival
+                    .recv()
+                    .map_err(io::Error::other)
+                    .and_then(|blob| self.settle(need, blob));
+                settled.unwrap_or_else(|error| fail(error));
+                done.fetch_add(1, Relaxed);
+            }
+            drop(is_at_work);
+        });
+        Ok(())
+    }
+
+    fn settle(&self, Need { index, turn }: Need, blob: File) -> io::Result<()> {
+        let mut readers = self.source.name().into_iter().chain([self.reader.clone()]);
+        readers.try_for_each(|reader| self.layers[index].add_reader(&reader))?;
+        match turn {
+            Some(_turn) => self.unpack(index, blob).map_err(about(format!("layer {}", index + 1))),
+            None => Ok(()),
+        }
+    }
+
+    fn unpack(&self, index: usize, blob: File) -> io::Result<()> {
+        let Config { cache, max_image_bytes, .. } = &self.errand.config;
+        let (below, scratch) = (&self.layers[..index], cache.scratch()?);
+        let merged = overlay::mount(
+            &below.iter().map(Layer::files).collect::<Vec<PathBuf>>(),
+            &scratch.path,
+        )?;
+        let (room, mut bytes) =
+            (max_image_bytes.saturating_sub(below.iter().filter_map(Layer::bytes).sum()), 0u64);
+        let charge = &mut |more: u64| {
+            bytes = bytes.saturating_add(more);
+            if bytes > room {
+                Err(too_large(*max_image_bytes))
+            } else {
+                ensure_room(&cache.dir, more)
+            }
+        };
+        Unpacker {
+            tree: Root::at(&merged)?,
+            own: Root::at(&scratch.path.join(overlay::UPPER))?,
+            charge,
+        }
+        .apply(blob)?;
+        unmount(&merged, UnmountFlags::DETACH)?;
+        self.layers[index].fill(cache, &scratch, bytes)
+    }
+}
+
+fn too_large(limit: u64) -> io::Error {
+    invalid(format!(
+        "unpacked, it takes more than {} MiB\n  help: raise the agent's --max-image",
+        limit >> 20
+    ))
+}

@@ -1,0 +1,168 @@
+//! A directory tree that an image controls. Every path is resolved by the kernel as if that tree
+//! were all there is, so no link and no `..` leads out of it.
+
+use std::{
+    ffi::{OsStr, OsString},
+    fs::File,
+    io::{self, Read, Write},
+    os::{
+        fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+        unix::ffi::OsStrExt,
+    },
+    path::{Path, PathBuf},
+};
+
+use rustix::{
+    fs::{self, AtFlags, Mode, OFlags, ResolveFlags},
+    io::Errno,
+};
+
+/// The kernel's own limit.
+const MAX_LINKS: u32 = 40;
+
+pub struct Root {
+    dir: OwnedFd,
+    mounts: ResolveFlags,
+}
+
+impl AsFd for Root {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.dir.as_fd()
+    }
+}
+
+impl Root {
+    /// It never enters what is mounted in the tree.
+    pub fn at(path: &Path) -> io::Result<Self> {
+        let dir =
+            fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        Ok(Self { dir, mounts: ResolveFlags::NO_XDEV })
+    }
+
+    /// Those may be the host's files, so this is for use with a user's rights.
+    pub fn with_mounts(&self) -> io::Result<Self> {
+        Ok(Self { dir: self.dir.try_clone()?, mounts: ResolveFlags::empty() })
+    }
+
+    pub fn open(&self, path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
+        self.resolve(path, flags, self.mounts)
+    }
+
+    pub fn resolve(&self, path: &Path, flags: OFlags, how: ResolveFlags) -> io::Result<OwnedFd> {
+        let how = how | ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
+        let path = if path.as_os_str().is_empty() { Path::new(".") } else { path };
+        loop {
+            match fs::openat2(&self.dir, path, flags | OFlags::CLOEXEC, Mode::empty(), how) {
+                // Any rename or mount on the host makes the kernel unsure of a `..`.
+                Err(Errno::AGAIN) => {}
+                opened => return Ok(opened?),
+            }
+        }
+    }
+
+    pub fn is_dir(&self, path: impl AsRef<Path>) -> bool {
+        self.open(path.as_ref(), OFlags::PATH | OFlags::DIRECTORY).is_ok()
+    }
+
+    /// Opens a directory, and first makes whatever is missing on the way to it.
+    pub fn make_dirs(&self, path: &Path) -> io::Result<OwnedFd> {
+        self.make_dirs_within(path, &mut { MAX_LINKS })
+    }
+
+    fn make_dirs_within(&self, path: &Path, links_left: &mut u32) -> io::Result<OwnedFd> {
+        let open = |path: &Path| self.open(path, OFlags::RDONLY | OFlags::DIRECTORY);
+        let is_missing = |opened: &io::Result<OwnedFd>| {
+            opened.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+        };
+        let whole = open(path);
+        if !is_missing(&whole) {
+            return whole;
+        }
+        let (mut walked, mut parent) = (PathBuf::from("/"), open(Path::new("/"))?);
+        for part in path {
+            let next = walked.join(part);
+            if is_missing(&open(&next)) {
+                if let Ok(target) = fs::readlinkat(&parent, part, Vec::new()) {
+                    *links_left = links_left.checked_sub(1).ok_or(Errno::LOOP)?;
+                    self.make_dirs_within(
+                        &walked.join(OsStr::from_bytes(target.as_bytes())),
+                        links_left,
+                    )?;
+                } else {
+                    fs::mkdirat(&parent, part, Mode::RWXU)?;
+                    fs::fchmod(open(&next)?, Mode::from(0o755))?;
+                }
+            }
+            (parent, walked) = (open(&next)?, next);
+        }
+        Ok(parent)
+    }
+
+    /// Clears the way for a new entry. Gives its directory, and its name in that.
+    pub fn make_room<'a>(&self, path: &'a Path) -> io::Result<(OwnedFd, &'a OsStr)> {
+        let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
+        let parent = self.make_dirs(parent)?;
+        remove(parent.as_fd(), name).map(|()| (parent, name))
+    }
+
+    /// Replaces what is at `path`, and follows no link there.
+    pub fn write(&self, path: impl AsRef<Path>, bytes: &[u8]) -> io::Result<()> {
+        let (parent, name) = self.make_room(path.as_ref())?;
+        let mut file = create(parent.as_fd(), name)?;
+        fs::fchmod(&file, Mode::from(0o644))?;
+        file.write_all(bytes)
+    }
+
+    /// Opens what is there, or else a new empty file.
+    pub fn make_file(&self, path: &Path) -> io::Result<OwnedFd> {
+        match self.open(path, OFlags::PATH) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                let (parent, name) = self.make_room(path)?;
+                create(parent.as_fd(), name).map(Into::into)
+            }
+            opened => opened,
+        }
+    }
+
+    pub fn names_in(&self, path: &Path) -> io::Result<Vec<OsString>> {
+        names_in(self.open(path, OFlags::PATH | OFlags::DIRECTORY)?.as_fd())
+    }
+
+    pub fn link(&self, path: &Path, target: &Path) -> io::Result<()> {
+        let (parent, name) = self.make_room(path)?;
+        Ok(fs::symlinkat(target, parent, name)?)
+    }
+
+    /// The first `limit` bytes of a regular file.
+    pub fn read(&self, path: impl AsRef<Path>, limit: u64) -> io::Result<Vec<u8>> {
+        let (file, mut bytes) =
+            (File::from(self.open(path.as_ref(), OFlags::RDONLY | OFlags::NONBLOCK)?), Vec::new());
+        if file.metadata()?.is_file() {
+            file.take(limit).read_to_end(&mut bytes)?;
+        }
+        Ok(bytes)
+    }
+}
+
+pub fn create(parent: BorrowedFd<'_>, name: &OsStr) -> io::Result<File> {
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    Ok(fs::openat(parent, name, flags, Mode::from(0o600))?.into())
+}
+
+/// Whatever it is, if it is there. `name` is one component, and is not followed.
+pub fn remove(parent: BorrowedFd<'_>, name: &OsStr) -> io::Result<()> {
+    match fs::unlinkat(parent, name, AtFlags::empty()) {
+        Ok(()) | Err(Errno::NOENT) => Ok(()),
+        Err(Errno::ISDIR) => std::fs::remove_dir_all(path_of(parent).join(name)),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// For calls that take no descriptor.
+pub fn path_of(dir: BorrowedFd<'_>) -> PathBuf {
+    format!("/proc/self/fd/{}", dir.as_raw_fd()).into()
+}
+
+pub fn names_in(dir: BorrowedFd<'_>) -> io::Result<Vec<OsString>> {
+    std::fs::read_dir(path_of(dir))?.map(|entry| Ok(entry?.file_name())).collect()
+}
