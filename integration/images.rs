@@ -18,6 +18,8 @@ crate::tests![
     ROOT_CGROUPS_IMAGES_NothingInAnImageReachesTheHostOrGainsAPrivilege,
     ROOT_CGROUPS_IMAGES_ABadImageFailsTheLaunchAndLeavesNoPartialLayer,
     ROOT_CGROUPS_IMAGES_UnusedLayersGoPastTheCachesSize,
+    ROOT_CGROUPS_IMAGES_UnusedLayersMakeWayForAPull,
+    ROOT_CGROUPS_AnImageFolderOfSomebodyElsesIsRefused,
     ROOT_CGROUPS_IMAGES_LocalRunsAnImageAndLeavesNothing,
     ROOT_CGROUPS_VolumesAndSharedMemoryNeedNoImage,
 ];
@@ -50,6 +52,13 @@ fn ROOT_CGROUPS_IMAGES_VerifyDeviceAccessInAnImage(s: &Sandbox) {
         );
         assert_eq!(s.berth_as(ANA, &words).succeeds(), listed);
     }
+    let with_gpu = format!("run {image} --gpus 1 --env LD_LIBRARY_PATH=/opt");
+    let seen = s.job(
+        ANA,
+        &with_gpu,
+        "echo $LD_LIBRARY_PATH; unset LD_LIBRARY_PATH; nvidia-smi --list-gpus",
+    );
+    assert_eq!({ seen }.succeeds(), format!("/opt:/usr/local/nvidia/lib64\n{listed}"));
     let task = &s.show(3)["tasks"][0];
     assert_eq!(states(task), "TASK_PENDING TASK_STAGING TASK_STARTING TASK_RUNNING TASK_FINISHED");
 
@@ -83,6 +92,8 @@ fn ROOT_CGROUPS_IMAGES_AnImagesSettingsMeanWhatTheyDoInDocker(s: &Sandbox) {
         "{variables}"
     );
     s.berth("run --image oci:images:bare").fails(125, "no command");
+    s.make_image("cleared", "--config.entrypoint '' --config.cmd true", [Layer::base()]);
+    s.berth("run --image oci:images:cleared").succeeds();
 
     let image = format!("oci:{}:a", s.path("images").display());
     assert_eq!((&s.show(1)["image"], &s.show(1)["name"]), (&json!(image), &json!("images")));
@@ -113,6 +124,20 @@ fn ROOT_CGROUPS_IMAGES_TheCallerIsAtHomeAndChangesOnlyACopy(s: &Sandbox) {
         "! ls /made /home/ana && /lib64/ld-linux-x86-64.so.2 --version",
     )
     .succeeds();
+
+    let roots = Layer::new()
+        .entry(EntryType::Directory, "root", b"", |header| header.set_mode(0o700))
+        .dir("root/work")
+        .dir("theirs");
+    s.make_image(
+        "roots",
+        "--config.env HOME=/theirs --config.workingdir /root/work",
+        [Layer::base(), roots],
+    );
+    let seen = s
+        .job(ANA, "run --image oci:images:roots", "touch here ~/own && pwd && cat /etc/passwd")
+        .succeeds();
+    assert_eq!(seen, "/root/work\nana:x:61000:61000::/theirs:/bin/sh\n");
 }
 
 fn ROOT_CGROUPS_IMAGES_VolumesAndLayoutsAreOpenedAsTheCaller(s: &Sandbox) {
@@ -192,6 +217,10 @@ fn ROOT_CGROUPS_IMAGES_NothingInAnImageReachesTheHostOrGainsAPrivilege(s: &Sandb
     );
     s.shell(ANA, &format!("ls {CACHE}/layers")).fails(2, "Permission denied");
     s.job(ROOT, "run --image oci:images:a", "/bin/busybox chmod 700 /proc/1/exe").fails(1, "");
+    let null = s
+        .job(ROOT, "run --image oci:images:a", "/bin/busybox stat -Lc %d /proc/self/fd/0")
+        .succeeds();
+    assert_ne!(null, s.shell(ROOT, "stat -c %d /dev/null").succeeds());
     s.berth_as(ANA, "ps").succeeds();
 }
 
@@ -219,6 +248,17 @@ fn ROOT_CGROUPS_IMAGES_ABadImageFailsTheLaunchAndLeavesNoPartialLayer(s: &Sandbo
         assert!(s.executors().iter().all(|executor| executor.exits()));
         assert_eq!(s.layers_and_rubbish("disk/berth-images"), (1, 0), "{tag}");
     }
+
+    // Each such link takes a copy of the file.
+    let links = ["a", "b", "c"].map(|name| Layer::new().hard_link(name, "zeros"));
+    s.make_image(
+        "links",
+        "",
+        with(Layer::new().file("zeros", 0o644, vec![0; 8 << 20])).into_iter().chain(links),
+    );
+    let flags = s.host_flags("--simulate-gpus 1");
+    s.berth(&format!("run --local {flags} --max-image 32M --image oci:images:links -- true"))
+        .fails(125, "--max-image");
     s.berth("run --gpus 4 --image oci:images:good -- true").succeeds();
 }
 
@@ -257,6 +297,28 @@ fn ROOT_CGROUPS_IMAGES_UnusedLayersGoPastTheCachesSize(s: &Sandbox) {
     assert_eq!(s.layers_and_rubbish(CACHE), (0, 0));
 }
 
+fn ROOT_CGROUPS_IMAGES_UnusedLayersMakeWayForAPull(s: &Sandbox) {
+    s.mount_tmpfs("disk", "size=48m");
+    let _up = s.up("--image-dir disk");
+    for tag in ["a", "b"] {
+        s.make_image(tag, "", [Layer::base(), Layer::new().file(tag, 0o644, vec![0; 24 << 20])]);
+        s.berth(&format!("run --image oci:images:{tag} -- ls /{tag}")).succeeds();
+        assert!(s.executors().iter().all(|executor| executor.exits()));
+        assert_eq!(s.layers_and_rubbish("disk/berth-images"), (2, 0));
+    }
+}
+
+fn ROOT_CGROUPS_AnImageFolderOfSomebodyElsesIsRefused(s: &Sandbox) {
+    s.shell(ROOT, "mkdir -m 1777 a b && mkdir roots").succeeds();
+    s.shell(ANA, "mkdir a/berth-images && ln -s ../roots b/berth-images").succeeds();
+    let run = |dir| {
+        format!("run --local {} --image-dir {dir} -- true", s.host_flags("--simulate-gpus 1"))
+    };
+    s.berth(&run("a")).fails(125, "belongs to uid 61000");
+    s.berth(&run("b")).fails(125, "cannot keep images in");
+    assert_eq!(s.shell(ROOT, "ls -A roots").succeeds(), "");
+}
+
 fn ROOT_CGROUPS_IMAGES_LocalRunsAnImageAndLeavesNothing(s: &Sandbox) {
     s.make_image("a", "--config.cmd pwd", [Layer::base()]);
     s.mount_tmpfs("tmp", "");
@@ -275,6 +337,14 @@ fn ROOT_CGROUPS_VolumesAndSharedMemoryNeedNoImage(s: &Sandbox) {
     let ran =
         s.job(ANA, &flags, "ls to; df --output=size /dev/shm; touch to/file").fails(1, "Read-only");
     assert_eq!(ran.stdout().split_whitespace().collect::<Vec<_>>(), ["file", "1K-blocks", "3072"]);
+    s.mount_tmpfs("shared", "");
+    s.shell(ROOT, "mount --make-shared shared && mkdir shared/later").succeeds();
+    let flags = format!("run -v shared:{}:ro", s.path("to").display());
+    let mut task = s.job(ROOT, &flags, "echo; read go; touch to/later/file").start();
+    task.line();
+    s.mount_tmpfs("shared/later", "");
+    task.send("go");
+    task.finish().exits(1, "Read-only");
     s.berth("run -v from:/no/such/place -- true").fails(125, "No such file");
     s.berth("run -v from:relative -- true").fails(2, "absolute");
 }

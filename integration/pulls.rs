@@ -23,6 +23,7 @@ crate::tests![
     ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ATokenIsFetchedAndABrokenDownloadResumed,
     ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ManyTasksCauseOnePullAndSayWhatTheyWaitFor,
     ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_KillingAnyoneDuringAPullLeavesAUsableCache,
+    ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ASlowRegistryHoldsUpNoOtherAndIsGivenUp,
 ];
 
 /// More than any answer but that with the large layer.
@@ -331,4 +332,20 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_KillingAnyoneDuringAPullLeavesAUsableCache
     assert_eq!(s.berth(&format!("run {check}")).succeeds().trim(), "8192 /large");
     assert!(s.executors().iter().all(|executor| executor.exits()));
     assert_eq!(s.layers_and_rubbish(CACHE), (2, 0));
+}
+
+fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ASlowRegistryHoldsUpNoOtherAndIsGivenUp(s: &Sandbox) {
+    let _network = Network::new(s, 1);
+    let (_registry, _up, image, (_proxy, midway)) =
+        (s.registry(None), s.up(""), push_large(s), stall());
+    s.berth(&format!("submit {image}")).succeeds();
+    midway.wait();
+    s.berth(&format!("run --image {REGISTRY}/large")).succeeds();
+    midway.wait();
+    s.wait("1");
+
+    let _silent = std::net::TcpListener::bind("127.0.0.1:5002").unwrap();
+    let flags = s.host_flags("--simulate-gpus 1");
+    s.berth(&format!("run --local {flags} --pull-timeout 1s --image 127.0.0.1:5002/a"))
+        .fails(125, "takes more than 1s");
 }

@@ -9,7 +9,9 @@
 //! A step is 64 MiB, or 1/32 of a smaller disk. What remains is for the records of running tasks.
 
 use std::{
+    fs::{DirBuilder, Permissions},
     io::{self, Write},
+    os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
     path::Path,
 };
 
@@ -45,4 +47,15 @@ pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     draft.as_file().sync_all()?;
     draft.persist(path)?;
     fs_err::File::open(dir)?.sync_all()
+}
+
+/// Makes a directory that only we can enter. One that somebody else has put there is refused, and so
+/// is a link of theirs.
+pub fn make_private_dir(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+    let owners = [path.symlink_metadata()?.uid(), path.metadata()?.uid()];
+    match owners.into_iter().find(|&owner| owner != rustix::process::geteuid().as_raw()) {
+        Some(owner) => Err(io::Error::other(format!("it belongs to uid {owner}"))),
+        None => std::fs::set_permissions(path, Permissions::from_mode(0o700)),
+    }
 }

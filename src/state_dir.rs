@@ -1,9 +1,9 @@
 //! A daemon's own folder beneath `--state-dir`: private to it, and locked while it runs.
 
 use std::{
-    fs::{DirBuilder, File, Permissions},
+    fs::{DirBuilder, File},
     io,
-    os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
+    os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
 };
 
@@ -50,11 +50,6 @@ impl StateDir {
 
 fn prepare(root: &Path, path: &Path) -> io::Result<File> {
     DirBuilder::new().recursive(true).mode(0o755).create(root)?;
-    DirBuilder::new().recursive(true).mode(0o700).create(path)?;
-    let owner = path.metadata()?.uid();
-    if owner != rustix::process::geteuid().as_raw() {
-        return Err(io::Error::other(format!("it belongs to uid {owner}")));
-    }
-    std::fs::set_permissions(path, Permissions::from_mode(0o700))?;
+    crate::disk::make_private_dir(path)?;
     File::options().append(true).create(true).open(path.join("lock"))
 }

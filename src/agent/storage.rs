@@ -187,11 +187,14 @@ impl Storage {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
             moved => moved?,
         }
-        if matches!(to, Shelf::Ended) {
-            for name in [spool::BRIEF, spool::RECORD, spool::SOCKET, spool::LOG] {
-                // Each may be gone already, and goes with the directory at the latest.
-                std::fs::remove_file(archived.join(name)).ok();
-            }
+        // The brief may hold credentials, so it is not kept even as evidence.
+        let spent: &[&str] = match to {
+            Shelf::Ended => &[spool::BRIEF, spool::RECORD, spool::SOCKET, spool::LOG],
+            _ => &[spool::BRIEF],
+        };
+        for name in spent {
+            // Each may be gone already, and goes with the directory at the latest.
+            std::fs::remove_file(archived.join(name)).ok();
         }
         Ok(())
     }

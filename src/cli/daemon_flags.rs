@@ -184,6 +184,9 @@ pub struct HostFlags {
     /// The most that one image may take, unpacked [default: 100G]
     #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
     max_image: Option<u64>,
+    /// How long a task may wait for its image [default: 2h]
+    #[arg(long, value_name = "DUR", value_parser = period)]
+    pull_timeout: Option<Duration>,
     /// A registry that may be reached without TLS, as those on loopback may; may be repeated
     #[arg(long, value_name = "HOST:PORT")]
     insecure_registry: Vec<String>,
@@ -229,6 +232,7 @@ impl HostFlags {
             std::path::absolute(dir)?,
             cache,
             most,
+            self.pull_timeout.unwrap_or(Duration::from_hours(2)),
             self.insecure_registry.clone(),
         ))
     }

@@ -7,7 +7,10 @@ use std::{
 };
 
 use nix::sched::CloneFlags;
-use rustix::process::{self, Signal, WaitId, WaitIdOptions};
+use rustix::{
+    fs::{self, Mode, OFlags},
+    process::{self, Signal, WaitId, WaitIdOptions},
+};
 
 use super::{
     Error, MemoryWatch, Plan,
@@ -61,20 +64,20 @@ pub fn launch(plan: &Plan) -> Result<Container, Error> {
     let memory = MemoryWatch::new(&plan.cgroups)?;
     let born_in = plan.cgroups.open_v2()?;
 
+    // Made out here, because inside the fence even making a node is denied.
+    let dev = init::build_dev(&plan.nodes)?;
+    // Not the host's, whose mode a task of root's could change through its descriptor.
+    let open_null = || fs::openat(&dev, "null", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
     let user = &plan.process.user;
     let (task_stdin, stdin) = match plan.process.takes_input {
         true => pipe_owned_by(user).map(|(read, write)| (read, Some(write)))?,
-        false => (File::open("/dev/null").context(|| "open /dev/null")?.into(), None),
+        false => (open_null().context(|| "open /dev/null")?, None),
     };
     let (stdout, task_stdout) = pipe_owned_by(user)?;
     let (stderr, task_stderr) = pipe_owned_by(user)?;
     let (channel, init_channel) = Channel::pair().context(|| "make a socket for init")?;
-    let handles = Handles {
-        channel: init_channel,
-        // Made out here, because inside the fence even making a node is denied.
-        dev: init::build_dev(&plan.nodes)?,
-        stdio: [task_stdin, task_stdout, task_stderr],
-    };
+    let handles =
+        Handles { channel: init_channel, dev, stdio: [task_stdin, task_stdout, task_stderr] };
 
     let namespaces = CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWIPC;
     let (cgroup, keep) = (born_in.as_ref().map(File::as_fd), handles.descriptors());

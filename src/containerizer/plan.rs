@@ -10,6 +10,9 @@ use crate::{
     model::{OpenFiles, OsText, Scalar, User, Volume, WindowSize},
 };
 
+/// In an image. It is also in LD_LIBRARY_PATH, which is where Triton looks.
+pub const DRIVER_LIBRARIES: &str = "/usr/local/nvidia/lib64";
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Plan {
     pub cgroups: Cgroups,

@@ -5,6 +5,7 @@ use std::{io, path::Path};
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
     process::Command,
+    time::timeout,
 };
 
 use crate::{
@@ -14,7 +15,7 @@ use crate::{
         Held, Scratch,
         puller::{Errand, Step},
     },
-    model::User,
+    model::{User, units::format_duration},
     spool::{self, Brief},
 };
 
@@ -74,7 +75,14 @@ pub fn launch(brief: &mut Brief, held: Option<Held>) -> Started {
 /// The puller is killed if this is dropped.
 pub async fn pull(errand: &Errand, dir: &Path) -> Result<Held, String> {
     let progress = dir.join(spool::PROGRESS);
-    let pulled = ask_puller(errand, &progress).await.unwrap_or_else(|error| Err(error.to_string()));
+    let patience = errand.config.pull_timeout;
+    let pulled = match timeout(patience, ask_puller(errand, &progress)).await {
+        Ok(answer) => answer.unwrap_or_else(|error| Err(error.to_string())),
+        Err(_) => Err(format!(
+            "it takes more than {}\n  help: try again, which keeps the layers that are whole, or raise the agent's --pull-timeout",
+            format_duration(patience)
+        )),
+    };
     std::fs::remove_file(progress).ok();
     pulled.map_err(|why| format!("cannot pull {}: {why}", errand.image.source))
 }

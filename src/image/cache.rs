@@ -2,7 +2,8 @@
 //!
 //! ```text
 //! layers/ID/      a shared lock on it means that it is in use; its time is that of its last use
-//!   lock          held by whoever fetches it
+//!   ID.lock       held by whoever fetches it from one source
+//!   lock          held by whoever unpacks it
 //!   files/        an upper directory of overlayfs
 //!   whole.json    written last
 //!   synced        it has reached the disk; without this it is trusted only until a reboot
@@ -69,8 +70,11 @@ pub struct Held {
 impl Cache {
     /// Only root may enter, because layers hold setuid files and other people's secrets.
     pub fn prepare(&self) -> io::Result<()> {
-        let private =
-            |name| DirBuilder::new().recursive(true).mode(0o700).create(self.dir.join(name));
+        disk::make_private_dir(&self.dir).map_err(|error| {
+            let (dir, help) = (self.dir.display(), "remove it, or give another --image-dir");
+            io::Error::other(format!("cannot keep images in {dir}: {error}\n  help: {help}"))
+        })?;
+        let private = |name| disk::make_private_dir(&self.dir.join(name));
         [LAYERS, NAMES, SCRATCH].into_iter().try_for_each(private)
     }
 
@@ -160,9 +164,14 @@ impl Layer {
         bytes_of_whole(&self.path)
     }
 
-    /// To be locked by whoever fetches it.
-    pub fn turn(&self) -> io::Result<File> {
-        File::create(self.path.join("lock"))
+    /// To be locked by whoever fetches it from there. A slow source thus holds up no other.
+    pub fn turn_to_fetch(&self, source: &str) -> io::Result<File> {
+        File::create(self.path.join(digest_of(source).hex()).with_extension("lock"))
+    }
+
+    pub fn wait_for_turn_to_unpack(&self) -> io::Result<File> {
+        let turn = File::create(self.path.join("lock"))?;
+        turn.lock().map(|()| turn)
     }
 
     /// Makes what is in `scratch` this layer.
@@ -226,11 +235,4 @@ pub(super) fn delete(path: &Path) -> io::Result<()> {
         .success()
         .then_some(())
         .ok_or_else(|| io::Error::other(String::from_utf8_lossy(&output.stderr).into_owned()))
-}
-
-pub(super) fn ensure_room(dir: &Path, bytes: u64) -> io::Result<()> {
-    disk::has_room_for_image(dir, bytes).then_some(()).ok_or_else(|| {
-        let text = "the disk that holds the host's images is full\n  help: free some space there, or give the agent another --image-dir";
-        io::Error::new(io::ErrorKind::StorageFull, text)
-    })
 }

@@ -3,7 +3,6 @@
 use std::{
     fs::File,
     io::{self, Read, Seek, Write},
-    path::Path,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
     thread,
     time::Duration,
@@ -12,7 +11,7 @@ use std::{
 use aws_lc_rs::digest::{Context, SHA256};
 
 use super::{
-    cache::ensure_room,
+    Cache,
     manifest::Descriptor,
     source::{Source, check},
 };
@@ -44,10 +43,10 @@ pub fn persist<T>(mut work: impl FnMut(&mut bool) -> io::Result<T>) -> io::Resul
 pub fn download(
     source: &dyn Source,
     blob: &Descriptor,
-    dir: &Path,
+    cache: &Cache,
     received: &AtomicU64,
 ) -> io::Result<File> {
-    let (mut file, mut hash) = (tempfile::tempfile_in(dir)?, Context::new(&SHA256));
+    let (mut file, mut hash) = (tempfile::tempfile_in(&cache.dir)?, Context::new(&SHA256));
     let (mut length, mut furthest, mut buffer) = (0, 0, vec![0; 256 << 10]);
     persist(|has_gained| {
         let (body, begins_at) = source.blob(&blob.digest, length)?;
@@ -57,7 +56,7 @@ pub fn download(
         }
         let mut body = body.take(blob.size - length);
         while let count @ 1.. = body.read(&mut buffer)? {
-            ensure_room(dir, count as u64)?;
+            cache.ensure_room(count as u64)?;
             hash.update(&buffer[..count]);
             file.write_all(&buffer[..count])?;
             length += count as u64;

@@ -50,13 +50,27 @@ impl Cache {
     /// Removes rubbish, and what is past the cache's size or in the way on a full disk.
     pub fn tidy(&self) -> io::Result<()> {
         self.evict_to(self.max_bytes)?;
-        self.delete_rubbish()?;
-        while !disk::has_room_for_old_output(&self.dir)
-            && self.evict_to(self.bytes()?.saturating_sub(1))? > 0
-        {
-            self.delete_rubbish()?;
+        self.evict_until(|| disk::has_room_for_old_output(&self.dir)).map(drop)
+    }
+
+    /// Unused layers make way, if need be.
+    pub(super) fn ensure_room(&self, bytes: u64) -> io::Result<()> {
+        const FULL: &str = "the disk that holds the host's images is full\n  \
+         help: free some space there, or give the agent another --image-dir";
+        let has_room = || disk::has_room_for_image(&self.dir, bytes);
+        if !has_room() && !self.evict_until(has_room)? {
+            return Err(io::Error::new(io::ErrorKind::StorageFull, FULL));
         }
         Ok(())
+    }
+
+    /// Says whether there was enough to remove.
+    fn evict_until(&self, has_room: impl Fn() -> bool) -> io::Result<bool> {
+        self.delete_rubbish()?;
+        while !has_room() && self.evict_to(self.bytes()?.saturating_sub(1))? > 0 {
+            self.delete_rubbish()?;
+        }
+        Ok(has_room())
     }
 
     /// Throws away unused layers, the longest unused first, and gives the bytes that this will free.

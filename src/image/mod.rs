@@ -14,7 +14,7 @@ mod root;
 mod source;
 mod unpack;
 
-use std::{io, path::PathBuf};
+use std::{io, path::PathBuf, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -31,6 +31,8 @@ pub struct Config {
     pub cache: Cache,
     /// The most that one image may take, unpacked.
     pub max_image_bytes: u64,
+    /// The longest that a task may wait for its image, since it holds its GPUs meanwhile.
+    pub pull_timeout: Duration,
     /// Those that may be reached without TLS, besides the ones on loopback.
     pub insecure_registries: Vec<String>,
     /// The agent's variables that say how to reach a registry.
@@ -42,6 +44,7 @@ impl Config {
         dir: PathBuf,
         cache_bytes: u64,
         max_image_bytes: u64,
+        pull_timeout: Duration,
         insecure_registries: Vec<String>,
     ) -> Self {
         const PASSED: [&str; 6] =
@@ -52,6 +55,7 @@ impl Config {
         Self {
             cache: Cache { dir, max_bytes: cache_bytes },
             max_image_bytes,
+            pull_timeout,
             insecure_registries,
             environment,
         }

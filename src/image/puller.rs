@@ -26,7 +26,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Config, Held, Root, about,
-    cache::{Layer, Record, ensure_room},
+    cache::{Layer, Record},
     digest_of,
     download::{download, persist},
     invalid,
@@ -180,7 +180,7 @@ struct Pull<'a> {
 /// A layer whose blob must be fetched: to unpack it, or to show that this user can get it.
 struct Need {
     index: usize,
-    /// Held if it is ours to unpack.
+    /// Held if it was missing.
     turn: Option<File>,
 }
 
@@ -190,7 +190,8 @@ impl Pull<'_> {
         let mut needs = Vec::new();
         for (index, (layer, blob)) in self.layers.iter().zip(self.blobs).enumerate() {
             if layer.bytes().is_none() {
-                let turn = layer.turn()?;
+                let turn =
+                    layer.turn_to_fetch(&self.source.name().unwrap_or(self.reader.clone()))?;
                 if turn.try_lock().is_err() {
                     tell(Item::Progress(
                         "waiting for another task's pull of the same layers".to_owned(),
@@ -238,7 +239,7 @@ impl Pull<'_> {
             for _ in 0..DOWNLOADS_AT_ONCE {
                 scope.spawn(|| {
                     while let Some((blob, arrival)) = next() {
-                        let file = download(self.source, blob, &cache.dir, received);
+                        let file = download(self.source, blob, cache, received);
                         arrival.send(file.unwrap_or_else(|error| fail(error))).ok();
                     }
                 });
@@ -266,9 +267,12 @@ impl Pull<'_> {
     fn settle(&self, Need { index, turn }: Need, blob: File) -> io::Result<()> {
         let mut readers = self.source.name().into_iter().chain([self.reader.clone()]);
         readers.try_for_each(|reader| self.layers[index].add_reader(&reader))?;
-        match turn {
-            Some(_turn) => self.unpack(index, blob).map_err(about(format!("layer {}", index + 1))),
-            None => Ok(()),
+        let Some(_fetching) = turn else { return Ok(()) };
+        let _unpacking = self.layers[index].wait_for_turn_to_unpack()?;
+        match self.layers[index].bytes() {
+            None => self.unpack(index, blob).map_err(about(format!("layer {}", index + 1))),
+            // Another source was quicker.
+            Some(_) => Ok(()),
         }
     }
 
@@ -283,11 +287,7 @@ impl Pull<'_> {
             (max_image_bytes.saturating_sub(below.iter().filter_map(Layer::bytes).sum()), 0u64);
         let charge = &mut |more: u64| {
             bytes = bytes.saturating_add(more);
-            if bytes > room {
-                Err(too_large(*max_image_bytes))
-            } else {
-                ensure_room(&cache.dir, more)
-            }
+            if bytes > room { Err(too_large(*max_image_bytes)) } else { cache.ensure_room(more) }
         };
         Unpacker {
             tree: Root::at(&merged)?,

@@ -63,7 +63,12 @@ impl Unpacker<'_> {
                     parent.take_if(|parent| parent.path != dir).map_or(Ok(()), Parent::leave)?;
                     let parent = match &mut parent {
                         Some(parent) => parent,
-                        none => none.insert(Parent::enter(&self.tree, dir)?),
+                        none => {
+                            if !self.tree.is_dir(dir) {
+                                (self.charge)(dir.components().count() as u64 * BLOCK_BYTES)?;
+                            }
+                            none.insert(Parent::enter(&self.tree, dir)?)
+                        }
                     };
                     self.place(parent, name, &mut entry, &mut buffer)
                 };
@@ -76,7 +81,7 @@ impl Unpacker<'_> {
     }
 
     fn place(
-        &self,
+        &mut self,
         parent: &Parent,
         name: &OsStr,
         entry: &mut Entry<'_, impl Read>,
@@ -110,6 +115,11 @@ impl Unpacker<'_> {
                 let (its_dir, its_name) =
                     target.parent().zip(target.file_name()).ok_or(Errno::ISDIR)?;
                 let its_dir = self.tree.open(its_dir, OFlags::PATH | OFlags::DIRECTORY)?;
+                if !self.is_own(&target) {
+                    // overlayfs first copies it from the layer below.
+                    let stat = fs::statat(&its_dir, its_name, AtFlags::SYMLINK_NOFOLLOW)?;
+                    (self.charge)(stat.st_size.unsigned_abs())?;
+                }
                 return Ok(fs::linkat(its_dir, its_name, dir, name, AtFlags::empty())?);
             }
             // A task's devices are Berth's to give.
@@ -124,6 +134,10 @@ impl Unpacker<'_> {
         describe(dir, name, entry)
     }
 
+    fn is_own(&self, path: &Path) -> bool {
+        self.own.resolve(path, OFlags::PATH | OFlags::NOFOLLOW, ResolveFlags::NO_SYMLINKS).is_ok()
+    }
+
     /// A whiteout hides only what lower layers have, wherever in its archive it comes.
     fn remove_inherited(&self, dir: &Path, names: Vec<OsString>) -> io::Result<()> {
         let mut left = vec![(dir.to_owned(), Some(names))];
@@ -131,8 +145,8 @@ impl Unpacker<'_> {
             let parent = Parent::enter(&self.tree, &path)?;
             let dir = parent.dir.as_fd();
             for name in names.map_or_else(|| names_in(dir), Ok)? {
-                let (child, flags) = (path.join(&name), OFlags::PATH | OFlags::NOFOLLOW);
-                if self.own.resolve(&child, flags, ResolveFlags::NO_SYMLINKS).is_err() {
+                let child = path.join(&name);
+                if !self.is_own(&child) {
                     remove(dir, &name)?;
                 } else if is_dir(dir, &name) {
                     left.push((child, None));

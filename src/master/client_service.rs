@@ -166,9 +166,7 @@ impl ClientService for Master {
         };
         let (run, inputs) = (
             run.ok_or_else(not_running)?.clone(),
-            tokio_stream::once(first)
-                .chain(inputs.map_while(Result::ok))
-                .chain(tokio_stream::once(pb::ExecInput { last: true, ..Default::default() })),
+            tokio_stream::once(first).chain(inputs.map_while(Result::ok)),
         );
         self.stream(caller.identity.uid(), |client| async move {
             relay::exec(&master, run, inputs, &client).await

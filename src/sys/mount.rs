@@ -7,12 +7,13 @@ use std::{
 
 use super::check;
 
-/// Makes that mount, and every mount beneath it, read-only in this namespace.
+/// Makes that mount, and every mount beneath it, read-only in this namespace. What the host mounts
+/// there later would be writable, and so is kept out.
 pub fn make_tree_read_only(mount: BorrowedFd<'_>) -> io::Result<()> {
     let attributes = libc::mount_attr {
         attr_set: libc::MOUNT_ATTR_RDONLY,
         attr_clr: 0,
-        propagation: 0,
+        propagation: libc::MS_PRIVATE,
         userns_fd: 0,
     };
     // SAFETY: the path is NUL-terminated, the size is that of `attributes`, and the kernel only

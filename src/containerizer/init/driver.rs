@@ -4,19 +4,18 @@ use std::{io, path::Path};
 
 use super::trees;
 use crate::{
+    containerizer::plan::DRIVER_LIBRARIES,
     gpu::{Driver, system_library_folders},
     image::Root,
 };
 
-/// CUDA's images have this in LD_LIBRARY_PATH, which is where Triton looks.
-const LIBRARIES: &str = "/usr/local/nvidia/lib64";
 const COMPAT: &str = "/usr/local/cuda/compat";
 
 pub fn inject(root: &Root, driver: &Driver) -> io::Result<()> {
     // The loader looks here whatever LD_LIBRARY_PATH says, and whatever its cache lacks.
     let [debian, red_hat, plain] = system_library_folders();
     let system = [debian, red_hat].into_iter().find(|folder| root.is_dir(folder)).unwrap_or(plain);
-    let (own, system) = (Path::new(LIBRARIES), Path::new("/").join(system));
+    let (own, system) = (Path::new(DRIVER_LIBRARIES), Path::new("/").join(system));
     for library in driver.libraries()? {
         let place = own.join(&library.name);
         bind(root, &library.path, &place)?;

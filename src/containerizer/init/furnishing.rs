@@ -34,10 +34,12 @@ pub fn furnish(
     if !root.is_dir("/tmp") {
         make_tmp().context(|| "make /tmp in the image")?;
     }
-    give(root, &image.home, user)
-        .context(|| format!("make {} in the image", image.home.display()))?;
-    if !root.is_dir(workdir.as_path()) {
-        give(root, workdir.as_path(), user).context(|| format!("make {workdir} in the image"))?;
+    // Most images are made for root, and count on writing to these.
+    let roots_home = Some(Path::new("/root")).filter(|home| root.is_dir(home));
+    for dir in [image.home.as_path(), workdir.as_path()].into_iter().chain(roots_home) {
+        if !root.is_dir(dir) || (user.uid != 0 && dir.parent().is_some()) {
+            give(root, dir, user).context(|| format!("make {} in the image", dir.display()))?;
+        }
     }
     Ok(())
 }

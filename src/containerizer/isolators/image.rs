@@ -3,7 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use crate::{
-    containerizer::{Plan, plan::ImageRoot},
+    containerizer::{
+        Plan,
+        plan::{DRIVER_LIBRARIES, ImageRoot},
+    },
     image::Defaults,
     model::{OsText, User},
 };
@@ -26,13 +29,27 @@ pub fn use_image(
         process.command = words(&defaults.cmd);
     }
     let mut first = entrypoint.map_or_else(|| words(&defaults.entrypoint), |own| vec![own.clone()]);
-    first.pop_if(|only| only.0.is_empty() && entrypoint.is_some());
+    if matches!(&first[..], [only] if only.0.is_empty()) {
+        first.clear();
+    }
     process.command.splice(..0, first);
 
     let login = login_of(&process.user);
-    let home = if process.user.uid == 0 { "/root".to_owned() } else { format!("/home/{login}") };
+    let usual = if process.user.uid == 0 { "/root".to_owned() } else { format!("/home/{login}") };
+    let images_own =
+        defaults.env.iter().flatten().rev().find_map(|variable| variable.strip_prefix("HOME="));
+    let home = images_own.filter(|home| home.starts_with('/')).map_or(usual, str::to_owned);
     let lowest = [DEFAULT_PATH, &format!("HOME={home}")].map(OsText::from);
     process.environment.splice(..0, lowest.into_iter().chain(words(&defaults.env)));
+    if plan.driver.is_some() {
+        let others = process.variable("LD_LIBRARY_PATH").unwrap_or_default().as_encoded_bytes();
+        if !others.split(|&byte| byte == b':').any(|folder| folder == DRIVER_LIBRARIES.as_bytes()) {
+            let colon = if others.is_empty() { "" } else { ":" }.as_bytes();
+            let variable =
+                [b"LD_LIBRARY_PATH=", others, colon, DRIVER_LIBRARIES.as_bytes()].concat();
+            process.environment.push(OsText(variable));
+        }
+    }
     if process.workdir.0.is_empty() {
         let own = Path::new("/").join(defaults.working_dir.as_deref().unwrap_or_default());
         process.workdir = OsText(own.into_os_string().into_encoded_bytes());

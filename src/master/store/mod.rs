@@ -81,7 +81,7 @@ pub struct Store {
     path: PathBuf,
     /// If set, changes go to etcd first.
     leadership: Option<Leadership>,
-    /// SQLite's log may hold a registry's credentials that have been deleted.
+    /// SQLite's log may hold a registry's credentials that have been deleted, also by the last master.
     must_wipe_log: bool,
 }
 
@@ -89,7 +89,7 @@ impl Store {
     pub fn open(path: &Path) -> Result<Self, StoreError> {
         let connection = Connection::open(path).map_err(|cause| explain(path, cause))?;
         let mut store =
-            Self { connection, path: path.to_owned(), leadership: None, must_wipe_log: false };
+            Self { connection, path: path.to_owned(), leadership: None, must_wipe_log: true };
         store.with(|connection| connection.busy_timeout(LOCK_PATIENCE))?;
         schema::prepare(&mut store)?;
         Ok(store)
