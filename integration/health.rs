@@ -149,7 +149,8 @@ fn ROOT_CGROUPS_AHardwareXidQuarantinesThatGpuAcrossRestarts(s: &Sandbox) {
     assert_eq!(granted(s, 2), uuids(&[2, 3]));
     s.berth_as(ANA, &format!("gpus resume {}", GPUS[0].1)).fails(1, "only root");
     s.berth("gpus resume GPU-none").fails(1, "there is no GPU GPU-none");
-    s.berth(&format!("gpus resume {}", GPUS[0].1)).succeeds();
+    s.berth(&format!("gpus resume {}", GPUS[2].1)).fails(0, "was not quarantined");
+    s.berth(&format!("gpus resume {}", GPUS[0].1.rsplit('-').next().unwrap())).succeeds();
     assert_eq!(granted(s, 3), uuids(&[0, 2, 3]));
 }
 

@@ -125,6 +125,13 @@ fn ROOT_CGROUPS_IMAGES_TheCallerIsAtHomeAndChangesOnlyACopy(s: &Sandbox) {
     )
     .succeeds();
 
+    s.job(
+        ANA,
+        "run --image oci:images -v images:/home/ana/.cache/a/b",
+        "mkdir ~/.cache/own ~/.cache/a/own",
+    )
+    .succeeds();
+
     let roots = Layer::new()
         .entry(EntryType::Directory, "root", b"", |header| header.set_mode(0o700))
         .dir("root/work")

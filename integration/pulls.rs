@@ -224,6 +224,8 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_APrivateImageServesOnlyThoseWhoMayReadIt(s
     log_in(password);
     assert_eq!(run(BEN, "").exits(0, "").stdout(), "private");
     assert_eq!(s.layers_and_rubbish(CACHE).0, 2);
+    s.shell(ROOT, "chmod 600 .docker/config.json").succeeds();
+    run(BEN, "").exits(0, "config.json`: Permission denied");
 
     let shown = s
         .shell(

@@ -97,7 +97,12 @@ impl Follower {
                 _raw = tty::Raw::enter()?;
                 input.spawn(stdin::forward(self.client.clone(), id, stdin::chunks(true)?));
             }
-            if task.state() == pb::TaskState::TaskStarting
+            // A terminal's output has its own line ends, so it waits for ours to be raw.
+            let first_read = match self.has_terminal {
+                true => pb::TaskState::TaskRunning,
+                false => pb::TaskState::TaskStarting,
+            };
+            if task.state() == first_read
                 && !running.contains_key(&task.index)
                 && let Some(reader) = self.reader(id, task.attempt)
             {

@@ -33,10 +33,11 @@ enum Action {
 
 pub async fn run(args: Args) -> Result<u8> {
     if let Some(Action::Resume { uuid }) = args.action {
-        return answer(
-            args.master.connect().await?.resume_gpu(pb::ResumeGpuRequest { uuid }).await,
-        )
-        .map(|_| 0);
+        let request = pb::ResumeGpuRequest { uuid: uuid.clone() };
+        if !answer(args.master.connect().await?.resume_gpu(request).await)?.was_quarantined {
+            say(format_args!("warning: {uuid} was not quarantined"));
+        }
+        return Ok(0);
     } else if args.probe {
         return probe(args.json);
     }

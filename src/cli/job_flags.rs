@@ -86,10 +86,10 @@ pub struct JobFlags {
     #[arg(long)]
     name: Option<String>,
     /// Set a variable; may be repeated
-    #[arg(long, value_name = "K=V", value_parser = OsStringValueParser::new().try_map(variable))]
+    #[arg(short, long, value_name = "K=V", value_parser = OsStringValueParser::new().try_map(variable))]
     env: Vec<OsText>,
     /// Where the command runs [default: here, or the image's directory]
-    #[arg(long, value_name = "DIR")]
+    #[arg(short, long, value_name = "DIR")]
     workdir: Option<PathBuf>,
     /// Also append the output to this file; %j is the job, and %t the task's index
     #[arg(long, value_name = "PATH")]
@@ -224,7 +224,10 @@ impl JobFlags {
             resources.set(CPUS, Scalar::ONE);
         }
         if self.root.has_image_flags_in_vain() {
-            usage_error(subcommand, "--entrypoint and --pull need --image");
+            usage_error(
+                subcommand,
+                "--entrypoint and --pull need --image before the command; --pull takes no value",
+            );
         }
         let image = self.root.image()?;
         let (workdir, inherited, output) = match image {
@@ -290,6 +293,8 @@ impl JobFlags {
                 | SharingGang
                 | SpecError::Workdir(_)
                 | SpecError::Shm
+                | SpecError::SameTarget(_)
+                | SpecError::Model
                 | SpecError::GpuWish),
             ) => usage_error(subcommand, wrong),
             checked => Ok(checked.map(|()| spec)?),

@@ -15,13 +15,10 @@ pub fn find(host: &str) -> Result<Option<Login>> {
         if host == DOCKER_HUB { &["https://index.docker.io/v1/", DOCKER_HUB][..] } else { &[host] };
     for path in files() {
         let text = match fs_err::read_to_string(&path) {
-            // After `su`, these may be another user's.
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied
-                ) =>
-            {
+            // After `su`, the folder may be another user's.
+            Err(_) if !path.exists() => continue,
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                say(format_args!("warning: {error}; no login in it is used"));
                 continue;
             }
             read => read?,
@@ -44,8 +41,12 @@ pub fn find(host: &str) -> Result<Option<Login>> {
                     )
                 }
                 // What a helper has printed may be secret.
+                Err(Failure::HelperFailure { helper, .. }) => say(format_args!(
+                    "warning: {helper}, which {} names, has failed for {server}",
+                    path.display()
+                )),
                 Err(_) => say(format_args!(
-                    "warning: the credential helper that {} names does not work",
+                    "warning: the credential helper that {} names is not on PATH, or gives no login",
                     path.display()
                 )),
             }
@@ -59,11 +60,12 @@ fn files() -> impl Iterator<Item = PathBuf> {
         |variable: &str, path: &str| env::var_os(variable).map(|dir| PathBuf::from(dir).join(path));
     let docker =
         under("DOCKER_CONFIG", "config.json").or_else(|| under("HOME", ".docker/config.json"));
+    let without_session = format!("/run/containers/{}/auth.json", nix::unistd::getuid()).into();
     let named = env::var_os("REGISTRY_AUTH_FILE").map(PathBuf::from);
     [
         named,
         docker,
-        under("XDG_RUNTIME_DIR", "containers/auth.json"),
+        under("XDG_RUNTIME_DIR", "containers/auth.json").or(Some(without_session)),
         under("HOME", ".config/containers/auth.json"),
     ]
     .into_iter()

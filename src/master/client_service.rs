@@ -225,7 +225,8 @@ impl ClientService for Master {
         let resume = move |core: &mut Core| {
             core.cluster.resume_gpu(&uuid).map_err(|e| Status::failed_precondition(e.to_string()))
         };
-        self.engine.call(resume).await.map(|()| Response::new(pb::ResumeGpuResponse {}))
+        let was_quarantined = self.engine.call(resume).await?;
+        Ok(Response::new(pb::ResumeGpuResponse { was_quarantined }))
     }
 
     async fn change_agent(

@@ -1,6 +1,6 @@
 //! What a user asks to run, and the limits on such a request.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +19,7 @@ const MAX_PORTS: u16 = 100;
 const MAX_VOLUMES: usize = 100;
 const MAX_LOGIN_BYTES: usize = 32 << 10;
 const MAX_NAME_BYTES: usize = 256;
+const MAX_MODEL_BYTES: usize = 96;
 const MAX_RESOURCE_NAMES: usize = 32;
 /// Half of what `execve` takes with the usual stack limit.
 const MAX_TEXT_BYTES: usize = 1 << 20;
@@ -114,6 +115,8 @@ pub enum SpecError {
     Relative(OsText),
     #[error("a task may have {MAX_VOLUMES} volumes at most")]
     Volumes,
+    #[error("two volumes are at `{0}`")]
+    SameTarget(OsText),
     #[error("a registry's credentials may take {MAX_LOGIN_BYTES} bytes at most")]
     Login,
     #[error("the least size of /dev/shm is 4K")]
@@ -134,10 +137,10 @@ pub enum SpecError {
     Share,
     #[error("a task has whole GPUs, a share of one, or one MIG instance, and no two of these")]
     MixedGpus,
-    #[error(
-        "--gpu-model and --gpu-mem need --gpus or --gpu-share, and a model's name has 96 bytes at most"
-    )]
+    #[error("--gpu-model and --gpu-mem need --gpus or --gpu-share")]
     GpuWish,
+    #[error("a model's name has {MAX_MODEL_BYTES} bytes at most")]
+    Model,
     #[error("the tasks of a gang cannot share GPUs")]
     SharingGang,
     #[error("`{0}` is not the name of a scalar resource")]
@@ -194,10 +197,15 @@ impl TaskSpec {
         let output = self.output_file.iter().filter(|_| self.image.is_some());
         let ends = self.volumes.iter().flat_map(|volume| [&volume.source, &volume.target]);
         let mut paths = ends.chain(output).map(OsText::as_path).chain(layout);
+        let mut targets = BTreeSet::new();
         if let Some(path) = paths.find(|path| !path.is_absolute()) {
             Err(SpecError::Relative(OsText(path.as_os_str().as_encoded_bytes().into())))
         } else if self.volumes.len() > MAX_VOLUMES {
             Err(SpecError::Volumes)
+        } else if let Some(volume) =
+            self.volumes.iter().find(|v| !targets.insert(v.target.as_path()))
+        {
+            Err(SpecError::SameTarget(volume.target.clone()))
         } else if self.login_bytes() > MAX_LOGIN_BYTES {
             Err(SpecError::Login)
         } else if self.shm_bytes.is_some_and(|bytes| bytes < 4096) {
@@ -228,10 +236,10 @@ impl TaskSpec {
             Err(SpecError::PartOfGpu)
         } else if !instances.is_empty() && (instances != [Scalar::ONE] || gpus > Scalar::ZERO) {
             Err(SpecError::MixedGpus)
-        } else if is_choosy
-            && (gpus == Scalar::ZERO || model.as_ref().is_some_and(|text| text.len() > 96))
-        {
+        } else if is_choosy && gpus == Scalar::ZERO {
             Err(SpecError::GpuWish)
+        } else if model.as_ref().is_some_and(|text| text.len() > MAX_MODEL_BYTES) {
+            Err(SpecError::Model)
         } else {
             Ok(())
         }

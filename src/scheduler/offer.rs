@@ -7,7 +7,8 @@ use super::{
     job::{Job, Placed},
 };
 use crate::model::{
-    GPUS, Gpu, GpuGrant, GpuWish, PORTS, Ports, Quantities, Resources, Role, Scalar, TASK_SLOTS,
+    GPUS, Gpu, GpuGrant, GpuKind, GpuWish, PORTS, Ports, Quantities, Resources, Role, Scalar,
+    TASK_SLOTS,
 };
 
 /// However little each asks for: an executor is outside every limit.
@@ -78,6 +79,10 @@ impl Offer {
 
     pub fn closing(self, closed: BTreeSet<u64>) -> Self {
         Self { closed, ..self }
+    }
+
+    pub fn kinds(&self) -> impl Iterator<Item = &GpuKind> {
+        self.kinds.keys()
     }
 
     pub fn no_load(&self) -> Load {

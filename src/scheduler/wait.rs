@@ -1,6 +1,9 @@
 //! Why a job waits. Worked out when asked, from things as they stand.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use super::{
     Name, Scheduler,
@@ -10,9 +13,11 @@ use super::{
     tree::Quota,
 };
 use crate::model::{
-    GPUS, JobId, Quantities, Scalar, Time, printable,
+    GPUS, GpuKind, JobId, Quantities, Scalar, Time, printable,
     units::{format_amount, format_duration},
 };
+
+const MAX_KINDS_NAMED: usize = 5;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Wait {
@@ -92,8 +97,10 @@ impl Scheduler {
             let most = left.iter().map(|offer| offer.get(resource)).max()?;
             if most < amount {
                 let needed = describe(job, resource);
+                let others =
+                    (resource == GPUS).then(|| self.other_kinds(job)).flatten().unwrap_or_default();
                 return Some(format!(
-                    "no agent can fit it: it needs {needed}, and the most on offer is {most}"
+                    "no agent can fit it: it needs {needed}, and the most on offer is {most}{others}"
                 ));
             }
             left.retain(|offer| offer.get(resource) >= amount);
@@ -104,6 +111,20 @@ impl Scheduler {
         (places < together).then(|| {
             format!("no agents can fit it: it has {together} tasks{spread}, and they could hold {places}")
         })
+    }
+
+    /// A card that is sold as 80 GB has a little less, so the user needs the true figure.
+    fn other_kinds(&self, job: &Job) -> Option<String> {
+        let kinds = self.nodes.allowed(job).flat_map(|(_, node)| node.registered.kinds());
+        let refused: BTreeSet<&GpuKind> =
+            kinds.filter(|kind| !job.shape().gpu.admits(kind)).collect();
+        let name = |GpuKind { model, memory_mib }: &GpuKind| {
+            let memory = memory_mib.map(|mib| format!(" with {mib} MiB")).unwrap_or_default();
+            format!("`{}`{memory}", printable(model))
+        };
+        let names: Vec<String> =
+            refused.into_iter().rev().take(MAX_KINDS_NAMED).map(name).collect();
+        (!names.is_empty()).then(|| format!("; there is also {}", names.join(", ")))
     }
 
     fn fullness(&self, quota: Quota<'_>, wanted: &Quantities) -> Option<String> {
@@ -161,8 +182,10 @@ impl Scheduler {
                 let all: Scalar =
                     node.registered.open_to(&node.registered.whole(), job).get(resource);
                 let needed = describe(job, resource);
+                let is_share = resource == GPUS && job.shape().gpu.is_share;
+                let rule = if is_share { ", and no two users share a GPU" } else { "" };
                 Some(format!(
-                    "waiting for {needed}: {name} has {} of {all} free",
+                    "waiting for {needed}: {name} has {} of {all} free{rule}",
                     free.get(resource)
                 ))
             });

@@ -44,7 +44,7 @@ pub fn furnish(
     Ok(())
 }
 
-fn give(root: &Root, dir: &Path, user: &User) -> io::Result<()> {
+pub fn give(root: &Root, dir: &Path, user: &User) -> io::Result<()> {
     let (uid, gid) = (Uid::from_raw_unchecked(user.uid), Gid::from_raw_unchecked(user.gid));
     Ok(fchown(root.make_dirs(dir)?, Some(uid), Some(gid))?)
 }

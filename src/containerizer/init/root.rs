@@ -86,12 +86,16 @@ fn mount_volumes(
 
 fn make_target(root: &Root, user: &User, target: &Path, is_dir: bool) -> io::Result<OwnedFd> {
     let make = |root: &Root| if is_dir { root.make_dirs(target) } else { root.make_file(target) };
+    let missing: Vec<&Path> = target.ancestors().skip(1).filter(|dir| !root.is_dir(dir)).collect();
     match make(root) {
         // It is within another volume.
         Err(error) if Errno::from_io_error(&error) == Some(Errno::XDEV) => {
             as_user(user, || make(&root.with_mounts()?))
         }
-        made => made,
+        // A volume at `~/.cache/models` leaves `~/.cache` the user's.
+        made => made.and_then(|made| {
+            missing.iter().try_for_each(|dir| furnishing::give(root, dir, user)).map(|()| made)
+        }),
     }
 }
 

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use super::{Agent, Cluster};
-use crate::model::{JobId, MasterMessage, Samples, Task, TaskId, TaskSample, Usage, printable};
+use crate::model::{
+    Gpu, JobId, MasterMessage, Samples, Task, TaskId, TaskSample, Usage, printable,
+};
 
 /// Samples of each GPU's utilization that are kept.
 const RECENT: usize = 36;
@@ -77,16 +79,14 @@ impl Cluster {
         }
     }
 
-    /// For one that is not quarantined, it does nothing.
-    pub fn resume_gpu(&mut self, uuid: &str) -> Result<(), GpuError> {
+    /// Takes a UUID, or its last part as `berth show` prints it. Gives whether it was quarantined.
+    pub fn resume_gpu(&mut self, uuid: &str) -> Result<bool, GpuError> {
+        let is_meant = |gpu: &&Gpu| {
+            let tail = gpu.uuid.rsplit('-').take(1);
+            tail.chain([&*gpu.uuid]).any(|name| name.eq_ignore_ascii_case(uuid))
+        };
         let found = self.agents.values_mut().find_map(|agent| {
-            let gpu = agent
-                .record
-                .info
-                .gpus
-                .iter()
-                .find(|gpu| gpu.uuid.eq_ignore_ascii_case(uuid))?
-                .clone();
+            let gpu = agent.record.info.gpus.iter().find(is_meant)?.clone();
             Some((agent, gpu))
         });
         let (agent, gpu) = found.ok_or_else(|| GpuError::Unknown(uuid.to_owned()))?;
@@ -94,14 +94,14 @@ impl Cluster {
         if agent.session.is_none() {
             return Err(GpuError::Away(name));
         }
+        let mut was_quarantined = false;
         // It stays withheld until its agent says otherwise.
         for unit in agent.record.info.gpus.iter().filter(|unit| unit.index == gpu.index) {
-            agent
-                .busy_gpus
-                .entry(unit.uuid.clone())
-                .and_modify(|withheld| withheld.is_quarantined = false);
+            agent.busy_gpus.entry(unit.uuid.clone()).and_modify(|withheld| {
+                was_quarantined |= std::mem::take(&mut withheld.is_quarantined)
+            });
         }
         self.send(&name, MasterMessage::ResumeGpu(gpu.uuid));
-        Ok(())
+        Ok(was_quarantined)
     }
 }

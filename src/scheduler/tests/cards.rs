@@ -35,7 +35,7 @@ fn on_a_mixed_host_each_kind_is_counted_and_the_smallest_goes_first() {
     assert_eq!(lab.why(2), "waiting for 1 gpus of model `l4`: mixed has 0 of 1 free");
     assert_eq!(
         lab.why(3),
-        "no agent can fit it: it needs 3 gpus with 25 MiB, and the most on offer is 2"
+        "no agent can fit it: it needs 3 gpus with 25 MiB, and the most on offer is 2; there is also `L4` with 24 MiB"
     );
     lab.submit(gpus(2).shaped(|shape| shape.gpu.model = Some("h1".into())));
     assert_eq!([lab.step(), lab.end("1")], ["4.0@mixed", "2.0@mixed"]);
@@ -52,6 +52,7 @@ fn shares_fill_a_gpu_of_their_own_user_before_they_take_another() {
     lab.step();
     assert_eq!(groups(&lab), ["node2/0", "node2/0", "node1/0", "node1/1", "node1/0"]);
     assert!(lab.why(4).starts_with("waiting for 0.1 gpus"), "{}", lab.why(4));
+    assert!(lab.why(4).ends_with("no two users share a GPU"), "{}", lab.why(4));
     assert_eq!([lab.end("1.0"), lab.end("2")], ["", "4.0@node1"]);
 }
 
