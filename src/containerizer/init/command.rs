@@ -88,9 +88,11 @@ pub fn start(
     command.env_clear().envs(process.environment.iter().filter_map(OsText::as_variable));
     // `spawn` returns when its close-on-exec pipe closes, with the error if `execve` failed.
     let spawned = sys::start_clean(&mut command, process.terminal.is_some()).spawn();
-    let pid = spawned.map_err(|error| explain(error, program, process))?.id();
-    if !has_executed(pid).context(|| "see whether the command started")? {
-        let message = format!("{program} was killed before it could start");
+    let mut child = spawned.map_err(|error| explain(error, program, process))?;
+    let pid = child.id();
+    if died_before_execve(pid).context(|| "see whether the command started")? {
+        let end = child.wait().context(|| "see how the command ended")?;
+        let message = format!("{program} was killed before it could start, by {end}");
         return Err(NotStarted { message, exit_code: None });
     }
     channel.send(&Report::Running, None).context(|| "reach the executor")?;
@@ -107,9 +109,10 @@ fn open_pipes(channel: &Channel) -> io::Result<[OwnedFd; 3]> {
 }
 
 /// The pipe also closes when the child is killed on the way, as under a tiny memory limit.
-fn has_executed(pid: u32) -> io::Result<bool> {
+fn died_before_execve(pid: u32) -> io::Result<bool> {
     let stat = Stat::from_file(format!("/proc/{pid}/stat")).map_err(io::Error::other)?;
-    Ok(stat.flags & StatFlags::PF_FORKNOEXEC.bits() == 0)
+    Ok(StatFlags::from_bits_retain(stat.flags)
+        .contains(StatFlags::PF_FORKNOEXEC | StatFlags::PF_EXITING))
 }
 
 fn explain(error: io::Error, program: &OsText, process: &Process) -> NotStarted {
