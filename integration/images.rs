@@ -17,6 +17,7 @@ crate::tests![
     ROOT_CGROUPS_IMAGES_VolumesAndLayoutsAreOpenedAsTheCaller,
     ROOT_CGROUPS_IMAGES_NothingInAnImageReachesTheHostOrGainsAPrivilege,
     ROOT_CGROUPS_IMAGES_ABadImageFailsTheLaunchAndLeavesNoPartialLayer,
+    ROOT_CGROUPS_IMAGES_AnArchiveMayLackItsPaddingButNotItsContent,
     ROOT_CGROUPS_IMAGES_UnusedLayersGoPastTheCachesSize,
     ROOT_CGROUPS_IMAGES_UnusedLayersMakeWayForAPull,
     ROOT_CGROUPS_AnImageFolderOfSomebodyElsesIsRefused,
@@ -267,6 +268,21 @@ fn ROOT_CGROUPS_IMAGES_ABadImageFailsTheLaunchAndLeavesNoPartialLayer(s: &Sandbo
     s.berth(&format!("run --local {flags} --max-image 32M --image oci:images:links -- true"))
         .fails(125, "--max-image");
     s.berth("run --gpus 4 --image oci:images:good -- true").succeeds();
+}
+
+fn ROOT_CGROUPS_IMAGES_AnArchiveMayLackItsPaddingButNotItsContent(s: &Sandbox) {
+    s.write("file", "12345");
+    for (tag, bytes) in [("unpadded", 512 + 5), ("cut", 512 + 4)] {
+        s.make_image(tag, "", [Layer::base()]);
+        let add = format!(
+            "tar -cf whole file && head -c {bytes} whole >part && umoci raw add-layer --image images:{tag} part"
+        );
+        s.shell(ROOT, &add).succeeds();
+    }
+    let _up = s.up("");
+    assert_eq!(s.berth("run --image oci:images:unpadded -- cat /file").succeeds(), "12345");
+    s.berth("run --image oci:images:cut -- true")
+        .fails(125, "/file: the archive ends in the middle");
 }
 
 fn ROOT_CGROUPS_IMAGES_UnusedLayersGoPastTheCachesSize(s: &Sandbox) {

@@ -12,6 +12,7 @@ pub mod puller;
 mod registry;
 mod root;
 mod source;
+mod stream;
 mod unpack;
 
 use std::{io, path::PathBuf, time::Duration};

@@ -1,9 +1,8 @@
 //! Applies one layer's archive to the tree of the layers below it.
 
 use std::{
-    cell::Cell,
     ffi::{OsStr, OsString},
-    io::{self, BufRead, BufReader, Read},
+    io::{self, Read},
     os::{
         fd::{AsFd, BorrowedFd, OwnedFd},
         unix::ffi::OsStrExt,
@@ -23,12 +22,10 @@ use tar::{Entry, EntryType};
 use super::{
     Root, about, invalid,
     root::{create, names_in, path_of, remove},
+    stream::{BUFFER_BYTES, Position, Stream},
 };
 use crate::model::OsText;
 
-const BUFFER_BYTES: usize = 256 << 10;
-/// What an entry's names and attributes may take. The archive's reader holds them in memory.
-const MAX_HEADER_BYTES: u64 = 1 << 20;
 /// Each entry counts as a whole number of these, and as at least one.
 const BLOCK_BYTES: u64 = 4096;
 const WHITEOUT: &[u8] = b".wh.";
@@ -47,13 +44,12 @@ pub struct Unpacker<'a> {
 
 impl Unpacker<'_> {
     pub fn apply(&mut self, blob: impl Read) -> io::Result<()> {
-        let allowance = Cell::new(MAX_HEADER_BYTES);
-        let mut archive =
-            tar::Archive::new(Metered { inner: decompressed(blob)?, allowance: &allowance });
+        let position = Position::default();
+        let mut archive = tar::Archive::new(Stream::new(blob, &position)?);
         let (mut parent, mut buffer): (Option<Parent>, _) = (None, vec![0; BUFFER_BYTES]);
         for entry in archive.entries()? {
             let mut entry = entry?;
-            allowance.set(u64::MAX);
+            position.enter_content();
             let path = confined(&entry.path()?);
             (self.charge)(entry.size().div_ceil(BLOCK_BYTES).max(1).saturating_mul(BLOCK_BYTES))?;
             if let Some((dir, name)) = path.parent().zip(path.file_name())
@@ -75,7 +71,7 @@ impl Unpacker<'_> {
                 place().map_err(about(OsText(path.as_os_str().as_bytes().into())))?;
             }
             io::copy(&mut entry, &mut io::sink())?;
-            allowance.set(MAX_HEADER_BYTES);
+            position.leave_content();
         }
         parent.map_or(Ok(()), Parent::leave)
     }
@@ -246,32 +242,4 @@ fn confined(path: &Path) -> PathBuf {
         }
         path
     })
-}
-
-/// By its first bytes and not by the manifest's word, so that one digest has only one meaning.
-fn decompressed<'a>(blob: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
-    let mut blob = BufReader::with_capacity(BUFFER_BYTES, blob);
-    Ok(match blob.fill_buf()? {
-        [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(blob)),
-        [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
-            Box::new(zstd::Decoder::with_buffer(blob)?)
-        }
-        _ => Box::new(blob),
-    })
-}
-
-struct Metered<'a, R> {
-    inner: R,
-    allowance: &'a Cell<u64>,
-}
-
-impl<R: Read> Read for Metered<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.inner.read(buffer)?;
-        let left = self.allowance.get().checked_sub(length as u64);
-        self.allowance.set(
-            left.ok_or_else(|| invalid("an entry's name and attributes take more than 1 MiB"))?,
-        );
-        Ok(length)
-    }
 }

@@ -1,0 +1,76 @@
+//! The bytes of a layer's archive, as the tar reader gets them.
+
+use std::{
+    cell::Cell,
+    io::{self, BufRead, BufReader, Read},
+};
+
+use super::invalid;
+
+pub const BUFFER_BYTES: usize = 256 << 10;
+/// What an entry's names and attributes may take. The tar reader holds them in memory.
+const MAX_HEADER_BYTES: usize = 1 << 20;
+const TAR_BLOCK_BYTES: usize = 512;
+
+/// Where in an entry the tar reader is, which only its caller knows.
+#[derive(Default)]
+pub struct Position {
+    is_in_content: Cell<bool>,
+    header_bytes: Cell<usize>,
+}
+
+impl Position {
+    pub fn enter_content(&self) {
+        self.is_in_content.set(true);
+    }
+
+    pub fn leave_content(&self) {
+        self.is_in_content.set(false);
+        self.header_bytes.set(0);
+    }
+}
+
+pub struct Stream<'a> {
+    inner: Box<dyn Read + 'a>,
+    position: &'a Position,
+    into_block: usize,
+}
+
+impl<'a> Stream<'a> {
+    /// Decompresses by the first bytes and not by the manifest's word, so that one digest has only
+    /// one meaning.
+    pub fn new(blob: impl Read + 'a, position: &'a Position) -> io::Result<Self> {
+        let mut blob = BufReader::with_capacity(BUFFER_BYTES, blob);
+        let inner: Box<dyn Read + 'a> = match blob.fill_buf()? {
+            [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(blob)),
+            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
+                Box::new(zstd::Decoder::with_buffer(blob)?)
+            }
+            _ => Box::new(blob),
+        };
+        Ok(Self { inner, position, into_block: 0 })
+    }
+}
+
+impl Read for Stream<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let Position { is_in_content, header_bytes } = self.position;
+        let mut length = self.inner.read(buffer)?;
+        if length == 0 && !buffer.is_empty() {
+            if is_in_content.get() {
+                return Err(invalid("the archive ends in the middle of it"));
+            }
+            // `umoci insert` does not pad its last file, and other runtimes accept that.
+            length = buffer.len().min((TAR_BLOCK_BYTES - self.into_block) % TAR_BLOCK_BYTES);
+            buffer[..length].fill(0);
+        }
+        self.into_block = (self.into_block + length) % TAR_BLOCK_BYTES;
+        if !is_in_content.get() {
+            header_bytes.set(header_bytes.get() + length);
+        }
+        match header_bytes.get() > MAX_HEADER_BYTES {
+            true => Err(invalid("an entry's name and attributes take more than 1 MiB")),
+            false => Ok(length),
+        }
+    }
+}
