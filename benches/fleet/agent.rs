@@ -1,0 +1,160 @@
+//! Agents that speak the protocol and start nothing. A task of `sleep` runs for ever, and any other
+//! ends at once.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::Result;
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use uuid::Uuid;
+
+use crate::pb::{
+    self, TaskState, agent_message::Kind as Up, agent_service_client::AgentServiceClient,
+    master_message::Kind as Down,
+};
+
+const GPUS: u32 = 8;
+const REDIAL_AFTER: Duration = Duration::from_millis(500);
+const HEARTBEAT: Duration = Duration::from_secs(15);
+
+enum Milestone {
+    Registered,
+    Sleeping,
+}
+
+pub async fn simulate(socket: &str, count: usize) -> Result<()> {
+    let (milestones, mut reached) = unbounded_channel();
+    for number in 0..count {
+        let (mut agent, socket) = (Agent::new(number, milestones.clone()), socket.to_owned());
+        tokio::spawn(async move {
+            loop {
+                agent.session(&socket).await.ok();
+                tokio::time::sleep(REDIAL_AFTER).await;
+            }
+        });
+    }
+    let mut counts = [0, 0];
+    while let Some(milestone) = reached.recv().await {
+        let (so_far, whole, text) = match milestone {
+            Milestone::Registered => (&mut counts[0], count, "all registered"),
+            Milestone::Sleeping => (&mut counts[1], count * GPUS as usize, "all running"),
+        };
+        *so_far += 1;
+        if *so_far % whole == 0 {
+            println!("{text}");
+        }
+    }
+    Ok(())
+}
+
+struct Agent {
+    register: pb::Register,
+    free_gpus: Vec<String>,
+    /// Until the last update is acknowledged.
+    attempts: BTreeMap<String, (pb::AttemptReport, Vec<pb::Update>)>,
+    milestones: UnboundedSender<Milestone>,
+}
+
+impl Agent {
+    fn new(number: usize, milestones: UnboundedSender<Milestone>) -> Self {
+        let scalar = |(name, amount): (&str, u64)| pb::Resource {
+            name: name.to_owned(),
+            thousandths: amount * 1000,
+            ..Default::default()
+        };
+        let gpu = |index: u32| pb::Gpu {
+            uuid: format!("GPU-{}", Uuid::new_v4()),
+            index,
+            minor: index,
+            simulated: true,
+            ..Default::default()
+        };
+        let register = pb::Register {
+            name: format!("node{number}"),
+            agent_id: Uuid::new_v4().to_string(),
+            boot_id: Uuid::new_v4().to_string(),
+            resources: [("cpus", 64), ("mem", 1 << 19), ("gpus", GPUS.into())].map(scalar).into(),
+            gpus: (0..GPUS).map(gpu).collect(),
+            ..Default::default()
+        };
+        let free_gpus = register.gpus.iter().map(|gpu| gpu.uuid.clone()).collect();
+        Self { register, free_gpus, attempts: BTreeMap::new(), milestones }
+    }
+
+    async fn session(&mut self, socket: &str) -> Result<()> {
+        let mut master = AgentServiceClient::new(crate::dial(socket).await?);
+        let (outbox, messages) = unbounded_channel();
+        let send = |kind: Up| outbox.send(pb::AgentMessage { kind: Some(kind) });
+        let attempts = self.attempts.values().map(|(report, _)| report.clone()).collect();
+        send(Up::Register(pb::Register { attempts, ..self.register.clone() }))?;
+        let mut inbox = master.session(UnboundedReceiverStream::new(messages)).await?.into_inner();
+        let mut beats = tokio::time::interval(HEARTBEAT);
+        beats.reset();
+        loop {
+            let answers = tokio::select! {
+                _ = beats.tick() => vec![Up::Heartbeat(pb::Heartbeat {})],
+                message = inbox.message() => match message?.and_then(|message| message.kind) {
+                    Some(order) => self.obey(order).into_iter().map(Up::Update).collect(),
+                    None => return Ok(()),
+                },
+            };
+            answers.into_iter().try_for_each(send)?;
+        }
+    }
+
+    fn obey(&mut self, order: Down) -> Vec<pb::Update> {
+        match order {
+            Down::Registered(registered) => {
+                self.register.cluster_id = registered.cluster_id;
+                self.milestones.send(Milestone::Registered).ok();
+                self.attempts.values().flat_map(|(_, updates)| updates.clone()).collect()
+            }
+            Down::Launch(launch) => self.launch(*launch),
+            Down::Acknowledge(pb::Acknowledge { attempt_id, uuid }) => {
+                let last = self.attempts.get(&attempt_id).and_then(|(_, updates)| updates.last());
+                if last.is_some_and(|last| last.ended && last.uuid == uuid) {
+                    self.attempts.remove(&attempt_id);
+                }
+                Vec::new()
+            }
+            Down::Refused(refused) => {
+                eprintln!("{} is refused: {}", self.register.name, refused.message);
+                Vec::new()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    fn launch(&mut self, launch: pb::Launch) -> Vec<pb::Update> {
+        let spec = launch.spec.unwrap_or_default();
+        let ends = spec.command != [b"sleep"];
+        let gpu = if ends { self.free_gpus.last().cloned() } else { self.free_gpus.pop() };
+        let gpus = Vec::from_iter(gpu);
+        let states = [TaskState::TaskStarting, TaskState::TaskRunning, TaskState::TaskFinished];
+        let update = |state: &TaskState| pb::Update {
+            uuid: Uuid::new_v4().to_string(),
+            attempt_id: launch.attempt_id.clone(),
+            state: (*state).into(),
+            ended: *state == TaskState::TaskFinished,
+            exit_code: (*state == TaskState::TaskFinished).then_some(0),
+            time_ms: jiff::Timestamp::now().as_millisecond(),
+            gpus: gpus.clone(),
+            ..Default::default()
+        };
+        let updates: Vec<pb::Update> = states[..2 + usize::from(ends)].iter().map(update).collect();
+        if !ends {
+            self.milestones.send(Milestone::Sleeping).ok();
+        }
+        let report = pb::AttemptReport {
+            attempt_id: launch.attempt_id.clone(),
+            ended: ends,
+            task: launch.task,
+            user: launch.user,
+            queue: launch.queue,
+            resources: spec.resources,
+            gpus,
+        };
+        self.attempts.insert(launch.attempt_id, (report, updates.clone()));
+        updates
+    }
+}

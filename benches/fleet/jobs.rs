@@ -1,0 +1,46 @@
+//! Submits jobs whose tasks take one GPU each, and waits for them.
+
+use anyhow::{Context, Result, ensure};
+use tokio::task::JoinSet;
+use tonic::transport::Channel;
+
+use crate::pb::{self, client_service_client::ClientServiceClient, event::Change};
+
+/// How many jobs may be live at once.
+const CALLERS: usize = 1000;
+
+pub async fn run(channel: Channel, jobs: usize, task_count: u32) -> Result<()> {
+    let task = pb::TaskSpec {
+        command: vec![b"true".to_vec()],
+        resources: [("gpus".to_owned(), 1000)].into(),
+        ..Default::default()
+    };
+    let request = pb::SubmitJobRequest { task: Some(task), task_count, ..Default::default() };
+    let mut live = JoinSet::new();
+    for _ in 0..jobs {
+        if live.len() == CALLERS {
+            live.join_next().await.transpose()?.transpose()?;
+        }
+        live.spawn(run_one(ClientServiceClient::new(channel.clone()), request.clone()));
+    }
+    live.join_all().await.into_iter().collect()
+}
+
+/// As `berth submit` and then `berth wait` do it.
+async fn run_one(
+    mut client: ClientServiceClient<Channel>,
+    request: pb::SubmitJobRequest,
+) -> Result<()> {
+    let job = client.submit_job(request).await?.into_inner().job;
+    let watch = pb::WatchEventsRequest { job: Some(job), after: None, follow: true };
+    let (mut events, mut last) = (client.watch_events(watch).await?.into_inner(), None);
+    while let Some(event) = events.message().await? {
+        last = event.change;
+    }
+    let last = last.context("a job has no events")?;
+    ensure!(
+        last == Change::JobState(pb::JobState::Completed.into()),
+        "job {job} ended as {last:?}"
+    );
+    Ok(())
+}

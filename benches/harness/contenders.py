@@ -1,0 +1,145 @@
+"""Sets up Berth and each peer for the same work: `true`, with one of 8 GPUs and 256 MiB."""
+
+import json
+import os
+import stat
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from processes import Command, daemon, output_of, seconds_of, succeeds, wait_until
+
+BERTH = os.environ["BERTH"]
+HERE = Path(__file__).resolve().parent
+GPUS = 8
+GPU_MAJOR = 121
+TRUE = "/usr/bin/true"
+
+
+def new_folder() -> Path:
+    return Path(tempfile.mkdtemp(dir=Path.cwd()))
+
+
+def stand_in_driver() -> Path:
+    """The test suite's NVML, and device nodes that have no driver. /run is this run's own."""
+    folder = Path(tempfile.mkdtemp(dir="/run"))
+    output_of([str(HERE / "../../integration/driver/build"), str(folder)])
+    nodes = {f"nvidia{n}": (GPU_MAJOR, n) for n in range(GPUS)}
+    nodes |= {"nvidiactl": (GPU_MAJOR, 255), "nvidia-uvm": (GPU_MAJOR + 1, 0)}
+    (folder / "dev").mkdir()
+    for name, number in nodes.items():
+        os.mknod(folder / "dev" / name, stat.S_IFCHR | 0o666, os.makedev(*number))
+    (folder / "gpus").write_text("".join(f"{n} GPU-{n}\n" for n in range(GPUS)))
+    for n in range(GPUS):
+        os.mkfifo(folder / f"{n}.xids")
+        (folder / f"{n}.use").write_text("0 0\n")
+    return folder
+
+
+@dataclass
+class Master:
+    folder: Path
+    pid: int
+
+    @property
+    def socket(self) -> str:
+        return str(self.folder / "master.sock")
+
+    def command(self, verb: str, *words: str) -> Command:
+        return [BERTH, verb, "--master", self.socket, *words]
+
+    def launch(self) -> Command:
+        return self.command("run", "--gpus", "1", "--mem", "256M", "--", TRUE)
+
+    def batch_seconds(self, tasks: int) -> float:
+        began = time.perf_counter()
+        shape = ["--tasks", str(tasks), "--gpus", "1", "--mem", "256M"]
+        seconds_of(self.command("wait", output_of(self.command("submit", *shape, "--", TRUE))))
+        return time.perf_counter() - began
+
+
+@contextmanager
+def berth_master(folder: Path) -> Iterator[Master]:
+    flags = ["--state-dir", str(folder), "--socket", str(folder / "master.sock")]
+    with daemon([BERTH, "master", *flags], folder / "master.log") as pid:
+        master = Master(folder, pid)
+        wait_until(lambda: succeeds(master.command("queues")))
+        yield master
+
+
+@contextmanager
+def berth() -> Iterator[tuple[Master, int]]:
+    """Gives the master, and the pid of its agent."""
+    folder, driver = new_folder(), stand_in_driver()
+    flags = ["--state-dir", str(folder), "--resources", "cpus:256", "--dev-root", f"{driver}/dev"]
+    flags += ["--nvml-lib", f"{driver}/libnvidia-ml.so.1"]
+    with (
+        berth_master(folder) as master,
+        daemon(master.command("agent", *flags), folder / "agent.log") as agent,
+    ):
+        seconds_of(master.launch())
+        yield master, agent
+
+
+def floor(launches: int, workers: int) -> Command:
+    if not Path("floor").exists():
+        output_of(["gcc", "-O2", "-Wall", "-Werror", "-static", "-o", "floor", f"{HERE}/floor.c"])
+    return ["./floor", str(launches), str(workers)]
+
+
+def runtime(name: str) -> Command:
+    """crun or runc: with its state in memory, and no network namespace, seccomp or new keyring."""
+    bundle = new_folder()
+    (bundle / "rootfs").mkdir()
+    libraries = [word for word in output_of(["ldd", TRUE]).split() if word.startswith("/")]
+    output_of(["cp", "--parents", TRUE, *libraries, str(bundle / "rootfs")])
+    output_of([name, "spec", "--bundle", str(bundle)])
+    config = json.loads((bundle / "config.json").read_text())
+    config["process"].update(terminal=False, args=[TRUE])
+    linux, gpu = config["linux"], {"type": "c", "major": GPU_MAJOR, "minor": 0}
+    linux["namespaces"] = [{"type": kind} for kind in ["pid", "ipc", "mount", "cgroup"]]
+    del config["hostname"]
+    linux["devices"] = [{"path": "/dev/nvidia0", **gpu}]
+    linux["resources"]["devices"].append({"allow": True, "access": "rw", **gpu})
+    linux["resources"]["memory"] = {"limit": 256 << 20}
+    (bundle / "config.json").write_text(json.dumps(config))
+    return [name, "--root", f"/run/{name}", "run", "--no-new-keyring", "-b", str(bundle), name]
+
+
+@dataclass
+class Slurm:
+    slurmd: int
+    shape = ("--gres=gpu:1", "--mem=256M")
+
+    def launch(self) -> Command:
+        return ["srun", *self.shape, TRUE]
+
+    def batch_seconds(self, tasks: int) -> float:
+        began = time.perf_counter()
+        array = ["sbatch", f"--array=1-{tasks}", "--output=/dev/null", *self.shape, "--wrap", TRUE]
+        output_of(array)
+        # `sbatch --wait` looks only every few seconds.
+        wait_until(lambda: not output_of(["squeue", "--noheader"]), pause=0.25)
+        took = time.perf_counter() - began
+        if output_of(["squeue", "--noheader", "--states=FAILED,NODE_FAIL,OUT_OF_MEMORY"]):
+            raise RuntimeError("some of Slurm's tasks failed")
+        return took
+
+
+@contextmanager
+def slurm() -> Iterator[Slurm]:
+    folder, driver = new_folder(), stand_in_driver()
+    (folder / "slurm.conf").write_text((HERE / "slurm.conf").read_text().replace("@", str(folder)))
+    (folder / "gres.conf").write_text(f"Name=gpu File={driver}/dev/nvidia[0-{GPUS - 1}]\n")
+    limits = "CgroupPlugin=cgroup/v1\nConstrainDevices=yes\nConstrainRAMSpace=yes\n"
+    (folder / "cgroup.conf").write_text(limits)
+    os.environ["SLURM_CONF"] = str(folder / "slurm.conf")
+    with (
+        daemon(["slurmctld", "-D"], folder / "log"),
+        daemon(["slurmd", "-D"], folder / "log") as slurmd,
+    ):
+        wait_until(lambda: succeeds(["srun", "--immediate", TRUE]))
+        yield Slurm(slurmd)

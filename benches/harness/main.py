@@ -1,0 +1,35 @@
+"""Runs the works that are named, or all. `benches/compare` starts it, apart from the host."""
+
+import os
+import platform
+import sys
+from pathlib import Path
+
+from contenders import BERTH
+from many_hosts import fleet, history
+from one_host import batch, launch, memory, output
+from processes import output_of
+
+WORKS = {work.__name__: work for work in [launch, batch, memory, output, fleet, history]}
+
+
+def describe_machine() -> None:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    models = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
+    print(f"{os.cpu_count()} cores, {', '.join(set(models))}, Linux {platform.release()}")
+    for program in [BERTH, "crun", "runc", "slurmd"]:
+        print(output_of([program, "--version" if program != "slurmd" else "-V"]).splitlines()[0])
+
+
+def main(scratch: str, *names: str) -> None:
+    if unknown := set(names) - set(WORKS):
+        sys.exit(f"error: no work is called {min(unknown)}\n  help: choose from {', '.join(WORKS)}")
+    os.chdir(scratch)
+    describe_machine()
+    for name in names or WORKS:
+        print(name, flush=True)
+        WORKS[name]()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

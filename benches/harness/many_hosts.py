@@ -1,0 +1,81 @@
+"""The work of a real master, with the simulated agents of fleet.rs."""
+
+import json
+import os
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from statistics import median
+
+from contenders import Master, berth_master, new_folder
+from one_host import take_turns
+from processes import daemon, mebibytes, output_of, seconds_of, wait_until
+from report import at_most, figure
+
+
+@contextmanager
+def agents(master: Master, count: int) -> Iterator[None]:
+    log = master.folder / "fleet.log"
+    with daemon([os.environ["FLEET"], "agents", master.socket, str(count)], log):
+        wait_until(lambda: sessions_of(master) == 1)
+        yield
+
+
+def sessions_of(master: Master) -> int:
+    """How often all agents have been registered."""
+    return (master.folder / "fleet.log").read_text().count("all registered")
+
+
+def run_jobs(master: Master, jobs: int, tasks_each: int) -> float:
+    """Each task takes one GPU, and ends as soon as it runs."""
+    return seconds_of([os.environ["FLEET"], "jobs", master.socket, str(jobs), str(tasks_each)])
+
+
+def fleet() -> None:
+    seconds = []
+    for count in [500, 5000]:
+        tasks = count * 20
+        with berth_master(new_folder()) as master, agents(master, count):
+            took = run_jobs(master, tasks // 100, 100)
+            seconds.append(figure(f"{tasks:,} tasks on {count:,} agents", took, "s"))
+            figure("placements", tasks / took, "a second")
+            figure("the master's peak memory", mebibytes(master.pid, "VmHWM"), "MiB")
+            recover(master, count)
+    at_most("5,000 agents / 500", seconds[1] / seconds[0], 12)
+
+
+def recover(master: Master, count: int) -> None:
+    """With every GPU in use, and the rest of 20 tasks an agent waiting."""
+    endless = master.command("submit", "--gpus", "1", "--tasks", "10000", "--", "sleep")
+    for _ in range(count * 20 // 10_000):
+        seconds_of(endless)
+
+    def is_full() -> bool:
+        queues = json.loads(output_of(master.command("queues", "--json")))
+        return bool(queues[0]["used"]["gpus"] == count * 8)
+
+    wait_until(is_full, pause=0.2)
+    wait_until(lambda: "all running" in (master.folder / "fleet.log").read_text())
+    os.kill(master.pid, signal.SIGKILL)
+    os.waitid(os.P_PID, master.pid, os.WEXITED | os.WNOWAIT)
+    began = time.perf_counter()
+    with berth_master(master.folder):
+        figure("from SIGKILL until a new master answers", time.perf_counter() - began, "s")
+        wait_until(lambda: sessions_of(master) == 2)
+        figure("until every agent has registered again", time.perf_counter() - began, "s")
+
+
+def history() -> None:
+    with berth_master(new_folder()) as empty, berth_master(new_folder()) as full:
+        for master, jobs in [(empty, 1), (full, 100_000)]:
+            with agents(master, 100):
+                run_jobs(master, jobs, 10)
+        stored = (full.folder / "master/berth.db").stat().st_size
+        figure("the store of 1,000,000 ended tasks in 100,000 jobs", stored / 2**20, "MiB")
+        # `submit` comes last, since its jobs stay to be listed.
+        for words in [["ps"], ["show", "1"], ["submit", "--", "true"]]:
+            commands = {"empty": empty.command(*words), "full": full.command(*words)}
+            times = take_turns(commands, turns=200, runs=1, pause=0)
+            ms = [figure(f"{words[0]}, {name} store", median(times[name]), "ms") for name in times]
+            at_most("full / empty", ms[1] / ms[0], 2)

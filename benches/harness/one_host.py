@@ -1,0 +1,100 @@
+"""The work of one host, with real tasks."""
+
+import json
+import time
+from pathlib import Path
+from statistics import median, quantiles
+
+from contenders import GPUS, berth, floor, runtime, slurm
+from processes import Command, descendants, mebibytes, output_of, seconds_of, wait_until
+from report import at_least, at_most, figure
+
+
+def launch() -> None:
+    with berth() as (master, _), slurm() as cluster:
+        commands = {"berth run": master.launch(), "srun": cluster.launch(), "floor": floor(1, 1)}
+        commands |= {f"{name} run": runtime(name) for name in ["crun", "runc"]}
+        take_turns(commands, turns=1, runs=5, pause=0)
+        for how, times in [
+            ("back to back", take_turns(commands, turns=10, runs=30, pause=0)),
+            ("after 100 ms", take_turns(commands, turns=100, runs=1, pause=0.1)),
+        ]:
+            ms = {name: figure(f"{name}, {how}", median(times[name]), "ms") for name in times}
+            at_most("berth / crun", ms["berth run"] / ms["crun run"], 0.5)
+            at_most("berth / srun", ms["berth run"] / ms["srun"], 0.2)
+            p99 = quantiles(times["berth run"], n=100, method="inclusive")[-1]
+            at_most("berth's p99 / its median", p99 / ms["berth run"], 3)
+
+
+def take_turns(
+    commands: dict[str, Command], turns: int, runs: int, pause: float
+) -> dict[str, list[float]]:
+    """In milliseconds."""
+    times: dict[str, list[float]] = {name: [] for name in commands}
+    for _ in range(turns):
+        for name, command in commands.items():
+            for _ in range(runs):
+                time.sleep(pause)
+                times[name].append(seconds_of(command) * 1000)
+    return times
+
+
+def batch() -> None:
+    with berth() as (master, _), slurm() as cluster:
+        turns = [(master.batch_seconds(1000), seconds_of(floor(1000, GPUS))) for _ in range(5)]
+        own, bare = (median(times) for times in zip(*turns))
+        figure("berth, 1,000 tasks", 1000 / own, "a second")
+        figure("floor, 1,000 tasks", 1000 / bare, "a second")
+        at_least("berth / floor", bare / own, 0.4)
+        many = figure("berth, 10,000 tasks", master.batch_seconds(10_000), "s")
+        at_most("10,000 tasks / 1,000", many / own, 11)
+        peer = figure("Slurm, 1,000 tasks", 1000 / cluster.batch_seconds(1000), "a second")
+        at_least("berth / Slurm", 1000 / own / peer, 25)
+
+
+def memory() -> None:
+    tasks = 200
+    with berth() as (master, agent), slurm() as cluster:
+        seconds_of(cluster.launch())
+        own = figure("idle agent, resident", mebibytes(agent, "VmRSS"), "MiB")
+        peer = figure("idle slurmd, resident", mebibytes(cluster.slurmd, "VmRSS"), "MiB")
+        at_most("agent / slurmd", own / peer, 2)
+        family = [agent, *(pid for pid, _ in descendants(agent))]
+        figure("idle agent and its children, PSS", sum(mebibytes(p, "Pss") for p in family), "MiB")
+
+        job = output_of(master.command("submit", "--tasks", str(tasks), "--", "sleep", "1h"))
+
+        def states() -> set[str]:
+            shown = json.loads(output_of(master.command("show", "--json", job)))
+            return {task["state"] for task in shown["tasks"]}
+
+        wait_until(lambda: states() == {"TASK_RUNNING"}, pause=0.2)
+        ours = [pid for pid, name in descendants(agent) if name in ["berth-executor", "init"]]
+        if len(ours) < 2 * tasks:
+            raise RuntimeError(f"found only {len(ours)} executors and inits")
+        each = sum(mebibytes(pid, "Pss") for pid in ours) / tasks
+        at_most(f"executor and init, MiB of PSS a task, with {tasks}", each, 1.5)
+        output_of(master.command("kill", job))
+        output_of(master.command("wait", job, "--state", "KILLED"))
+
+
+def output() -> None:
+    def pipeline(before: Command, mib: int) -> float:
+        """In MiB a second."""
+        source = f"dd if=/dev/zero bs=64K count={mib * 16} status=none"
+        script = f'[ "$("$@" {source} | wc -c)" = {mib << 20} ]'
+        return mib / seconds_of(["sh", "-c", script, "sh", *before])
+
+    with berth() as (master, agent):
+        run = master.command("run", "--")
+        turns = [(pipeline(run, 1024), pipeline([], 1024)) for _ in range(5)]
+        own, plain = (median(rates) for rates in zip(*turns))
+        figure("berth run, 1 GiB", own, "MiB a second")
+        figure("a plain pipe, 1 GiB", plain, "MiB a second")
+        at_least("berth / pipe", own / plain, 0.25)
+    for mib in [128, 1024]:
+        with berth() as (master, agent):
+            pipeline(["time", "-f%M", "-opeak", *master.command("run", "--")], mib)
+            peak = int(Path("peak").read_text()) / 1024
+            peak += mebibytes(master.pid, "VmHWM") + mebibytes(agent, "VmHWM")
+            figure(f"peaks of client, master and agent together, {mib} MiB", peak, "MiB")
