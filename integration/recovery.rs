@@ -13,6 +13,7 @@ crate::tests![
     ROOT_CGROUPS_ATaskThatEndsWhileTheDaemonsAreAwayIsReportedTruly,
     ROOT_CGROUPS_FollowersGoOnWithNoGapAndNoRepeat,
     ROOT_CGROUPS_AContainerDiesWithItsExecutor both,
+    ROOT_CGROUPS_ASpawnerThatDiesIsReplacedAndEndsNoTask,
     ROOT_CGROUPS_AfterARebootTasksAreGoneAndRequeued,
     ROOT_CGROUPS_AnOldExecutorServesANewAgentOnceItsBinaryIsDeleted,
     ROOT_CGROUPS_WhatHasNoOwnerIsRemoved,
@@ -135,6 +136,23 @@ fn ROOT_CGROUPS_AContainerDiesWithItsExecutor(s: &Sandbox) {
     assert_eq!(run.finish().exits(0, "(EXECUTOR_LOST)").stdout(), "attempt 3\n");
     assert_eq!(s.berth("logs 1").succeeds(), "attempt 1\nattempt 2\nattempt 3\n");
     assert_eq!(s.berth("logs --attempt 2 1.0").succeeds(), "attempt 2\n");
+}
+
+fn ROOT_CGROUPS_ASpawnerThatDiesIsReplacedAndEndsNoTask(s: &Sandbox) {
+    let _up = s.up("");
+    let mut run = s.job(ANA, "run --gpus 1", "echo ready; read line; echo $line").start();
+    assert_eq!(run.line(), "ready");
+    for signal in [Signal::TERM, Signal::KILL] {
+        let mut spawners = s.cgroups.processes();
+        spawners.retain(|process| process.name() == "berth-spawner");
+        assert_eq!(spawners.len(), 1);
+        spawners[0].signal(signal);
+        assert!(spawners[0].exits());
+        s.executors().iter().for_each(|executor| executor.signal(Signal::TERM));
+        s.berth("run --gpus 1 -- true").succeeds();
+    }
+    run.send("still here");
+    assert_eq!(run.finish().exits(0, "").stdout(), "still here\n");
 }
 
 fn ROOT_CGROUPS_AfterARebootTasksAreGoneAndRequeued(s: &Sandbox) {

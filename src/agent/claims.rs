@@ -5,6 +5,7 @@
 //! only when its executor is gone and its cgroups are empty.
 
 use std::{
+    ffi::OsString,
     fs::{DirBuilder, File},
     io,
     os::unix::fs::{DirBuilderExt, MetadataExt},
@@ -64,8 +65,9 @@ impl Claims {
                 claim.is_share && other.is_share && other.dir.parent() == claim.dir.parent();
             other.attempt != claim.attempt && !is_sharer && other.holds()
         };
+        let names = self.list()?;
         let is_anothers = |gpu: &String| {
-            self.read(gpu).map_or(true, |all| all.iter().any(|(_, other)| is_rival(other)))
+            self.read(&names, gpu).map_or(true, |all| all.iter().any(|(_, other)| is_rival(other)))
         };
         if gpus.iter().any(is_anothers) {
             return Ok(false);
@@ -87,9 +89,10 @@ impl Claims {
             return Ok(());
         }
         let _lock = self.lock()?;
+        let names = self.list()?;
         for gpu in gpus {
             // Stale ones go too, or those of shares would stay for ever.
-            let all = self.read(gpu).unwrap_or_default().into_iter();
+            let all = self.read(&names, gpu).unwrap_or_default().into_iter();
             all.filter(|(_, claim)| claim.attempt == attempt || !claim.holds())
                 .try_for_each(|(path, _)| fs_err::remove_file(path))?;
         }
@@ -99,7 +102,10 @@ impl Claims {
     }
 
     pub fn busy_among(&self, gpus: &[String]) -> BusyGpus {
-        let explain = |gpu: &String| match self.read(gpu) {
+        let names = self.list().map_err(|error| error.to_string());
+        let read =
+            |gpu: &String| self.read(names.as_ref()?, gpu).map_err(|error| error.to_string());
+        let explain = |gpu: &String| match read(gpu) {
             Ok(all) => all.into_iter().find(|(_, claim)| claim.holds()).map(|(_, claim)| {
                 format!(
                     "held by a task of {} that another Berth agent on this host started",
@@ -111,16 +117,21 @@ impl Claims {
         gpus.iter().filter_map(|gpu| Some((gpu.clone(), Withheld::busy(explain(gpu)?)))).collect()
     }
 
-    /// Each claim on the GPU, with its file.
-    fn read(&self, gpu: &str) -> io::Result<Vec<(PathBuf, Claim)>> {
+    fn list(&self) -> io::Result<Vec<OsString>> {
+        let entries = unless_gone(fs_err::read_dir(&self.dir))?.into_iter().flatten();
+        entries.map(|entry| Ok(entry?.file_name())).collect()
+    }
+
+    /// Each claim on the GPU that is among `names`, with its file.
+    fn read(&self, names: &[OsString], gpu: &str) -> io::Result<Vec<(PathBuf, Claim)>> {
         let (mut claims, gpu) = (Vec::new(), gpu.replace('/', "_"));
-        for entry in unless_gone(fs_err::read_dir(&self.dir))?.into_iter().flatten() {
-            let (path, name) = entry.map(|entry| (entry.path(), entry.file_name()))?;
+        for name in names {
             let rest =
                 name.to_str().and_then(|name| name.strip_prefix(&gpu)?.strip_suffix(&self.suffix));
             if rest.is_some_and(|rest| {
                 rest.is_empty() || (rest.starts_with('+') && !rest.contains('@'))
-            }) && let Some(bytes) = unless_gone(fs_err::read(&path))?
+            }) && let path = self.dir.join(name)
+                && let Some(bytes) = unless_gone(fs_err::read(&path))?
             {
                 let damaged = |error| {
                     io::Error::other(format!("the claim {} is damaged: {error}", path.display()))

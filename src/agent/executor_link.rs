@@ -2,15 +2,13 @@
 
 use std::{io, path::PathBuf};
 
-use tokio::{
-    process::Child,
-    sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
-};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Status, transport::Channel};
 
 use super::Event;
 use crate::{
+    containerizer,
     model::{AgentMessage, AttemptId},
     rpc::{
         Backoff, decode_update,
@@ -18,6 +16,7 @@ use crate::{
         transport,
     },
     spool::{self, Pinned},
+    sys,
 };
 
 /// `None` if the executor is gone.
@@ -38,7 +37,7 @@ pub async fn connect(dir: &Pinned) -> Option<ExecutorServiceClient<Channel>> {
 pub async fn run(
     attempt: AttemptId,
     dir: PathBuf,
-    child: Option<Child>,
+    tether: Option<containerizer::Channel>,
     orders: UnboundedReceiver<pb::ExecutorOrder>,
     events: UnboundedSender<Event>,
 ) {
@@ -59,8 +58,8 @@ pub async fn run(
         }
     }
     link.events.send(Event::ExecutorGone(attempt)).ok();
-    if let Some(mut child) = child {
-        child.wait().await.ok();
+    if let Some(Ok(tether)) = tether.map(sys::watch) {
+        tether.readable().await.ok();
     }
 }
 

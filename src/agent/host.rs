@@ -1,18 +1,8 @@
 //! The real host behind the agent's decisions: files, claims, executors and cgroups.
 
-use std::{
-    collections::BTreeMap,
-    io,
-    os::{
-        fd::{AsRawFd, OwnedFd},
-        unix::net::UnixListener,
-    },
-    process::Stdio,
-    sync::Arc,
-};
+use std::{collections::BTreeMap, io, os::unix::net::UnixListener, sync::Arc};
 
 use tokio::{
-    process::{Child, Command},
     sync::mpsc::{UnboundedSender, unbounded_channel},
     task::JoinSet,
 };
@@ -26,10 +16,11 @@ use super::{
     executor_link,
     machine::{Host, StartError},
     meter::Meter,
+    spawner::Spawner,
     storage::{Identity, Record, Shelf, Storage},
 };
 use crate::{
-    containerizer::{Cgroups, Containerizer, Request},
+    containerizer::{Cgroups, Channel, Containerizer, Request},
     crash_point,
     image::{self, puller::Errand},
     model::{AgentMessage, AttemptId, BusyGpus, Kill, Launch, TaskId, Time, Update},
@@ -43,14 +34,14 @@ use crate::{
 pub struct RealHost {
     pub storage: Arc<Storage>,
     pub identity: Identity,
+    /// Both are dropped before the containerizer, whose scope they are in.
+    pub spawner: Spawner,
+    pub image_spawner: Spawner,
     pub containerizer: Containerizer,
     pub care: Care,
     pub claims: Claims,
     pub output_cap: u64,
     pub images: image::Config,
-    /// Our own program, on a read-only mount. Root's task in an image can have it run as
-    /// `/proc/self/exe`, and could otherwise change its mode.
-    pub sealed_program: io::Result<OwnedFd>,
     pub tasks_end_with_agent: bool,
     pub events: UnboundedSender<Event>,
     pub master: Option<UnboundedSender<pb::AgentMessage>>,
@@ -72,11 +63,11 @@ pub struct Live {
 }
 
 impl RealHost {
-    /// Follows an executor, whether it is our `child` or an earlier agent's.
+    /// Follows an executor, which has no `tether` if an earlier agent started it.
     pub fn attach(
         &mut self,
         Record { report, cgroups }: Record,
-        child: Option<Child>,
+        tether: Option<Channel>,
     ) -> &mut Live {
         let (orders, to_executor) = unbounded_channel();
         let dir = self.storage.dir(Shelf::Live, report.id);
@@ -84,7 +75,7 @@ impl RealHost {
         self.links.spawn(executor_link::run(
             report.id,
             dir,
-            child,
+            tether,
             to_executor,
             self.events.clone(),
         ));
@@ -134,7 +125,7 @@ impl RealHost {
         &mut self,
         launch: &Launch,
         gpus: &[String],
-    ) -> io::Result<Option<(Record, Child)>> {
+    ) -> io::Result<Option<(Record, Channel)>> {
         self.containerizer.restore_scope()?;
         let nodes = self.care.inventory.nodes(gpus).map_err(io::Error::other)?;
         let driver = self.care.inventory.driver();
@@ -144,16 +135,6 @@ impl RealHost {
             image,
             user: launch.user.clone(),
         });
-        // Both lead to our own program even after an upgrade has replaced the file.
-        let program = match (&image, &self.sealed_program) {
-            (None, _) => "/proc/self/exe".to_owned(),
-            (Some(_), Ok(sealed)) => format!("/proc/self/fd/{}", sealed.as_raw_fd()),
-            (Some(_), Err(error)) => {
-                return Err(io::Error::other(format!(
-                    "cannot mount Berth's own program read-only: {error}"
-                )));
-            }
-        };
         let record = Record { report: launch.report(gpus.to_vec()), cgroups: plan.cgroups.clone() };
         let dir = self.storage.dir(Shelf::Live, launch.id);
         fs_err::create_dir(&dir)?;
@@ -172,29 +153,22 @@ impl RealHost {
             plan,
             image,
             checks_user: launch.checks_user,
-            homes: self.containerizer.executor_homes(),
             time_limit: launch.spec.time_limit,
             grace: launch.spec.grace,
             output_cap: self.output_cap,
             expects_reader: launch.spec.expects_reader,
-            ends_with: self.tasks_end_with_agent.then(std::process::id),
+            ends_with_agent: self.tasks_end_with_agent,
         };
         brief.write(&dir)?;
         crash_point::reach("launch:brief-written");
-        let child = Command::new(program)
-            .arg0("berth")
-            .arg("executor")
-            .arg(&dir)
-            .env_clear()
-            .current_dir("/")
-            .process_group(0)
-            .stdin(OwnedFd::from(listener))
-            .stdout(Stdio::null())
-            .stderr(fs_err::File::create(dir.join(spool::LOG))?.into_file())
-            .spawn()
+        let homes = self.containerizer.executor_homes();
+        let spawner =
+            if brief.image.is_some() { &mut self.image_spawner } else { &mut self.spawner };
+        let tether = spawner.start_executor(&dir, listener, &homes);
+        let tether = tether
             .map_err(|error| io::Error::other(format!("cannot start an executor: {error}")))?;
         crash_point::reach("launch:executor-started");
-        Ok(Some((record, child)))
+        Ok(Some((record, tether)))
     }
 
     /// How far each pull of an image has come.
@@ -254,10 +228,10 @@ impl Host for RealHost {
 
     fn start(&mut self, launch: &Launch, gpus: &[String]) -> Result<(), StartError> {
         let error = match self.start_executor(launch, gpus) {
-            Ok(Some((record, child))) => {
+            Ok(Some((record, tether))) => {
                 let (task, user) = (launch.task, &launch.user.name);
                 tracing::info!(%task, user, attempt = %launch.id, ?gpus, "starting");
-                self.attach(record, Some(child));
+                self.attach(record, Some(tether));
                 return Ok(());
             }
             Ok(None) => StartError::GpuTaken,

@@ -15,6 +15,7 @@ mod relay;
 mod remains;
 mod retention;
 mod rounds;
+mod spawner;
 mod startup;
 mod storage;
 

@@ -13,6 +13,7 @@ use super::{
     machine::Machine,
     quarantine::Quarantine,
     recovery, short_id,
+    spawner::Spawner,
     storage::{Identity, IdentityError, Storage},
 };
 use crate::{
@@ -122,7 +123,8 @@ impl Agent {
             care,
             output_cap: config.output_cap,
             images: config.images.clone(),
-            sealed_program: containerizer::read_only_copy("/proc/self/exe".as_ref()),
+            spawner: Spawner::plain(),
+            image_spawner: Spawner::for_images(),
             tasks_end_with_agent: config.tasks_end_with_agent,
             events: sender,
             master: None,

@@ -53,7 +53,7 @@ const MORE: &str = "With the Debian package, the units are berth, berth-master a
 
 /// Share NVIDIA GPUs: a job waits its turn, and gets GPUs that no other job can open.
 #[derive(Parser)]
-#[command(name = "berth", version, max_term_width = 100, after_long_help = MORE)]
+#[command(name = "berth", version, defer = true, max_term_width = 100, after_long_help = MORE)]
 enum Command {
     /// Run a master and an agent on this host
     Up(daemons::Up),
@@ -104,7 +104,7 @@ enum Command {
     #[command(hide = true)]
     Manual { dir: PathBuf },
     #[command(hide = true)]
-    Executor { dir: PathBuf },
+    Executor { homes: Vec<PathBuf> },
     #[command(hide = true)]
     Nvml { errand: String },
     #[command(hide = true)]
@@ -164,7 +164,7 @@ fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Doctor(args) => block_on(doctor::run(args)),
         Command::Unfence(args) => unfence::run(args),
         Command::Manual { dir } => manual::write(Command::command(), &dir),
-        Command::Executor { dir } => Ok(crate::executor::run(&dir).map(|()| 0)?),
+        Command::Executor { homes } => Ok(crate::executor::serve(&homes).map(|()| 0)?),
         Command::Nvml { errand } => Ok(crate::gpu::nvml::serve(&errand).map(|()| 0)?),
         Command::Puller => Ok(crate::image::puller::serve().map(|()| 0)?),
         Command::Janitor { state_dir, dev_root } => block_on(local::janitor(state_dir, dev_root)),

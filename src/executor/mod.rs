@@ -1,5 +1,5 @@
-//! One task from start to end. An executor is `berth` started again by the agent, outside the
-//! task's limits, and it outlives that agent.
+//! One task from start to end. An executor runs outside the task's limits, and outlives the
+//! agent that asked for it.
 
 mod guests;
 mod holds;
@@ -8,65 +8,64 @@ mod outcome;
 mod outlet;
 mod output;
 mod service;
+mod spawner;
 mod start;
 mod supervisor;
 mod updates;
 
 use std::{
-    fs::File,
     io,
-    os::{fd::AsFd, unix::net::UnixListener},
-    path::Path,
+    os::unix::net::UnixListener,
+    path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
 };
 
-use nix::sys::signal::{SigSet, Signal};
 use rustix::thread::CapabilitySet;
 use tokio::sync::mpsc;
 
 use self::{
-    guests::Guests, input::Input, outcome::Facts, output::Output, service::Service, start::Started,
-    updates::Updates,
+    guests::Guests, input::Input, outcome::Facts, output::Output, service::Service, spawner::Birth,
+    start::Started, updates::Updates,
 };
 use crate::{
     containerizer::{self, Channel},
     model::{Kill, Reason, Usage},
     spool::{self, Brief, Pinned},
-    sys,
 };
 
 /// For the last output of `berth exec` to leave, once the task has ended.
 const GUEST_PATIENCE: Duration = Duration::from_secs(2);
 
-/// Standard input is the listening socket, so that the agent can connect before we are ready.
-pub fn run(dir: &Path) -> io::Result<()> {
-    sys::close_inherited_descriptors()?;
-    let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
-    rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
-    nix::sys::prctl::set_name(c"berth-executor")?;
-    // `pkill berth` is meant for the daemons. A task is ended by `berth kill`.
-    SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]).thread_block()?;
+/// `homes` are the cgroups that executors belong in, if not the agent's.
+pub fn serve(homes: &[PathBuf]) -> io::Result<()> {
+    spawner::fork_on_demand(homes)?.map_or(Ok(()), run)
+}
 
-    let mut brief = Brief::read(dir)?;
-    containerizer::join_executors(&brief.homes)?;
+fn run(Birth { dir, listener, tether }: Birth) -> io::Result<()> {
+    let mut brief = Brief::read(&dir)?;
     // While the brief is there, an executor that dies has done nothing and is simply started again.
     fs_err::remove_file(dir.join(spool::BRIEF))?;
     // Nothing is started until this is on disk: an empty journal means "never ran".
-    let updates = Updates::begin(dir, &brief)?;
+    let updates = Updates::begin(&dir, &brief)?;
     let started = start::at_once(&mut brief);
 
+    let leash = brief.ends_with_agent.then_some(&tether);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let done = runtime.block_on(attend(dir, brief, listener, updates, started));
+    let done = runtime.block_on(attend(&dir, brief, listener, leash, updates, started));
     // A write to a hung `--output` file must not keep us.
     runtime.shutdown_background();
+    // The kernel closes it, once we are past doing anything.
+    std::mem::forget(tether);
     done
 }
 
+/// With a `leash`, the task ends when that closes.
 async fn attend(
     dir: &Path,
     mut brief: Brief,
     listener: UnixListener,
+    leash: Option<&Channel>,
     updates: Updates,
     started: Option<Started>,
 ) -> io::Result<()> {
@@ -84,7 +83,7 @@ async fn attend(
 
     let started = match started {
         Some(started) => Ok(started),
-        None => pull_and_start(dir, &mut brief, &mut kills).await,
+        None => pull_and_start(dir, &mut brief, &mut kills, leash).await,
     };
     let before = reaped_cpu_ms();
     // From here on we handle the task's bytes, and must not write past its user's quota.
@@ -94,7 +93,7 @@ async fn attend(
     let (state, outcome) = match started {
         Ok(Ok((container, _image))) => {
             guests.init.set(Channel(container.channel.0.try_clone()?)).ok();
-            supervisor::supervise(&brief, container, plug, kills, &updates, &output).await?
+            supervisor::supervise(&brief, container, plug, kills, leash, &updates, &output).await?
         }
         unstarted => {
             drop(plug);
@@ -119,7 +118,7 @@ async fn attend(
         tracing::warn!("cannot tidy the cache of images: {error}");
     }
     // No agent will come for an attempt that is archived, or for that of a `run --local`.
-    updates.until_safe_to_exit(|| brief.ends_with.is_some() || !dir.exists()).await;
+    updates.until_safe_to_exit(|| leash.is_some() || !dir.exists()).await;
     Ok(())
 }
 
@@ -128,12 +127,13 @@ async fn pull_and_start(
     dir: &Path,
     brief: &mut Brief,
     kills: &mut mpsc::UnboundedReceiver<Kill>,
+    leash: Option<&Channel>,
 ) -> Result<Started, Reason> {
     let Some(errand) = &brief.image else { return Ok(start::launch(brief, None)) };
     let pulled = tokio::select! {
         biased;
         Some(kill) = kills.recv() => return Err(kill.reason),
-        () = supervisor::until_parent_exits(brief.ends_with) => return Err(Reason::KilledByUser),
+        () = supervisor::until_closed(leash) => return Err(Reason::KilledByUser),
         pulled = start::pull(errand, dir) => pulled,
     };
     Ok(pulled.and_then(|held| start::launch(brief, Some(held))))

@@ -2,7 +2,6 @@
 
 use std::{future::pending, io, os::fd::OwnedFd, sync::Arc, time::Duration};
 
-use rustix::process::{Pid, PidfdFlags, getppid, pidfd_open};
 use tokio::{
     io::{Interest, unix::AsyncFd},
     sync::mpsc,
@@ -17,7 +16,7 @@ use super::{
     updates::Updates,
 };
 use crate::{
-    containerizer::{Container, MemoryWatch, Order, Report},
+    containerizer::{Channel, Container, MemoryWatch, Order, Report},
     model::{Kill, Outcome, Reason, Stream, TaskState},
     spool::Brief,
     sys,
@@ -53,6 +52,7 @@ pub async fn supervise(
     container: Container,
     plug: Plug,
     mut kills: mpsc::UnboundedReceiver<Kill>,
+    leash: Option<&Channel>,
     updates: &Updates,
     output: &Arc<Output>,
 ) -> io::Result<(TaskState, Outcome)> {
@@ -60,7 +60,7 @@ pub async fn supervise(
     let (init_exit, reports) = (sys::watch(&init)?, sys::watch(&channel)?);
     let alarm = memory.alarm.take().map(sys::watch).transpose()?;
     let mut out_of_memory = Box::pin(until_out_of_memory(alarm, &memory));
-    let mut agent_gone = Box::pin(until_parent_exits(brief.ends_with));
+    let mut agent_gone = Box::pin(until_closed(leash));
     let mut task = Supervisor::new(brief, updates, output, pipes);
     match stdin {
         _ if brief.plan.process.terminal.is_some() => task.plug = Some(plug),
@@ -262,12 +262,10 @@ async fn until_out_of_memory(
     }
 }
 
-pub async fn until_parent_exits(parent: Option<u32>) {
-    let Some(parent) = parent.and_then(|pid| Pid::from_raw(pid as i32)) else {
-        return pending().await;
-    };
-    let watched = pidfd_open(parent, PidfdFlags::empty()).ok().and_then(|fd| sys::watch(fd).ok());
-    if let Some(pidfd) = watched.filter(|_| getppid() == Some(parent)) {
-        pidfd.readable().await.ok();
+/// For a channel on which nothing more is sent.
+pub async fn until_closed(channel: Option<&Channel>) {
+    let Some(channel) = channel else { return pending().await };
+    if let Ok(watched) = sys::watch(channel) {
+        watched.readable().await.ok();
     }
 }

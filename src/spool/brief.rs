@@ -1,10 +1,6 @@
 //! What an agent tells a new executor. Both are the same program, so this needs no version.
 
-use std::{
-    io,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{io, path::Path, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -21,15 +17,13 @@ pub struct Brief {
     pub image: Option<Errand>,
     /// The plan's user is as another host knows them, and must be looked up on this one.
     pub checks_user: bool,
-    /// The cgroups that the executor itself belongs in, if not the agent's.
-    pub homes: Vec<PathBuf>,
     pub time_limit: Option<Duration>,
     pub grace: Duration,
     /// Bytes stored of each stream.
     pub output_cap: u64,
     pub expects_reader: bool,
-    /// The pid of an agent that the task must not outlive, as under `run --local`.
-    pub ends_with: Option<u32>,
+    /// As under `run --local`.
+    pub ends_with_agent: bool,
 }
 
 impl Brief {

@@ -13,7 +13,9 @@ use std::io;
 
 pub use mount::make_tree_read_only;
 pub use nvml::{instance_ids, wait_for_xid};
-pub use process::{clone_namespaced, close_inherited_descriptors, die_by, start_clean};
+pub use process::{
+    Side, clone_namespaced, close_inherited_descriptors, die_by, fork_unwatched, start_clean,
+};
 pub use readiness::watch;
 pub use seccomp::install_seccomp_filter;
 pub use socket::peer_groups;

@@ -47,8 +47,7 @@ pub fn clone_namespaced(
     keep: &[RawFd],
     body: impl FnOnce() -> i32,
 ) -> io::Result<OwnedFd> {
-    // Does nothing in a process with one thread, and fails in any other.
-    unshare(CloneFlags::CLONE_THREAD)?;
+    check_alone()?;
     let mut pidfd: RawFd = -1;
     let mut args = CloneArgs {
         flags: (namespaces.bits() | libc::CLONE_PIDFD) as u64,
@@ -71,6 +70,35 @@ pub fn clone_namespaced(
     };
     // SAFETY: `_exit` runs no destructor, so the owners of the closed descriptors never use them.
     unsafe { libc::_exit(code) }
+}
+
+pub enum Side {
+    Parent,
+    Child,
+}
+
+/// Forks a child that has `blocked` blocked from its start, and that nobody need wait for. From
+/// then on the kernel reaps all of this process's children. Fails unless it has one thread.
+pub fn fork_unwatched(blocked: SigSet) -> io::Result<Side> {
+    check_alone()?;
+    let reap_children = |handler: SigHandler| {
+        // SAFETY: both handlers that it is given run no code of ours.
+        unsafe { nix::sys::signal::signal(Signal::SIGCHLD, handler) }
+    };
+    reap_children(SigHandler::SigIgn)?;
+    blocked.thread_block()?;
+    // SAFETY: no other thread exists to hold a lock.
+    let forked = unsafe { nix::unistd::fork() };
+    if forked.is_ok_and(|side| side.is_child()) {
+        return Ok(reap_children(SigHandler::SigDfl).map(|_| Side::Child)?);
+    }
+    blocked.thread_unblock()?;
+    Ok(forked.map(|_| Side::Parent)?)
+}
+
+/// This call does nothing in a process with one thread, and fails in any other.
+fn check_alone() -> nix::Result<()> {
+    unshare(CloneFlags::CLONE_THREAD)
 }
 
 /// Closes what a careless parent left open. To be called before this process opens anything.
