@@ -112,6 +112,7 @@ fn ROOT_CGROUPS_TasksShareNeitherProcessesNorSharedMemory(s: &Sandbox) {
 
 fn ROOT_CGROUPS_PYTHON_STRACE_SeccompRefusesWhatNoTaskNeedsAndSparesDebuggers(s: &Sandbox) {
     let _up = s.up("");
+    const X32: libc::c_long = 0x4000_0000;
     // With these arguments no call does anything, and root in a shell is told something else.
     let errors = |calls: &[libc::c_long]| {
         let program = format!(
@@ -127,6 +128,9 @@ fn ROOT_CGROUPS_PYTHON_STRACE_SeccompRefusesWhatNoTaskNeedsAndSparesDebuggers(s:
         libc::SYS_umount2,
         libc::SYS_finit_module,
         libc::SYS_kexec_load,
+        libc::SYS_init_module,
+        libc::SYS_acct,
+        libc::SYS_mount | X32,
     ];
     let (in_shell, in_task) = errors(&refused);
     assert_eq!(in_task, "1\n".repeat(refused.len()));
