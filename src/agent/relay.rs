@@ -152,9 +152,9 @@ impl Reader<'_> {
     async fn catch_up(&mut self) -> io::Result<()> {
         loop {
             let (dir, from) = (self.dir.clone(), *self.position.borrow());
-            let read = move || Stream::BOTH.map(|s| spool::read_piece(dir.path(), s, from[s]));
-            for (stream, piece) in Stream::BOTH.into_iter().zip(spawn_blocking(read).await?) {
-                let Some(spool::Piece { offset, data }) = piece? else { continue };
+            let read = move || spool::read_pieces(dir.path(), from);
+            for (stream, piece) in Stream::BOTH.into_iter().zip(spawn_blocking(read).await??) {
+                let Some(spool::Piece { offset, data }) = piece else { continue };
                 let end = offset + data.len() as u64;
                 let (dropped, data) = (offset - from[stream], data.into());
                 let piece = pb::OutputPiece { stream: stream.to_wire(), offset, data, dropped };

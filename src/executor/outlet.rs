@@ -5,7 +5,10 @@ use std::{io, os::fd::OwnedFd};
 use rustix::io::{Errno, ioctl_fionbio, ioctl_fionread};
 use tokio::{io::AsyncReadExt, net::unix::pipe, sync::watch};
 
+/// What a new pipe holds.
 const BUFFER_BYTES: usize = 64 << 10;
+/// For a command that fills that: every step from here to a reader then runs less often.
+const FLOOD_BYTES: usize = 256 << 10;
 /// More than a terminal holds. It does not say how much it has.
 const TERMINAL_BYTES: u64 = 1 << 20;
 
@@ -27,6 +30,11 @@ impl Outlet {
     /// `None` when it is closed or, once the command has ended, emptied. A command can pass it to
     /// a process that stays, as `ssh` does to its control master, which then keeps it open.
     pub async fn read(&mut self) -> io::Result<Option<&[u8]>> {
+        if self.buffer.len() == BUFFER_BYTES && self.buffer.capacity() < FLOOD_BYTES {
+            self.buffer = Vec::with_capacity(FLOOD_BYTES);
+            // A terminal refuses, and is only slower for it.
+            rustix::pipe::fcntl_setpipe_size(&self.pipe, FLOOD_BYTES).ok();
+        }
         self.buffer.clear();
         let read = match self.left {
             Some(left) => self.read_rest(left),

@@ -29,7 +29,7 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 pub use self::{
     brief::{Brief, FILE as BRIEF},
-    reader::{Piece, read_piece, start_of_last_lines},
+    reader::{Piece, read_pieces, start_of_last_lines},
     writer::{MIN_OUTPUT_CAP, SegmentWriter},
 };
 use crate::model::Stream;

@@ -1,9 +1,14 @@
 //! Reads stored output by offset, while it is still being written and dropped.
 
-use std::{fs::File, io, os::unix::fs::FileExt, path::Path};
+use std::{ffi::OsString, fs::File, io, os::unix::fs::FileExt, path::Path};
+
+use rustix::{
+    buffer::spare_capacity,
+    io::{pread, retry_on_intr},
+};
 
 use super::segment_path;
-use crate::model::Stream;
+use crate::model::{Offsets, Stream};
 
 const PIECE_BYTES: u64 = 256 << 10;
 
@@ -14,25 +19,27 @@ pub struct Piece {
     pub data: Vec<u8>,
 }
 
-/// `None` if there is nothing at or after `from` yet.
-pub fn read_piece(dir: &Path, stream: Stream, from: u64) -> io::Result<Option<Piece>> {
-    match look(dir, stream, from)? {
+/// One for each of [`Stream::BOTH`], or `None` if it has nothing at or after `from` yet.
+pub fn read_pieces(dir: &Path, from: Offsets) -> io::Result<[Option<Piece>; 2]> {
+    let names = list(dir)?;
+    let read = |stream| match look(dir, &names, stream, from[stream])? {
         // A listing can miss a segment that is made meanwhile, so a gap gets a second look.
-        Some(piece) if piece.offset > from => look(dir, stream, from),
+        Some(piece) if piece.offset > from[stream] => look(dir, &list(dir)?, stream, from[stream]),
         found => Ok(found),
-    }
+    };
+    Ok([read(Stream::Stdout)?, read(Stream::Stderr)?])
 }
 
-fn look(dir: &Path, stream: Stream, from: u64) -> io::Result<Option<Piece>> {
-    let starts = segment_starts(dir, stream)?;
+fn look(dir: &Path, names: &[OsString], stream: Stream, from: u64) -> io::Result<Option<Piece>> {
+    let starts = segment_starts(names, stream);
     let (earlier, later) = starts.split_at(starts.partition_point(|&start| start <= from));
     if let Some(&start) = earlier.last()
         && let Some(file) = open_segment(dir, stream, start)?
     {
         let stored = file.metadata()?.len().saturating_sub(from - start);
         if stored > 0 {
-            let mut data = vec![0; stored.min(PIECE_BYTES) as usize];
-            file.read_exact_at(&mut data, from - start)?;
+            let mut data = Vec::with_capacity(stored.min(PIECE_BYTES) as usize);
+            retry_on_intr(|| pread(&file, spare_capacity(&mut data), from - start))?;
             return Ok(Some(Piece { offset: from, data }));
         }
     }
@@ -43,7 +50,7 @@ fn look(dir: &Path, stream: Stream, from: u64) -> io::Result<Option<Piece>> {
 pub fn start_of_last_lines(dir: &Path, stream: Stream, lines: u64) -> io::Result<u64> {
     let mut wanted = lines;
     let mut is_last_byte = true;
-    for start in segment_starts(dir, stream)?.into_iter().rev() {
+    for start in segment_starts(&list(dir)?, stream).into_iter().rev() {
         let Some(file) = open_segment(dir, stream, start)? else { continue };
         let mut end = file.metadata()?.len();
         if lines == 0 {
@@ -68,16 +75,16 @@ pub fn start_of_last_lines(dir: &Path, stream: Stream, lines: u64) -> io::Result
     Ok(0)
 }
 
-fn segment_starts(dir: &Path, stream: Stream) -> io::Result<Vec<u64>> {
+fn list(dir: &Path) -> io::Result<Vec<OsString>> {
+    std::fs::read_dir(dir)?.map(|entry| Ok(entry?.file_name())).collect()
+}
+
+fn segment_starts(names: &[OsString], stream: Stream) -> Vec<u64> {
     let prefix = format!("{stream}.");
-    let mut starts = Vec::new();
-    for entry in std::fs::read_dir(dir)? {
-        let name = entry?.file_name();
-        starts
-            .extend(name.to_str().and_then(|name| name.strip_prefix(&prefix)?.parse::<u64>().ok()));
-    }
+    let start = |name: &OsString| name.to_str()?.strip_prefix(&prefix)?.parse().ok();
+    let mut starts: Vec<u64> = names.iter().filter_map(start).collect();
     starts.sort_unstable();
-    Ok(starts)
+    starts
 }
 
 /// `None` if it has just been dropped.

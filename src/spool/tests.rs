@@ -22,7 +22,7 @@ fn store(bytes: &[u8], cap: u64) -> tempfile::TempDir {
 
 fn read_from(dir: &Path, mut from: u64) -> String {
     let mut text = String::new();
-    while let Some(piece) = read_piece(dir, Stream::Stdout, from).unwrap() {
+    while let [Some(piece), None] = read_pieces(dir, crate::model::Offsets([from, 0])).unwrap() {
         if piece.offset > from {
             text += &format!("<{}>", piece.offset - from);
         }
