@@ -18,8 +18,9 @@ use nix::sys::{
 
 use super::{job_file, root_flags::RootFlags, usage_error};
 use crate::model::{
-    CPUS, DEFAULT_GRACE, DEFAULT_QUEUE, GPUS, Gang, GpuWish, JobId, JobSpec, MEM, OpenFiles,
-    OsText, Placement, Quantities, Resources, Scalar, SpecError, TaskSpec, mig_resource, printable,
+    CPUS, DEFAULT_GRACE, DEFAULT_QUEUE, GPUS, Gang, GpuWish, JobId, JobSpec, MEM, MIG_PREFIX,
+    OpenFiles, OsText, Placement, Quantities, Resources, Scalar, SpecError, TaskSpec, mig_resource,
+    printable,
     units::{parse_duration, parse_size},
 };
 
@@ -186,15 +187,7 @@ impl JobFlags {
     pub fn spec(mut self, subcommand: &str) -> Result<JobSpec> {
         if let Some(path) = self.file.take() {
             let mut file = job_file::read(&path)?;
-            // Each of these says the same as another, and the one on the command line wins.
-            file.nodes = file.nodes.map(|nodes| self.tasks.unwrap_or(nodes));
-            file.tasks = file.tasks.filter(|_| self.nodes.is_none());
-            for (name, _) in self.amounts().into_iter().filter(|(_, flag)| flag.is_some()) {
-                file.resources.iter_mut().for_each(|resources| resources.set(name, Scalar::ZERO));
-            }
-            if self.gpus.or(self.gpu_share).is_some() || self.mig.is_some() {
-                (file.gpus, file.gpu_share, file.mig) = (None, None, None);
-            }
+            file.give_way_to(&self);
             ensure!(
                 file.gpus.zip(file.gpu_share).is_none(),
                 "{} has both `gpus` and `gpu-share`",
@@ -298,6 +291,26 @@ impl JobFlags {
                 | SpecError::GpuWish),
             ) => usage_error(subcommand, wrong),
             checked => Ok(checked.map(|()| spec)?),
+        }
+    }
+
+    /// Several flags can say the same thing, and the one on the command line wins.
+    fn give_way_to(&mut self, flags: &Self) {
+        self.nodes = self.nodes.map(|nodes| flags.tasks.unwrap_or(nodes));
+        self.tasks.take_if(|_| flags.nodes.is_some());
+        let listed = flags.resources.clone().unwrap_or_default();
+        let mut given: Vec<&str> = listed.iter().map(|(name, _)| name).collect();
+        given.extend(flags.amounts().iter().filter_map(|(name, flag)| flag.and(Some(name))));
+        let is_gpu = |name: &str| name == GPUS || name.starts_with(MIG_PREFIX);
+        let gives_gpus = flags.mig.is_some() || given.iter().any(|name| is_gpu(name));
+        let is_given = |name: &str| given.contains(&name) || (gives_gpus && is_gpu(name));
+        self.cpus.take_if(|_| is_given(CPUS));
+        self.mem.take_if(|_| is_given(MEM));
+        if gives_gpus {
+            (self.gpus, self.gpu_share, self.mig) = (None, None, None);
+        }
+        if let Some(resources) = &mut self.resources {
+            *resources = resources.iter().filter(|(name, _)| !is_given(name)).collect();
         }
     }
 

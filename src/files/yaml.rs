@@ -36,6 +36,8 @@ pub struct Problem {
 pub struct Node {
     pub line: usize,
     pub value: Rc<Value>,
+    /// An unquoted `null` or `~`, which in a list is still text.
+    is_null: bool,
     size: usize,
     depth: usize,
 }
@@ -119,7 +121,8 @@ impl Node {
     fn scalar(line: usize, text: &str, style: ScalarStyle) -> Self {
         let is_nothing = style == ScalarStyle::Plain && text.is_empty();
         let value = if is_nothing { Value::Nothing } else { Value::Text(text.to_owned()) };
-        Self { line, value: Rc::new(value), size: text.len() + 1, depth: 0 }
+        let is_null = style == ScalarStyle::Plain && matches!(text, "null" | "Null" | "NULL" | "~");
+        Self { line, value: Rc::new(value), is_null, size: text.len() + 1, depth: 0 }
     }
 
     fn collection(line: usize, items: Vec<Node>, is_map: bool) -> Result<Self, Problem> {
@@ -132,7 +135,7 @@ impl Node {
             return Err(too_deep(line));
         }
         let value = if is_map { Value::Map(entries(&items)?) } else { Value::List(items) };
-        Ok(Self { line, value: Rc::new(value), size, depth })
+        Ok(Self { line, value: Rc::new(value), is_null: false, size, depth })
     }
 
     pub fn problem(&self, message: impl Display) -> Problem {
@@ -196,7 +199,7 @@ impl Node {
                 return Err(key.problem(format_args!("the key `{name}` comes twice")));
             }
         }
-        fields.retain(|_, value| !matches!(value.text(), Ok("null" | "~")) && !value.is_nothing());
+        fields.retain(|_, value| !value.is_null && !value.is_nothing());
         Ok(fields)
     }
 }
