@@ -152,6 +152,7 @@ impl Agent {
             user: launch.user,
             queue: launch.queue,
             resources: spec.resources,
+            share_group: None,
             gpus,
         };
         self.attempts.insert(launch.attempt_id, (report, updates.clone()));

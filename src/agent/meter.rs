@@ -13,16 +13,11 @@ pub struct Meter {
     pub usage: Usage,
     /// The sum of all readings of utilization, and their number.
     utilization: (u64, u64),
+    pub latest: TaskSample,
 }
 
 impl Meter {
-    pub fn sample(
-        &mut self,
-        id: AttemptId,
-        cgroups: &Cgroups,
-        gpus: &[&Reading],
-        is_share: bool,
-    ) -> TaskSample {
+    pub fn sample(&mut self, id: AttemptId, cgroups: &Cgroups, gpus: &[&Reading], is_share: bool) {
         let percents: Vec<u64> =
             gpus.iter().filter_map(|gpu| gpu.utilization.map(Into::into)).collect();
         let mean =
@@ -47,7 +42,12 @@ impl Meter {
             peak_gpu_memory_mib: gpu_memory_mib,
         };
         self.usage = latest.or(self.usage);
-        TaskSample { usage: self.usage, gpu_utilization: mean(now), gpu_memory_mib, note: None }
+        self.latest = TaskSample {
+            usage: self.usage,
+            gpu_utilization: mean(now),
+            gpu_memory_mib,
+            note: None,
+        };
     }
 }
 

@@ -158,9 +158,7 @@ impl Agent {
                 _ = rounds.tick() => self.take_samples(),
                 _ = ticks.tick() => {
                     self.machine.tick();
-                    if !self.machine.host.pulls().is_empty() {
-                        self.send_samples();
-                    }
+                    self.tell_of_pulls();
                     if let Err(error) = self.fences.renew() {
                         tracing::error!("{error}");
                     }

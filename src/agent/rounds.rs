@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::{Agent, machine::Host, meter::Idleness, startup};
+use super::{Agent, host::RealHost, machine::Host, meter::Idleness, startup};
 use crate::{
     gpu::nvml::News,
     model::{AgentInfo, AgentMessage, GpuSample, Samples},
@@ -33,7 +33,7 @@ impl Agent {
         self.machine.tick();
         self.machine.host.care.is_fresh = false;
         if is_answer && std::mem::take(&mut self.is_sample_due) {
-            self.send_samples();
+            self.end_round();
         }
     }
 
@@ -65,18 +65,31 @@ impl Agent {
         // One that is due already has waited a whole round for NVML.
         self.is_sample_due = !care.is_paused() && care.ask_for_survey() && !self.is_sample_due;
         if !self.is_sample_due {
-            self.send_samples();
+            self.end_round();
         }
     }
 
-    pub(super) fn send_samples(&mut self) {
-        let (host, mut samples) = (&mut self.machine.host, Samples::default());
-        let care = &host.care;
-        for (&id, live) in host.live.iter_mut().filter(|(_, live)| !live.has_ended) {
+    fn end_round(&mut self) {
+        let RealHost { live, care, .. } = &mut self.machine.host;
+        for (&id, live) in live.iter_mut().filter(|(_, live)| !live.has_ended) {
             let gpus: Vec<_> =
                 live.gpus.iter().filter_map(|uuid| care.readings.get(uuid)).collect();
-            samples.attempts.insert(id, live.meter.sample(id, &live.cgroups, &gpus, live.is_share));
+            live.meter.sample(id, &live.cgroups, &gpus, live.is_share);
         }
+        self.send_samples(Samples::default());
+    }
+
+    /// Meters nothing, since each reading of a mean must stand for the same time.
+    pub(super) fn tell_of_pulls(&mut self) {
+        if !self.machine.host.pulls().is_empty() {
+            self.send_samples(Samples { is_interim: true, ..Samples::default() });
+        }
+    }
+
+    fn send_samples(&mut self, mut samples: Samples) {
+        let host @ RealHost { care, .. } = &self.machine.host;
+        let running = host.live.iter().filter(|(_, live)| !live.has_ended);
+        samples.attempts = running.map(|(&id, live)| (id, live.meter.latest.clone())).collect();
         for (found, unit) in
             care.inventory.found.iter().flat_map(|f| f.units().map(move |unit| (f, unit)))
         {

@@ -115,6 +115,8 @@ impl Usage {
 pub struct Samples {
     pub gpus: BTreeMap<String, GpuSample>,
     pub attempts: BTreeMap<AttemptId, TaskSample>,
+    /// It repeats the last readings, and is sent only for the progress of a pull.
+    pub is_interim: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -63,6 +63,7 @@ impl From<Registration> for pb::Register {
             queue: report.queue,
             resources: encode_quantities(&report.resources),
             gpus: report.gpus,
+            share_group: report.share_group,
         };
         Self {
             name: info.name,
@@ -122,12 +123,12 @@ fn decode_report(report: pb::AttemptReport) -> Result<AttemptReport, WireError> 
         });
     }
     let mut resources = Quantities::try_from(&report.resources).unwrap_or_default();
-    resources.set(
-        GPUS,
-        resources.get(GPUS).max(Scalar::whole(
-            report.gpus.iter().filter(|uuid| !uuid.starts_with("MIG-")).count() as u64,
-        )),
-    );
+    let wholes = report.gpus.iter().filter(|uuid| !uuid.starts_with("MIG-")).count() as u64;
+    let is_share = wholes <= 1 && (1..1000).contains(&resources.get(GPUS).thousandths());
+    let share_group = report.share_group.filter(|_| is_share);
+    if share_group.is_none() {
+        resources.set(GPUS, resources.get(GPUS).max(Scalar::whole(wholes)));
+    }
     Ok(AttemptReport {
         id: attempt_id(&report.attempt_id)?,
         ended: report.ended,
@@ -136,7 +137,7 @@ fn decode_report(report: pb::AttemptReport) -> Result<AttemptReport, WireError> 
         queue: queue_or_default(report.queue),
         resources,
         gpus: report.gpus,
-        share_group: None,
+        share_group,
     })
 }
 

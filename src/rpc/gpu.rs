@@ -126,7 +126,7 @@ impl From<TaskSample> for pb::TaskSample {
 }
 
 impl From<Samples> for pb::Samples {
-    fn from(Samples { gpus, attempts }: Samples) -> Self {
+    fn from(Samples { gpus, attempts, is_interim }: Samples) -> Self {
         let gpu = |GpuSample { utilization, memory_used_mib, idle_ms, note }| pb::GpuSample {
             utilization,
             memory_used_mib,
@@ -139,12 +139,13 @@ impl From<Samples> for pb::Samples {
                 .into_iter()
                 .map(|(id, sample)| (id.to_string(), sample.into()))
                 .collect(),
+            is_interim,
         }
     }
 }
 
 impl From<pb::Samples> for Samples {
-    fn from(pb::Samples { gpus, attempts }: pb::Samples) -> Self {
+    fn from(pb::Samples { gpus, attempts, is_interim }: pb::Samples) -> Self {
         let gpu = |pb::GpuSample { utilization, memory_used_mib, idle_ms, note }| GpuSample {
             utilization: percent(utilization),
             memory_used_mib,
@@ -163,6 +164,7 @@ impl From<pb::Samples> for Samples {
                 .into_iter()
                 .filter_map(|(id, sample)| Some((id.parse().ok()?, task(sample))))
                 .collect(),
+            is_interim,
         }
     }
 }

@@ -32,7 +32,7 @@ impl Agent {
         samples.gpus.retain(|uuid, _| gpus.iter().any(|gpu| gpu.uuid == *uuid));
         samples.attempts.retain(|id, _| self.attempts.contains_key(id));
         recent.retain(|uuid, _| samples.gpus.contains_key(uuid));
-        for (uuid, sample) in &samples.gpus {
+        for (uuid, sample) in samples.gpus.iter().filter(|_| !samples.is_interim) {
             let recent = recent.entry(uuid.clone()).or_default();
             recent.drain(..(recent.len() + 1).saturating_sub(RECENT));
             recent.push_back(sample.utilization);

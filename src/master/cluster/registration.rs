@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use super::{Agent, AgentRecord, Change, Cluster, SessionId, roster::name_taken};
 use crate::model::{
-    AttemptId, AttemptReport, JobSpec, MasterMessage, Outcome, Reason, Registration, TaskId,
-    TaskSpec, TaskState,
+    AttemptId, AttemptReport, DEFAULT_GRACE, GpuGrant, GpuWish, JobSpec, MasterMessage, Outcome,
+    Reason, Registration, TaskId, TaskSpec, TaskState,
 };
 
 /// An id above this in a report is nonsense, and is not allowed to use up ours.
@@ -125,14 +125,16 @@ impl Cluster {
         }
         let task = TaskSpec {
             resources: report.resources,
-            grace: crate::model::DEFAULT_GRACE,
+            gpu: GpuWish { is_share: report.share_group.is_some(), ..GpuWish::default() },
+            grace: DEFAULT_GRACE,
             ..TaskSpec::default()
         };
         let name = format!("adopted-{}", report.task);
         let spec = JobSpec { requeue: false, queue: report.queue, ..JobSpec::new(name, task) };
         let id = TaskId { job: self.submit(report.user, spec, None), index: 0 };
         tracing::warn!("adopting task {} of agent {agent} as task {id}", report.task);
-        self.assign(id, agent, report.id, Default::default());
+        let grant = GpuGrant { share_group: report.share_group, ..GpuGrant::default() };
+        self.assign(id, agent, report.id, (Vec::new(), grant));
         self.occupy(id);
         if let Some(task) = self.edit_task(id) {
             task.gpus = report.gpus;

@@ -176,6 +176,36 @@ fn tasks_of_an_older_agent_are_adopted_and_charged_to_the_default_queue() {
 }
 
 #[test]
+fn adopted_shares_of_one_gpu_take_only_that_gpu() {
+    let (mut cluster, mut agent) = (cluster(), registration("a", "cpus:4;gpus:2"));
+    let share = |n| pb::AttemptReport {
+        attempt_id: Uuid::from_u128(n).to_string(),
+        resources: [("gpus".to_owned(), 250)].into(),
+        gpus: vec!["GPU-a".into()],
+        share_group: Some(0),
+        ..Default::default()
+    };
+    agent.attempts = (1..=3).map(share).collect();
+    register(&mut cluster, 1, agent);
+    assert_eq!(cluster.agents["a"].used.to_string(), "gpus:0.75");
+    cluster.submit(User::root(), job("cpus:1;gpus:1", 2), None);
+    assert_eq!(launches(cluster.settle()).len(), 1);
+}
+
+#[test]
+fn an_interim_sample_adds_no_point_to_a_gpus_graph() {
+    let (mut cluster, mut agent) = (cluster(), registration("a", "gpus:1"));
+    agent.gpus = vec![pb::Gpu { uuid: "GPU-a".into(), ..Default::default() }];
+    register(&mut cluster, 1, agent);
+    for is_interim in [false, true, true, false] {
+        let gpus = [("GPU-a".to_owned(), Default::default())].into();
+        let samples = pb::Samples { gpus, is_interim, ..Default::default() };
+        cluster.hear(1, AgentMessage::Samples(samples.into()));
+    }
+    assert_eq!(cluster.agents["a"].observed.recent["GPU-a"].len(), 2);
+}
+
+#[test]
 fn the_history_has_each_state_once_whatever_is_repeated_or_left_out() {
     let mut cluster = cluster();
     register(&mut cluster, 1, registration("a", "cpus:1"));
