@@ -20,12 +20,8 @@ const ATTEMPT: &str = "11111111-1111-1111-1111-111111111111";
 /// Sends these, and keeps the session open.
 async fn session(master: &Master, kinds: Vec<Option<Kind>>) -> Streaming<pb::MasterMessage> {
     use tokio_stream::StreamExt;
-    let socket = master.dir.path().join("master.sock");
-    let connector = tower::service_fn(move |_| {
-        let socket = socket.clone();
-        async { tokio::net::UnixStream::connect(socket).await.map(TokioIo::new) }
-    });
-    let channel = Endpoint::from_static("http://localhost").connect_with_connector(connector).await;
+    let address = format!("unix://{}", master.dir.path().join("master.sock").display());
+    let channel = Endpoint::try_from(address).unwrap().connect().await;
     let messages = tokio_stream::iter(kinds)
         .map(|kind| pb::AgentMessage { kind })
         .chain(tokio_stream::pending());

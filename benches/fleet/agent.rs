@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use uuid::Uuid;
@@ -84,7 +84,8 @@ impl Agent {
     async fn session(&mut self, socket: &str) -> Result<()> {
         let mut master = AgentServiceClient::new(crate::dial(socket).await?);
         let (outbox, messages) = unbounded_channel();
-        let send = |kind: Up| outbox.send(pb::AgentMessage { kind: Some(kind) });
+        let send =
+            |kind: Up| outbox.send(pb::AgentMessage { kind: Some(kind) }).ok().context("it broke");
         let attempts = self.attempts.values().map(|(report, _)| report.clone()).collect();
         send(Up::Register(pb::Register { attempts, ..self.register.clone() }))?;
         let mut inbox = master.session(UnboundedReceiverStream::new(messages)).await?.into_inner();

@@ -13,6 +13,8 @@ from one_host import take_turns
 from processes import daemon, mebibytes, output_of, seconds_of, wait_until
 from report import at_most, figure
 
+SIZES = [500, 5000]
+
 
 @contextmanager
 def agents(master: Master, count: int) -> Iterator[None]:
@@ -33,16 +35,18 @@ def run_jobs(master: Master, jobs: int, tasks_each: int) -> float:
 
 
 def fleet() -> None:
-    seconds = []
-    for count in [500, 5000]:
-        tasks = count * 20
+    def seconds_on(count: int) -> float:
         with berth_master(new_folder()) as master, agents(master, count):
-            took = run_jobs(master, tasks // 100, 100)
-            seconds.append(figure(f"{tasks:,} tasks on {count:,} agents", took, "s"))
-            figure("placements", tasks / took, "a second")
-            figure("the master's peak memory", mebibytes(master.pid, "VmHWM"), "MiB")
-            recover(master, count)
-    at_most("5,000 agents / 500", seconds[1] / seconds[0], 12)
+            return run_jobs(master, count // 5, 100)
+
+    turns = [[seconds_on(count) for count in SIZES] for _ in range(3)]
+    small, large = (median(times) for times in zip(*turns))
+    for count, took in zip(SIZES, [small, large]):
+        figure(f"{count * 20:,} tasks on {count:,} agents", took, "s")
+        figure("placements", count * 20 / took, "a second")
+    at_most("5,000 agents / 500", large / small, 12)
+    with berth_master(new_folder()) as master, agents(master, SIZES[1]):
+        recover(master, SIZES[1])
 
 
 def recover(master: Master, count: int) -> None:
@@ -57,6 +61,9 @@ def recover(master: Master, count: int) -> None:
 
     wait_until(is_full, pause=0.2)
     wait_until(lambda: "all running" in (master.folder / "fleet.log").read_text())
+    figure(
+        "peak memory, with 40,000 running and 60,000 waiting", mebibytes(master.pid, "VmHWM"), "MiB"
+    )
     os.kill(master.pid, signal.SIGKILL)
     os.waitid(os.P_PID, master.pid, os.WEXITED | os.WNOWAIT)
     began = time.perf_counter()

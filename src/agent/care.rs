@@ -7,12 +7,12 @@ use std::{
 
 use super::quarantine::{Case, Quarantine};
 use crate::{
-    accounts,
     gpu::{
-        self, Inventory, Owner, XidAction, XidRule,
-        nvml::{Failure, Found, Listing, Monitor, Readings, Trouble, Xid},
+        self, Found, Inventory, Owner, XidAction, XidRule,
+        nvml::{Failure, Listing, Monitor, Readings, Trouble, Xid},
     },
     model::{BusyGpus, Withheld},
+    os::accounts,
 };
 
 pub struct Care {

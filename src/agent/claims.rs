@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     containerizer::Cgroups,
     model::{AttemptId, BusyGpus, Withheld},
+    os::if_present,
     spool,
 };
 
@@ -118,7 +119,7 @@ impl Claims {
     }
 
     fn list(&self) -> io::Result<Vec<OsString>> {
-        let entries = unless_gone(fs_err::read_dir(&self.dir))?.into_iter().flatten();
+        let entries = if_present(fs_err::read_dir(&self.dir))?.into_iter().flatten();
         entries.map(|entry| Ok(entry?.file_name())).collect()
     }
 
@@ -131,7 +132,7 @@ impl Claims {
             if rest.is_some_and(|rest| {
                 rest.is_empty() || (rest.starts_with('+') && !rest.contains('@'))
             }) && let path = self.dir.join(name)
-                && let Some(bytes) = unless_gone(fs_err::read(&path))?
+                && let Some(bytes) = if_present(fs_err::read(&path))?
             {
                 let damaged = |error| {
                     io::Error::other(format!("the claim {} is damaged: {error}", path.display()))
@@ -162,13 +163,6 @@ impl Claims {
                 return Ok(dir);
             }
         }
-    }
-}
-
-fn unless_gone<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        other => other.map(Some),
     }
 }
 

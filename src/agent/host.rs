@@ -1,6 +1,6 @@
 //! The real host behind the agent's decisions: files, claims, executors and cgroups.
 
-use std::{collections::BTreeMap, io, os::unix::net::UnixListener, sync::Arc};
+use std::{collections::BTreeMap, io, sync::Arc};
 
 use tokio::{
     sync::mpsc::{UnboundedSender, unbounded_channel},
@@ -20,15 +20,15 @@ use super::{
     storage::{Identity, Record, Shelf, Storage},
 };
 use crate::{
-    containerizer::{Cgroups, Channel, Containerizer, Request},
-    crash_point,
-    image::{self, puller::Errand},
+    containerizer::{Cgroups, Channel, Containerizer},
+    image::{self},
     model::{AgentMessage, AttemptId, BusyGpus, Kill, Launch, TaskId, Time, Update},
+    os::{crash_point, if_present},
     rpc::{
         self, Backoff,
         pb::{self, executor_order::Kind},
     },
-    spool::{self, Brief, Pinned, journal},
+    spool::{self, journal},
 };
 
 pub struct RealHost {
@@ -110,65 +110,11 @@ impl RealHost {
 
     /// Removes every trace of an attempt that never had an executor at work.
     pub fn discard(&self, attempt: AttemptId, gpus: &[String]) {
-        let removed = match fs_err::remove_dir_all(self.storage.dir(Shelf::Live, attempt)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            removed => removed,
-        };
+        let removed = if_present(fs_err::remove_dir_all(self.storage.dir(Shelf::Live, attempt)));
         // Either way the claims are stale now, and hold nothing back.
         if let Err(error) = self.claims.release(gpus, attempt).and(removed) {
             tracing::warn!("cannot tidy up after the attempt {attempt}: {error}");
         }
-    }
-
-    /// `None` if a GPU is taken.
-    fn start_executor(
-        &mut self,
-        launch: &Launch,
-        gpus: &[String],
-    ) -> io::Result<Option<(Record, Channel)>> {
-        self.containerizer.restore_scope()?;
-        let nodes = self.care.inventory.nodes(gpus).map_err(io::Error::other)?;
-        let driver = self.care.inventory.driver();
-        let plan = self.containerizer.plan(&Request { launch, gpus, nodes: &nodes, driver });
-        let image = launch.spec.image.clone().map(|image| Errand {
-            config: self.images.clone(),
-            image,
-            user: launch.user.clone(),
-        });
-        let record = Record { report: launch.report(gpus.to_vec()), cgroups: plan.cgroups.clone() };
-        let dir = self.storage.dir(Shelf::Live, launch.id);
-        fs_err::create_dir(&dir)?;
-        crash_point::reach("launch:directory-made");
-        self.storage.write_record(&record)?;
-        crash_point::reach("launch:record-written");
-        // First the socket, because it is what keeps the claims from looking stale.
-        let listener = UnixListener::bind(Pinned::open(&dir)?.socket())?;
-        if !self.claim_for(&record)? {
-            return Ok(None);
-        }
-        crash_point::reach("launch:gpus-claimed");
-        let brief = Brief {
-            attempt: launch.id,
-            gpus: gpus.to_vec(),
-            plan,
-            image,
-            checks_user: launch.checks_user,
-            time_limit: launch.spec.time_limit,
-            grace: launch.spec.grace,
-            output_cap: self.output_cap,
-            expects_reader: launch.spec.expects_reader,
-            ends_with_agent: self.tasks_end_with_agent,
-        };
-        brief.write(&dir)?;
-        crash_point::reach("launch:brief-written");
-        let homes = self.containerizer.executor_homes();
-        let spawner =
-            if brief.image.is_some() { &mut self.image_spawner } else { &mut self.spawner };
-        let tether = spawner.start_executor(&dir, listener, &homes);
-        let tether = tether
-            .map_err(|error| io::Error::other(format!("cannot start an executor: {error}")))?;
-        crash_point::reach("launch:executor-started");
-        Ok(Some((record, tether)))
     }
 
     /// How far each pull of an image has come.

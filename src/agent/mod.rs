@@ -5,6 +5,7 @@ mod claims;
 mod executor_link;
 mod host;
 mod images;
+mod launch;
 pub mod machine;
 mod master_link;
 mod membership;
@@ -39,8 +40,9 @@ use self::{
     storage::{Identity, Shelf},
 };
 use crate::{
-    containerizer, crash_point, gpu, image,
+    containerizer, gpu, image,
     model::{AttemptId, Kill, MasterMessage, Reason, Resources, TaskState, Update},
+    os::crash_point,
     rpc::{Address, Route, Token, pb},
     spool::{Pinned, journal},
 };

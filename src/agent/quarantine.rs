@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, io, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{disk, gpu::nvml::Found};
+use crate::{
+    gpu::Found,
+    os::{disk, if_present},
+};
 
 #[derive(Serialize, Deserialize)]
 pub struct Case {
@@ -21,9 +24,9 @@ pub struct Quarantine {
 
 impl Quarantine {
     pub fn load(path: PathBuf) -> io::Result<Self> {
-        let cases = match fs_err::read(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => BTreeMap::new(),
-            read => serde_json::from_slice(&read?).map_err(|error| {
+        let cases = match if_present(fs_err::read(&path))? {
+            None => BTreeMap::new(),
+            Some(bytes) => serde_json::from_slice(&bytes).map_err(|error| {
                 let help = "help: deleting it lifts every quarantine on this host";
                 io::Error::other(format!("{} is damaged: {error}\n  {help}", path.display()))
             })?,

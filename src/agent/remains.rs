@@ -9,9 +9,9 @@ use super::{
     storage::{Shelf, Storage},
 };
 use crate::{
+    os::state_dir::{self, StateDir},
     rpc::Backoff,
     spool::Pinned,
-    state_dir::{self, StateDir},
 };
 
 /// Its executors end their tasks by themselves.

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::storage::{Shelf, Storage};
-use crate::{disk, model::AttemptId, spool::Pinned};
+use crate::{model::AttemptId, os::disk, spool::Pinned};
 
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 const SWEEP_EVERY: Duration = Duration::from_secs(3600);

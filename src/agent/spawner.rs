@@ -12,7 +12,10 @@ use std::{
 
 use rustix::net::{Shutdown, shutdown};
 
-use crate::containerizer::{self, Channel};
+use crate::{
+    containerizer::{self, Channel},
+    os::OWN_PROGRAM,
+};
 
 /// Its process starts with the first task that needs it.
 pub struct Spawner {
@@ -34,7 +37,7 @@ impl Spawner {
     /// Root's task in an image can have our program run as `/proc/self/exe`, and could change its
     /// mode if it were not sealed. Only these are, since `ps` and debuggers then see no path.
     pub fn for_images() -> Self {
-        let sealed_program = Some(containerizer::read_only_copy("/proc/self/exe".as_ref()));
+        let sealed_program = Some(containerizer::read_only_copy(OWN_PROGRAM.as_ref()));
         Self { sealed_program, running: None }
     }
 
@@ -59,9 +62,8 @@ impl Spawner {
     }
 
     fn start(&self, homes: &[PathBuf]) -> io::Result<Running> {
-        // Both lead to our own program even after an upgrade has replaced the file.
         let program = match &self.sealed_program {
-            None => "/proc/self/exe".to_owned(),
+            None => OWN_PROGRAM.to_owned(),
             Some(Ok(sealed)) => format!("/proc/self/fd/{}", sealed.as_raw_fd()),
             Some(Err(error)) => {
                 return Err(io::Error::other(format!(

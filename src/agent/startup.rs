@@ -23,7 +23,10 @@ use crate::{
         AgentInfo, CPUS, GPUS, MEM, MIG_PREFIX, Ports, Quantities, Resources, Scalar,
         units::MAX_DURATION,
     },
-    state_dir::{self, StateDir, StateDirError},
+    os::{
+        self,
+        state_dir::{self, StateDir, StateDirError},
+    },
 };
 
 /// After this, a daemon takes other tasks while it waits for the driver.
@@ -59,7 +62,7 @@ impl Agent {
     pub async fn start(config: Config) -> Result<Self, StartupError> {
         Self::check_privileges()?;
         let storage = Arc::new(Storage(StateDir::open(&config.state_dir, state_dir::AGENT)?));
-        let boot_id = fs_err::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned();
+        let boot_id = os::boot_id()?;
         let identity = match storage.read_identity()? {
             Some(identity) => identity,
             None => {

@@ -23,10 +23,9 @@ use uuid::Uuid;
 
 use crate::{
     containerizer::Cgroups,
-    disk,
     model::{AttemptId, AttemptReport},
+    os::{disk, if_present, state_dir::StateDir},
     spool,
-    state_dir::StateDir,
 };
 
 /// Executors outlive upgrades, so a later version must go on reading live attempts as they are.
@@ -97,10 +96,7 @@ impl Storage {
             format: u32,
         }
         let path = self.root().join(IDENTITY);
-        let bytes = match fs_err::read(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            read => read?,
-        };
+        let Some(bytes) = if_present(fs_err::read(&path))? else { return Ok(None) };
         let damaged = |cause| IdentityError::Damaged { path: path.clone(), cause };
         match serde_json::from_slice(&bytes).map_err(damaged)? {
             Versioned { format: found } if found > FORMAT => {

@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Result, anyhow, bail};
 use tonic::{Response, Status, Streaming, transport::Channel};
 
-use super::{login, terminal::say};
+use super::{home, output::print::say};
 use crate::{
     model::JobId,
     rpc::{
@@ -36,7 +36,7 @@ pub struct MasterFlag {
 
 impl MasterFlag {
     pub fn address(&self) -> Result<Address> {
-        let chosen = self.master.clone().map_or_else(login::masters, |given| Ok(Some(given)))?;
+        let chosen = self.master.clone().map_or_else(home::masters, |given| Ok(Some(given)))?;
         Ok(chosen.unwrap_or_else(|| Address::Socket(DEFAULT_SOCKET.into())))
     }
 
@@ -46,7 +46,7 @@ impl MasterFlag {
     }
 
     pub async fn channel(&self) -> Result<Channel> {
-        let route = login::route_to(self.address()?);
+        let route = home::route_to(self.address()?);
         let address = &route.address;
         if route.is_remote() && !route.credentials.exists() {
             bail!(

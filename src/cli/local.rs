@@ -5,18 +5,18 @@ use std::{
     io,
     os::unix::{fs::PermissionsExt, process::CommandExt},
     path::PathBuf,
-    process::{Command, Stdio},
+    process::Stdio,
 };
 
 use anyhow::{Context, Result};
 use tokio::sync::oneshot;
 
 use super::{
+    both::Both,
     client::{Client, MasterFlag},
-    daemon_flags::{AgentFlags, HostFlags},
-    daemons::Both,
+    flags::{agent::AgentFlags, host::HostFlags},
 };
-use crate::{agent, master, model::units::MAX_DURATION, rpc::Address, spool::Pinned};
+use crate::{agent, master, model::units::MAX_DURATION, os, rpc::Address, spool::Pinned};
 
 pub async fn with_own_daemons<T>(
     host: HostFlags,
@@ -28,9 +28,8 @@ pub async fn with_own_daemons<T>(
         .permissions(Permissions::from_mode(0o700))
         .tempdir();
     let state = state.context("cannot make a temporary directory")?;
-    let mut janitor = Command::new("/proc/self/exe")
-        .arg0("berth")
-        .args(["janitor", "--"])
+    let mut janitor = os::own_program("janitor")
+        .arg("--")
         .args([state.path(), &host.dev_root()])
         .stdin(Stdio::piped())
         .stdout(Stdio::null())

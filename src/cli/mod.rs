@@ -1,40 +1,13 @@
 //! The command line: flags in, text or JSON out.
 
-mod agents;
+mod attach;
+mod both;
 mod client;
-mod daemon_flags;
-mod daemons;
-mod doctor;
-mod etcd_flags;
-mod events;
-mod exec;
-mod follow;
-mod gpus;
-mod images;
-mod job_file;
-mod job_flags;
-mod json;
-mod kill;
+mod commands;
+mod flags;
+mod home;
 mod local;
-mod login;
-mod logs;
-mod manual;
-mod ps;
-mod pulls;
-mod queues;
-mod registry_login;
-mod root_flags;
-mod run;
-mod show;
-mod signals;
-mod stdin;
-mod submit;
-mod terminal;
-mod token;
-mod tty;
-mod unfence;
-mod usage;
-mod wait;
+mod output;
 
 use std::{io, path::PathBuf, process::ExitCode};
 
@@ -42,7 +15,13 @@ use clap::{CommandFactory, Parser, error::ErrorKind};
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, prelude::*};
 
-use self::terminal::say;
+use self::{
+    commands::{
+        agents, daemons, doctor, events, exec, gpus, images, kill, login, logs, manual, migrate,
+        ps, queues, run, show, submit, token, unfence, usage, wait,
+    },
+    output::print::say,
+};
 
 /// Berth itself failed or refused. `run` leaves the lower codes to the task.
 const RUN_FAILED: u8 = 125;
@@ -96,7 +75,7 @@ enum Command {
     /// Forget that login
     Logout,
     /// Move a stopped master's cluster from SQLite to etcd
-    Migrate(etcd_flags::Migrate),
+    Migrate(migrate::Args),
     /// Check this host, prove the fence with a real task, and say how to mend what fails
     Doctor(doctor::Args),
     /// Lift what an agent's --fence denies, until that agent next starts
@@ -160,7 +139,7 @@ fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Token(args) => block_on(token::run(args)),
         Command::Login(args) => block_on(login::login(args)),
         Command::Logout => login::logout(),
-        Command::Migrate(args) => block_on(etcd_flags::migrate(args)),
+        Command::Migrate(args) => block_on(migrate::run(args)),
         Command::Doctor(args) => block_on(doctor::run(args)),
         Command::Unfence(args) => unfence::run(args),
         Command::Manual { dir } => manual::write(Command::command(), &dir),

@@ -1,21 +1,14 @@
 //! From a brief to a container, by way of an image if there is one.
 
-use std::{io, path::Path};
+use std::path::Path;
 
-use tokio::{
-    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
-    process::Command,
-    time::timeout,
-};
+use tokio::time::timeout;
 
 use crate::{
-    accounts,
     containerizer::{self, Container},
-    image::{
-        Held, Scratch,
-        puller::{Errand, Step},
-    },
+    image::{Errand, Held, Scratch},
     model::{User, units::format_duration},
+    os::accounts,
     spool::{self, Brief},
 };
 
@@ -76,8 +69,8 @@ pub fn launch(brief: &mut Brief, held: Option<Held>) -> Started {
 pub async fn pull(errand: &Errand, dir: &Path) -> Result<Held, String> {
     let progress = dir.join(spool::PROGRESS);
     let patience = errand.config.pull_timeout;
-    let pulled = match timeout(patience, ask_puller(errand, &progress)).await {
-        Ok(answer) => answer.unwrap_or_else(|error| Err(error.to_string())),
+    let pulled = match timeout(patience, errand.pull(&progress)).await {
+        Ok(answer) => answer.map_err(|error| error.to_string()),
         Err(_) => Err(format!(
             "it takes more than {}\n  help: try again, which keeps the layers that are whole, or raise the agent's --pull-timeout",
             format_duration(patience)
@@ -85,19 +78,4 @@ pub async fn pull(errand: &Errand, dir: &Path) -> Result<Held, String> {
     };
     std::fs::remove_file(progress).ok();
     pulled.map_err(|why| format!("cannot pull {}: {why}", errand.image.source))
-}
-
-async fn ask_puller(errand: &Errand, progress: &Path) -> io::Result<Result<Held, String>> {
-    let died = || io::Error::other("the process that pulls it has died");
-    let mut puller = Command::from(errand.command()).kill_on_drop(true).spawn()?;
-    let (mut input, output) = puller.stdin.take().zip(puller.stdout.take()).ok_or_else(died)?;
-    input.write_all(format!("{}\n", serde_json::to_string(errand)?).as_bytes()).await?;
-    let mut lines = BufReader::new(output).lines();
-    loop {
-        match errand.hear(serde_json::from_str(&lines.next_line().await?.ok_or_else(died)?)?) {
-            // It is only for show.
-            Step::Progress(text) => drop(std::fs::write(progress, text)),
-            Step::Done(result) => return puller.kill().await.map(|()| result),
-        }
-    }
 }

@@ -1,6 +1,7 @@
 //! The host's GPUs: which there are, which the agent manages, and their device nodes.
 
 mod driver;
+mod found;
 mod nodes;
 pub mod nvml;
 mod probe;
@@ -13,6 +14,7 @@ mod xid;
 use std::{io, path::PathBuf, time::Duration};
 
 pub use driver::{Driver, system_library_folders};
+pub use found::{Found, Instance};
 pub use nodes::{DeviceNode, Nodes, Roots};
 pub use probe::{Probe, probe};
 pub use processes::{Owner, owner_of};
@@ -22,7 +24,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 pub use topology::Topology;
 pub use xid::{XidAction, XidRule};
 
-use self::nvml::{Failure, Found, Listing, Monitor, News};
+use self::nvml::{Failure, Listing, Monitor, News};
 use crate::model::Gpu;
 
 /// What the agent's flags say about GPUs.

@@ -9,10 +9,8 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    GpuError,
-    nvml::{Found, Instance},
-};
+use super::{Found, GpuError, Instance};
+use crate::os::if_present;
 
 /// CUDA cannot start without these.
 const REQUIRED: [&str; 2] = ["nvidiactl", "nvidia-uvm"];
@@ -72,11 +70,8 @@ pub(super) fn scan(dev_root: &Path, folder: &str, prefix: &str) -> io::Result<Ve
 }
 
 fn names_in(folder: &Path) -> io::Result<Vec<String>> {
-    match fs_err::read_dir(folder) {
-        Ok(entries) => entries.map(|e| Ok(e?.file_name().to_string_lossy().into_owned())).collect(),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
-        Err(error) => Err(error),
-    }
+    let entries = if_present(fs_err::read_dir(folder))?.into_iter().flatten();
+    entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
 }
 
 fn require(dev_root: &Path, name: &str) -> Result<DeviceNode, GpuError> {

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use super::nvml::Found;
+use super::Found;
 use crate::model::printable;
 
 /// NVML indexes or UUIDs.

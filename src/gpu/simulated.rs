@@ -3,7 +3,7 @@
 
 use uuid::Uuid;
 
-use super::{DeviceNode, GpuError, Nodes, nvml::Found};
+use super::{DeviceNode, Found, GpuError, Nodes};
 use crate::model::Gpu;
 
 /// Linux sets 120 to 127 aside for local use.

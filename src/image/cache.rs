@@ -27,8 +27,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Defaults, digest_of, overlay::UPPER};
 use crate::{
-    disk,
     model::{Digest, ImageSource, User},
+    os::{boot_id, disk},
 };
 
 pub(super) const LAYERS: &str = "layers";
@@ -207,16 +207,12 @@ impl Layer {
 /// `None` unless the layer in that directory can be used.
 pub(super) fn bytes_of_whole(layer: &Path) -> Option<u64> {
     let whole: Whole = read_json(&layer.join(WHOLE))?;
-    (layer.join(SYNCED).exists() || boot_id().ok()? == whole.boot_id).then_some(whole.bytes)
+    (layer.join(SYNCED).exists() || boot_id().ok()? == whole.boot_id.trim()).then_some(whole.bytes)
 }
 
 /// What cannot be read is as good as missing, and is pulled again.
 pub(super) fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Option<T> {
     serde_json::from_slice(&std::fs::read(path).ok()?).ok()
-}
-
-fn boot_id() -> io::Result<String> {
-    fs_err::read_to_string("/proc/sys/kernel/random/boot_id")
 }
 
 /// A directory that is rubbish once this is dropped.

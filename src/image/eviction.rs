@@ -11,7 +11,7 @@ use super::{
     Cache,
     cache::{LAYERS, NAMES, Record, SCRATCH, SYNCED, bytes_of_whole, delete, read_json},
 };
-use crate::disk;
+use crate::os::{disk, if_present};
 
 pub struct Listed {
     pub record: Record,
@@ -22,10 +22,8 @@ pub struct Listed {
 
 impl Cache {
     fn entries(&self, folder: &str) -> io::Result<Vec<PathBuf>> {
-        match fs_err::read_dir(self.dir.join(folder)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
-            entries => entries?.map(|entry| Ok(entry?.path())).collect(),
-        }
+        let entries = if_present(fs_err::read_dir(self.dir.join(folder)))?.into_iter().flatten();
+        entries.map(|entry| Ok(entry?.path())).collect()
     }
 
     pub fn bytes(&self) -> io::Result<u64> {

@@ -14,8 +14,8 @@ use super::{
     source::{Source, checked, read_document},
 };
 use crate::{
-    accounts,
     model::{Digest, User},
+    os::accounts,
 };
 
 const TAG: &str = "org.opencontainers.image.ref.name";

@@ -4,6 +4,7 @@
 
 mod cache;
 mod download;
+mod errand;
 mod eviction;
 mod layout;
 mod manifest;
@@ -21,6 +22,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     cache::{Cache, Held, Scratch},
+    errand::Errand,
     manifest::Defaults,
     root::Root,
 };

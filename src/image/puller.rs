@@ -7,7 +7,6 @@ use std::{
     fs::File,
     io::{self, Write},
     path::PathBuf,
-    process::{Command, Stdio},
     sync::{
         Mutex, PoisonError,
         atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
@@ -17,18 +16,15 @@ use std::{
     time::Duration,
 };
 
-use nix::{
-    sched::{CloneFlags, unshare},
-    sys::resource::{Resource, getrlimit, setrlimit},
-};
+use nix::sched::{CloneFlags, unshare};
 use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
-use serde::{Deserialize, Serialize};
 
 use super::{
-    Config, Held, Root, about,
+    Config, Root, about,
     cache::{Layer, Record},
     digest_of,
     download::{download, persist},
+    errand::{Errand, News},
     invalid,
     layout::Layout,
     manifest::{self, Descriptor, Manifest},
@@ -37,71 +33,18 @@ use super::{
     source::Source,
     unpack::Unpacker,
 };
-use crate::model::{Digest, Image, ImageSource, User};
+use crate::{
+    model::{Digest, ImageSource, User},
+    os,
+};
 
 const DOWNLOADS_AT_ONCE: usize = 3;
 const TELL_EVERY: Duration = Duration::from_millis(500);
 
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Errand {
-    pub config: Config,
-    pub image: Image,
-    pub user: User,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct News(Item);
-
-#[derive(Serialize, Deserialize)]
-enum Item {
-    Progress(String),
-    Failed(String),
-    Ready(Box<Record>),
-}
-
-pub enum Step {
-    /// Anyone may be shown it.
-    Progress(String),
-    Done(Result<Held, String>),
-}
-
-impl Errand {
-    /// A layout can change at any time, and is always read again.
-    pub fn without_pulling(&self) -> Option<Held> {
-        let Image { source, pulls_anew, .. } = &self.image;
-        let may_recall = !pulls_anew && matches!(source, ImageSource::Registry { .. });
-        may_recall.then(|| self.config.cache.recall(source, self.user.uid))?
-    }
-
-    pub fn command(&self) -> Command {
-        let mut command = Command::new("/proc/self/exe");
-        std::os::unix::process::CommandExt::arg0(&mut command, "berth");
-        command
-            .arg("puller")
-            .envs(self.config.environment.clone())
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped());
-        command
-    }
-
-    /// To be called while the puller still lives.
-    pub fn hear(&self, News(item): News) -> Step {
-        match item {
-            Item::Progress(text) => Step::Progress(text),
-            Item::Failed(why) => Step::Done(Err(why)),
-            Item::Ready(record) => {
-                Step::Done(self.config.cache.hold_image(*record).map_err(|error| error.to_string()))
-            }
-        }
-    }
-}
-
 pub fn serve() -> io::Result<()> {
     let errand: Errand =
         serde_json::from_str(&io::stdin().lines().next().transpose()?.unwrap_or_default())?;
-    // Each layer takes several descriptors.
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+    os::allow_many_open_files()?;
     unshare(CloneFlags::CLONE_NEWNS)?;
     mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
     thread::scope(|scope| {
@@ -114,14 +57,14 @@ pub fn serve() -> io::Result<()> {
     })
 }
 
-fn tell(item: Item) {
+fn tell(news: News) {
     // If nobody listens, our input is closed too.
-    serde_json::to_string(&News(item)).map(|line| writeln!(io::stdout(), "{line}")).ok();
+    serde_json::to_string(&news).map(|line| writeln!(io::stdout(), "{line}")).ok();
 }
 
 /// Waits for none of the other downloads.
 fn fail(error: io::Error) -> ! {
-    tell(Item::Failed(error.to_string().chars().take(2000).collect()));
+    tell(News::Failed(error.to_string().chars().take(2000).collect()));
     std::process::exit(1)
 }
 
@@ -131,7 +74,7 @@ fn pull(errand @ Errand { config, image, user }: &Errand) -> io::Result<std::con
         let source: Box<dyn Source> = match &image.source {
             ImageSource::Layout { dir, tag } => Box::new(Layout { dir, tag: tag.as_deref(), user }),
             ImageSource::Registry { host, repository, version } => {
-                tell(Item::Progress("asking the registry for its image".to_owned()));
+                tell(News::Progress("asking the registry for its image".to_owned()));
                 Box::new(Registry::connect(
                     host,
                     repository,
@@ -163,7 +106,7 @@ fn pull(errand @ Errand { config, image, user }: &Errand) -> io::Result<std::con
     let user = User { groups: Vec::new(), ..user.clone() };
     let record = Record { source: image.source.clone(), user, digest, layers: ids, defaults };
     config.cache.remember(&record)?;
-    tell(Item::Ready(Box::new(record)));
+    tell(News::Ready(Box::new(record)));
     loop {
         thread::park();
     }
@@ -193,7 +136,7 @@ impl Pull<'_> {
                 let turn =
                     layer.turn_to_fetch(&self.source.name().unwrap_or(self.reader.clone()))?;
                 if turn.try_lock().is_err() {
-                    tell(Item::Progress(
+                    tell(News::Progress(
                         "waiting for another task's pull of the same layers".to_owned(),
                     ));
                     turn.lock()?;
@@ -247,7 +190,7 @@ impl Pull<'_> {
             scope.spawn(move || {
                 while {
                     let (got, all, done) = (received.load(Relaxed).div_ceil(1 << 20), total.div_ceil(1 << 20), done.load(Relaxed));
-                    tell(Item::Progress(format!("pulling its image: {got} of {all} MiB fetched, {done} of {count} layers unpacked")));
+                    tell(News::Progress(format!("pulling its image: {got} of {all} MiB fetched, {done} of {count} layers unpacked")));
                     ended.recv_timeout(TELL_EVERY) == Err(mpsc::RecvTimeoutError::Timeout)
                 } {}
             });

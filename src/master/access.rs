@@ -8,8 +8,8 @@ use tonic::{Request, Status, body::Body, codegen::http};
 
 use super::cluster::{Account, Holder};
 use crate::{
-    accounts,
     model::{Job, User},
+    os::accounts,
     rpc::UNKNOWN_CERTIFICATE,
 };
 

@@ -17,8 +17,8 @@ use super::{
     store::{Store, StoreError},
 };
 use crate::{
-    crash_point,
     model::{AgentMessage, Event, MasterMessage, Subject, Time},
+    os::crash_point,
 };
 
 const CALLS_IN_BATCH: usize = 512;

@@ -1,28 +1,21 @@
 //! The master: keeps jobs, schedules them, and serves clients and agents.
 
 mod access;
-mod agent_service;
 mod authority;
-mod client_service;
 pub mod cluster;
 mod engine;
 mod front;
-mod history;
 mod http;
-mod identity_service;
 mod quota;
-mod relay;
 mod reload;
+mod services;
 mod store;
-mod submission;
 mod succession;
 mod term;
-mod usage;
-mod views;
 
 use std::{
     io,
-    net::{TcpListener, ToSocketAddrs},
+    net::TcpListener,
     os::unix::net::UnixListener,
     path::{Path, PathBuf},
     pin::pin,
@@ -32,10 +25,9 @@ use std::{
 
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
-    sync::{mpsc, watch},
+    sync::watch,
     task::JoinSet,
 };
-use tonic::Status;
 
 pub use self::store::etcd::Config as EtcdConfig;
 use self::{
@@ -45,12 +37,12 @@ use self::{
     },
     store::{Store, StoreError, etcd::Etcd},
     succession::Succession,
-    term::{Master, Term},
+    term::Term,
 };
 use crate::{
     files::{self, yaml::FileError},
-    model::{Queues, Target},
-    state_dir::{self, StateDir, StateDirError},
+    model::Queues,
+    os::state_dir::{self, StateDir, StateDirError},
 };
 
 #[derive(Clone)]
@@ -106,8 +98,6 @@ enum Backing {
     /// With the path of the index.
     Etcd(Box<Etcd>, PathBuf),
 }
-
-type Sender<T> = mpsc::Sender<Result<T, Status>>;
 
 impl Server {
     pub fn start(config: &Config) -> Result<Self, MasterError> {
@@ -185,7 +175,7 @@ impl Server {
 
 /// Also gives the address for others to use, which for all of this host's addresses is its name.
 fn listen(address: &str) -> io::Result<(TcpListener, String)> {
-    let listener = TcpListener::bind(&address.to_socket_addrs()?.collect::<Vec<_>>()[..])?;
+    let listener = TcpListener::bind(address)?;
     listener.set_nonblocking(true)?;
     let (bound, name) = (listener.local_addr()?, nix::unistd::gethostname()?);
     let given =
@@ -199,19 +189,4 @@ pub async fn migrate(state_dir: &Path, etcd: EtcdConfig) -> Result<usize, Master
     let state_dir = StateDir::open(state_dir, state_dir::MASTER)?;
     let moved = async { store::move_to_etcd(&state_dir.path, &Etcd::new(etcd)?).await };
     Ok(moved.await.map_err(StoreError::Etcd)?)
-}
-
-fn no_such(target: Target) -> Status {
-    Status::not_found(format!("there is no {target}"))
-}
-
-impl From<StoreError> for Status {
-    fn from(error: StoreError) -> Self {
-        match error {
-            StoreError::Full(_) | StoreError::EtcdFull | StoreError::TooLarge(_) => {
-                Self::resource_exhausted(error.to_string())
-            }
-            _ => Self::internal(error.to_string()),
-        }
-    }
 }

@@ -2,8 +2,7 @@
 
 use std::{
     io,
-    sync::{Arc, Mutex, PoisonError},
-    time::Duration,
+    sync::{Arc, Mutex},
 };
 
 use tokio::{
@@ -11,22 +10,21 @@ use tokio::{
     task::spawn_blocking,
 };
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::{Status, service::InterceptorLayer};
+use tonic::service::InterceptorLayer;
 use tower::util::MapRequestLayer;
 
 use super::{
     Config, MasterError, access,
     authority::{Authority, AuthorityRecord},
     cluster::Settings,
-    engine::{Core, Engine, Handle},
+    engine::{Core, Engine},
     front::{Door, Post, Role},
-    no_such,
     quota::Quota,
-    relay::Relays,
-    store::{Store, StoreError},
+    services::Master,
+    store::Store,
 };
 use crate::{
-    model::{Job, JobId, Queues, Target},
+    model::Queues,
     rpc::{
         introspection_routes,
         pb::{agent_service_server, client_service_server, identity_service_server},
@@ -35,19 +33,6 @@ use crate::{
 };
 
 const IDENTITY_MESSAGE_BYTES: usize = 16 << 10;
-
-/// What the services share.
-#[derive(Clone)]
-pub(super) struct Master {
-    pub engine: Handle,
-    /// Queries have a connection of their own, so that they never hold up the engine.
-    reader: Arc<Mutex<Store>>,
-    pub streams: Arc<Quota<u32>>,
-    pub relays: Arc<Relays>,
-    /// `None` without `--listen`.
-    pub authority: Option<Arc<Authority>>,
-    pub certificate_lifetime: Duration,
-}
 
 /// One that has its state, and does not answer yet.
 pub(super) struct Term {
@@ -137,24 +122,5 @@ impl Term {
         }
         master.engine.stop();
         Ok(engine.await.map_err(io::Error::from)??)
-    }
-}
-
-impl Master {
-    pub async fn read<T: Send + 'static>(
-        &self,
-        query: impl FnOnce(&mut Store) -> Result<T, StoreError> + Send + 'static,
-    ) -> Result<T, Status> {
-        let reader = self.reader.clone();
-        let answer = spawn_blocking(move || {
-            query(&mut reader.lock().unwrap_or_else(PoisonError::into_inner))
-        });
-        Ok(answer.await.map_err(|error| Status::unavailable(error.to_string()))??)
-    }
-
-    pub async fn job(&self, id: JobId) -> Result<Job, Status> {
-        self.read(move |store| store.job(id))
-            .await?
-            .ok_or_else(|| no_such(Target { job: id, index: None }))
     }
 }

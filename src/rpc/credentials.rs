@@ -9,7 +9,7 @@ use tokio_rustls::rustls::{
 };
 
 use super::{Fingerprint, tls};
-use crate::{disk, model::Time};
+use crate::{model::Time, os::disk};
 
 pub struct Credentials {
     pub key: KeyPair,

@@ -4,7 +4,7 @@ use std::{io, path::Path, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{containerizer::Plan, image::puller::Errand, model::AttemptId};
+use crate::{containerizer::Plan, image::Errand, model::AttemptId};
 
 pub const FILE: &str = "brief.json";
 

@@ -4,7 +4,7 @@ use std::{io, os::unix::fs::FileExt, path::Path};
 
 use rustix::fs::{FallocateFlags, fallocate};
 
-use crate::model::Update;
+use crate::{model::Update, os::if_present};
 
 pub const FILE: &str = "updates.jsonl";
 
@@ -47,10 +47,7 @@ pub fn read(dir: &Path) -> io::Result<Vec<Update>> {
 }
 
 fn whole_lines(dir: &Path) -> io::Result<Vec<u8>> {
-    let mut bytes = match fs_err::read(dir.join(FILE)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-        read => read?,
-    };
+    let mut bytes = if_present(fs_err::read(dir.join(FILE)))?.unwrap_or_default();
     bytes.truncate(bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1));
     Ok(bytes)
 }

@@ -8,7 +8,10 @@ use rustix::{
 };
 
 use super::segment_path;
-use crate::model::{Offsets, Stream};
+use crate::{
+    model::{Offsets, Stream},
+    os::if_present,
+};
 
 const PIECE_BYTES: u64 = 256 << 10;
 
@@ -89,8 +92,5 @@ fn segment_starts(names: &[OsString], stream: Stream) -> Vec<u64> {
 
 /// `None` if it has just been dropped.
 fn open_segment(dir: &Path, stream: Stream, start: u64) -> io::Result<Option<File>> {
-    match File::open(segment_path(dir, stream, start)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        opened => opened.map(Some),
-    }
+    if_present(File::open(segment_path(dir, stream, start)))
 }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use super::segment_path;
-use crate::{disk, model::Stream};
+use crate::{model::Stream, os::disk};
 
 pub const MIN_OUTPUT_CAP: u64 = 64 << 10;
 

@@ -21,6 +21,7 @@ use super::trees;
 use crate::{
     containerizer::{Error, error::Context, plan::Mount},
     gpu::DeviceNode,
+    os::if_present,
     sys,
 };
 
@@ -90,8 +91,11 @@ pub fn apply(dev: OwnedFd, mounts: &[Mount]) -> Result<(), Error> {
         Mount::Bind { source, target } => mount_bind(source, target)
             .context(|| format!("mount {} on {}", source.display(), target.display())),
         Mount::ReadOnly(path) => if_present(make_read_only(path))
+            .map(drop)
             .context(|| format!("make {} read-only", path.display())),
-        Mount::Hide(path) => if_present(hide(path)).context(|| format!("hide {}", path.display())),
+        Mount::Hide(path) => {
+            if_present(hide(path)).map(drop).context(|| format!("hide {}", path.display()))
+        }
     })
 }
 
@@ -116,12 +120,5 @@ fn hide(path: &Path) -> io::Result<()> {
         mount_new("tmpfs", path, MsFlags::MS_RDONLY, "mode=755,size=4k")
     } else {
         Ok(mount_bind("/dev/null", path)?)
-    }
-}
-
-fn if_present(result: io::Result<()>) -> io::Result<()> {
-    match result {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        result => result,
     }
 }

@@ -15,10 +15,10 @@ use rustix::{
 
 use super::{command, driver, furnishing, mounts, trees};
 use crate::{
-    accounts::{as_user, open_as_user},
     containerizer::{Channel, Error, Plan, error::Context},
     image::{Root, overlay},
     model::{User, Volume},
+    os::accounts::{as_user, open_as_user},
 };
 
 pub fn build(plan: &Plan, dev: OwnedFd, channel: &Channel) -> Result<(), Error> {

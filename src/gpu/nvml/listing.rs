@@ -8,9 +8,12 @@ use nvml_wrapper::{
     error::NvmlError,
 };
 
-use super::{Failure, Found, Instance, Listing};
+use super::{Failure, Listing};
 use crate::{
-    gpu::topology::{Link, Topology},
+    gpu::{
+        Found, Instance,
+        topology::{Link, Topology},
+    },
     model::Gpu,
     sys,
 };

@@ -11,7 +11,7 @@ use tokio::{
 };
 
 use super::{DEFAULT_LIBRARY, Errand, Failure, Listing, Readings, Report, Trouble, Xid};
-use crate::gpu::Config;
+use crate::{gpu::Config, os};
 
 const SURVEY_PATIENCE: Duration = Duration::from_secs(2);
 /// Before the next try. It doubles.
@@ -129,11 +129,8 @@ impl Keeper {
             skipped,
             patience: SURVEY_PATIENCE.min(self.config.nvml_timeout / 2),
         };
-        let mut command = Command::new("/proc/self/exe");
-        command
-            .arg0("berth")
-            .args(["nvml", "--", &serde_json::to_string(&errand)?])
-            .process_group(0);
+        let mut command = Command::from(os::own_program("nvml"));
+        command.args(["--", &serde_json::to_string(&errand)?]).process_group(0);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true).spawn()
     }
 

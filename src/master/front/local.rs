@@ -13,8 +13,8 @@ use tonic::{
 
 use super::{Front, Post, Role, Standby};
 use crate::{
-    accounts,
     master::access::{Caller, Identity, LocalUser},
+    os::accounts,
     rpc::{
         tls,
         transport::{self, Connection, Io},

@@ -16,7 +16,7 @@ use tokio_stream::{
     wrappers::{TcpListenerStream, UnixListenerStream},
 };
 
-use super::{Master, access::Caller, authority::Authority, quota::Quota};
+use super::{access::Caller, authority::Authority, quota::Quota, services::Master};
 use crate::rpc::{
     NO_ETCD, STANDS_BY_FOR,
     transport::{self, Connection},

@@ -8,7 +8,7 @@ use super::{
     layout::{self, state, table, text},
 };
 use crate::{
-    master::{Master, views},
+    master::services::{Master, views},
     model::{JobId, JobState, TaskState, units::format_duration},
     rpc::{decode_duration, pb},
 };

@@ -8,7 +8,10 @@ use super::{
     layout::{self, amounts, table, text},
 };
 use crate::{
-    master::{Master, engine::Core, views},
+    master::{
+        engine::Core,
+        services::{Master, views},
+    },
     model::{GPUS, Job, Scalar},
     rpc::pb,
 };

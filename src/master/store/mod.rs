@@ -3,28 +3,32 @@
 //! Each row's `record` is JSON and is the truth. The other columns only serve queries.
 
 mod entry;
+mod error;
 pub mod etcd;
 mod files;
 mod queries;
 mod rows;
 mod schema;
+mod sql;
 
 use std::{
-    collections::BTreeMap,
     fs::File,
     path::{Path, PathBuf},
     time::Duration,
 };
 
-use rusqlite::{Connection, Params, Transaction, params, types::Type};
+use rusqlite::{Connection, Transaction, params};
 use rustix::fs::{FallocateFlags, fallocate};
 use serde::{Serialize, de::DeserializeOwned};
 
 use self::{
     entry::{AUTHORITY, CREDENTIALS, Entry, Key, TOKENS},
-    etcd::{EtcdError, Leadership, MAX_RECORD_BYTES, Mark},
+    error::explain,
+    etcd::{Leadership, MAX_RECORD_BYTES, Mark},
+    sql::{key, others, record, records, tasks_of},
 };
 pub use self::{
+    error::StoreError,
     files::{check_movable, move_to_etcd, store_path},
     queries::{JobDetail, JobFilter},
 };
@@ -32,7 +36,7 @@ use super::{
     authority::AuthorityRecord,
     cluster::{Change, Head, Roster, Snapshot, StoredJob},
 };
-use crate::model::{Job, Task, Time};
+use crate::model::{Job, Time};
 
 /// The moment of etcd's history that a copy is of.
 const MARK: &str = "mark";
@@ -40,38 +44,6 @@ const MARK: &str = "mark";
 const LOG_RESERVE_BYTES: u64 = 8 << 20;
 /// Keeps each round of expiry short.
 const JOBS_EXPIRED_AT_ONCE: u32 = 200;
-
-#[derive(Debug, thiserror::Error)]
-pub enum StoreError {
-    #[error(
-        "{} has format {found}, and this version of Berth reads up to {known}\n  \
-         help: install the newer version again", path.display()
-    )]
-    Newer { path: PathBuf, found: u32, known: u32 },
-    #[error("the disk that holds {} is full\n  help: free some space there", .0.display())]
-    Full(PathBuf),
-    #[error("{} is damaged: {cause}\n  help: {}", path.display(), files::remedy_for_damage(path))]
-    Damaged { path: PathBuf, cause: String },
-    #[error("cannot use {}: {cause}", path.display())]
-    Failed { path: PathBuf, cause: rusqlite::Error },
-    #[error("{} {why}", dir.display())]
-    Misplaced { dir: PathBuf, why: &'static str },
-    #[error(
-        "a record takes {0} bytes as JSON, and etcd allows {MAX_RECORD_BYTES}\n  \
-         help: pass large or binary values in a file"
-    )]
-    TooLarge(usize),
-    #[error(
-        "etcd is nearly full\n  help: an operator can compact it, lower --keep-jobs, or raise its \
-         quota and --etcd-quota"
-    )]
-    EtcdFull,
-    #[error("a record cannot be written as JSON: {0}")]
-    Json(#[from] serde_json::Error),
-    /// Whether the changes were stored is not known, so this master must stop leading.
-    #[error(transparent)]
-    Etcd(EtcdError),
-}
 
 const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -282,64 +254,6 @@ impl Store {
         let entries: Vec<Entry> =
             oldest.iter().map(|&(job, _)| (Key::Job(job), None)).chain(mark).collect();
         self.commit_entries(&entries).map(|()| oldest.len())
-    }
-}
-
-/// All whose keys begin with `kind`, by the rest of the key.
-fn others<T: DeserializeOwned>(
-    db: &Connection,
-    kind: &str,
-) -> rusqlite::Result<BTreeMap<String, T>> {
-    let mut query = db.prepare(
-        "SELECT record, substr(key, length(?1) + 1) FROM others WHERE instr(key, ?1) = 1",
-    )?;
-    query.query_map([kind], |row| Ok((row.get(1)?, parse(row)?)))?.collect()
-}
-
-/// SQLite's integers are signed. A larger number from a client then finds nothing.
-fn key(number: u64) -> i64 {
-    number.try_into().unwrap_or(i64::MAX)
-}
-
-fn run(db: &Connection, sql: &str, params: impl Params) -> rusqlite::Result<()> {
-    db.prepare_cached(sql)?.execute(params).map(drop)
-}
-
-fn parse<T: DeserializeOwned>(row: &rusqlite::Row<'_>) -> rusqlite::Result<T> {
-    serde_json::from_slice(row.get_ref(0)?.as_bytes()?)
-        .map_err(|error| rusqlite::Error::FromSqlConversionFailure(0, Type::Text, error.into()))
-}
-
-fn records<T: DeserializeOwned>(
-    db: &Connection,
-    sql: &str,
-    params: impl Params,
-) -> rusqlite::Result<Vec<T>> {
-    db.prepare_cached(sql)?.query_map(params, parse)?.collect()
-}
-
-fn record<T: DeserializeOwned>(
-    db: &Connection,
-    sql: &str,
-    params: impl Params,
-) -> rusqlite::Result<T> {
-    records(db, sql, params)?.pop().ok_or(rusqlite::Error::QueryReturnedNoRows)
-}
-
-fn tasks_of(db: &Connection, job: u64) -> rusqlite::Result<Vec<Task>> {
-    records(db, "SELECT record FROM tasks WHERE job = ? ORDER BY idx", [key(job)])
-}
-
-fn explain(path: &Path, cause: rusqlite::Error) -> StoreError {
-    use rusqlite::{Error, ErrorCode};
-    let path = path.to_owned();
-    match (cause.sqlite_error_code(), &cause) {
-        (Some(ErrorCode::DiskFull), _) => StoreError::Full(path),
-        (Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase), _)
-        | (_, Error::FromSqlConversionFailure(..) | Error::QueryReturnedNoRows) => {
-            StoreError::Damaged { path, cause: cause.to_string() }
-        }
-        _ => StoreError::Failed { path, cause },
     }
 }
 

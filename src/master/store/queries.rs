@@ -3,7 +3,10 @@
 use rusqlite::{Connection, params};
 use uuid::Uuid;
 
-use super::{Head, Store, StoreError, key, parse, record, records, tasks_of};
+use super::{
+    Head, Store, StoreError,
+    sql::{key, parse, record, records, tasks_of},
+};
 use crate::model::{Event, Job, JobId, JobState, Task, TaskId, Time};
 
 /// Listings come a page at a time, so that their cost in memory does not grow with the history.

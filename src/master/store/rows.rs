@@ -4,7 +4,7 @@ use rusqlite::{Connection, params};
 
 use super::{
     entry::{Entry, Key},
-    key, run,
+    sql::{key, run},
 };
 
 /// Whether applying them would.

@@ -1,6 +1,7 @@
 //! One suite for both stores, and then what only etcd can do wrong.
 
 use std::{
+    collections::BTreeMap,
     io::{BufRead, BufReader},
     os::unix::process::CommandExt,
     process::{Child, Command, Stdio},
@@ -11,7 +12,10 @@ use tempfile::TempDir;
 use tokio::{runtime::Handle, sync::oneshot};
 use uuid::Uuid;
 
-use super::{etcd::Etcd, *};
+use super::{
+    etcd::{Etcd, EtcdError},
+    *,
+};
 use crate::{
     master::cluster::{Account, AgentChange, Cluster, Revocation, Settings},
     model::{AgentMessage, JobSpec, JobState, OsText, Target, TaskSpec, User},

@@ -17,7 +17,7 @@ use super::{
     Etcd, EtcdError, LEADER_KEY, Mark,
     pb::{self, compare::Expected, operation::Kind},
 };
-use crate::{crash_point, master::store::entry::Entry, rpc::Backoff};
+use crate::{master::store::entry::Entry, os::crash_point, rpc::Backoff};
 
 /// etcd's defaults are 128 operations and 1.5 MiB, and each transaction also writes the seat.
 const MAX_OPERATIONS: usize = 120;

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::master::{
     cluster::Head,
-    store::{Store, entry::Key, explain, records, rows::EXPORT},
+    store::{Store, entry::Key, explain, rows::EXPORT, sql::records},
 };
 
 const ENTRIES_AT_ONCE: usize = 1000;

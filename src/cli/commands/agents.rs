@@ -1,0 +1,120 @@
+//! `berth agents`.
+
+use anyhow::Result;
+
+use crate::{
+    cli::{
+        client::{Client, EventFeed, MasterFlag, answer, collect, persist},
+        output::{
+            json,
+            print::{headline, print_json, print_table, say},
+        },
+    },
+    model::{CPUS, GPUS, MEM},
+    rpc::pb::{self, change_agent_request::Change},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Option<Action>,
+    /// Print an array of agents
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    master: MasterFlag,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Give an agent no new tasks until it is resumed; evicts nothing, and lasts through a reboot
+    Drain {
+        name: String,
+        /// Return only once its tasks have ended
+        #[arg(long)]
+        wait: bool,
+    },
+    /// Give a drained agent tasks again
+    Resume { name: String },
+    /// Forget an agent and requeue its tasks; if it is still alive, it kills them and exits
+    Remove { name: String },
+}
+
+pub async fn run(args: Args) -> Result<u8> {
+    let mut client = args.master.connect().await?;
+    let (name, change, wait) = match args.action {
+        None => return list(&mut client, args.json).await,
+        Some(Action::Drain { name, wait }) => (name, Change::Drain, wait),
+        Some(Action::Resume { name }) => (name, Change::Resume, false),
+        Some(Action::Remove { name }) => (name, Change::Remove, false),
+    };
+    let request = pb::ChangeAgentRequest { name: name.clone(), change: change.into() };
+    let last_seq = answer(client.change_agent(request).await)?.last_seq;
+    if wait {
+        until_idle(client, &name, last_seq).await?;
+    }
+    Ok(0)
+}
+
+async fn until_idle(client: Client, name: &str, after: u64) -> Result<()> {
+    let request = pb::WatchEventsRequest { job: None, after: Some(after), follow: true };
+    let mut events = EventFeed::new(client.clone(), request);
+    loop {
+        let find = |mut client: Client| async move {
+            let found = client.list_agents(pb::ListAgentsRequest { name: name.to_owned() }).await?;
+            found.into_inner().message().await.map(Into::into)
+        };
+        let agent: Option<pb::Agent> = persist(&client, find).await?;
+        match agent.map_or(0, |agent| agent.live_tasks) {
+            0 => return Ok(()),
+            left => say(format_args!("berth: waiting for {left} task(s) on {name}")),
+        }
+        while let Some(event) = events.next().await?
+            && !matches!(event.change, Some(pb::event::Change::Task(task)) if task.attempt_ended)
+        {
+        }
+    }
+}
+
+async fn list(client: &mut Client, json: bool) -> Result<u8> {
+    let agents = collect(client.list_agents(pb::ListAgentsRequest::default()).await).await?;
+    let agents: Vec<json::Agent> = agents.into_iter().map(Into::into).collect();
+    let header = [
+        "AGENT",
+        "STATE",
+        "TASKS",
+        "CPUS USED",
+        "MIB USED",
+        "GPUS USED",
+        "DEVICES",
+        "VERSION",
+        "MESSAGE",
+    ];
+    match json {
+        true => print_json(&agents)?,
+        false => print_table(header, agents.into_iter().map(row))?,
+    }
+    Ok(0)
+}
+
+fn row(agent: json::Agent) -> [String; 9] {
+    let usage = |name: &str| {
+        let both = agent.used.get(name).zip(agent.resources.get(name));
+        both.map(|(used, total)| format!("{used}/{total}")).unwrap_or_default()
+    };
+    let (cpus, mem) = (usage(CPUS), usage(MEM));
+    let gpus = usage(GPUS) + if agent.simulated { " simulated" } else { "" };
+    let is_returning = !agent.connected && agent.state != "UNREACHABLE";
+    let state = agent.state.to_owned() + if is_returning { " (disconnected)" } else { "" };
+    [
+        agent.name,
+        state,
+        agent.live_tasks.to_string(),
+        cpus,
+        mem,
+        gpus,
+        agent.device_control,
+        agent.version,
+        headline(agent.message.as_deref()),
+    ]
+}

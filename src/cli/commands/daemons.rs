@@ -1,0 +1,119 @@
+//! `berth master`, `berth agent` and `berth up`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::oneshot,
+};
+
+use crate::{
+    agent,
+    cli::{
+        both::Both,
+        client::DEFAULT_SOCKET,
+        flags::{StateFlag, agent::AgentFlags, master::MasterFlags, values::Secret},
+        usage_error,
+    },
+    master,
+    os::allow_many_open_files,
+    rpc::{Address, Token},
+};
+
+const REGISTRATION_PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub struct Master {
+    #[command(flatten)]
+    state: StateFlag,
+    #[command(flatten)]
+    flags: MasterFlags,
+}
+
+#[derive(clap::Args)]
+pub struct Agent {
+    /// The master's socket, or HOST:PORT[,HOST:PORT...]
+    #[arg(long, value_name = "ADDR", default_value = DEFAULT_SOCKET)]
+    master: Address,
+    /// From `berth token create`, for the first contact with a master at HOST:PORT
+    #[arg(long, value_name = "TOKEN", env = "BERTH_JOIN", hide_env_values = true, value_parser = Secret)]
+    join: Option<Token>,
+    #[command(flatten)]
+    state: StateFlag,
+    #[command(flatten)]
+    flags: AgentFlags,
+}
+
+// A flag that both daemons take may come twice, once from the settings of each.
+#[derive(clap::Args)]
+#[command(args_override_self = true)]
+pub struct Up {
+    #[command(flatten)]
+    state: StateFlag,
+    #[command(flatten)]
+    master: MasterFlags,
+    #[command(flatten)]
+    agent: AgentFlags,
+}
+
+pub async fn master(args: Master) -> Result<u8> {
+    allow_many_open_files()?;
+    let stop = stop_signal()?;
+    let master = master::Server::start(&args.flags.config(args.state.state_dir))?;
+    tell_systemd_ready();
+    master.run(stop).await?;
+    Ok(0)
+}
+
+pub async fn agent(args: Agent) -> Result<u8> {
+    allow_many_open_files()?;
+    if args.join.is_some() && matches!(args.master, Address::Socket(_)) {
+        usage_error("agent", "--join needs --master HOST:PORT");
+    }
+    let config = args.flags.config(args.state.state_dir, args.master)?;
+    let agent = agent::Agent::start(agent::Config { token: args.join, ..config }).await?;
+    let stop = stop_signal()?;
+    // It has taken its tasks back. Whether a master is there is not its affair.
+    tell_systemd_ready();
+    match agent.run(stop, oneshot::channel().0).await {
+        // After a failure, systemd would start it again, and it would join as a new agent.
+        Err(removed @ agent::RunError::Removed) if std::env::var_os("NOTIFY_SOCKET").is_some() => {
+            tracing::warn!("{removed}")
+        }
+        stopped => stopped?,
+    }
+    Ok(0)
+}
+
+pub async fn up(args: Up) -> Result<u8> {
+    let master = args.master.config(args.state.state_dir.clone());
+    let agent = args.agent.config(args.state.state_dir, Address::Socket(master.socket.clone()))?;
+    let both = Both::start(&master, agent).await?;
+    let (answered, is_answered) = oneshot::channel();
+    tokio::spawn(async {
+        // If the agent is refused, the operator needs the master to put that right.
+        tokio::time::timeout(REGISTRATION_PATIENCE, is_answered).await.ok();
+        tell_systemd_ready();
+    });
+    both.run(stop_signal()?, answered).await?;
+    Ok(0)
+}
+
+fn tell_systemd_ready() {
+    if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
+        tracing::warn!("cannot tell systemd that we are ready: {error}");
+    }
+}
+
+fn stop_signal() -> Result<impl Future<Output = ()>> {
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        tracing::info!("stopping; tasks run on");
+    })
+}

@@ -1,0 +1,67 @@
+//! `berth events`.
+
+use anyhow::Result;
+
+use crate::{
+    cli::{
+        client::{EventFeed, MasterFlag},
+        output::{
+            json,
+            print::{cell, headline, local_time, print_line},
+        },
+    },
+    model::{JobId, printable},
+    rpc::pb,
+};
+
+pub const HEADER: [&str; 6] = ["SEQ", "TIME", "OF", "ATTEMPT", "STATE", "MESSAGE"];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Only those of this job and its tasks
+    #[arg(long)]
+    job: Option<JobId>,
+    /// Only those after this one
+    #[arg(long, value_name = "SEQ")]
+    after: Option<u64>,
+    /// Go on with new ones; with --job, until it ends
+    #[arg(short, long)]
+    follow: bool,
+    /// Print one object to a line
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    master: MasterFlag,
+}
+
+pub async fn run(Args { job, after, follow, json, master }: Args) -> Result<u8> {
+    let mut events =
+        EventFeed::new(master.connect().await?, pb::WatchEventsRequest { job, after, follow });
+    let mut header = Some(HEADER.map(str::to_owned)).filter(|_| !json);
+    while let Some(event) = events.next().await? {
+        let event = json::Event::from(&event);
+        if json {
+            print_line(serde_json::to_string(&event)?)?;
+        }
+        // Fixed widths, since the rows to come are not known.
+        for [seq, time, of, attempt, state, message] in
+            header.take().into_iter().chain((!json).then(|| row(&event)))
+        {
+            let line = format!("{seq:<7} {time:<24} {of:<10} {attempt:<8} {state:<17} {message}");
+            print_line(printable(line.trim_end()))?;
+        }
+    }
+    Ok(0)
+}
+
+pub fn row(event: &json::Event) -> [String; 6] {
+    let message = headline(event.message.as_deref());
+    [
+        event.seq.to_string(),
+        local_time(event.time.0),
+        event.task.clone().unwrap_or_else(|| event.job.to_string()),
+        cell(event.attempt),
+        event.state.clone(),
+        event.reason.as_ref().map_or(message.clone(), |reason| format!("{reason}: {message}")),
+    ]
+}

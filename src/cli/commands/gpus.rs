@@ -1,0 +1,112 @@
+//! `berth gpus`.
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use crate::{
+    cli::{
+        client::{MasterFlag, answer, collect},
+        output::{
+            json,
+            print::{cell, headline, print_json, print_line, print_table, say},
+        },
+    },
+    gpu,
+    model::printable,
+    rpc::pb,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Option<Action>,
+    /// Ask no master: try to open each NVIDIA node from here, and say what the kernel answers
+    #[arg(long)]
+    probe: bool,
+    /// Print an array of GPUs, or of nodes
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    master: MasterFlag,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Lift a GPU's quarantine
+    Resume { uuid: String },
+}
+
+pub async fn run(args: Args) -> Result<u8> {
+    if let Some(Action::Resume { uuid }) = args.action {
+        let request = pb::ResumeGpuRequest { uuid: uuid.clone() };
+        if !answer(args.master.connect().await?.resume_gpu(request).await)?.was_quarantined {
+            say(format_args!("warning: {uuid} was not quarantined"));
+        }
+        return Ok(0);
+    } else if args.probe {
+        return probe(args.json);
+    }
+    let agents =
+        collect(args.master.connect().await?.list_agents(pb::ListAgentsRequest::default()).await)
+            .await?;
+    for agent in agents.iter().filter(|agent| !agent.message.is_empty()) {
+        say(format_args!("warning: on {}, {}", agent.name, agent.message));
+    }
+    let of_agent =
+        |agent: pb::Agent| agent.gpus.into_iter().map(move |gpu| json::Gpu::new(&agent.name, gpu));
+    let gpus: Vec<json::Gpu> = agents.into_iter().flat_map(of_agent).collect();
+    let header = [
+        "AGENT",
+        "INDEX",
+        "MINOR",
+        "MODEL",
+        "USE",
+        "MEM (MiB)",
+        "STATE",
+        "TASK",
+        "USER",
+        "UUID",
+        "MESSAGE",
+    ];
+    match args.json {
+        true => print_json(&gpus)?,
+        false => print_table(header, gpus.into_iter().map(row))?,
+    }
+    Ok(0)
+}
+
+fn row(gpu: json::Gpu) -> [String; 11] {
+    let used = gpu.memory_used_mib.map(|used| format!("{used}/")).unwrap_or_default();
+    [
+        gpu.agent,
+        gpu.index.to_string(),
+        gpu.minor.to_string(),
+        gpu.mig_profile.map_or(gpu.model, |profile| format!("MIG {profile}")),
+        cell(gpu.utilization.map(|percent| format!("{percent}%"))),
+        cell(gpu.memory_mib.map(|all| format!("{used}{all}"))),
+        gpu.state.to_owned(),
+        gpu.tasks.join(","),
+        cell(gpu.user),
+        gpu.uuid,
+        headline(gpu.message.as_deref()),
+    ]
+}
+
+fn probe(json: bool) -> Result<u8> {
+    let nodes = gpu::probe(Path::new("/dev"))?;
+    if json {
+        print_json(&nodes)?;
+        return Ok(0);
+    } else if nodes.is_empty() {
+        say("berth: /dev has no NVIDIA nodes");
+    }
+    let width = nodes.iter().map(|probe| probe.node.as_os_str().len()).max().unwrap_or(0);
+    for gpu::Probe { node, access, simulated, message } in nodes {
+        let note = message.or(simulated.then(|| "simulated".to_owned()));
+        let note = note.map(|note| format!("({note})")).unwrap_or_default();
+        let line = format!("{:<width$}  {access:<7}  {note}", node.to_string_lossy());
+        print_line(printable(line.trim_end()))?;
+    }
+    Ok(0)
+}

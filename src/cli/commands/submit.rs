@@ -1,0 +1,76 @@
+//! `berth submit`.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+
+use crate::{
+    cli::{
+        client::{Client, MasterFlag, Waiting, answer, failure},
+        flags::job::JobFlags,
+        output::print::{print_line, say},
+    },
+    model::{DEFAULT_GRACE, JobSpec, units::format_duration},
+    rpc::{NO_ETCD, pb, transport},
+};
+
+/// How long a master that broke off in the middle of the call has to come back.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    master: MasterFlag,
+    #[command(flatten)]
+    job: JobFlags,
+}
+
+pub async fn run(args: Args) -> Result<u8> {
+    let spec = args.job.spec("submit")?;
+    let response = submit(&args.master.connect().await?, spec).await?;
+    print_line(response.job)?;
+    if response.fits_no_agent {
+        say(format_args!("warning: job {} will wait: {}", response.job, response.message));
+    }
+    Ok(0)
+}
+
+/// The request's id lets it be sent again without making a second job.
+pub async fn submit(client: &Client, spec: JobSpec) -> Result<pb::SubmitJobResponse> {
+    let grace = spec.task.grace;
+    let request =
+        &pb::SubmitJobRequest { request_id: uuid::Uuid::new_v4().to_string(), ..spec.into() };
+    let response = call_until_answered(client.clone(), request).await?;
+    let granted = response.grace_ms.map(Duration::from_millis);
+    if let Some(most) = granted.filter(|&most| most < grace && grace != DEFAULT_GRACE) {
+        say(format_args!(
+            "warning: the queue allows a grace period of {} at most",
+            format_duration(most)
+        ));
+    }
+    Ok(response)
+}
+
+async fn call_until_answered(
+    mut client: Client,
+    request: &pb::SubmitJobRequest,
+) -> Result<pb::SubmitJobResponse> {
+    const DOUBT: &str =
+        "may or may not have stored the job\n  help: look with `berth ps --all` once it is back";
+    let (deadline, mut waiting, mut is_in_doubt) =
+        (tokio::time::Instant::now() + PATIENCE, Waiting::new(), false);
+    loop {
+        match tokio::time::timeout_at(deadline, client.submit_job(request.clone())).await {
+            Err(_) => bail!("the master has not answered, and {DOUBT}"),
+            Ok(Err(status)) if transport::describe(&status).contains(NO_ETCD) => {
+                match is_in_doubt {
+                    true => bail!("{}; it {DOUBT}", failure(status)),
+                    false => bail!("the job was not stored: {}", failure(status)),
+                }
+            }
+            Ok(Err(status)) if transport::is_transient(&status) => waiting.pause(status).await,
+            Ok(response) => return answer(response),
+        }
+        is_in_doubt = true;
+    }
+}

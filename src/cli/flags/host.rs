@@ -1,0 +1,127 @@
+//! The flags for a host's GPUs, cgroups and images, which the agent, `run --local` and `doctor` take.
+
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::Result;
+
+use super::values::{cgroup_path, device_control, period};
+use crate::{
+    containerizer::{self, DeviceControl},
+    gpu::{self, GpuList},
+    image,
+    model::units::parse_bytes,
+    os::state_dir,
+};
+
+const DEFAULT_IMAGE_BYTES: u64 = 100 << 30;
+
+#[derive(clap::Args, Default)]
+#[group(id = "host", multiple = true)]
+pub struct HostFlags {
+    /// Manage only these GPUs, by NVML index or UUID; the others stay denied to tasks
+    #[arg(long, value_name = "LIST")]
+    gpu_devices: Option<GpuList>,
+    /// Pretend to have N GPUs; their device nodes, and the fence, are real
+    #[arg(long, value_name = "N", conflicts_with_all = ["nvml_lib", "dev_root", "driver_root"])]
+    #[arg(value_parser = clap::value_parser!(u32).range(0..=i64::from(gpu::MAX_SIMULATED)))]
+    simulate_gpus: Option<u32>,
+    /// The NVML library [default: libnvidia-ml.so.1]
+    #[arg(long, value_name = "PATH")]
+    nvml_lib: Option<PathBuf>,
+    /// Where the driver's device nodes are [default: /dev]
+    #[arg(long, value_name = "DIR")]
+    dev_root: Option<PathBuf>,
+    /// Where the driver's programs and proc/driver are [default: /]
+    #[arg(long, value_name = "DIR")]
+    driver_root: Option<PathBuf>,
+    /// How long a call to NVML may take before it is given up [default: 30s]
+    #[arg(long, value_name = "DUR", value_parser = period)]
+    nvml_timeout: Option<Duration>,
+    /// Let every task open this character device, or all in this folder; may be repeated
+    #[arg(long, value_name = "PATH")]
+    allow_device: Vec<PathBuf>,
+    /// How devices are fenced [default: v1 if the host has that controller]
+    #[arg(long, value_name = "v1|ebpf", value_parser = device_control)]
+    device_control: Option<DeviceControl>,
+    /// The cgroup to put tasks beneath: from each hierarchy's root or, if relative, from the
+    /// agent's own cgroup
+    #[arg(long, value_name = "PATH", value_parser = cgroup_path)]
+    cgroup_parent: Option<PathBuf>,
+    /// The most processes and threads that one task may have [default: a quarter of the host's]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(2..))]
+    max_processes: Option<u64>,
+    /// Keep images in the folder `berth-images` there, on a local disk [default: with the agent's state]
+    #[arg(long, value_name = "DIR")]
+    image_dir: Option<PathBuf>,
+    /// Past this size, the layers that have been unused longest are removed [default: 100G]
+    #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
+    image_cache: Option<u64>,
+    /// The most that one image may take, unpacked [default: 100G]
+    #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
+    max_image: Option<u64>,
+    /// How long a task may wait for its image [default: 2h]
+    #[arg(long, value_name = "DUR", value_parser = period)]
+    pull_timeout: Option<Duration>,
+    /// A registry that may be reached without TLS, as those on loopback may; may be repeated
+    #[arg(long, value_name = "HOST:PORT")]
+    insecure_registry: Vec<String>,
+}
+
+impl HostFlags {
+    pub fn dev_root(&self) -> PathBuf {
+        self.dev_root.clone().unwrap_or_else(|| "/dev".into())
+    }
+
+    pub fn simulates(&self) -> bool {
+        self.simulate_gpus.is_some()
+    }
+
+    pub fn with_simulated_gpus(self, count: u32) -> Self {
+        Self { simulate_gpus: Some(count), gpu_devices: None, allow_device: Vec::new(), ..self }
+    }
+
+    pub fn gpu_config(&self, count: Option<usize>) -> gpu::Config {
+        gpu::Config {
+            roots: gpu::Roots {
+                dev: self.dev_root(),
+                driver: self.driver_root.clone().unwrap_or_else(|| "/".into()),
+            },
+            nvml_timeout: self.nvml_timeout.unwrap_or(Duration::from_secs(30)),
+            simulate: self.simulate_gpus,
+            nvml_lib: self.nvml_lib.clone(),
+            devices: self.gpu_devices.clone(),
+            count,
+            extra_devices: self.allow_device.clone(),
+        }
+    }
+
+    pub fn image_config(&self, state_dir: &Path) -> Result<image::Config> {
+        // A folder of our own, since all that is unknown in it is deleted.
+        let dir = self.image_dir.as_ref().map_or_else(
+            || state_dir.join(state_dir::AGENT).join("images"),
+            |dir| dir.join("berth-images"),
+        );
+        let [cache, most] =
+            [self.image_cache, self.max_image].map(|size| size.unwrap_or(DEFAULT_IMAGE_BYTES));
+        Ok(image::Config::new(
+            std::path::absolute(dir)?,
+            cache,
+            most,
+            self.pull_timeout.unwrap_or(Duration::from_hours(2)),
+            self.insecure_registry.clone(),
+        ))
+    }
+
+    pub fn container_config(&self) -> containerizer::Config {
+        let &Self { device_control, max_processes, .. } = self;
+        containerizer::Config {
+            device_control,
+            cgroup_parent: self.cgroup_parent.clone(),
+            max_processes,
+            may_step_aside: false,
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! `-f job.yaml`. Its keys are the long flags, and each value is read by its flag's own parser.
+
+use std::path::Path;
+
+use clap::{Args, FromArgMatches};
+
+use super::JobFlags;
+use crate::files::yaml::{self, FileError, Node, Problem, Value};
+
+const COMMAND: &str = "command";
+
+pub fn read(path: &Path) -> Result<JobFlags, FileError> {
+    yaml::read(path, interpret)
+}
+
+fn interpret(root: &Node) -> Result<JobFlags, Problem> {
+    let parser = JobFlags::augment_args(clap::Command::new("job").no_binary_name(true));
+    let flags =
+        parser.get_arguments().filter_map(clap::Arg::get_long).filter(|flag| *flag != "file");
+    let keys: Vec<&str> = flags.chain([COMMAND]).collect();
+    let mut job = JobFlags::default();
+    for (key, node) in root.fields(&keys)? {
+        let flag = parser.get_arguments().find(|flag| flag.get_long() == Some(key));
+        let words = match flag {
+            None => command_words(node)?,
+            Some(flag) if flag.get_action().takes_values() => flag_words(key, node)?,
+            Some(_) => node.parsed(is_true)?.then(|| format!("--{key}")).into_iter().collect(),
+        };
+        // With a file named, the parser does not insist on a command.
+        let words = ["--file=-".to_owned()].into_iter().chain(words);
+        let parsed =
+            parser.clone().try_get_matches_from(words).and_then(|m| JobFlags::from_arg_matches(&m));
+        job = job.or(parsed.map_err(|error| {
+            let said = error.to_string();
+            let lines: Vec<&str> =
+                said.lines().map(str::trim).take_while(|line| !line.is_empty()).collect();
+            node.problem(lines.join(" ").trim_start_matches("error: "))
+        })?);
+    }
+    Ok(job)
+}
+
+fn command_words(node: &Node) -> Result<Vec<String>, Problem> {
+    let Value::List(items) = &*node.value else {
+        return Err(
+            node.problem("`command` is a list, such as [python, train.py]; no shell reads it")
+        );
+    };
+    let words = items.iter().map(|item| item.text().map(str::to_owned));
+    [Ok("--".to_owned())].into_iter().chain(words).collect()
+}
+
+/// A list repeats the flag. `env` and `resources` may be maps too.
+fn flag_words(key: &str, node: &Node) -> Result<Vec<String>, Problem> {
+    let pairs = |sign: char| -> Result<Vec<String>, Problem> {
+        let pair =
+            |(name, value): &(Node, Node)| Ok(format!("{}{sign}{}", name.text()?, value.text()?));
+        node.entries()?.iter().map(pair).collect()
+    };
+    let values = match (key, &*node.value) {
+        ("env", Value::Map(_)) => pairs('=')?,
+        ("resources", Value::Map(_)) => vec![pairs(':')?.join(";")],
+        ("env" | "after" | "volume", _) => node
+            .items()
+            .iter()
+            .map(|item| item.text().map(str::to_owned))
+            .collect::<Result<_, _>>()?,
+        _ => vec![node.text()?.to_owned()],
+    };
+    Ok(values.into_iter().map(|value| format!("--{key}={value}")).collect())
+}
+
+fn is_true(text: &str) -> Result<bool, &'static str> {
+    match &*text.to_ascii_lowercase() {
+        "true" | "yes" | "on" => Ok(true),
+        "false" | "no" | "off" => Ok(false),
+        _ => Err("expected true or false"),
+    }
+}

@@ -1,0 +1,5 @@
+//! What Berth prints, for people and for programs.
+
+pub mod json;
+pub mod print;
+pub mod tty;

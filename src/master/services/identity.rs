@@ -1,0 +1,124 @@
+//! The gRPC service that hands out tokens and certificates.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio_stream::StreamExt;
+use tonic::{Request, Response, Status};
+
+use super::{Answer, Master, views};
+use crate::{
+    master::{
+        access::{Caller, Identity},
+        authority::{Applicant, Authority},
+        cluster::{Account, Holder, Revocation},
+        engine::Core,
+    },
+    model::{AgentInfo, is_identifier},
+    os::accounts,
+    rpc::{
+        Token, WireError, decode_duration, non_empty,
+        pb::{self, identity_service_server::IdentityService, revoke_request::Which},
+        transport::Replies,
+    },
+};
+
+const TOKEN_LIFETIME: Duration = Duration::from_secs(3600);
+
+#[tonic::async_trait]
+impl IdentityService for Master {
+    type ListGrantsStream = Replies<pb::Grant>;
+
+    async fn join(&self, request: Request<pb::JoinRequest>) -> Answer<pb::Certificate> {
+        let pb::JoinRequest { token, request, agent_name, agent_id } = request.into_inner();
+        let token = token.parse::<Token>().map_err(invalid)?.id();
+        let applicant = Applicant::new(request).map_err(invalid)?;
+        let agent = non_empty(agent_name).map(|name| (name, agent_id));
+        if agent
+            .as_ref()
+            .is_some_and(|(name, id)| !AgentInfo::is_valid_name(name) || !is_identifier(id))
+        {
+            return Err(invalid("an agent's name and id are letters, digits, `.`, `-` and `_`"));
+        }
+        let (key, lifetime) = (applicant.key_id(), self.certificate_lifetime);
+        let join = move |core: &mut Core| {
+            let joined = core.cluster.join(&token, &key, agent);
+            let holder = joined.map_err(|e| Status::permission_denied(e.to_string()))?;
+            core.cluster.prolong(&key, lifetime).ok_or_else(expired).map(|()| holder)
+        };
+        let holder = self.engine.change(join).await?;
+        tracing::info!("{} has joined", holder.name());
+        self.certify(&applicant, &holder)
+    }
+
+    async fn renew(&self, request: Request<pb::RenewRequest>) -> Answer<pb::Certificate> {
+        let caller = Caller::of(&request)?;
+        let applicant = Applicant::new(request.into_inner().request).map_err(invalid)?;
+        match caller.identity {
+            Identity::Certified { key, holder } if key == applicant.key_id() => {
+                let lifetime = self.certificate_lifetime;
+                self.engine
+                    .change(move |core| core.cluster.prolong(&key, lifetime).ok_or_else(expired))
+                    .await?;
+                self.certify(&applicant, &holder)
+            }
+            _ => Err(invalid("a certificate is renewed only for its own key")),
+        }
+    }
+
+    async fn create_token(
+        &self,
+        request: Request<pb::CreateTokenRequest>,
+    ) -> Answer<pb::CreateTokenResponse> {
+        let pb::CreateTokenRequest { user, lifetime_ms, uses } = request.into_inner();
+        let token = Token::new(self.authority()?.pin);
+        let look_up = move || non_empty(user).map(|name| accounts::find(&name, None)).transpose();
+        let user = tokio::task::spawn_blocking(look_up)
+            .await
+            .map_err(|e| Status::unavailable(e.to_string()))?;
+        let user = user.map_err(|error| Status::not_found(format!("the master's host {error}")))?;
+        let account = user.map(|user| Account { name: user.name, uid: user.uid });
+        let lifetime = lifetime_ms.map_or(TOKEN_LIFETIME, decode_duration);
+        let invite = move |core: &mut Core| {
+            core.cluster.invite(token.id(), account, lifetime, uses.max(1));
+            Ok(Response::new(pb::CreateTokenResponse { token: token.to_string() }))
+        };
+        self.engine.change(invite).await
+    }
+
+    async fn list_grants(
+        &self,
+        _: Request<pb::ListGrantsRequest>,
+    ) -> Answer<Self::ListGrantsStream> {
+        let grants = self.engine.call(|core| Ok(views::grants(&core.cluster))).await?;
+        Ok(Response::new(Box::pin(tokio_stream::iter(grants).map(Ok))))
+    }
+
+    async fn revoke(&self, request: Request<pb::RevokeRequest>) -> Answer<pb::RevokeResponse> {
+        let which = match request.into_inner().which.ok_or(WireError::Missing("which"))? {
+            Which::Id(id) => Revocation::Id(id),
+            Which::User(name) => Revocation::User(name),
+        };
+        let count = self.engine.change(move |core| Ok(core.cluster.revoke(&which))).await?;
+        Ok(Response::new(pb::RevokeResponse { count: count as u32 }))
+    }
+}
+
+impl Master {
+    fn authority(&self) -> Result<&Arc<Authority>, Status> {
+        let help = "this master takes no other hosts\n  help: start it with --listen HOST:PORT";
+        self.authority.as_ref().ok_or_else(|| Status::failed_precondition(help))
+    }
+
+    fn certify(&self, applicant: &Applicant, holder: &Holder) -> Answer<pb::Certificate> {
+        let pem = self.authority()?.certify(applicant, holder.name(), self.certificate_lifetime)?;
+        Ok(Response::new(pb::Certificate { pem, holder: holder.name().to_owned() }))
+    }
+}
+
+fn invalid(problem: impl ToString) -> Status {
+    Status::invalid_argument(problem.to_string())
+}
+
+fn expired() -> Status {
+    Status::permission_denied("the certificate has expired\n  help: get a new token")
+}

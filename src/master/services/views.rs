@@ -1,0 +1,223 @@
+//! The master's state as clients see it, less what the caller may not.
+
+use crate::{
+    master::{
+        access::Caller,
+        cluster::{Agent, Cluster, Explanation, Holder},
+    },
+    model::{
+        Event, Gpu, Job, Limits, Outcome, Reason, Subject, Task, TaskId, TaskSample, TaskState,
+        Time, units::format_duration,
+    },
+    rpc::{WireEnum, decode_duration, encode_quantities, pb, resource_list},
+    scheduler::QueueUse,
+};
+
+/// A failed launch's message quotes the command or its paths.
+fn message(outcome: &Outcome, is_privy: bool) -> String {
+    match outcome.reason {
+        Some(Reason::LaunchFailed) if !is_privy => "the launch failed".to_owned(),
+        _ => outcome.message.clone().unwrap_or_default(),
+    }
+}
+
+fn reason(outcome: &Outcome) -> i32 {
+    outcome.reason.map_or(0, Reason::to_wire)
+}
+
+pub fn job(job: Job, waits: Option<&Explanation>, caller: &Caller) -> pb::Job {
+    let is_privy = caller.is_privy_to(job.user.uid);
+    let (command, workdir) = if is_privy { (job.command, job.workdir) } else { Default::default() };
+    let waits = waits.filter(|_| !job.state.has_ended());
+    pb::Job {
+        id: job.id,
+        name: job.name,
+        user: job.user.name,
+        queue: job.queue,
+        state: job.state.to_wire(),
+        command: command.into_iter().map(|argument| argument.0).collect(),
+        workdir: workdir.0,
+        image: job.image.filter(|_| is_privy).unwrap_or_default(),
+        submitted_ms: job.submitted.0,
+        started_ms: job.started.map(|time| time.0),
+        ended_ms: job.ended.map(|time| time.0),
+        reason: reason(&job.outcome),
+        message: waits.map_or_else(|| message(&job.outcome, is_privy), |w| w.message.clone()),
+        task_count: job.task_count,
+        resources: encode_quantities(&job.resources),
+        time_limit_ms: job.time_limit.map(|limit| limit.as_millis() as u64),
+        grace_ms: job.grace.map(|grace| grace.as_millis() as u64),
+        placement: Some(job.placement.into()),
+    }
+}
+
+pub fn task(
+    job: &Job,
+    task: Task,
+    live: Option<TaskSample>,
+    waits: Option<&Explanation>,
+    is_privy: bool,
+) -> pb::Task {
+    let waits =
+        waits.and_then(|waits| waits.of_task.clone()).filter(|_| task.state == TaskState::Pending);
+    let ended = task
+        .current_run()
+        .filter(|run| run.ended.is_some())
+        .map(|run| TaskSample { usage: run.usage, ..TaskSample::default() });
+    let sample = ended.or(live);
+    let waits = waits.or(sample.as_ref().and_then(|sample| sample.note.clone()));
+    pb::Task {
+        sample: sample.map(Into::into),
+        id: Some(task.id.into()),
+        attempt: task.attempt,
+        ports: task
+            .current_run()
+            .iter()
+            .flat_map(|run| job.ports_of(run))
+            .map(|&p| p.into())
+            .collect(),
+        agent: task.current_run().map(|run| run.agent.clone()).unwrap_or_default(),
+        state: task.state.to_wire(),
+        reason: reason(&task.outcome),
+        message: waits.unwrap_or_else(|| message(&task.outcome, is_privy)),
+        exit_code: task.outcome.exit_code,
+        signal: task.outcome.signal,
+        gpus: task.gpus,
+    }
+}
+
+pub fn event(event: &Event, caller: &Caller) -> pb::Event {
+    let change = match event.subject {
+        Subject::Job(state) => pb::event::Change::JobState(state.to_wire()),
+        Subject::Task { index, attempt, state, task_ended } => {
+            pb::event::Change::Task(pb::TaskChange {
+                index,
+                attempt,
+                state: state.to_wire(),
+                attempt_ended: state.has_ended(),
+                task_ended,
+            })
+        }
+    };
+    pb::Event {
+        seq: event.seq,
+        time_ms: event.time.0,
+        job: event.job,
+        change: Some(change),
+        reason: reason(&event.outcome),
+        message: message(&event.outcome, caller.is_privy_to(event.owner)),
+        exit_code: event.outcome.exit_code,
+        signal: event.outcome.signal,
+    }
+}
+
+pub fn queue(QueueUse { queue, takes_jobs, is_removed, used, pending }: QueueUse<'_>) -> pb::Queue {
+    let limits = |limits: &Limits| {
+        limits.iter().map(|(name, n)| (name.to_owned(), n.thousandths())).collect()
+    };
+    pb::Queue {
+        name: queue.name.clone(),
+        guaranteed: limits(&queue.guaranteed),
+        max: limits(&queue.max),
+        used: encode_quantities(used),
+        pending: encode_quantities(&pending),
+        weight: queue.weight.thousandths(),
+        takes_jobs,
+        removed: is_removed,
+    }
+}
+
+pub fn grants(cluster: &Cluster) -> Vec<pb::Grant> {
+    let (roster, now) = (cluster.roster(), Time::now());
+    let tokens =
+        roster.tokens.iter().filter(|(_, token)| token.uses_left > 0 && token.expires > now);
+    let tokens = tokens.map(|(id, token)| pb::Grant {
+        id: id.clone(),
+        is_token: true,
+        user: token.user.as_ref().map(|user| user.name.clone()).unwrap_or_default(),
+        agent: String::new(),
+        created_ms: token.created.0,
+        expires_ms: Some(token.expires.0),
+    });
+    let in_force = roster
+        .credentials
+        .iter()
+        .filter(|(_, found)| !cluster.is_removed(&found.holder) && !found.has_expired(now));
+    let certificates = in_force.map(|(id, found)| {
+        let grant = pb::Grant {
+            id: id.clone(),
+            created_ms: found.created.0,
+            expires_ms: found.expires.map(|time| time.0),
+            ..Default::default()
+        };
+        match &found.holder {
+            Holder::User(user) => pb::Grant { user: user.name.clone(), ..grant },
+            Holder::Agent { name, .. } => pb::Grant { agent: name.clone(), ..grant },
+        }
+    });
+    let mut grants: Vec<pb::Grant> = tokens.chain(certificates).collect();
+    grants.sort_by_key(|grant| grant.created_ms);
+    grants
+}
+
+pub fn agent(cluster: &Cluster, agent: &Agent) -> pb::Agent {
+    let info = &agent.record.info;
+    let state = match (agent.record.unreachable, agent.record.draining) {
+        (true, _) => pb::AgentState::Unreachable,
+        (false, true) => pb::AgentState::Draining,
+        (false, false) => pb::AgentState::Active,
+    };
+    pb::Agent {
+        name: info.name.clone(),
+        state: state.into(),
+        connected: agent.session.is_some(),
+        version: info.version.clone(),
+        device_control: info.device_control.clone(),
+        resources: resource_list(&info.resources),
+        used: encode_quantities(&agent.used),
+        message: info.gpu_problem.clone().unwrap_or_default(),
+        live_tasks: agent.attempts.len() as u32,
+        gpus: info.gpus.iter().map(|gpu| gpu_use(cluster, agent, gpu)).collect(),
+    }
+}
+
+fn gpu_use(cluster: &Cluster, agent: &Agent, gpu: &Gpu) -> pb::GpuUse {
+    let mut holders: Vec<TaskId> = cluster.holders_of(agent, &gpu.uuid).collect();
+    holders.sort_unstable();
+    let (is_connected, withheld) = (agent.session.is_some(), agent.busy_gpus.get(&gpu.uuid));
+    let sample = agent
+        .observed
+        .latest
+        .gpus
+        .get(&gpu.uuid)
+        .filter(|_| is_connected)
+        .cloned()
+        .unwrap_or_default();
+    let idle_for = sample.idle_ms.map(|ms| decode_duration(ms - ms % 1000));
+    let idle_for =
+        idle_for.filter(|idle| !holders.is_empty() && *idle >= cluster.settings.idle_after);
+    let state = match withheld {
+        Some(withheld) if withheld.is_quarantined => pb::GpuState::Quarantined,
+        _ if !holders.is_empty() => pb::GpuState::Granted,
+        Some(_) => pb::GpuState::Busy,
+        None => pb::GpuState::Free,
+    };
+    let messages = [
+        (!is_connected && holders.is_empty()).then(|| "its agent is away".to_owned()),
+        withheld.map(|withheld| withheld.why.clone()),
+        idle_for.map(|idle| format!("idle for {}", format_duration(idle))),
+        sample.note,
+    ];
+    let job = holders.first().and_then(|task| cluster.job(task.job));
+    pb::GpuUse {
+        gpu: Some(gpu.clone().into()),
+        state: state.into(),
+        task: holders.first().copied().map(Into::into),
+        tasks: holders.into_iter().map(Into::into).collect(),
+        user: job.map(|job| job.user.name.clone()).unwrap_or_default(),
+        message: messages.into_iter().flatten().collect::<Vec<_>>().join("; "),
+        utilization: sample.utilization,
+        memory_used_mib: sample.memory_used_mib,
+        idle: idle_for.is_some(),
+    }
+}

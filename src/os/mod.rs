@@ -1,0 +1,37 @@
+//! What every part needs of the operating system: users, disks, folders and this program itself.
+
+pub mod accounts;
+pub mod crash_point;
+pub mod disk;
+pub mod state_dir;
+
+use std::{io, os::unix::process::CommandExt, process::Command};
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+/// It leads to the program that we are even after an upgrade has replaced the file.
+pub const OWN_PROGRAM: &str = "/proc/self/exe";
+
+pub fn own_program(subcommand: &str) -> Command {
+    let mut command = Command::new(OWN_PROGRAM);
+    command.arg0("berth").arg(subcommand);
+    command
+}
+
+pub fn boot_id() -> io::Result<String> {
+    Ok(fs_err::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
+}
+
+/// Each client, task and layer takes a few descriptors, and the usual soft limit is 1024.
+pub fn allow_many_open_files() -> io::Result<()> {
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?)
+}
+
+/// `None` if there is no such file.
+pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
