@@ -156,3 +156,12 @@ fn a_users_text_cannot_drive_the_terminal() {
         assert!(shown.contains("\\u{1b}[2Jx") && !shown.contains(['\x1b', '\r']), "{shown}");
     }
 }
+
+#[test]
+fn the_manual_and_the_completions_have_each_commands_flags() {
+    let dir = tempfile::tempdir().unwrap();
+    expect(&mut berth(&dir, "manual ."), 0, "");
+    let read = |name: &str| std::fs::read_to_string(dir.path().join(name)).unwrap();
+    assert!(read("berth-run.1").contains(r"\-\-gpus") && read("berth.bash").contains("--gpus"));
+    assert!(!read("berth.bash").contains("janitor") && !dir.path().join("berth-help.1").exists());
+}

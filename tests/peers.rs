@@ -8,7 +8,6 @@ mod pb {
 }
 
 use common::Master;
-use hyper_util::rt::TokioIo;
 use pb::{
     agent_message::Kind, agent_service_client::AgentServiceClient, master_message::Kind as Answer,
 };

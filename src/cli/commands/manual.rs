@@ -6,7 +6,6 @@ use anyhow::Result;
 use clap_complete::Shell;
 
 pub fn write(mut command: clap::Command, dir: &Path) -> Result<u8> {
-    command.build();
     clap_mangen::generate_to(command.clone(), dir)?;
     // Completions would offer even the commands that are hidden.
     let shown = command.get_subcommands().filter(|subcommand| !subcommand.is_hide_set()).cloned();
