@@ -5,7 +5,8 @@
     python3 examples/master.py --socket /tmp/master.sock --gpus 1 -- nvidia-smi -L &
     berth agent --master /tmp/master.sock --state-dir /tmp/berth
 
-Run both as root. It uses nothing of Berth but proto/berth/v1/agent.proto.
+Run both as root. With no GPU, give the agent `--simulate-gpus 1` and run `true`. The command's
+output stays in /tmp/berth/agent/ended. This uses nothing of Berth but proto/berth/v1/agent.proto.
 """
 
 import argparse

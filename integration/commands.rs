@@ -8,6 +8,7 @@ use crate::support::{ANA, CommandExt, ROOT, Sandbox, states};
 crate::tests![
     ROOT_CGROUPS_TasksFailIndependentlyAndTheFirstFailureIsTheJobs,
     ROOT_CGROUPS_SignalsAndAClosedPipeKillTheJob,
+    ROOT_CGROUPS_OnlyCtrlCSkipsTheGracePeriod,
     ROOT_CGROUPS_AHangUpLeavesTheJobRunning,
     ROOT_CGROUPS_CtrlCStopsAShellLoop,
     ROOT_CGROUPS_RetriesAreToldInOrder,
@@ -78,6 +79,25 @@ fn ROOT_CGROUPS_SignalsAndAClosedPipeKillTheJob(s: &Sandbox) {
 
     s.shell(ROOT, "berth run -- sh -c 'echo hi; sleep 600' >/dev/full")
         .fails(125, "killed job 6, since its output");
+}
+
+fn ROOT_CGROUPS_OnlyCtrlCSkipsTheGracePeriod(s: &Sandbox) {
+    let _up = s.up("");
+    s.make_gate("gate");
+    let script = "trap 'echo saving; read x <gate; echo saved' TERM; sleep 600 & echo ready; wait";
+    for (again, code, rest) in [(Signal::TERM, 143, "saved\n"), (Signal::INT, 137, "")] {
+        let mut run = s.job(ANA, "run", script).start();
+        assert_eq!(run.line(), "ready");
+        run.process.signal(Signal::TERM);
+        assert_eq!(run.line(), "saving");
+        run.process.signal(again);
+        if again == Signal::TERM {
+            // A whole job, in which a second kill would have taken effect.
+            s.berth("run -- true").succeeds();
+            s.open_gate("gate");
+        }
+        assert_eq!(run.finish().exits(code, "KILLED_BY_USER").stdout(), rest);
+    }
 }
 
 fn ROOT_CGROUPS_AHangUpLeavesTheJobRunning(s: &Sandbox) {

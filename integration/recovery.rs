@@ -5,7 +5,7 @@ use serde_json::json;
 
 use crate::{
     fence::{TRY_ALL, fence_of},
-    support::{ANA, CommandExt, Daemon, GPUS, ROOT, Sandbox, states},
+    support::{ANA, CommandExt, Daemon, GPUS, Process, ROOT, Sandbox, states},
 };
 
 crate::tests![
@@ -14,6 +14,7 @@ crate::tests![
     ROOT_CGROUPS_FollowersGoOnWithNoGapAndNoRepeat,
     ROOT_CGROUPS_AContainerDiesWithItsExecutor both,
     ROOT_CGROUPS_ASpawnerThatDiesIsReplacedAndEndsNoTask,
+    ROOT_CGROUPS_LaunchesThatDieWithTheirSpawnerRunOnce,
     ROOT_CGROUPS_AfterARebootTasksAreGoneAndRequeued,
     ROOT_CGROUPS_AnOldExecutorServesANewAgentOnceItsBinaryIsDeleted,
     ROOT_CGROUPS_WhatHasNoOwnerIsRemoved,
@@ -143,16 +144,43 @@ fn ROOT_CGROUPS_ASpawnerThatDiesIsReplacedAndEndsNoTask(s: &Sandbox) {
     let mut run = s.job(ANA, "run --gpus 1", "echo ready; read line; echo $line").start();
     assert_eq!(run.line(), "ready");
     for signal in [Signal::TERM, Signal::KILL] {
-        let mut spawners = s.cgroups.processes();
-        spawners.retain(|process| process.name() == "berth-spawner");
-        assert_eq!(spawners.len(), 1);
-        spawners[0].signal(signal);
-        assert!(spawners[0].exits());
+        let spawner = spawner_in(s);
+        spawner.signal(signal);
+        assert!(spawner.exits());
         s.executors().iter().for_each(|executor| executor.signal(Signal::TERM));
         s.berth("run --gpus 1 -- true").succeeds();
     }
+    spawner_in(s).signal(Signal::STOP);
+    s.berth("run --gpus 1 -- true").succeeds();
     run.send("still here");
     assert_eq!(run.finish().exits(0, "").stdout(), "still here\n");
+    // The agent must still be able to stop.
+    spawner_in(s).signal(Signal::STOP);
+}
+
+fn ROOT_CGROUPS_LaunchesThatDieWithTheirSpawnerRunOnce(s: &Sandbox) {
+    let mut up = s.up("");
+    s.berth("run -- true").succeeds();
+    // Only a tracer can hold it against the agent's SIGCONT.
+    let spawner = spawner_in(s);
+    let pid = nix::unistd::Pid::from_raw(spawner.pid);
+    nix::sys::ptrace::attach(pid).unwrap();
+    nix::sys::wait::waitpid(pid, None).unwrap();
+    s.submit("--gpus 2 --tasks 2", "echo $BERTH_TASK >>ran");
+    up.until("starting task=2.1");
+    spawner.kill();
+    nix::sys::wait::waitpid(pid, None).unwrap();
+
+    s.wait("2");
+    assert_eq!(s.read("ran").lines().count(), 2);
+    assert_eq!(states(&s.show(2)["tasks"][1]), format!("{CLEAN_RUN} TASK_FINISHED"));
+}
+
+fn spawner_in(s: &Sandbox) -> Process {
+    let mut spawners = s.cgroups.processes();
+    spawners.retain(|process| process.name() == "berth-spawner");
+    assert_eq!(spawners.len(), 1);
+    spawners.remove(0)
 }
 
 fn ROOT_CGROUPS_AfterARebootTasksAreGoneAndRequeued(s: &Sandbox) {

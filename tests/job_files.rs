@@ -26,6 +26,7 @@ fn a_job_file_is_read_as_its_flags_would_be_and_flags_override_it() {
     assert_eq!(shown(clean, "--name n --cpus 3 --tasks 4 -- true"), overridden);
     for (text, flags, resources) in [
         ("cpus: 4", "--resources cpus:2", json!({"cpus": 2})),
+        ("gpus: 2", "--resources gpus:0", json!({"cpus": 1})),
         ("mem: 1G", "--resources mem:64", json!({"cpus": 1, "mem": 64})),
         ("gpu-share: 0.5", "--resources gpus:2", json!({"cpus": 1, "gpus": 2})),
         ("resources: {gpus: 1}", "--mig 1g.10gb", json!({"cpus": 1, "mig-1g.10gb": 1})),

@@ -1,10 +1,16 @@
 //! Agents that speak the protocol and start nothing. A task of `sleep` runs for ever, and any other
 //! ends at once.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
-use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio::{
+    sync::mpsc::{UnboundedSender, unbounded_channel},
+    time::{Instant, interval_at},
+};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use uuid::Uuid;
 
@@ -15,10 +21,12 @@ use crate::pb::{
 
 const GPUS: u32 = 8;
 const REDIAL_AFTER: Duration = Duration::from_millis(500);
+/// These two are the real agent's.
 const HEARTBEAT: Duration = Duration::from_secs(15);
+const SAMPLE_INTERVAL: Duration = Duration::from_secs(5);
 
 enum Milestone {
-    Registered,
+    Registered(String),
     Sleeping,
 }
 
@@ -33,15 +41,18 @@ pub async fn simulate(socket: &str, count: usize) -> Result<()> {
             }
         });
     }
-    let mut counts = [0, 0];
+    let (mut registered, mut sleeping) = (BTreeSet::new(), 0);
     while let Some(milestone) = reached.recv().await {
-        let (so_far, whole, text) = match milestone {
-            Milestone::Registered => (&mut counts[0], count, "all registered"),
-            Milestone::Sleeping => (&mut counts[1], count * GPUS as usize, "all running"),
-        };
-        *so_far += 1;
-        if *so_far % whole == 0 {
-            println!("{text}");
+        match milestone {
+            Milestone::Registered(name) => _ = registered.insert(name),
+            Milestone::Sleeping => sleeping += 1,
+        }
+        if registered.len() == count {
+            registered.clear();
+            println!("all registered");
+        } else if sleeping == count * GPUS as usize {
+            sleeping = 0;
+            println!("all running");
         }
     }
     Ok(())
@@ -89,11 +100,15 @@ impl Agent {
         let attempts = self.attempts.values().map(|(report, _)| report.clone()).collect();
         send(Up::Register(pb::Register { attempts, ..self.register.clone() }))?;
         let mut inbox = master.session(UnboundedReceiverStream::new(messages)).await?.into_inner();
-        let mut beats = tokio::time::interval(HEARTBEAT);
-        beats.reset();
+        // Real agents are not in step.
+        let every = |period: Duration| {
+            interval_at(Instant::now() + period.mul_f64(fastrand::f64()), period)
+        };
+        let (mut beats, mut rounds) = (every(HEARTBEAT), every(SAMPLE_INTERVAL));
         loop {
             let answers = tokio::select! {
                 _ = beats.tick() => vec![Up::Heartbeat(pb::Heartbeat {})],
+                _ = rounds.tick() => vec![Up::Samples(self.samples())],
                 message = inbox.message() => match message?.and_then(|message| message.kind) {
                     Some(order) => self.obey(order).into_iter().map(Up::Update).collect(),
                     None => return Ok(()),
@@ -103,11 +118,20 @@ impl Agent {
         }
     }
 
+    fn samples(&self) -> pb::Samples {
+        let gpu = pb::GpuSample { utilization: Some(50), ..Default::default() };
+        pb::Samples {
+            gpus: self.register.gpus.iter().map(|own| (own.uuid.clone(), gpu.clone())).collect(),
+            attempts: self.attempts.keys().map(|id| (id.clone(), Default::default())).collect(),
+            is_interim: false,
+        }
+    }
+
     fn obey(&mut self, order: Down) -> Vec<pb::Update> {
         match order {
             Down::Registered(registered) => {
                 self.register.cluster_id = registered.cluster_id;
-                self.milestones.send(Milestone::Registered).ok();
+                self.milestones.send(Milestone::Registered(self.register.name.clone())).ok();
                 self.attempts.values().flat_map(|(_, updates)| updates.clone()).collect()
             }
             Down::Launch(launch) => self.launch(*launch),

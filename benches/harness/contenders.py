@@ -124,7 +124,8 @@ class Slurm:
         # `sbatch --wait` looks only every few seconds.
         wait_until(lambda: not output_of(["squeue", "--noheader"]), pause=0.25)
         took = time.perf_counter() - began
-        if output_of(["squeue", "--noheader", "--states=FAILED,NODE_FAIL,OUT_OF_MEMORY"]):
+        completed = ["squeue", "--noheader", "--array", "--states=COMPLETED", "--name=wrap"]
+        if len(output_of(completed).splitlines()) != tasks:
             raise RuntimeError("some of Slurm's tasks failed")
         return took
 

@@ -71,6 +71,8 @@ def recover(master: Master, count: int) -> None:
         figure("from SIGKILL until a new master answers", time.perf_counter() - began, "s")
         wait_until(lambda: sessions_of(master) == 2)
         figure("until every agent has registered again", time.perf_counter() - began, "s")
+        if not is_full():
+            raise RuntimeError("the new master has lost running tasks")
 
 
 def history() -> None:

@@ -57,6 +57,9 @@ pub struct Live {
     pub is_share: bool,
     pub meter: Meter,
     orders: UnboundedSender<pb::ExecutorOrder>,
+    /// The last that was ordered.
+    pub kill: Option<Kill>,
+    pub may_start_again: bool,
     pub has_ended: bool,
     pub is_starting: bool,
     pub is_damaged: bool,
@@ -69,6 +72,8 @@ impl RealHost {
         Record { report, cgroups }: Record,
         tether: Option<Channel>,
     ) -> &mut Live {
+        // The brief of an earlier agent may be of another version.
+        let may_start_again = tether.is_some();
         let (orders, to_executor) = unbounded_channel();
         let dir = self.storage.dir(Shelf::Live, report.id);
         while self.links.try_join_next().is_some() {}
@@ -86,6 +91,8 @@ impl RealHost {
             is_share: report.share_group.is_some(),
             meter: Meter::default(),
             orders,
+            kill: None,
+            may_start_again,
             has_ended: false,
             is_starting: true,
             is_damaged: false,
@@ -188,6 +195,7 @@ impl Host for RealHost {
     }
 
     fn kill(&mut self, attempt: AttemptId, kill: Kill) {
+        self.live.entry(attempt).and_modify(|live| live.kill = Some(kill));
         self.order(attempt, Kind::Kill((attempt, kill).into()));
     }
 

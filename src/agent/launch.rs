@@ -1,17 +1,18 @@
 //! The steps of a launch, in an order that a crash between any two of them cannot harm.
 
-use std::{io, os::unix::net::UnixListener};
+use std::{io, os::unix::net::UnixListener, path::Path};
 
 use super::{
     host::RealHost,
+    machine::Host,
     storage::{Record, Shelf},
 };
 use crate::{
     containerizer::{Channel, Request},
     image::Errand,
-    model::Launch,
-    os::crash_point,
-    spool::{Brief, Pinned},
+    model::{AttemptId, Launch},
+    os::{crash_point, if_present},
+    spool::{self, Brief, Pinned},
 };
 
 impl RealHost {
@@ -56,13 +57,39 @@ impl RealHost {
         };
         brief.write(&dir)?;
         crash_point::reach("launch:brief-written");
-        let homes = self.containerizer.executor_homes();
-        let spawner =
-            if brief.image.is_some() { &mut self.image_spawner } else { &mut self.spawner };
-        let tether = spawner.start_executor(&dir, listener, &homes);
-        let tether = tether
-            .map_err(|error| io::Error::other(format!("cannot start an executor: {error}")))?;
+        let tether = self.spawn(&dir, listener, &brief)?;
         crash_point::reach("launch:executor-started");
         Ok(Some((record, tether)))
+    }
+
+    /// For an executor that is gone and never read its brief, as when its spawner was killed. Says
+    /// whether there is a new one. Each attempt gets one such chance.
+    pub fn start_again(&mut self, attempt: AttemptId) -> io::Result<bool> {
+        let dir = self.storage.dir(Shelf::Live, attempt);
+        let Some(live) = self.live.get(&attempt).filter(|live| live.may_start_again) else {
+            return Ok(false);
+        };
+        let Some(brief) = if_present(Brief::read(&dir))? else { return Ok(false) };
+        let (kill, record) = (live.kill, self.storage.read_record(attempt)?);
+        fs_err::remove_file(dir.join(spool::SOCKET))?;
+        let listener = UnixListener::bind(Pinned::open(&dir)?.socket())?;
+        // With no listener, its claims have looked stale.
+        if !self.claim_for(&record)? {
+            return Ok(false);
+        }
+        self.containerizer.restore_scope()?;
+        let tether = self.spawn(&dir, listener, &brief)?;
+        self.attach(record, Some(tether)).may_start_again = false;
+        kill.into_iter().for_each(|kill| self.kill(attempt, kill));
+        Ok(true)
+    }
+
+    fn spawn(&mut self, dir: &Path, listener: UnixListener, brief: &Brief) -> io::Result<Channel> {
+        // Here, because an executor that cannot make its log could not say so.
+        fs_err::File::create(dir.join(spool::LOG))?;
+        let spawner =
+            if brief.image.is_some() { &mut self.image_spawner } else { &mut self.spawner };
+        let tether = spawner.start_executor(dir, listener, &self.containerizer.executor_homes());
+        tether.map_err(|error| io::Error::other(format!("cannot start an executor: {error}")))
     }
 }

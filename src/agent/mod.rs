@@ -222,6 +222,11 @@ impl Agent {
     }
 
     fn executor_gone(&mut self, attempt: AttemptId) {
+        match self.machine.host.start_again(attempt) {
+            Ok(true) => return tracing::warn!("started the executor of {attempt} again"),
+            Ok(false) => {}
+            Err(error) => tracing::warn!("cannot start the executor of {attempt} again: {error}"),
+        }
         let dir = self.machine.host.storage.dir(Shelf::Live, attempt);
         let Some(live) = self.machine.host.live.get_mut(&attempt) else { return };
         let detail = match journal::read(&dir) {

@@ -10,7 +10,10 @@ use std::{
     process::{Child, Command, Stdio},
 };
 
-use rustix::net::{Shutdown, shutdown};
+use rustix::{
+    net::{Shutdown, shutdown},
+    process::{Pid, Signal, kill_process},
+};
 
 use crate::{
     containerizer::{self, Channel},
@@ -50,7 +53,10 @@ impl Spawner {
     ) -> io::Result<Channel> {
         let (tether, far_end) = Channel::pair()?;
         tether.send(&(), Some(listener.as_fd()))?;
-        let order = |running: &Running| running.orders.send(&dir, Some(far_end.as_fd()));
+        let order = |running: &Running| {
+            running.wake();
+            running.orders.send(&dir, Some(far_end.as_fd()))
+        };
         if self.running.as_ref().is_none_or(|running| order(running).is_err()) {
             // One that is only far behind still carries out the orders that it has.
             if let Some(earlier) = self.running.take() {
@@ -80,9 +86,17 @@ impl Spawner {
     }
 }
 
+impl Running {
+    /// Stopped by a stray signal, it would hold up every launch.
+    fn wake(&self) {
+        kill_process(Pid::from_child(&self.process), Signal::CONT).ok();
+    }
+}
+
 impl Drop for Running {
     fn drop(&mut self) {
         shutdown(&self.orders, Shutdown::Write).ok();
+        self.wake();
         self.process.wait().ok();
     }
 }

@@ -150,8 +150,10 @@ pub fn find() -> Result<Vec<PathBuf>, Error> {
 
 /// Lifts every agent's fence from that cgroup and all beneath it, and says where there were any.
 pub fn lift(path: &Path) -> Result<Vec<PathBuf>, Error> {
-    match directory_of(path)? {
-        top if top.is_dir() => visit_tree(top, bpf::detach),
+    match directory_of(path) {
+        Err(_) if cgroup::v2_directory(Path::new("/"))?.is_none() => Ok(Vec::new()),
+        Err(error) => Err(error),
+        Ok(top) if top.is_dir() => visit_tree(top, bpf::detach),
         _ => Err(io::Error::other("there is no such cgroup"))
             .context(|| format!("unfence {}", path.display())),
     }

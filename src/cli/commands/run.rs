@@ -127,6 +127,10 @@ impl Run {
             tokio::select! {
                 end = &mut following => break end,
                 number = signals.next() => {
+                    // `timeout` and service managers signal a process, and then its whole group.
+                    if kills > 0 && number != libc::SIGINT as u8 {
+                        continue;
+                    }
                     let first = *self.first_signal.get_or_insert(number);
                     kills += 1;
                     match kills {

@@ -7,7 +7,9 @@ use serde::{Serialize, Serializer};
 use serde_json::{Map, Value};
 
 use crate::{
-    model::{JobState, PORTS, Quantities, Reason, Resources, Role, Scalar, TaskId, TaskState},
+    model::{
+        GPUS, JobState, PORTS, Quantities, Reason, Resources, Role, Scalar, TaskId, TaskState,
+    },
     rpc::{WireEnum, non_empty, pb},
 };
 
@@ -301,10 +303,13 @@ impl From<pb::Queue> for Queue {
         let limits = |all: &BTreeMap<String, u64>| {
             all.iter().map(|(name, n)| (name.clone(), amount(*n))).collect()
         };
-        // Each resource that has a limit is listed, zero included.
+        // GPUs, and each resource that has a limit, are listed even at zero.
         let counts = |mut all: BTreeMap<String, u64>| {
             let named = queue.guaranteed.keys().chain(queue.max.keys());
-            named.for_each(|name| _ = all.entry(name.clone()).or_default());
+            named
+                .cloned()
+                .chain([GPUS.to_owned()])
+                .for_each(|name| _ = all.entry(name).or_default());
             limits(&all)
         };
         Self {

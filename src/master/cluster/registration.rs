@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use super::{Agent, AgentRecord, Change, Cluster, SessionId, roster::name_taken};
 use crate::model::{
-    AttemptId, AttemptReport, DEFAULT_GRACE, GpuGrant, GpuWish, JobSpec, MasterMessage, Outcome,
-    Reason, Registration, TaskId, TaskSpec, TaskState,
+    AttemptId, AttemptReport, DEFAULT_GRACE, Gpu, GpuGrant, GpuWish, JobSpec, MasterMessage,
+    Outcome, Reason, Registration, TaskId, TaskSpec, TaskState,
 };
 
 /// An id above this in a report is nonsense, and is not allowed to use up ours.
@@ -123,6 +123,9 @@ impl Cluster {
         if self.agents.get(agent).is_none_or(|agent| agent.attempts.contains_key(&report.id)) {
             return;
         }
+        let gpus = self.agents.get(agent).into_iter().flat_map(|agent| &agent.record.info.gpus);
+        let held = gpus.filter(|gpu| gpu.mig_profile.is_none() && report.gpus.contains(&gpu.uuid));
+        let kinds = held.map(Gpu::kind).collect();
         let task = TaskSpec {
             resources: report.resources,
             gpu: GpuWish { is_share: report.share_group.is_some(), ..GpuWish::default() },
@@ -133,7 +136,7 @@ impl Cluster {
         let spec = JobSpec { requeue: false, queue: report.queue, ..JobSpec::new(name, task) };
         let id = TaskId { job: self.submit(report.user, spec, None), index: 0 };
         tracing::warn!("adopting task {} of agent {agent} as task {id}", report.task);
-        let grant = GpuGrant { share_group: report.share_group, ..GpuGrant::default() };
+        let grant = GpuGrant { share_group: report.share_group, kinds };
         self.assign(id, agent, report.id, (Vec::new(), grant));
         self.occupy(id);
         if let Some(task) = self.edit_task(id) {

@@ -14,9 +14,12 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 
 use self::root::RootFlags;
 use crate::model::{
-    CPUS, GPUS, JobId, MEM, MIG_PREFIX, OsText, Quantities, Resources, Scalar,
+    CPUS, GPUS, JobId, MEM, MIG_PREFIX, OsText, Resources, Scalar,
     units::{parse_duration, parse_size},
 };
+
+/// With its zeros, which override a file.
+type Listed = Vec<(String, Scalar)>;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum GangKind {
@@ -53,7 +56,7 @@ pub struct JobFlags {
     mem: Option<Scalar>,
     /// Any scalar resources for each task, as in `cpus:2;licences:1`
     #[arg(long, value_name = "TEXT", value_parser = resources)]
-    resources: Option<Quantities>,
+    resources: Option<Listed>,
     /// Host ports for each task, given as BERTH_PORTS [default: 0]
     #[arg(long, value_name = "N")]
     ports: Option<u16>,
@@ -162,8 +165,8 @@ impl JobFlags {
     fn give_way_to(&mut self, flags: &Self) {
         self.nodes = self.nodes.map(|nodes| flags.tasks.unwrap_or(nodes));
         self.tasks.take_if(|_| flags.nodes.is_some());
-        let listed = flags.resources.clone().unwrap_or_default();
-        let mut given: Vec<&str> = listed.iter().map(|(name, _)| name).collect();
+        let mut given: Vec<&str> =
+            flags.resources.iter().flatten().map(|(name, _)| &**name).collect();
         given.extend(flags.amounts().iter().filter_map(|(name, flag)| flag.and(Some(name))));
         let is_gpu = |name: &str| name == GPUS || name.starts_with(MIG_PREFIX);
         let gives_gpus = flags.mig.is_some() || given.iter().any(|name| is_gpu(name));
@@ -174,7 +177,7 @@ impl JobFlags {
             (self.gpus, self.gpu_share, self.mig) = (None, None, None);
         }
         if let Some(resources) = &mut self.resources {
-            *resources = resources.iter().filter(|(name, _)| !is_given(name)).collect();
+            resources.retain(|(name, _)| !is_given(name));
         }
     }
 
@@ -217,7 +220,7 @@ fn memory(text: &str) -> Result<Scalar> {
     Ok(size)
 }
 
-fn resources(text: &str) -> Result<Quantities> {
+fn resources(text: &str) -> Result<Listed> {
     let resources: Resources = text.parse()?;
     ensure!(
         resources.ports().next().is_none(),
@@ -226,7 +229,7 @@ fn resources(text: &str) -> Result<Quantities> {
     if let Some((name, ..)) = resources.scalars().find(|(_, role, _)| role.queue().is_some()) {
         bail!("`{name}` has a role, which only an agent's resources can have");
     }
-    Ok(resources.total())
+    Ok(resources.scalars().map(|(name, _, amount)| (name.to_owned(), amount)).collect())
 }
 
 fn variable(text: OsString) -> Result<OsText> {

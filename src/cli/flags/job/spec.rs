@@ -18,7 +18,7 @@ use crate::{
     cli::usage_error,
     model::{
         CPUS, DEFAULT_GRACE, DEFAULT_QUEUE, Gang, GpuWish, JobSpec, OpenFiles, OsText, Placement,
-        Scalar, SpecError, TaskSpec, mig_resource, printable,
+        Quantities, Scalar, SpecError, TaskSpec, mig_resource, printable,
     },
 };
 
@@ -60,7 +60,8 @@ impl JobFlags {
             );
         }
         let placement = self.placement().unwrap_or_else(|wrong| usage_error(subcommand, wrong));
-        let mut resources = self.resources.clone().unwrap_or_default();
+        let mut resources: Quantities =
+            self.resources.iter().flatten().map(|(name, amount)| (&**name, *amount)).collect();
         for (name, flag) in self.amounts() {
             match flag {
                 Some(_) if resources.get(name) != Scalar::ZERO => {
