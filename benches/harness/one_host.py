@@ -41,12 +41,17 @@ def take_turns(
 
 def batch() -> None:
     with berth() as (master, _), slurm() as cluster:
-        turns = [(master.batch_seconds(1000), seconds_of(floor(1000, GPUS))) for _ in range(5)]
-        own, bare = (median(times) for times in zip(*turns))
+        times: dict[str, list[float]] = {"few": [], "floor": [], "many": []}
+        for _ in range(3):
+            for _ in range(3):
+                times["few"].append(master.batch_seconds(1000))
+                times["floor"].append(seconds_of(floor(1000, GPUS)))
+            times["many"].append(master.batch_seconds(10_000))
+        own, bare, many = map(median, times.values())
         figure("berth, 1,000 tasks", 1000 / own, "a second")
         figure("floor, 1,000 tasks", 1000 / bare, "a second")
         at_least("berth / floor", bare / own, 0.4)
-        many = figure("berth, 10,000 tasks", master.batch_seconds(10_000), "s")
+        figure("berth, 10,000 tasks", many, "s")
         at_most("10,000 tasks / 1,000", many / own, 11)
         peer = figure("Slurm, 1,000 tasks", 1000 / cluster.batch_seconds(1000), "a second")
         at_least("berth / Slurm", 1000 / own / peer, 25)
