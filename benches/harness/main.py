@@ -9,8 +9,9 @@ from contenders import BERTH
 from many_hosts import fleet, history
 from one_host import batch, launch, memory, output
 from processes import output_of
+from profiles import profile
 
-WORKS = {work.__name__: work for work in [launch, batch, memory, output, fleet, history]}
+WORKS = {work.__name__: work for work in [launch, batch, memory, output, fleet, history, profile]}
 
 
 def describe_machine() -> None:

@@ -1,4 +1,4 @@
-"""The work of a real master, with the simulated agents of fleet.rs."""
+"""The work of a real master, with the simulated agents of benches/fleet."""
 
 import json
 import os

@@ -44,9 +44,9 @@ def batch() -> None:
         times: dict[str, list[float]] = {"few": [], "floor": [], "many": []}
         for _ in range(3):
             for _ in range(3):
-                times["few"].append(master.batch_seconds(1000))
+                times["few"].append(seconds_of(master.batch(1000)))
                 times["floor"].append(seconds_of(floor(1000, GPUS)))
-            times["many"].append(master.batch_seconds(10_000))
+            times["many"].append(seconds_of(master.batch(10_000)))
         own, bare, many = map(median, times.values())
         figure("berth, 1,000 tasks", 1000 / own, "a second")
         figure("floor, 1,000 tasks", 1000 / bare, "a second")
@@ -83,12 +83,15 @@ def memory() -> None:
         output_of(master.command("wait", job, "--state", "KILLED"))
 
 
+def piped(before: Command, mib: int) -> Command:
+    source = f"dd if=/dev/zero bs=64K count={mib * 16} status=none"
+    return ["sh", "-c", f'[ "$("$@" {source} | wc -c)" = {mib << 20} ]', "sh", *before]
+
+
 def output() -> None:
     def pipeline(before: Command, mib: int) -> float:
         """In MiB a second."""
-        source = f"dd if=/dev/zero bs=64K count={mib * 16} status=none"
-        script = f'[ "$("$@" {source} | wc -c)" = {mib << 20} ]'
-        return mib / seconds_of(["sh", "-c", script, "sh", *before])
+        return mib / seconds_of(piped(before, mib))
 
     with berth() as (master, agent):
         run = master.command("run", "--")
