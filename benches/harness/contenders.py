@@ -128,10 +128,7 @@ class Slurm:
         ends = ["squeue", "--noheader", "--array", "--states=all", "--name=wrap", "--format=%T"]
         states = Counter(output_of(ends).split())
         if states != {"COMPLETED": tasks}:
-            print(f"  Slurm's tasks ended as {dict(states)}")
-        # A few that fail count for it all the same.
-        if states["COMPLETED"] < tasks * 0.95:
-            raise RuntimeError("too many of Slurm's tasks failed")
+            raise RuntimeError(f"Slurm's tasks ended as {dict(states)}")
         return took
 
 

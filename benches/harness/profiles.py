@@ -22,6 +22,7 @@ STEPS = [
     ("teardown, report and commit", "berth", "syscalls:sys_enter_exit_group"),
 ]
 SAMPLES_A_MS = 4
+CLIENT_THREADS = {"berth": "client", "tokio-rt-worker": "client"}
 
 
 def record(command: Command, flags: list[str], fields: str) -> Iterator[list[str]]:
@@ -57,7 +58,8 @@ def cpu_time(what: str, command: Command, units: int, roles: dict[int, str]) -> 
     for name, pid, address in record(command, flags, "pid,ip"):
         if name not in ["swapper", "perf"]:
             # Kernel threads, like all else outside this PID namespace, have no pid here.
-            spent[roles.get(int(pid), name) if int(pid) > 0 else "kernel threads and the rest"] += 1
+            role = roles.get(int(pid), CLIENT_THREADS.get(name, name))
+            spent[role if int(pid) > 0 else "kernel threads and the rest"] += 1
             in_kernel += int(address, 16) >> 63
     total = spent.total()
     figure(what, total / SAMPLES_A_MS / units, f"ms of CPU, {in_kernel / total:.0%} in the kernel")
@@ -69,7 +71,7 @@ def cpu_time(what: str, command: Command, units: int, roles: dict[int, str]) -> 
 def profile() -> None:
     with berth() as (master, agent):
         timeline(master.launch())
-        roles = {pid: "NVML child" for pid, name in descendants(agent) if name == "berth"}
+        roles = {pid: "NVML child" for pid, name in descendants(agent) if name == "exe"}
         roles |= {master.pid: "master", agent: "agent"}
         cpu_time("berth run", repeated(master.launch(), 300), 300, roles)
         cpu_time("crun run", repeated(runtime("crun"), 300), 300, {})
