@@ -14,6 +14,7 @@ use crate::support::{ANA, CommandExt, Daemon, Network, ROOT, Sandbox, states};
 crate::tests![
     ROOT_CGROUPS_NETNS_ETCD_NoJobIsLostOrRunTwiceWhateverBefallsTheLeader,
     ROOT_CGROUPS_NETNS_ETCD_WithEtcdDownTasksRunOnAndSubmitFails,
+    ROOT_CGROUPS_NETNS_ETCD_AnIdleLeaderNoticesThatEtcdWasRestored,
     ROOT_CGROUPS_NETNS_ETCD_AStandbysSocketServesItsUsersAsThemselves,
     ROOT_CGROUPS_NETNS_ETCD_AClusterMovesToEtcdOverTlsWhileItsTasksRun,
     ROOT_CGROUPS_NETNS_ETCD_DEBUG_ALargeJobIsStoredWholeOrNotAtAll,
@@ -111,7 +112,7 @@ fn ROOT_CGROUPS_NETNS_ETCD_NoJobIsLostOrRunTwiceWhateverBefallsTheLeader(s: &San
 
     let cut_off = leader();
     network.cut(cut_off, &["tcp dport 2379", "tcp sport 2379"]);
-    masters[cut_off - 1].until("it cannot reach etcd");
+    masters[cut_off - 1].until("it cannot use etcd");
     until_progress(s, &acknowledged, &mut all);
     assert_ne!(leader(), cut_off);
     network.heal(cut_off);
@@ -155,14 +156,35 @@ fn ROOT_CGROUPS_NETNS_ETCD_WithEtcdDownTasksRunOnAndSubmitFails(s: &Sandbox) {
     let mut run = s.job(ROOT, "run", "echo before; read x <gate; echo after; exit 3").start();
     assert_eq!(run.line(), "before");
     server.crash();
-    master.until("it cannot reach etcd");
+    master.until("it cannot use etcd");
     s.berth("submit -- true")
-        .fails(1, "the job was not stored: this master does not lead: it cannot reach etcd");
-    s.remote("ana", "submit -- true").fails(1, "it cannot reach etcd: http://10.0.0.1:2379");
+        .fails(1, "the job was not stored: this master does not lead: it cannot use etcd");
+    s.remote("ana", "submit -- true").fails(1, "it cannot use etcd: http://10.0.0.1:2379");
     s.open_gate("gate");
     let _server = lone_etcd(s, &network, "");
     assert_eq!(run.finish().exits(3, "").stdout(), "after\n");
     assert_eq!(s.submit("--on nowhere", "true"), 2);
+}
+
+fn ROOT_CGROUPS_NETNS_ETCD_AnIdleLeaderNoticesThatEtcdWasRestored(s: &Sandbox) {
+    let network = Network::new(s, 1);
+    let server = lone_etcd(s, &network, "");
+    // The backup has the leader's lease, which is long enough to outlast the restore.
+    let flags = "--etcd http://10.0.0.1:2379 --lease 20s";
+    let mut master = Daemon::spawn(&mut master_command(s, 1, flags)).ready(LEADS);
+    s.submit("--name kept", "true");
+    network.run_on(1, "etcdctl --endpoints 10.0.0.1:2379 snapshot save backup.db");
+    s.submit("--name lost", "true");
+    server.crash();
+    let peer = "http://10.0.0.1:2380";
+    let member =
+        format!("--name e1 --initial-cluster e1={peer} --initial-advertise-peer-urls {peer}");
+    network.run_on(1, &format!("etcdctl snapshot restore backup.db --data-dir restored {member}"));
+    let _server = lone_etcd(s, &network, "--data-dir restored");
+    master.until("no longer leads");
+    master.until(LEADS);
+    let jobs = s.berth("ps --json").json();
+    assert_eq!((jobs.as_array().unwrap().len(), &jobs[0]["name"]), (1, &"kept".into()));
 }
 
 fn ROOT_CGROUPS_NETNS_ETCD_AStandbysSocketServesItsUsersAsThemselves(s: &Sandbox) {

@@ -27,7 +27,7 @@ use super::{
 use crate::model::{AgentInfo, printable, units::MAX_DURATION};
 
 /// Begins what a master says that cannot lead, and knows of none that could.
-pub const NO_ETCD: &str = "it cannot reach etcd";
+pub const NO_ETCD: &str = "it cannot use etcd";
 /// Begins what a master says that knows who leads. The address follows.
 pub const STANDS_BY_FOR: &str = "it stands by for the master at ";
 pub const UNKNOWN_CERTIFICATE: &str = "this certificate has been revoked, or is newer than the \

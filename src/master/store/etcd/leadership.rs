@@ -58,6 +58,8 @@ struct Gauges {
     idle_renewals: AtomicU32,
     /// As etcd last said, with what we have written since.
     used_bytes: AtomicU64,
+    /// That of the last transaction which etcd has confirmed.
+    serial: AtomicU64,
 }
 
 /// Keys with their new values, or with none.
@@ -212,6 +214,7 @@ impl Leadership {
             Some(seat) if seat.value == value => seat.mod_revision,
             _ => return Err(EtcdError::Deposed),
         };
+        self.gauges.serial.store(next.serial, Relaxed);
         (self.seat, self.mark) = (next, Mark { revision, seat: Some(value) });
         Ok(())
     }
@@ -240,8 +243,21 @@ async fn renew(etcd: Etcd, id: i64, expiry: watch::Sender<Instant>, gauges: Arc<
             etcd.used_bytes().await.into_iter().for_each(|n| gauges.used_bytes.store(n, Relaxed));
         }
     };
+    // A backup has the lease too, so only the seat shows that etcd was restored.
+    let check_seat = async {
+        loop {
+            tokio::time::sleep(period).await;
+            let serial = gauges.serial.load(Relaxed);
+            let Ok(seat) = etcd.get(LEADER_KEY, 0).await else { continue };
+            let seat = seat.and_then(|seat| serde_json::from_str::<Seat>(&seat).ok());
+            if serial > 0 && !seat.is_some_and(|seat| seat.lease == id && seat.serial >= serial) {
+                break expiry.send_replace(Instant::now());
+            }
+        }
+    };
     tokio::select! {
         () = keep_lease => {}
         () = measure => {}
+        _ = check_seat => {}
     }
 }

@@ -45,7 +45,7 @@ pub enum EtcdError {
     /// The revision that was asked for is compacted, or has not come yet.
     #[error("etcd no longer has the history that this master needs")]
     NoSuchRevision,
-    #[error("its lease in etcd has run out")]
+    #[error("its lease has run out, or etcd was restored")]
     Deposed,
     /// Only an operator can put it right.
     #[error("{0}")]
