@@ -11,12 +11,12 @@ pub(super) type Kinds = BTreeMap<GpuKind, u32>;
 /// One GPU that tasks of one user share.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Shared {
-    pub uid: u32,
     /// The pool that the whole GPU is charged to.
     pub pool: usize,
     /// One, on a host that has several kinds.
     pub kinds: Vec<GpuKind>,
-    pub used: Scalar,
+    /// By uid. After a restore, a task that has long ended may be here beside another user's.
+    pub used: BTreeMap<u32, Scalar>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -64,9 +64,9 @@ impl Cards {
         self.shared.iter().filter_map(move |(&group, gpu)| {
             let is_fit =
                 gpu.kinds.first().or(all.keys().next()).is_none_or(|kind| wish.admits(kind));
-            let count = Scalar::ONE.checked_sub(gpu.used)?.thousandths() / share;
-            let may_join =
-                wish.is_share && gpu.uid == job.ask.uid && is_fit && may_use_pool(gpu.pool);
+            let count =
+                Scalar::ONE.checked_sub(*gpu.used.get(&job.ask.uid)?)?.thousandths() / share;
+            let may_join = wish.is_share && gpu.used.len() == 1 && is_fit && may_use_pool(gpu.pool);
             (may_join && count > 0)
                 .then(|| (GpuGrant { kinds: gpu.kinds.clone(), share_group: Some(group) }, count))
         })

@@ -123,8 +123,10 @@ impl Offer {
             return load.1.give_back(&placed.grant.kinds);
         };
         let Some(shared) = load.1.shared.get_mut(&group) else { return };
-        shared.used = shared.used.checked_sub(job.footprint.get(GPUS)).unwrap_or_default();
-        if shared.used == Scalar::ZERO
+        let used = shared.used.entry(job.ask.uid).or_default();
+        *used = used.checked_sub(job.footprint.get(GPUS)).unwrap_or_default();
+        shared.used.retain(|_, used| *used > Scalar::ZERO);
+        if shared.used.is_empty()
             && let Some(Shared { pool, kinds, .. }) = load.1.shared.remove(&group)
         {
             load.0[pool].debit(&one_gpu());
@@ -140,10 +142,10 @@ impl Offer {
             pools[pool].add(&one_gpu());
             cards.take(&grant.kinds);
         }
-        let empty =
-            || Shared { uid: job.ask.uid, pool, kinds: grant.kinds.clone(), used: Scalar::ZERO };
+        let empty = || Shared { pool, kinds: grant.kinds.clone(), used: Default::default() };
         let shared = cards.shared.entry(group).or_insert_with(empty);
-        shared.used = shared.used.plus(job.footprint.get(GPUS));
+        let used = shared.used.entry(job.ask.uid).or_default();
+        *used = used.plus(job.footprint.get(GPUS));
     }
 
     fn joinable<'a>(

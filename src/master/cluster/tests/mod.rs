@@ -193,6 +193,35 @@ fn adopted_shares_of_one_gpu_take_only_that_gpu() {
 }
 
 #[test]
+fn an_adopted_share_keeps_other_users_off_its_gpu() {
+    let (mut cluster, mut agent) = (cluster(), registration("a", "cpus:4;gpus:2"));
+    register(&mut cluster, 1, agent.clone());
+    let mut share = job("cpus:1", 1);
+    share.task.resources.add(&[("gpus", "0.25".parse().unwrap())].into_iter().collect());
+    share.task.gpu.is_share = true;
+    let ana = User { uid: 1000, ..User::root() };
+    cluster.submit(ana.clone(), share.clone(), None);
+    let (_, stale) = launches(cluster.settle()).remove(0);
+    report(&mut cluster, 1, stale.id, TaskState::Running);
+
+    // As after a restore: that task has long ended, and its group has gone to another user.
+    agent.attempts = vec![pb::AttemptReport {
+        attempt_id: Uuid::max().to_string(),
+        resources: [("gpus".to_owned(), 250)].into(),
+        gpus: vec!["GPU-a".into()],
+        share_group: stale.grant.share_group,
+        ..Default::default()
+    }];
+    register(&mut cluster, 2, agent);
+    report(&mut cluster, 2, stale.id, TaskState::Finished);
+    for (user, joins) in [(ana, false), (User::root(), true)] {
+        cluster.submit(user, share.clone(), None);
+        let (_, next) = launches(cluster.settle()).remove(0);
+        assert_eq!(next.grant.share_group == stale.grant.share_group, joins);
+    }
+}
+
+#[test]
 fn an_interim_sample_adds_no_point_to_a_gpus_graph() {
     let (mut cluster, mut agent) = (cluster(), registration("a", "gpus:1"));
     agent.gpus = vec![pb::Gpu { uuid: "GPU-a".into(), ..Default::default() }];
