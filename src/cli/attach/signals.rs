@@ -1,10 +1,16 @@
 //! The signals at which `run` and `exec` end what they have started.
 
+use std::time::{Duration, Instant};
+
 use anyhow::Result;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+/// `timeout` signals its child and then their whole group, which is not a second Ctrl-C.
+const ECHO: Duration = Duration::from_millis(200);
+
 pub struct Signals {
     interrupt: Signal,
+    last_interrupt: Option<Instant>,
     terminate: Signal,
     /// Never under `nohup`.
     hangup: Option<Signal>,
@@ -14,6 +20,7 @@ impl Signals {
     pub fn new(heeds_hangup: bool) -> Result<Self> {
         Ok(Self {
             interrupt: signal(SignalKind::interrupt())?,
+            last_interrupt: None,
             terminate: signal(SignalKind::terminate())?,
             hangup: (heeds_hangup && !ignores_hangup()?)
                 .then(|| signal(SignalKind::hangup()))
@@ -23,15 +30,42 @@ impl Signals {
 
     pub async fn next(&mut self) -> u8 {
         let hangup = async { self.hangup.as_mut()?.recv().await };
+        let interrupt = async {
+            self.interrupt.recv().await;
+            while is_echo(&mut self.last_interrupt, Instant::now()) {
+                self.interrupt.recv().await;
+            }
+        };
         tokio::select! {
-            _ = self.interrupt.recv() => libc::SIGINT as u8,
+            () = interrupt => libc::SIGINT as u8,
             _ = self.terminate.recv() => libc::SIGTERM as u8,
             Some(()) = hangup => libc::SIGHUP as u8,
         }
     }
 }
 
+fn is_echo(last: &mut Option<Instant>, now: Instant) -> bool {
+    let is_echo = last.is_some_and(|last| now < last + ECHO);
+    if !is_echo {
+        *last = Some(now);
+    }
+    is_echo
+}
+
 fn ignores_hangup() -> Result<bool> {
     use procfs_core::{FromRead, process::Status};
     Ok(Status::from_file("/proc/self/status")?.sigign & 1 << (libc::SIGHUP - 1) != 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_interrupt_sent_twice_counts_once_and_a_held_key_still_counts_again() {
+        let (start, mut last) = (Instant::now(), None);
+        let echoes =
+            [0, 1, 150, 210, 211].map(|ms| is_echo(&mut last, start + Duration::from_millis(ms)));
+        assert_eq!(echoes, [false, true, true, false, true]);
+    }
 }
