@@ -5,8 +5,12 @@ use std::{collections::BTreeMap, str::FromStr};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    GPUS, PORTS, Ports, Quantities, Scalar, full_queue_name, ports::PortsError, printable,
-    scalar::ScalarError, text::is_identifier,
+    GPUS, MEM, PORTS, Ports, Quantities, Scalar, full_queue_name,
+    ports::PortsError,
+    printable,
+    scalar::ScalarError,
+    text::is_identifier,
+    units::{UnitError, parse_size},
 };
 
 /// The queue that something is reserved for, in full (`root.system`), or `*` for none.
@@ -80,6 +84,8 @@ pub enum Problem {
     Scalar(#[from] ScalarError),
     #[error(transparent)]
     Ports(#[from] PortsError),
+    #[error(transparent)]
+    Size(#[from] UnitError),
 }
 
 impl Resources {
@@ -170,6 +176,8 @@ impl Resources {
             Err(Problem::Set)
         } else if value.starts_with('[') {
             Err(Problem::Ranges)
+        } else if name == MEM && value.ends_with(char::is_alphabetic) {
+            self.add_scalar(name, role, parse_size(value)?)
         } else {
             self.add_scalar(name, role, value.parse()?)
         }

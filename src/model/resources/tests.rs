@@ -25,6 +25,11 @@ fn a_star_is_no_reservation() {
 }
 
 #[test]
+fn memory_takes_a_unit() {
+    assert_eq!("mem:4G;mem(a):512MiB".parse::<Resources>(), "mem:4096;mem(a):512".parse());
+}
+
+#[test]
 fn entries_add_up_and_round_to_thousandths() {
     for (text, expected) in [
         ("cpus:1;cpus:2;", "cpus:3"),
@@ -58,6 +63,8 @@ fn each_bad_entry_is_named() {
         "cpus:[1-2]",
         "cpus:1e400",
         "cpus:1,mem:2",
+        "mem:4X",
+        "cpus:4G",
         "gpus:0.5",
         "GPUS:1",
         "ports:[1-70000]",
