@@ -58,8 +58,27 @@ pub struct GpuWish {
 impl GpuWish {
     pub fn admits(&self, kind: &GpuKind) -> bool {
         let is_named = |part: &String| kind.model.to_lowercase().contains(&part.to_lowercase());
-        self.model.as_ref().is_none_or(is_named) && kind.memory_mib >= self.least_memory_mib
+        self.model.as_ref().is_none_or(is_named)
+            && kind.memory_mib.map(nominal_mib) >= self.least_memory_mib
     }
+
+    /// For an agent that compares with the memory that a GPU reports, as older ones do: asks for no
+    /// more than each of its GPUs reports that will do.
+    pub fn in_reported_sizes(&self, gpus: &[Gpu]) -> Self {
+        let admitted = gpus.iter().filter(|gpu| self.admits(&gpu.kind()));
+        let least = admitted.map(|gpu| gpu.memory_mib).fold(self.least_memory_mib, Option::min);
+        Self { least_memory_mib: least, ..self.clone() }
+    }
+}
+
+/// The size on the box of a GPU that reports `mib`. The driver keeps a little for itself, and on the
+/// cards of these sizes ECC can take a sixteenth more.
+fn nominal_mib(mib: u64) -> u64 {
+    const GIB_WITH_ECC: [u64; 7] = [8, 12, 16, 20, 24, 32, 48];
+    let mut sizes =
+        GIB_WITH_ECC.into_iter().map(|gib| gib << 10).chain(mib.checked_next_multiple_of(1 << 10));
+    let is_near = |&size: &u64| (size / 25 * 23..=size).contains(&mib);
+    sizes.find(is_near).unwrap_or(mib)
 }
 
 /// What the master has settled about a task's GPUs. The agent picks the GPUs themselves.
@@ -134,4 +153,47 @@ pub struct TaskSample {
     pub gpu_utilization: Option<u32>,
     pub gpu_memory_mib: Option<u64>,
     pub note: Option<String>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_gpu_has_the_size_on_its_box_and_no_more() {
+        for (model, mib, gib) in [
+            ("H100", 81559, 80),
+            ("A100", 40960, 40),
+            ("H200", 143_771, 141),
+            ("H100 NVL", 95830, 94),
+            ("L40S", 46068, 48),
+            ("A10G", 22731, 24),
+            ("T4", 15109, 16),
+            ("RTX 2080 Ti", 11264, 11),
+            ("MIG 1g.10gb", 9728, 10),
+        ] {
+            let kind = GpuKind { memory_mib: Some(mib), model: model.to_owned() };
+            let wish = |mib| GpuWish { least_memory_mib: Some(mib), ..GpuWish::default() };
+            assert!(wish(gib << 10).admits(&kind), "{model}");
+            assert!(!wish((gib << 10) + 1).admits(&kind), "{model}");
+        }
+    }
+
+    #[test]
+    fn an_agent_is_asked_for_no_more_than_the_gpus_that_will_do_report() {
+        let gpu = |mib| Gpu {
+            uuid: String::new(),
+            index: 0,
+            minor: 0,
+            model: String::new(),
+            memory_mib: Some(mib),
+            simulated: false,
+            mig_profile: None,
+        };
+        let gpus = [46068, 81559, 143_771].map(gpu);
+        for (asked, sent) in [(Some(80 << 10), Some(81559)), (Some(999), Some(999)), (None, None)] {
+            let wish = GpuWish { least_memory_mib: asked, ..GpuWish::default() };
+            assert_eq!(wish.in_reported_sizes(&gpus).least_memory_mib, sent);
+        }
+    }
 }

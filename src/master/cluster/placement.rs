@@ -207,6 +207,11 @@ impl Cluster {
         let live @ LiveJob { job, spec, .. } = self.jobs.get(&id.job)?;
         let run = self.task(id)?.current_run()?.clone();
         let agent = &self.agents.get(&run.agent)?.record.info;
+        let mut task_spec = spec.task.clone();
+        let wish = task_spec.gpu.in_reported_sizes(&agent.gpus);
+        if wish != task_spec.gpu {
+            Arc::make_mut(&mut task_spec).gpu = wish;
+        }
         let launch = Launch {
             id: run.id,
             term: self.head.term(),
@@ -217,7 +222,7 @@ impl Cluster {
             task_count: job.task_count,
             user: job.user.clone(),
             queue: job.queue.clone(),
-            spec: spec.task.clone(),
+            spec: task_spec,
             grant: run.grant.clone(),
             // Standard input goes only to the first attempt.
             may_be_handed_back: !(spec.task.takes_input && run.attempt == 1)

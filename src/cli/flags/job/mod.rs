@@ -42,7 +42,7 @@ pub struct JobFlags {
     /// Only GPUs whose model's name contains this
     #[arg(long, value_name = "TEXT")]
     gpu_model: Option<String>,
-    /// Only GPUs with at least this much memory
+    /// Only GPUs with at least this much memory, by the size that they are sold as
     #[arg(long, value_name = "SIZE", value_parser = memory)]
     gpu_mem: Option<Scalar>,
     /// CPUs reserved for each task, and its weight; idle CPU may be used too [default: 1]
