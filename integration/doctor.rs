@@ -107,7 +107,7 @@ fn ROOT_CGROUPS_DoctorNamesWhatIsWrongWithTheDriver(s: &Sandbox) {
     );
     s.shell(ROOT, "cd driver/dev && mv ../kept nvidia1 && rm nvidia-uvm").succeeds();
     expect_failure(&mut doctor(), "nodes", "nvidia-uvm is not a device node", "nvidia-modprobe");
-    expect_failure(&mut doctor(), "fence", "a trial task failed", "nvidia-modprobe");
+    expect_failure(&mut doctor(), "driver", "GPU 0 is withheld", "nvidia-modprobe");
 
     s.write("driver/gpus", &format!("2 {}\n0 lost\n", GPUS[0].1));
     expect_failure(&mut doctor(), "driver", "leaving out GPU 1", "dmesg");

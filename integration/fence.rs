@@ -137,7 +137,8 @@ fn ROOT_CGROUPS_AGpuIsGrantedAgainOnlyWhenStubbornChildrenAreGone(s: &Sandbox) {
 }
 
 fn ROOT_CGROUPS_AFailedLaunchLeaksNothing(s: &Sandbox) {
-    let _up = s.up("");
+    let extra = s.path("driver/dev/infiniband/uverbs0");
+    let _up = s.up(&format!("--allow-device {}", extra.display()));
     let idle = s.cgroups.descendants();
     s.shell(
         ROOT,
@@ -166,8 +167,9 @@ fn ROOT_CGROUPS_AFailedLaunchLeaksNothing(s: &Sandbox) {
         "TASK_PENDING TASK_STAGING TASK_STARTING TASK_FAILED"
     );
 
-    std::fs::rename(s.path("driver/dev/nvidia-uvm"), s.path("uvm")).unwrap();
-    fail("-- true", 125, "nvidia-uvm is not a device node");
-    std::fs::rename(s.path("uvm"), s.path("driver/dev/nvidia-uvm")).unwrap();
+    // This one fails in the agent, before there is an executor.
+    std::fs::rename(&extra, s.path("extra")).unwrap();
+    fail("-- true", 125, "there is no character device there");
+    std::fs::rename(s.path("extra"), &extra).unwrap();
     s.berth("run --gpus 4 -- true").succeeds();
 }

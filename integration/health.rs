@@ -13,6 +13,9 @@ crate::tests![
     ROOT_CGROUPS_AnApplicationsXidIsNotedOnItsTask,
     ROOT_CGROUPS_AMinorXidIsNotedOnTheGpu,
     ROOT_CGROUPS_AHardwareXidQuarantinesThatGpuAcrossRestarts,
+    ROOT_CGROUPS_AnXidIsChargedToTheGpuThatItNames,
+    ROOT_CGROUPS_TheLongProcessEntriesOfEarly535DriversAreRead,
+    ROOT_CGROUPS_HOSTPIDS_GpusBehindNvSwitchesWaitForTheFabricManager,
     ROOT_CGROUPS_TheOperatorCanChangeWhatAnXidMeans,
     ROOT_CGROUPS_AGpuThatIsLostWithoutAnXidLeavesTheOthersServing,
     ROOT_CGROUPS_AGpuThatFailsAListingIsAskedAgain,
@@ -30,20 +33,20 @@ pub const OFTEN: &str = "--sample-interval 100ms";
 const SELDOM: &str = "--sample-interval 1h";
 const PRINT_GPUS: &str = "echo $BERTH_GPUS";
 
-fn gpu_states(gpus: &Value) -> String {
+pub fn gpu_states(gpus: &Value) -> String {
     let states = gpus.as_array().unwrap().iter().map(|gpu| gpu["state"].as_str().unwrap());
     states.collect::<Vec<_>>().join(" ")
 }
 
-fn until_states(s: &Sandbox, expected: &str) -> Value {
+pub fn until_states(s: &Sandbox, expected: &str) -> Value {
     s.until("gpus", |gpus| gpu_states(gpus) == expected)
 }
 
-fn granted(s: &Sandbox, count: usize) -> String {
+pub fn granted(s: &Sandbox, count: usize) -> String {
     s.job(ROOT, &format!("run --gpus {count}"), PRINT_GPUS).succeeds().trim().to_owned()
 }
 
-fn uuids(indexes: &[usize]) -> String {
+pub fn uuids(indexes: &[usize]) -> String {
     indexes.iter().map(|&index| GPUS[index].1).collect::<Vec<_>>().join(",")
 }
 
@@ -152,6 +155,43 @@ fn ROOT_CGROUPS_AHardwareXidQuarantinesThatGpuAcrossRestarts(s: &Sandbox) {
     s.berth(&format!("gpus resume {}", GPUS[2].1)).fails(0, "was not quarantined");
     s.berth(&format!("gpus resume {}", GPUS[0].1.rsplit('-').next().unwrap())).succeeds();
     assert_eq!(granted(s, 3), uuids(&[0, 2, 3]));
+}
+
+fn ROOT_CGROUPS_AnXidIsChargedToTheGpuThatItNames(s: &Sandbox) {
+    support_events(s);
+    let _up = s.up(OFTEN);
+    let (listener, named) = (GPUS[0].0, GPUS[2].1);
+    s.shell(ROOT, &format!("echo 48 {} {named} >driver/{listener}.xids", u32::MAX)).succeeds();
+    let gpus = s.until("gpus", |gpus| gpu_states(gpus).contains("QUARANTINED"));
+    assert_eq!(gpu_states(&gpus), "FREE FREE QUARANTINED FREE");
+}
+
+fn ROOT_CGROUPS_TheLongProcessEntriesOfEarly535DriversAreRead(s: &Sandbox) {
+    s.write("driver/version", "535.54.03");
+    s.shell(ROOT, "cp /bin/cat Xorg").succeeds();
+    let display = s.command(ROOT, s.path("Xorg")).start();
+    let stranger = s.command(ANA, "cat").start();
+    // The first entry reads the same at either length.
+    let pid = stranger.process.pid;
+    s.tell_driver(0, "pids", &format!("{} 50\n{pid} 900", display.process.pid));
+    let _up = s.up(OFTEN);
+    let message = &until_states(s, "BUSY FREE FREE FREE")[0]["message"];
+    assert_eq!(*message, format!("used by pid {pid} of {ANA}, outside Berth"));
+    display.finish();
+    stranger.finish();
+}
+
+/// As with A100s, whose NVML says nothing of the fabric.
+fn ROOT_CGROUPS_HOSTPIDS_GpusBehindNvSwitchesWaitForTheFabricManager(s: &Sandbox) {
+    let switch = "driver/proc/driver/nvidia-nvswitch/devices/0000:c1:00.0";
+    s.shell(ROOT, &format!("mkdir -p {switch} && cp /bin/cat nv-fabricmanager")).succeeds();
+    let _up = s.up(&format!("{OFTEN} --driver-root driver"));
+    assert_eq!(gpu_states(&s.berth("gpus --json").json()), "BUSY BUSY BUSY BUSY");
+    s.berth("gpus").fails(0, "systemctl start nvidia-fabricmanager");
+    let manager = s.command(ROOT, s.path("nv-fabricmanager")).start();
+    granted(s, 4);
+    manager.finish();
+    until_states(s, "BUSY BUSY BUSY BUSY");
 }
 
 fn ROOT_CGROUPS_TheOperatorCanChangeWhatAnXidMeans(s: &Sandbox) {
@@ -292,7 +332,8 @@ fn ROOT_CGROUPS_ADrainedAgentLetsGoOfTheDriver(s: &Sandbox) {
 fn ROOT_CGROUPS_MissingUvmNodesAreMade(s: &Sandbox) {
     s.shell(ROOT, "rm driver/dev/nvidia-uvm").succeeds();
     let up = s.up("");
-    s.berth("run --gpus 1 -- true").fails(125, "load the driver with `nvidia-modprobe -u -c 0`");
+    assert_eq!(gpu_states(&s.berth("gpus --json").json()), "BUSY BUSY BUSY BUSY");
+    s.berth("gpus").fails(0, "load the driver with `nvidia-modprobe -u -c 0`");
     drop(up);
     s.install_modprobe(r#"[ "$*" = "-u -c 0" ] && mknod -m 666 nvidia-uvm c 122 0"#);
     let _up = s.up("--driver-root driver");

@@ -23,6 +23,7 @@ mod images;
 mod limits;
 mod local;
 mod monitoring;
+mod nvidia;
 mod outside;
 mod programs;
 mod protocol;
@@ -54,6 +55,7 @@ fn main() -> std::process::ExitCode {
         limits::tests(),
         local::tests(),
         monitoring::tests(),
+        nvidia::tests(),
         outside::tests(),
         programs::tests(),
         protocol::tests(),

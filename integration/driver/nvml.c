@@ -1,6 +1,8 @@
-// A stand-in for libnvidia-ml.so.1. It reads these files from its own directory:
+// A stand-in for libnvidia-ml.so.1, for what NVIDIA's own cannot show over kernel.c: MIG instances,
+// links, errors by their code, and other drivers. It reads these files from its own directory:
 //   gpus        one line for each GPU, in the order of their indexes: "MINOR UUID"
 //   init-error  if present, the code that nvmlInit_v2 returns; with "hang", it never returns
+//   version     if present, the driver's
 //   dev/        the nodes, when it runs outside a task
 // and these, each time it is asked, with N the GPU's minor:
 //   N.error     the code that every call about the GPU returns, or "hang"
@@ -10,7 +12,8 @@
 //   N.recovery  the driver's verdict, field 230
 //   N.place     "NVLINK-GROUP SWITCH NUMA-NODE"; a group of 0 has no NVLink
 //   N.mig       a line "GPU-INSTANCE COMPUTE-INSTANCE PROFILE UUID" for each MIG instance
-//   N.xids      a FIFO, of lines "XID GPU-INSTANCE"; without it, events are not supported
+//   N.xids      a FIFO, of lines "XID GPU-INSTANCE [UUID]"; without it, events are not supported.
+//               With a UUID, the event names that GPU.
 // Like the real one, it needs nvidiactl and lists only the GPUs that it can open. It holds N.held
 // locked from when it is first asked about a GPU, as the real one holds its node open.
 #define _GNU_SOURCE
@@ -66,7 +69,7 @@ struct event {
 
 static struct gpu gpus[MAX_GPUS], instances[MAX_GPUS][MAX_INSTANCES];
 static unsigned count;
-static char home[1024];
+static char home[1024], version[32] = "550.54.15";
 
 static FILE *open_own(const char *name, const char *mode) {
   char path[2048];
@@ -131,6 +134,7 @@ int nvmlInit_v2(void) {
     while (strcmp(word, "hang") == 0) pause();
     return atoi(word);
   }
+  if ((file = open_own("version", "r")) && (fscanf(file, "%31s", version) != 1 || fclose(file))) abort();
   if (!can_open("nvidiactl")) return NO_PERMISSION;
   if (!(file = open_own("gpus", "r"))) return DRIVER_NOT_LOADED;
   count = 0;
@@ -146,7 +150,7 @@ int nvmlInit_v2(void) {
 int nvmlShutdown(void) { return SUCCESS; }
 
 int nvmlSystemGetDriverVersion(char *text, unsigned size) {
-  snprintf(text, size, "550.54.15");
+  snprintf(text, size, "%s", version);
   return SUCCESS;
 }
 
@@ -195,14 +199,16 @@ int nvmlDeviceGetUtilizationRates(struct gpu *gpu, unsigned result[2]) {
   return !*gpu->profile && READ(gpu, "use", "%u", &result[0]) ? SUCCESS : NOT_SUPPORTED;
 }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(struct gpu *gpu, unsigned *size, struct process *result) {
+int nvmlDeviceGetComputeRunningProcesses_v3(struct gpu *gpu, unsigned *size, char *result) {
   CHECK(gpu);
   unsigned room = *size;
+  // Its entries end with one more field.
+  size_t entry_bytes = sizeof(struct process) + (strcmp(version, "535.54.03") == 0 ? 8 : 0);
   struct process next = {.gpu_instance = -1, .compute_instance = -1};
   FILE *file = open_of(gpu, "pids", "r");
   for (*size = 0; file && fscanf(file, "%u %llu", &next.pid, &next.bytes) == 2; ++*size) {
     next.bytes <<= 20;
-    if (*size < room) result[*size] = next;
+    if (*size < room) memcpy(memset(result + *size * entry_bytes, 0, entry_bytes), &next, sizeof next);
   }
   if (file) fclose(file);
   return *size > room ? INSUFFICIENT_SIZE : SUCCESS;
@@ -288,5 +294,9 @@ int nvmlDeviceRegisterEvents(struct gpu *gpu, unsigned long long types, struct e
 int nvmlEventSetWait_v2(struct event_set *set, struct event *result, unsigned timeout_ms) {
   (void)timeout_ms;
   *result = (struct event){.gpu = set->gpu, .type = 8, .compute_instance = -1};
-  return fscanf(set->xids, "%llu %u", &result->xid, &result->gpu_instance) == 2 ? SUCCESS : GPU_LOST;
+  static __thread struct gpu named;
+  char line[160];
+  if (!fgets(line, sizeof line, set->xids)) return GPU_LOST;
+  if (sscanf(line, "%llu %u %95s", &result->xid, &result->gpu_instance, named.uuid) == 3) result->gpu = &named;
+  return SUCCESS;
 }

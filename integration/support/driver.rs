@@ -1,4 +1,4 @@
-//! The stand-in NVIDIA driver: a library, `nvidia-smi`, and device nodes.
+//! The library stand-in for NVIDIA's driver: a library, `nvidia-smi`, and device nodes.
 
 use std::{
     fs::{self, Permissions},
@@ -65,13 +65,15 @@ pub fn install(tools: &Path, home: &Path) {
     for (name, major, minor) in
         gpus.into_iter().chain(others.map(|(name, a, b)| (name.to_owned(), a, b)))
     {
-        let path = home.join("dev").join(name);
-        mknodat(CWD, &path, FileType::CharacterDevice, Mode::empty(), makedev(major, minor))
-            .unwrap();
-        fs::set_permissions(path, Permissions::from_mode(0o666)).unwrap();
+        make_node(&home.join("dev").join(name), major, minor);
     }
     // As on a real host, where this folder's name also begins with "nvidia".
     fs::create_dir(home.join("dev/nvidia-caps")).unwrap();
+}
+
+pub fn make_node(path: &Path, major: u32, minor: u32) {
+    mknodat(CWD, path, FileType::CharacterDevice, Mode::empty(), makedev(major, minor)).unwrap();
+    fs::set_permissions(path, Permissions::from_mode(0o666)).unwrap();
 }
 
 impl Sandbox {

@@ -10,7 +10,11 @@ use super::{Test, cgroups};
 
 pub fn first_lacking(test: &Test) -> Option<String> {
     let words = test.name.split('_').take_while(|word| *word == word.to_uppercase());
-    words.chain(test.device_control).find_map(lack).map(|lack| format!("needs {lack}"))
+    words
+        .chain(test.device_control)
+        .chain(test.nvidia)
+        .find_map(lack)
+        .map(|lack| format!("needs {lack}"))
 }
 
 fn lack(need: &str) -> Option<&'static str> {
@@ -48,6 +52,14 @@ fn lack(need: &str) -> Option<&'static str> {
         ),
         "PROMTOOL" => (has(&["promtool"]), "promtool"),
         "CHROMIUM" => (has(&["chromium"]), "chromium"),
+        "535" | "550" => (
+            super::nvidia::packages("535").exists() && super::nvidia::packages("550").exists(),
+            "NVIDIA's libraries, which scripts/test-packages unpacks",
+        ),
+        "HOSTPIDS" => (
+            Path::new("/proc/self/ns/pid").read_link().unwrap() == Path::new("pid:[4026531836]"),
+            "the host's PID namespace",
+        ),
         "STRACE" => (has(&["strace"]), "strace"),
         "ebpf" | "UNIFIED" => (cgroups::own_directory("").is_some(), "cgroup v2"),
         unknown => panic!("a test's name begins with {unknown}, which is not a known need"),

@@ -21,9 +21,9 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use super::{
-    CommandExt, Daemon, Process,
+    CommandExt, Daemon, Process, Test,
     cgroups::{self, TestCgroups},
-    driver,
+    driver, nvidia,
 };
 
 pub const ROOT: u32 = 0;
@@ -40,11 +40,12 @@ pub struct Sandbox {
     pub bin: PathBuf,
     pub cgroups: TestCgroups,
     pub device_control: Option<&'static str>,
+    pub nvidia: Option<&'static str>,
     _watchdog: mpsc::Sender<()>,
 }
 
 impl Sandbox {
-    pub fn new(tools: &Path, device_control: Option<&'static str>) -> Self {
+    pub fn new(tools: &Path, test: &Test) -> Self {
         unshare(CloneFlags::CLONE_NEWNS).unwrap();
         mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>)
             .unwrap();
@@ -54,7 +55,8 @@ impl Sandbox {
             dir,
             bin: tools.join("bin"),
             cgroups: cgroups.clone(),
-            device_control,
+            device_control: test.device_control,
+            nvidia: test.nvidia,
             _watchdog: watchdog,
         };
         thread::spawn(move || {
@@ -73,7 +75,10 @@ impl Sandbox {
         if Path::new("/run/systemd/system").exists() {
             sandbox.mount_tmpfs("/run/systemd", "mode=755");
         }
-        driver::install(tools, &sandbox.path("driver"));
+        match test.nvidia {
+            Some(series) => nvidia::install(&sandbox, tools, series),
+            None => driver::install(tools, &sandbox.path("driver")),
+        }
         sandbox
     }
 
@@ -124,6 +129,9 @@ impl Sandbox {
         let mut command = Command::new(program);
         let path = format!("{}:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin", self.bin.display());
         command.env_clear().env("PATH", path).env("BERTH_MASTER", self.path("master.sock"));
+        if self.nvidia.is_some() {
+            command.envs(nvidia::environment(self));
+        }
         command.current_dir(self.dir.path()).stdin(Stdio::null());
         let open = |path: &PathBuf| File::options().write(true).open(path).unwrap();
         let entrances: Vec<File> = self.cgroups.entrances().iter().map(open).collect();
@@ -201,10 +209,11 @@ impl Sandbox {
 
     /// Those for the stand-in driver, unless `flags` simulates GPUs, and for the device control.
     pub fn host_flags(&self, flags: &str) -> String {
-        let stand_in = format!(
-            "--nvml-lib {0}/libnvidia-ml.so.1 --dev-root {0}/dev",
-            self.path("driver").display()
-        );
+        let home = self.path("driver");
+        let stand_in = match self.nvidia {
+            Some(_) => format!("--driver-root {}", home.display()),
+            None => format!("--nvml-lib {0}/libnvidia-ml.so.1 --dev-root {0}/dev", home.display()),
+        };
         let has_own_gpus = flags.contains("--simulate-gpus") || flags.contains("--dev-root");
         let control = self.device_control.map(|control| format!("--device-control {control}"));
         let needs_parent = cgroups::is_pure_v2() && !flags.contains("--cgroup-parent");
@@ -263,7 +272,10 @@ impl Sandbox {
         let dev = self.path("driver/dev").metadata().unwrap();
         let suffix = format!("@{}.{}", dev.dev(), dev.ino());
         let claims = fs::read_dir(CLAIMS).into_iter().flatten().flatten().map(|entry| entry.path());
-        claims.filter(|path| path.to_string_lossy().ends_with(&suffix)).collect()
+        // With NVIDIA's libraries, the test has a /run of its own.
+        claims
+            .filter(|path| self.nvidia.is_some() || path.to_string_lossy().ends_with(&suffix))
+            .collect()
     }
 
     /// Ends every test, once its daemons have stopped.

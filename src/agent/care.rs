@@ -9,7 +9,7 @@ use super::quarantine::{Case, Quarantine};
 use crate::{
     gpu::{
         self, Found, Inventory, Owner, XidAction, XidRule,
-        nvml::{Failure, Listing, Monitor, Readings, Trouble, Xid},
+        nvml::{Failure, GpuProcess, Listing, Monitor, Readings, Trouble, Xid},
     },
     model::{BusyGpus, Withheld},
     os::accounts,
@@ -17,18 +17,15 @@ use crate::{
 
 pub struct Care {
     pub inventory: Inventory,
-    pub readings: Readings,
     /// By the UUID of the whole GPU: its latest error that needs nothing done.
     pub notes: BTreeMap<String, String>,
     /// Set only while the answer to a survey is being acted on.
     pub is_fresh: bool,
-    /// Set while NVML does not work.
+    /// Set while a new process cannot use the driver.
     outage: Option<Failure>,
     monitor: Option<Monitor>,
     is_paused: bool,
     quarantine: Quarantine,
-    /// The quarantined GPUs that have been seen at these indexes since this agent started.
-    let_go: BTreeMap<String, u32>,
     xid_rules: Vec<XidRule>,
     /// Looked up in the background, since that may wait for a directory server.
     names: Arc<Mutex<BTreeMap<u32, String>>>,
@@ -41,35 +38,42 @@ impl Care {
         quarantine: Quarantine,
         xid_rules: Vec<XidRule>,
     ) -> Self {
-        let outage = inventory.problems.iter().find(|p| p.index().is_none()).cloned();
-        let (readings, notes, let_go, names) = Default::default();
         let mut care = Self {
+            outage: inventory.problems.iter().find(|p| p.index().is_none()).cloned(),
             inventory,
-            readings,
-            notes,
+            notes: BTreeMap::new(),
             is_fresh: false,
-            outage,
             monitor,
             is_paused: false,
             quarantine,
-            let_go,
             xid_rules,
-            names,
+            names: Arc::default(),
         };
-        care.list_quarantined();
+        care.on_new_inventory();
         care
     }
 
-    /// What is wrong with the driver, or with a GPU that it does not list.
+    /// What is wrong with the driver, or else with each GPU that is not offered as it should be.
     pub fn problem(&self) -> Option<String> {
-        let problem = self.outage.as_ref().or(self.inventory.problems.first());
-        let has_had_gpus = !self.inventory.found.is_empty();
-        problem.filter(|p| has_had_gpus || !p.is_absent_driver()).map(Failure::to_string)
+        if let Some(outage) = &self.outage {
+            let has_had_gpus = !self.inventory.found.is_empty();
+            return (has_had_gpus || !outage.is_absent_driver()).then(|| outage.to_string());
+        }
+        let problems: Vec<String> =
+            self.inventory.problems.iter().map(Failure::to_string).collect();
+        (!problems.is_empty()).then(|| problems.join("\n"))
     }
 
-    /// Says whether an answer will follow.
+    pub fn is_down(&self) -> bool {
+        self.outage.is_some()
+    }
+
+    /// Asks for fresh readings. Returns false if no NVML is in use, so that no reply will come.
     pub fn ask_for_survey(&self) -> bool {
-        self.monitor.as_ref().filter(|_| self.outage.is_none()).map(Monitor::survey).is_some()
+        if let Some(monitor) = &self.monitor {
+            monitor.survey();
+        }
+        self.monitor.is_some()
     }
 
     pub fn is_paused(&self) -> bool {
@@ -85,128 +89,121 @@ impl Care {
             if is_paused { "drained: letting go of" } else { "opening" }
         );
         monitor.set_paused(is_paused);
-        (self.is_paused, self.readings) = (is_paused, Readings::new());
+        self.is_paused = is_paused;
+        self.inventory.readings.clear();
     }
 
     pub fn listed(&mut self, mut listing: Listing) {
-        // A healthy GPU may now be at an index that is skipped.
-        if !self.let_go.is_empty() && self.have_indexes_moved(&listing) {
-            self.let_go.clear();
-            return self.tell_monitor();
+        // Kept even if this listing is refused, since each GPU's first reading comes only once.
+        self.inventory.readings.append(&mut listing.readings);
+        let mut inventory = match Inventory::new(self.inventory.config(), listing) {
+            Ok(inventory) => inventory,
+            Err(error) => return self.down(Failure::Driver(error.to_string())),
+        };
+        for problem in inventory.problems.iter().filter(|p| !self.inventory.problems.contains(p)) {
+            tracing::warn!("{problem}");
         }
-        let lost = self.keep_failed(&mut listing);
-        for case in self.let_go.keys().filter_map(|uuid| self.quarantine.cases.get(uuid)) {
-            listing.found.retain(|listed| listed.gpu.uuid != case.found.gpu.uuid);
-            listing.found.push(case.found.clone());
+        if self.outage.take().is_some() {
+            tracing::info!("NVML works, and there are {} GPUs", inventory.found.len());
         }
-        match Inventory::new(self.inventory.config(), listing) {
-            Ok(inventory) => {
-                let news =
-                    inventory.problems.iter().filter(|p| !self.inventory.problems.contains(p));
-                news.for_each(|problem| tracing::warn!("{problem}"));
-                if self.outage.take().is_some() {
-                    tracing::info!("NVML works, and there are {} GPUs", inventory.found.len());
-                }
-                self.inventory = inventory;
-                self.list_quarantined();
-                lost.iter().for_each(|(uuid, why)| self.condemn(uuid, why));
-            }
-            Err(error) => self.down(Failure::Driver(error.to_string())),
-        }
+        inventory.readings = std::mem::take(&mut self.inventory.readings);
+        self.inventory = inventory;
+        self.on_new_inventory();
     }
 
-    fn have_indexes_moved(&self, listing: &Listing) -> bool {
-        self.inventory.found.iter().any(|Found { gpu, .. }| {
-            match listing.found.iter().find(|listed| listed.gpu.uuid == gpu.uuid) {
-                Some(listed) => listed.gpu.index != gpu.index,
-                None => {
-                    !self.quarantine.cases.contains_key(&gpu.uuid)
-                        && listing.problems.iter().all(|problem| problem.index() != Some(gpu.index))
-                }
-            }
-        })
-    }
-
-    /// A GPU that we know stays ours, and fenced, while it fails. Gives those that are lost, with why.
-    fn keep_failed(&self, listing: &mut Listing) -> Vec<(String, String)> {
-        let mut lost = Vec::new();
-        for known in &self.inventory.found {
-            let failure = listing.problems.iter().find(|p| p.index() == Some(known.gpu.index));
-            if let Some(Failure::Gpu { cause, is_lost, .. }) = failure
-                && listing.found.iter().all(|listed| listed.gpu.uuid != known.gpu.uuid)
+    fn on_new_inventory(&mut self) {
+        let mut readings = std::mem::take(&mut self.inventory.readings);
+        readings.retain(|unit, _| {
+            self.inventory.whole_of(unit).is_some_and(|whole| {
+                self.failure_of(whole).is_none()
+                    && !self.quarantine.cases.contains_key(&whole.gpu.uuid)
+            })
+        });
+        self.surveyed(readings);
+        for found in self.inventory.found.clone() {
+            if let Some(Failure::Gpu { cause, is_lost: true, .. }) =
+                self.failure_of(&found).cloned()
             {
-                listing.found.push(known.clone());
-                lost.extend(is_lost.then(|| (known.gpu.uuid.clone(), cause.clone())));
+                self.condemn(&found.gpu.uuid, &cause);
             }
         }
-        lost
+        self.show_quarantined();
     }
 
-    /// Lets go of those that NVML has listed, and shows the others, unless a GPU has taken their node.
-    fn list_quarantined(&mut self) {
+    fn failure_of(&self, whole: &Found) -> Option<&Failure> {
+        self.inventory.problems.iter().find(|problem| problem.index() == Some(whole.gpu.index))
+    }
+
+    /// They are not opened, so each is shown as it was last seen, in the place that the driver now
+    /// gives it. One that the driver no longer lists is shown too, unless a GPU has taken its node.
+    fn show_quarantined(&mut self) {
         let found = &mut self.inventory.found;
-        for (uuid, case) in &mut self.quarantine.cases {
-            if let Some(listed) = found.iter().find(|found| found.gpu.uuid == *uuid) {
-                case.found = listed.clone();
-                self.let_go.insert(uuid.clone(), listed.gpu.index);
-            } else if found.iter().all(|other| other.gpu.minor != case.found.gpu.minor) {
-                while found.iter().any(|other| other.gpu.index == case.found.gpu.index) {
-                    case.found.gpu.index += 1;
+        for (uuid, case) in &self.quarantine.cases {
+            let mut shown = case.found.clone();
+            if let Some(listed) = found.iter_mut().find(|found| found.gpu.uuid == *uuid) {
+                shown.set_place(listed.gpu.index, listed.gpu.minor);
+                shown.bus_id = listed.bus_id.take();
+                *listed = shown;
+            } else if found.iter().all(|other| other.gpu.minor != shown.gpu.minor) {
+                while found.iter().any(|other| other.gpu.index == shown.gpu.index) {
+                    shown.set_place(shown.gpu.index + 1, shown.gpu.minor);
                 }
-                found.push(case.found.clone());
+                found.push(shown);
             }
         }
         found.sort_by_key(|found| found.gpu.index);
-        self.tell_monitor();
     }
 
-    fn tell_monitor(&self) {
-        self.monitor
-            .iter()
-            .for_each(|monitor| monitor.let_go_of(self.let_go.values().copied().collect()));
+    fn store_quarantine(&self) {
+        self.quarantine.store();
+        if let Some(monitor) = &self.monitor {
+            monitor.set_quarantined(self.quarantine.uuids());
+        }
     }
 
     pub fn down(&mut self, failure: Failure) {
         if self.outage.as_ref() != Some(&failure) {
             tracing::warn!("no GPU is granted for now: {failure}");
         }
-        (self.outage, self.readings) = (Some(failure), Readings::new());
+        self.outage = Some(failure);
     }
 
-    pub fn surveyed(&mut self, readings: Readings) {
+    pub fn surveyed(&mut self, mut readings: Readings) {
         for (uuid, reading) in &readings {
             if let Some(Trouble::Fault(why)) = &reading.trouble {
                 self.condemn(uuid, why);
             }
         }
-        self.readings = readings;
+        self.inventory.readings.append(&mut readings);
     }
 
     /// No launch relies on this, since each waits for a survey of its own.
     pub fn forget_processes(&mut self, gpus: &[String]) {
         for uuid in gpus {
-            self.readings.entry(uuid.clone()).and_modify(|reading| {
-                reading.processes.retain(|&(pid, _)| !matches!(gpu::owner_of(pid), Owner::Unseen));
-            });
+            if let Some(reading) = self.inventory.readings.get_mut(uuid) {
+                reading.processes.retain(|process| gpu::owner_of(process.pid) != Owner::Unseen);
+            }
         }
     }
 
     /// Gives the GPUs on whose tasks it should be noted, with the note.
-    pub fn xid(&mut self, Xid { gpu, number, gpu_instance }: Xid) -> Option<(Vec<String>, String)> {
-        let (found, text) =
-            (self.inventory.whole_of(&gpu)?, format!("the driver reported XID {number}"));
-        let action = XidAction::of(number, &self.xid_rules);
-        tracing::info!("{text} on {gpu}");
-        match action {
+    pub fn xid(&mut self, xid: Xid) -> Option<(Vec<String>, String)> {
+        let found = self.inventory.whole_of(&xid.gpu)?;
+        let whole = found.gpu.uuid.clone();
+        let text = format!("the driver reported XID {}", xid.number);
+        tracing::info!("{text} on {}", xid.gpu);
+        match XidAction::of(xid.number, &self.xid_rules) {
             XidAction::Task => {
-                let instances = found.instances.iter().flatten();
-                let hit = instances
-                    .filter(|instance| gpu_instance.is_none_or(|id| id == instance.gpu_instance));
-                let units = hit.map(|instance| instance.gpu.uuid.clone()).chain([gpu.clone()]);
-                return Some((units.collect(), format!("{text} on {gpu}")));
+                let mut units = vec![xid.gpu.clone()];
+                for instance in found.instances.iter().flatten().filter(|_| xid.gpu == whole) {
+                    if xid.gpu_instance.is_none_or(|id| id == instance.gpu_instance) {
+                        units.push(instance.gpu.uuid.clone());
+                    }
+                }
+                return Some((units, format!("{text} on {}", xid.gpu)));
             }
-            XidAction::Gpu => _ = self.notes.insert(gpu, text),
-            XidAction::Quarantine => self.condemn(&gpu, &text),
+            XidAction::Gpu => _ = self.notes.insert(whole, text),
+            XidAction::Quarantine => self.condemn(&whole, &text),
             XidAction::Ignore => {}
         }
         None
@@ -219,27 +216,19 @@ impl Care {
             tracing::error!(
                 "quarantining {uuid}: {why}\n  help: once it is mended, run `berth gpus resume {uuid}`"
             );
-            self.let_go.insert(uuid.clone(), found.gpu.index);
             self.quarantine.cases.insert(uuid, Case { found, why: why.to_owned() });
-            self.quarantine.store();
-            self.tell_monitor();
+            self.store_quarantine();
         }
     }
 
+    /// The GPU serves again once it has been opened and read.
     pub fn resume(&mut self, uuid: &str) {
-        let Some(uuid) = self.inventory.whole_of(uuid).map(|found| found.gpu.uuid.clone()) else {
-            return;
-        };
-        if self.quarantine.cases.remove(&uuid).is_some() {
-            tracing::info!("lifting the quarantine of {uuid}");
-            self.quarantine.store();
-            self.let_go.remove(&uuid);
-            self.notes.remove(&uuid);
-            self.readings.retain(|unit, _| {
-                self.inventory.whole_of(unit).is_some_and(|found| found.gpu.uuid != uuid)
-            });
-            self.tell_monitor();
-            self.monitor.iter().for_each(Monitor::list_anew);
+        let Some(found) = self.inventory.whole_of(uuid).cloned() else { return };
+        if self.quarantine.cases.remove(&found.gpu.uuid).is_some() {
+            tracing::info!("lifting the quarantine of {}", found.gpu.uuid);
+            self.store_quarantine();
+            self.notes.remove(&found.gpu.uuid);
+            self.inventory.readings.retain(|unit, _| found.units().all(|own| own.uuid != *unit));
         }
     }
 
@@ -260,31 +249,35 @@ impl Care {
     }
 
     fn objection(&self, whole: &Found, uuid: &str, is_unheld: bool) -> Option<String> {
-        if let Some(outage) = &self.outage {
-            return Some(outage.to_string());
+        match self.outage.as_ref().or(self.failure_of(whole)) {
+            Some(Failure::Gpu { cause, .. }) => return Some(cause.clone()),
+            Some(failure) => return Some(failure.to_string()),
+            None => {}
         }
-        let failure = self.inventory.problems.iter().find(|p| p.index() == Some(whole.gpu.index));
-        if let Some(Failure::Gpu { cause, .. }) = failure {
-            return Some(cause.clone());
-        }
-        let reading = self.readings.get(uuid)?;
+        let Some(reading) = self.inventory.readings.get(uuid) else {
+            let is_expected = self.monitor.is_some() && !self.is_paused;
+            return is_expected.then(|| "it is being opened".to_owned());
+        };
         match &reading.trouble {
-            Some(Trouble::Silent) => Some("NVML does not answer for it".to_owned()),
-            Some(Trouble::Fault(why) | Trouble::Unreadable(why) | Trouble::Driver(why)) => {
-                Some(why.clone())
+            Some(trouble) => Some(trouble.why().to_owned()),
+            None => reading.processes.iter().find_map(|p| self.objection_to_process(p, is_unheld)),
+        }
+    }
+
+    fn objection_to_process(&self, process: &GpuProcess, is_unheld: bool) -> Option<String> {
+        let pid = process.pid;
+        let is_harmless = || gpu::is_harmless(process, &self.inventory.config().ignored_programs);
+        match gpu::owner_of(pid) {
+            Owner::Stranger { uid } if !is_harmless() => {
+                Some(format!("used by pid {pid} of {}, outside Berth", self.name_of(uid)))
             }
-            None => reading.processes.iter().find_map(|&(pid, _)| match gpu::owner_of(pid) {
-                Owner::Stranger { uid } => {
-                    Some(format!("used by pid {pid} of {}, outside Berth", self.name_of(uid)))
-                }
-                Owner::Attempt(_) if is_unheld => {
-                    Some(format!("used by pid {pid}, of a task that does not hold it here"))
-                }
-                Owner::Unseen if is_unheld => {
-                    Some(format!("NVML lists pid {pid}, which has ended or cannot be seen"))
-                }
-                _ => None,
-            }),
+            Owner::Attempt(_) if is_unheld => {
+                Some(format!("used by pid {pid}, of a task that does not hold it here"))
+            }
+            Owner::Unseen if is_unheld && !is_harmless() => {
+                Some(format!("NVML lists pid {pid}, which has ended or cannot be seen"))
+            }
+            _ => None,
         }
     }
 

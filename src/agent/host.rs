@@ -176,7 +176,7 @@ impl Host for RealHost {
     }
 
     fn has_just_looked(&mut self) -> bool {
-        self.care.is_fresh || !self.care.ask_for_survey()
+        self.care.is_fresh || self.care.is_down() || !self.care.ask_for_survey()
     }
 
     fn start(&mut self, launch: &Launch, gpus: &[String]) -> Result<(), StartError> {

@@ -28,8 +28,8 @@ impl Meter {
             true => gpu
                 .processes
                 .iter()
-                .filter(|(pid, _)| gpu::owner_of(*pid) == Owner::Attempt(id))
-                .map(|p| p.1)
+                .filter(|process| gpu::owner_of(process.pid) == Owner::Attempt(id))
+                .map(|process| process.memory_mib)
                 .sum(),
             false => gpu.memory_used_mib,
         };

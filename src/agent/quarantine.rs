@@ -1,6 +1,10 @@
 //! The GPUs that are out of service until an operator says otherwise.
 
-use std::{collections::BTreeMap, io, path::PathBuf};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    path::PathBuf,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -32,6 +36,10 @@ impl Quarantine {
             })?,
         };
         Ok(Self { path, cases })
+    }
+
+    pub fn uuids(&self) -> BTreeSet<String> {
+        self.cases.keys().cloned().collect()
     }
 
     /// It holds for this agent even if it cannot be stored.

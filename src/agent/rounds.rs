@@ -11,7 +11,7 @@ use crate::{
 impl Agent {
     pub(super) fn hear_of_gpus(&mut self, news: News) {
         let care = &mut self.machine.host.care;
-        let is_answer = matches!(news, News::Surveyed(_) | News::Down(_));
+        let is_answer = matches!(news, News::Surveyed(_));
         match news {
             _ if care.is_paused() => return,
             News::Surveyed(readings) => {
@@ -73,7 +73,7 @@ impl Agent {
         let RealHost { live, care, .. } = &mut self.machine.host;
         for (&id, live) in live.iter_mut().filter(|(_, live)| !live.has_ended) {
             let gpus: Vec<_> =
-                live.gpus.iter().filter_map(|uuid| care.readings.get(uuid)).collect();
+                live.gpus.iter().filter_map(|uuid| care.inventory.readings.get(uuid)).collect();
             live.meter.sample(id, &live.cgroups, &gpus, live.is_share);
         }
         self.send_samples(Samples::default());
@@ -93,7 +93,7 @@ impl Agent {
         for (found, unit) in
             care.inventory.found.iter().flat_map(|f| f.units().map(move |unit| (f, unit)))
         {
-            let reading = care.readings.get(&unit.uuid).cloned().unwrap_or_default();
+            let reading = care.inventory.readings.get(&unit.uuid).cloned().unwrap_or_default();
             let holder = host
                 .live
                 .iter()

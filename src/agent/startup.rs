@@ -90,7 +90,8 @@ impl Agent {
         } else {
             DRIVER_PATIENCE.min(config.gpus.nvml_timeout)
         };
-        let discovered = Inventory::discover(&config.gpus, identity.id, patience).await;
+        let discovered =
+            Inventory::discover(&config.gpus, identity.id, quarantine.uuids(), patience).await;
         let (inventory, watch) =
             discovered.inspect_err(|_| containerizer.parent().remove_if_unused())?;
         inventory.problems.iter().for_each(tell_of);
@@ -172,7 +173,7 @@ fn tell_of(problem: &Failure) {
             tracing::info!("no NVIDIA driver is installed, so there are no GPUs ({cause})")
         }
         Failure::Driver(_) => tracing::warn!("running with no GPUs for now: {problem}"),
-        Failure::Gpu { .. } => tracing::warn!("{problem}"),
+        _ => tracing::warn!("{problem}"),
     }
 }
 

@@ -20,6 +20,15 @@ pub struct Instance {
 }
 
 impl Found {
+    /// An instance has the index and the minor of its GPU.
+    pub fn set_place(&mut self, index: u32, minor: u32) {
+        let instances = self.instances.iter_mut().flatten().map(|instance| &mut instance.gpu);
+        for gpu in instances.chain([&mut self.gpu]) {
+            gpu.index = index;
+            gpu.minor = minor;
+        }
+    }
+
     /// What it can be granted as.
     pub fn units(&self) -> impl Iterator<Item = &Gpu> {
         let whole = self.instances.is_none().then_some(&self.gpu);

@@ -1,6 +1,8 @@
 //! The host's GPUs: which there are, which the agent manages, and their device nodes.
 
+mod cards;
 mod driver;
+mod fabric;
 mod found;
 mod nodes;
 pub mod nvml;
@@ -11,20 +13,20 @@ mod simulated;
 mod topology;
 mod xid;
 
-use std::{io, path::PathBuf, time::Duration};
+use std::{collections::BTreeSet, io, path::PathBuf, time::Duration};
 
 pub use driver::{Driver, system_library_folders};
 pub use found::{Found, Instance};
 pub use nodes::{DeviceNode, Nodes, Roots};
 pub use probe::{Probe, probe};
-pub use processes::{Owner, owner_of};
+pub use processes::{Owner, is_harmless, owner_of};
 pub use selection::GpuList;
 pub use simulated::MAX_SIMULATED;
-use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::{sync::mpsc::UnboundedReceiver, time::timeout};
 pub use topology::Topology;
 pub use xid::{XidAction, XidRule};
 
-use self::nvml::{Failure, Listing, Monitor, News};
+use self::nvml::{Failure, Listing, Monitor, News, Readings, Xid};
 use crate::model::Gpu;
 
 /// What the agent's flags say about GPUs.
@@ -39,6 +41,8 @@ pub struct Config {
     pub count: Option<usize>,
     /// Nodes, or folders of them, that every task may open.
     pub extra_devices: Vec<PathBuf>,
+    /// The names of programs outside Berth that do not make a GPU busy.
+    pub ignored_programs: Vec<String>,
 }
 
 /// The GPUs that an agent manages, and where their nodes are.
@@ -49,6 +53,10 @@ pub struct Inventory {
     pub driver_version: Option<String>,
     /// What is wrong, but does not keep the agent from running without those GPUs.
     pub problems: Vec<Failure>,
+    /// The latest of each GPU that is open.
+    pub readings: Readings,
+    /// The indexes of the GPUs that go to sleep when nobody has them open.
+    pub sleeping: Vec<u32>,
     config: Config,
 }
 
@@ -63,6 +71,11 @@ pub enum GpuError {
          or point --dev-root at its nodes", .0.display()
     )]
     MissingNode(PathBuf),
+    #[error(
+        "{} leads to no driver, since its module is not loaded or has another number\n  \
+         help: run `nvidia-modprobe -u -c 0`", .0.display()
+    )]
+    StaleNode(PathBuf),
     #[error(
         "the driver lists no capability {0}\n  help: drain and resume this agent after changing MIG instances"
     )]
@@ -84,22 +97,24 @@ impl Inventory {
     pub async fn discover(
         config: &Config,
         agent_id: uuid::Uuid,
+        quarantined: BTreeSet<String>,
         patience: Duration,
     ) -> Result<(Self, Option<Watch>), GpuError> {
-        let (mut listing, mut watch) = (Listing::default(), None);
+        let mut listing = Listing::default();
+        let mut watch = None;
         if let Some(count) = config.simulate {
             listing.found = simulated::gpus(count, agent_id)?;
         } else if config.count != Some(0) {
-            let (_, news) = watch.insert(Monitor::start(config));
-            match tokio::time::timeout(patience, news.recv()).await {
-                Ok(Some(News::Listed(listed))) => listing = listed,
-                Ok(Some(News::Down(failure)))
-                    if config.nvml_lib.is_some() && failure.is_absent_driver() =>
-                {
-                    return Err(failure.into());
-                }
-                Ok(Some(News::Down(failure))) => listing.problems.push(failure),
-                _ => listing.problems.push(Failure::Driver("it has not answered yet".into())),
+            let (monitor, news) = watch.insert(Monitor::start(config, quarantined));
+            let mut xids = Vec::new();
+            listing.problems.push(Failure::Driver("it has not answered yet".into()));
+            timeout(patience, complete_listing(news, &mut listing, &mut xids)).await.ok();
+            xids.into_iter().for_each(|xid| monitor.put_back(xid));
+            if let [failure] = &listing.problems[..]
+                && failure.is_absent_driver()
+                && config.nvml_lib.is_some()
+            {
+                return Err(failure.clone().into());
             }
         }
         let inventory = Self::new(config, listing)?;
@@ -108,10 +123,21 @@ impl Inventory {
     }
 
     pub fn new(config: &Config, listing: Listing) -> Result<Self, GpuError> {
-        let Listing { found, topology, problems, driver_version } = listing;
+        let Listing { found, topology, mut problems, driver_version, readings, .. } = listing;
         let found =
             selection::select(found, config.devices.as_ref(), config.count, problems.is_empty())?;
-        Ok(Self { found, topology, driver_version, problems, config: config.clone() })
+        let is_empty = |found: &&Found| found.units().next().is_none();
+        problems
+            .extend(found.iter().filter(is_empty).map(|f| Failure::NoMigInstances(f.gpu.index)));
+        Ok(Self {
+            found,
+            topology,
+            driver_version,
+            problems,
+            readings,
+            sleeping: listing.sleeping,
+            config: config.clone(),
+        })
     }
 
     pub fn config(&self) -> &Config {
@@ -156,7 +182,9 @@ impl Inventory {
     /// What `--fence` denies. If NVML could not tell us all the GPUs that are ours, that is all.
     pub fn nodes_to_fence(&self) -> Result<Vec<DeviceNode>, GpuError> {
         let mut nodes = self.own_nodes()?;
-        if !self.problems.is_empty() && self.config.devices.is_none() {
+        let is_known = |index| self.found.iter().any(|found| Some(found.gpu.index) == index);
+        let are_all_known = self.problems.iter().all(|problem| is_known(problem.index()));
+        if !are_all_known && self.config.devices.is_none() {
             tracing::warn!("fencing every GPU, since NVML has not listed them all");
             nodes.extend(nodes::of_any_gpu(&self.config.roots.dev)?);
         }
@@ -188,5 +216,27 @@ impl Inventory {
     /// Where the nodes are, unless the GPUs are simulated.
     pub fn dev_root(&self) -> Option<&PathBuf> {
         self.config.simulate.is_none().then_some(&self.config.roots.dev)
+    }
+}
+
+/// Keeps `listing` up to date until it is complete, or the driver has failed. XIDs are set aside.
+async fn complete_listing(
+    news: &mut UnboundedReceiver<News>,
+    listing: &mut Listing,
+    xids: &mut Vec<Xid>,
+) {
+    while !listing.is_complete {
+        match news.recv().await {
+            Some(News::Listed(mut next)) => {
+                next.readings.append(&mut listing.readings);
+                *listing = next;
+            }
+            Some(News::Down(failure)) => {
+                listing.problems = vec![failure];
+                return;
+            }
+            Some(News::Xid(xid)) => xids.push(xid),
+            Some(News::Surveyed(_)) | None => return,
+        }
     }
 }

@@ -7,13 +7,14 @@ use std::{
     process::{Command, Stdio},
 };
 
+use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 use serde::{Deserialize, Serialize};
 
-use super::{Found, GpuError, Instance};
+use super::{Found, GpuError, Instance, cards};
 use crate::os::if_present;
 
-/// CUDA cannot start without these.
-const REQUIRED: [&str; 2] = ["nvidiactl", "nvidia-uvm"];
+const NVIDIA_MAJOR: u32 = 195;
+const UVM: &str = "nvidia-uvm";
 /// Without the InfiniBand nodes, NCCL quietly falls back to TCP.
 const IF_PRESENT: [&str; 3] = ["nvidia-uvm-tools", "nvidia-modeset", "infiniband/rdma_cm"];
 
@@ -79,7 +80,6 @@ fn require(dev_root: &Path, name: &str) -> Result<DeviceNode, GpuError> {
 }
 
 fn usual_node(minor: u32) -> DeviceNode {
-    const NVIDIA_MAJOR: u32 = 195;
     DeviceNode { name: format!("nvidia{minor}").into(), major: NVIDIA_MAJOR, minor }
 }
 
@@ -158,26 +158,53 @@ fn capability_node(roots: &Roots, capability: &str) -> Result<DeviceNode, GpuErr
     require(&roots.dev, &format!("nvidia-caps/nvidia-cap{minor}"))
 }
 
+/// The nodes without which CUDA cannot use `unit`, which is `whole` or one of its instances.
+pub(super) fn required(
+    roots: &Roots,
+    whole: &Found,
+    unit: &str,
+) -> Result<Vec<DeviceNode>, GpuError> {
+    let mut nodes = vec![require(&roots.dev, &format!("nvidia{}", whole.gpu.minor))?];
+    let instance = whole.instances.iter().flatten().find(|instance| instance.gpu.uuid == unit);
+    for capability in instance.into_iter().flat_map(capabilities) {
+        nodes.push(capability_node(roots, &capability)?);
+    }
+    nodes.push(require(&roots.dev, "nvidiactl")?);
+    nodes.push(uvm_node(roots)?);
+    Ok(nodes)
+}
+
+/// Its major is given out when its module loads, so a node can outlive it.
+fn uvm_node(roots: &Roots) -> Result<DeviceNode, GpuError> {
+    let node = require(&roots.dev, UVM)?;
+    let drivers = std::fs::read_to_string(roots.driver.join("proc/devices")).unwrap_or_default();
+    let has = |major: u32, prefix: &str| {
+        drivers.lines().any(|line| line.trim_start().starts_with(&format!("{major} {prefix}")))
+    };
+    if has(NVIDIA_MAJOR, "nvidia") && !has(node.major, UVM) {
+        return Err(GpuError::StaleNode(roots.dev.join(UVM)));
+    }
+    Ok(node)
+}
+
 /// `wholes` are the GPUs that the units in `granted` are, or are part of.
 pub(super) fn of_driver(
     roots: &Roots,
     wholes: &[&Found],
     granted: &[String],
 ) -> Result<Nodes, GpuError> {
-    let (dev_root, mut allowed) = (&roots.dev, of_gpus(&roots.dev, wholes)?);
-    for found in wholes {
-        require(dev_root, &format!("nvidia{}", found.gpu.minor))?;
-    }
-    let instances = wholes.iter().flat_map(|found| found.instances.iter().flatten());
-    for capability in
-        instances.filter(|instance| granted.contains(&instance.gpu.uuid)).flat_map(capabilities)
-    {
-        allowed.push(capability_node(roots, &capability)?);
+    let dev_root = &roots.dev;
+    let mut allowed = of_gpus(dev_root, wholes)?;
+    for whole in wholes {
+        for unit in whole.units().filter(|unit| granted.contains(&unit.uuid)) {
+            for node in required(roots, whole, &unit.uuid)? {
+                if !allowed.contains(&node) {
+                    allowed.push(node);
+                }
+            }
+        }
     }
     if !wholes.is_empty() {
-        for name in REQUIRED {
-            allowed.push(require(dev_root, name)?);
-        }
         allowed.extend(IF_PRESENT.iter().filter_map(|name| DeviceNode::find(dev_root, name)));
         allowed.extend(scan(dev_root, "infiniband", "uverbs")?);
     }
@@ -187,41 +214,41 @@ pub(super) fn of_driver(
     Ok(Nodes { allowed, denied })
 }
 
-/// After a boot, CUDA makes these nodes on first use, which it cannot do from inside a task.
-pub(super) fn make_missing(roots: &Roots, gpus: &[Found]) {
-    let modprobe = |arguments: &[&str]| {
-        // The host's own would make them in /dev.
-        let program = match (roots.driver == Path::new("/"), roots.dev == Path::new("/dev")) {
-            (true, true) => "nvidia-modprobe".into(),
-            (true, false) => return,
-            (false, _) => roots.driver.join("usr/bin/nvidia-modprobe"),
-        };
-        if let Err(error) = Command::new(&program)
-            .args(arguments)
-            .stdin(Stdio::null())
-            .stdout(Stdio::null())
-            .status()
-        {
-            tracing::warn!("cannot run {}: {error}", program.display());
-        }
-    };
-    if !gpus.is_empty() && require(&roots.dev, "nvidia-uvm").is_err() {
-        modprobe(&["-u", "-c", "0"]);
-        require(&roots.dev, "nvidia-uvm")
-            .inspect_err(|error| tracing::warn!("GPU tasks will fail: {error}"))
-            .ok();
+/// After a boot, NVML would make it as it opens the GPU. It must be there before, to be denied to the
+/// children of the other GPUs. NVML then gives it the owner and mode that the module asks for.
+pub(super) fn make_gpu_node(roots: &Roots, minor: u32) {
+    if cards::parameter(&roots.driver, "ModifyDeviceFiles") != Some(0) {
+        let DeviceNode { name, major, minor } = usual_node(minor);
+        let (path, number) = (roots.dev.join(name), makedev(major, minor));
+        // Most often it exists.
+        mknodat(CWD, path, FileType::CharacterDevice, Mode::RUSR | Mode::WUSR, number).ok();
     }
-    for capability in
-        gpus.iter().flat_map(|found| found.instances.iter().flatten()).flat_map(capabilities)
-    {
+}
+
+/// After a boot, CUDA makes these on first use, which it cannot do from inside a task.
+pub(super) fn make_uvm_nodes(roots: &Roots) {
+    if uvm_node(roots).is_err() {
+        modprobe(roots, &["-u", "-c", "0"]);
+    }
+}
+
+pub(super) fn make_capability_nodes(roots: &Roots, gpu: &Found) {
+    for capability in gpu.instances.iter().flatten().flat_map(capabilities) {
         if matches!(capability_node(roots, &capability), Err(GpuError::MissingNode(_))) {
-            modprobe(&[
-                "-f",
-                &format!(
-                    "/proc/driver/nvidia/capabilities/{}",
-                    capability.replacen('/', "/mig/", 1)
-                ),
-            ]);
+            let file = capability.replacen('/', "/mig/", 1);
+            modprobe(roots, &["-f", &format!("/proc/driver/nvidia/capabilities/{file}")]);
         }
     }
+}
+
+/// If it fails, the node stays missing, and the GPUs that need it are withheld for that.
+fn modprobe(roots: &Roots, arguments: &[&str]) {
+    let program = match (roots.driver == Path::new("/"), roots.dev == Path::new("/dev")) {
+        (true, true) => "nvidia-modprobe".into(),
+        // The host's own would make them in /dev.
+        (true, false) => return,
+        (false, _) => roots.driver.join("usr/bin/nvidia-modprobe"),
+    };
+    let mut command = Command::new(program);
+    command.args(arguments).stdin(Stdio::null()).stdout(Stdio::null()).status().ok();
 }

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use super::Found;
+use super::{Found, cards::Card};
 use crate::model::printable;
 
 /// NVML indexes or UUIDs.
@@ -42,6 +42,18 @@ impl FromStr for GpuList {
             }
         };
         text.split(',').map(str::trim).map(check).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+/// Whether `select` could take this GPU. One that it could not is never opened.
+pub(super) fn may_include(card: &Card, list: Option<&GpuList>, count: Option<usize>) -> bool {
+    let may_mean_it = |name: &String| match name.parse::<u32>() {
+        Ok(index) => index == card.index,
+        Err(_) => card.uuid.as_ref().is_none_or(|uuid| name.eq_ignore_ascii_case(uuid)),
+    };
+    match list {
+        Some(GpuList(names)) => names.iter().any(may_mean_it),
+        None => count.is_none_or(|count| (card.index as usize) < count),
     }
 }
 

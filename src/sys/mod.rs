@@ -12,7 +12,10 @@ mod socket;
 use std::io;
 
 pub use mount::make_tree_read_only;
-pub use nvml::{instance_ids, wait_for_xid};
+pub use nvml::{
+    FabricState, ProcessList, XidEvent, fabric_state, has_remapping_failed, instance_ids,
+    running_processes, wait_for_xid,
+};
 pub use process::{
     Side, clone_namespaced, close_inherited_descriptors, die_by, fork_unwatched, start_clean,
 };

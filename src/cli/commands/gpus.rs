@@ -51,7 +51,16 @@ pub async fn run(args: Args) -> Result<u8> {
         collect(args.master.connect().await?.list_agents(pb::ListAgentsRequest::default()).await)
             .await?;
     for agent in agents.iter().filter(|agent| !agent.message.is_empty()) {
-        say(format_args!("warning: on {}, {}", agent.name, agent.message));
+        warn(&agent.name, &agent.message);
+    }
+    for agent in &agents {
+        // The table has no room for a remedy. The agent's own message has been shown.
+        let mut remedies: Vec<&str> = agent.gpus.iter().map(|gpu| gpu.message.as_str()).collect();
+        remedies
+            .retain(|message| message.contains("\n  help: ") && !agent.message.contains(message));
+        remedies.sort_unstable();
+        remedies.dedup();
+        remedies.into_iter().for_each(|message| warn(&agent.name, message));
     }
     let of_agent =
         |agent: pb::Agent| agent.gpus.into_iter().map(move |gpu| json::Gpu::new(&agent.name, gpu));
@@ -74,6 +83,16 @@ pub async fn run(args: Args) -> Result<u8> {
         false => print_table(header, gpus.into_iter().map(row))?,
     }
     Ok(0)
+}
+
+/// `problems` has a line for each, with its remedy indented beneath it.
+fn warn(agent: &str, problems: &str) {
+    for line in problems.lines() {
+        match line.starts_with(' ') {
+            true => say(line),
+            false => say(format_args!("warning: on {agent}, {line}")),
+        }
+    }
 }
 
 fn row(gpu: json::Gpu) -> [String; 11] {

@@ -40,6 +40,10 @@ pub struct HostFlags {
     /// How long a call to NVML may take before it is given up [default: 30s]
     #[arg(long, value_name = "DUR", value_parser = period)]
     nvml_timeout: Option<Duration>,
+    /// A program outside Berth that does not make a GPU busy, by its name or path; may be repeated
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    ignore_gpu_process: Vec<String>,
     /// Let every task open this character device, or all in this folder; may be repeated
     #[arg(long, value_name = "PATH")]
     allow_device: Vec<PathBuf>,
@@ -95,6 +99,7 @@ impl HostFlags {
             devices: self.gpu_devices.clone(),
             count,
             extra_devices: self.allow_device.clone(),
+            ignored_programs: self.ignore_gpu_process.clone(),
         }
     }
 

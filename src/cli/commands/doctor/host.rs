@@ -1,13 +1,19 @@
 //! The checks of the host itself. Each does what an agent would do as it starts.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
+use uuid::Uuid;
 
 use super::Finding;
 use crate::{
     agent::Agent,
     cli::flags::host::HostFlags,
     containerizer::{self, Containerizer},
-    gpu::{self, Inventory},
+    gpu::{
+        self, Inventory,
+        nvml::{Failure, PERSISTENCE_HELP},
+    },
     model::units::MAX_DURATION,
 };
 
@@ -38,37 +44,44 @@ pub async fn driver(flags: &HostFlags) -> (Finding, Option<Inventory>) {
                       help: run `systemd-run --pipe --wait berth doctor`";
         return (Finding::warning(fenced), None);
     }
-    let inventory = match Inventory::discover(
-        &flags.gpu_config(None),
-        uuid::Uuid::new_v4(),
-        MAX_DURATION,
-    )
-    .await
-    {
+    let config = flags.gpu_config(None);
+    let discovery = Inventory::discover(&config, Uuid::new_v4(), BTreeSet::new(), MAX_DURATION);
+    let inventory = match discovery.await {
         Ok((inventory, _)) => inventory,
         Err(error) => return (Finding::failed(error), None),
     };
-    let models: Vec<&str> = inventory.found.iter().map(|found| found.gpu.model.as_str()).collect();
-    let finding = match inventory.problems.first() {
+    let finding = judge(&inventory, flags.dev_root().join("nvidiactl").exists());
+    (finding, Some(inventory).filter(|inventory| inventory.units().next().is_some()))
+}
+
+fn judge(inventory: &Inventory, has_nodes: bool) -> Finding {
+    let is_a_choice = |problem: &&Failure| matches!(problem, Failure::NoMigInstances(_));
+    if let Some(problem) = inventory.problems.iter().find(|problem| !is_a_choice(problem)) {
         // A host without GPUs can still run other tasks.
-        Some(problem)
-            if problem.is_absent_driver() && !flags.dev_root().join("nvidiactl").exists() =>
-        {
-            Finding::warning(problem)
+        let is_without = problem.is_absent_driver() && !has_nodes;
+        return if is_without { Finding::warning(problem) } else { Finding::failed(problem) };
+    }
+    for gpu in inventory.units() {
+        if let Some(trouble) = inventory.readings.get(&gpu.uuid).and_then(|r| r.trouble.as_ref()) {
+            return Finding::failed(format!("GPU {} is withheld: {}", gpu.index, trouble.why()));
         }
-        Some(problem) => Finding::failed(problem),
-        None if models.is_empty() => {
-            Finding::warning("there are no GPUs\n  help: see what `nvidia-smi -L` says")
-        }
-        None => {
-            let groups =
-                models.chunk_by(|a, b| a == b).map(|same| format!("{} x {}", same.len(), same[0]));
-            let version =
-                inventory.driver_version.as_ref().map(|version| format!("; driver {version}"));
-            Finding::ok(groups.collect::<Vec<_>>().join(", ") + &version.unwrap_or_default())
-        }
-    };
-    (finding, Some(inventory).filter(|inventory| !inventory.found.is_empty()))
+    }
+    if let Some(problem) = inventory.problems.first() {
+        return Finding::warning(problem);
+    }
+    let models: Vec<&str> = inventory.found.iter().map(|found| found.gpu.model.as_str()).collect();
+    if models.is_empty() {
+        return Finding::warning("there are no GPUs\n  help: see what `nvidia-smi -L` says");
+    }
+    let groups = models.chunk_by(|a, b| a == b).map(|same| format!("{} x {}", same.len(), same[0]));
+    let version = inventory.driver_version.as_ref().map(|version| format!("; driver {version}"));
+    let summary = groups.collect::<Vec<_>>().join(", ") + &version.unwrap_or_default();
+    match inventory.sleeping.len() {
+        0 => Finding::ok(summary),
+        count => Finding::warning(format!(
+            "{summary}; {count} of them sleep when unused, and take seconds to wake\n  help: {PERSISTENCE_HELP}"
+        )),
+    }
 }
 
 pub fn nodes(inventory: &Inventory) -> Finding {

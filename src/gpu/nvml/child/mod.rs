@@ -1,29 +1,53 @@
-//! The process that holds NVML. Each GPU has a thread, so that one that hangs stalls no other.
+//! The child process, which alone loads NVML.
+
+mod describe;
+mod isolation;
+mod links;
+mod probe;
+mod reading;
+mod watch;
 
 use std::{
     error::Error,
     io::{self, Write},
-    sync::mpsc::{self, Receiver, Sender},
+    sync::mpsc::{self, Receiver},
     thread,
-    time::{Duration, Instant},
 };
 
-use nvml_wrapper::{Nvml, bitmasks::event::EventTypes, error::NvmlError};
+use nvml_wrapper::{Nvml, bitmasks::InitFlags, error::NvmlError};
 
 use super::{
-    Errand, Failure, Reading, Readings, Report, Trouble, Xid,
-    listing::{self, Handles},
-    monitor::{FIRST_PAUSE, LONGEST_PAUSE},
+    Failure,
+    process::{Job, Report, Request},
 };
-use crate::{gpu::nodes, sys};
 
 /// Ends when its input does, whatever its other threads are stuck in.
-pub fn serve(errand: &str) -> io::Result<()> {
-    let (errand, (ask, requests)) = (serde_json::from_str(errand)?, mpsc::channel());
+pub fn serve(request: &str) -> io::Result<()> {
+    let request: Request = serde_json::from_str(request)?;
+    let (ask, surveys) = mpsc::channel();
     thread::spawn(move || {
-        work(&errand, &requests).unwrap_or_else(|failure| say(&Report::Failed(failure)))
+        if let Err(failure) = work(&request, &surveys) {
+            say(&Report::Failed(failure));
+        }
     });
-    io::stdin().lines().try_for_each(|line| line.map(|_| _ = ask.send(())))
+    for line in io::stdin().lines() {
+        line?;
+        ask.send(()).ok();
+    }
+    Ok(())
+}
+
+fn work(request: &Request, surveys: &Receiver<()>) -> Result<(), Failure> {
+    match &request.job {
+        Job::Probe { may_open_gpus } => {
+            say(&Report::Probed(probe::probe(request, *may_open_gpus)?))
+        }
+        Job::Watch { minor } => watch::watch(request, *minor, surveys)?,
+        Job::Links { minors } => {
+            say(&Report::Links(links::among(open_only(request, minors)?, minors)))
+        }
+    }
+    Ok(())
 }
 
 /// If the agent has gone, our input ends too.
@@ -33,101 +57,34 @@ fn say(report: &Report) {
     }
 }
 
-fn work(errand: &Errand, requests: &Receiver<()>) -> Result<(), Failure> {
-    let nvml =
-        Nvml::builder().lib_path(errand.library.as_os_str()).init().map_err(
-            |error| match error {
-                NvmlError::LibloadingError(_) | NvmlError::FailedToLoadSymbol(_) => {
-                    Failure::Library(error.source().unwrap_or(&error).to_string())
-                }
-                _ => Failure::Driver(error.to_string()),
-            },
-        )?;
-    let nvml: &'static Nvml = Box::leak(Box::new(nvml));
-    let (listing, gpus) =
-        listing::list(nvml, &errand.skipped, |index| say(&Report::Asking(index)))?;
-    nodes::make_missing(&errand.roots, &listing.found);
-    listen_for_xids(nvml, &gpus);
-    let failed: Vec<u32> = listing.problems.iter().filter_map(Failure::index).collect();
-    say(&Report::Listed(listing));
-    failed.into_iter().for_each(|index| _ = thread::spawn(move || ask_until_mended(nvml, index)));
-    let mut readers: Vec<Reader> = gpus.into_iter().map(Reader::start).collect();
-    for () in requests {
-        let deadline = Instant::now() + errand.patience;
-        readers.iter_mut().for_each(|reader| reader.ask(deadline));
-        say(&Report::Surveyed(readers.iter_mut().flat_map(Reader::answer).collect()));
-    }
-    Ok(())
+fn open_only(request: &Request, minors: &[u32]) -> Result<&'static Nvml, Failure> {
+    isolation::deny_other_gpus(&request.roots.dev, minors)
+        .map_err(|error| Failure::Driver(format!("cannot keep it from the other GPUs: {error}")))?;
+    init(request, InitFlags::empty()).map_err(init_failure)
 }
 
-fn ask_until_mended(nvml: &Nvml, index: u32) {
-    let mut pause = FIRST_PAUSE;
-    loop {
-        thread::sleep(pause);
-        if listing::describe(nvml, index).is_ok() {
-            return say(&Report::Mended);
+/// It is never shut down, since that could hang too. The process ends instead.
+fn init(request: &Request, flags: InitFlags) -> Result<&'static Nvml, NvmlError> {
+    let nvml = Nvml::builder().lib_path(request.library.as_os_str()).flags(flags).init()?;
+    Ok(Box::leak(Box::new(nvml)))
+}
+
+fn init_failure(error: NvmlError) -> Failure {
+    match error {
+        NvmlError::LibloadingError(_) | NvmlError::FailedToLoadSymbol(_) => {
+            Failure::Library(error.source().unwrap_or(&error).to_string())
         }
-        pause = LONGEST_PAUSE.min(pause * 2);
+        _ => Failure::Driver(error.to_string()),
     }
 }
 
-struct Reader {
-    units: Vec<String>,
-    requests: Sender<()>,
-    answers: Receiver<Readings>,
-    /// Of the request that it has yet to answer.
-    deadline: Option<Instant>,
+fn gpu_failure(index: u32, error: &NvmlError) -> Failure {
+    let is_lost = matches!(error, NvmlError::GpuLost | NvmlError::ResetRequired);
+    Failure::Gpu { index, cause: error.to_string(), is_lost }
 }
 
-impl Reader {
-    fn start(gpu: Handles<'static>) -> Self {
-        let ((requests, asked), (answer, answers)) = (mpsc::channel(), mpsc::channel());
-        let units = gpu.units().into_iter().map(|(uuid, _)| uuid.clone()).collect();
-        thread::spawn(move || asked.iter().try_for_each(|()| answer.send(gpu.read())));
-        Self { units, requests, answers, deadline: None }
-    }
-
-    fn ask(&mut self, deadline: Instant) {
-        // A late answer is out of date.
-        self.deadline.take_if(|_| self.answers.try_recv().is_ok());
-        if self.deadline.is_none() {
-            self.requests.send(()).ok();
-            self.deadline = Some(deadline);
-        }
-    }
-
-    /// One that was late before is not waited for again.
-    fn answer(&mut self) -> Readings {
-        let left = self
-            .deadline
-            .map_or(Duration::ZERO, |due| due.saturating_duration_since(Instant::now()));
-        let silent = |uuid: &String| {
-            (uuid.clone(), Reading { trouble: Some(Trouble::Silent), ..Reading::default() })
-        };
-        let answer = self.answers.recv_timeout(left).inspect(|_| self.deadline = None);
-        answer.unwrap_or_else(|_| self.units.iter().map(silent).collect())
-    }
-}
-
-/// One set for each GPU: a failed registration frees the whole set, and a lost GPU can fail its waits.
-fn listen_for_xids(nvml: &'static Nvml, gpus: &[Handles<'static>]) {
-    for Handles { uuid, index, .. } in gpus {
-        let register = || {
-            let (device, set) = (nvml.device_by_index(*index).ok()?, nvml.create_event_set().ok()?);
-            Some((device.register_events(EventTypes::CRITICAL_XID_ERROR, set).ok()?, device))
-        };
-        // A card without events is still polled.
-        let (Some((events, device)), gpu) = (register(), uuid.clone()) else { continue };
-        thread::spawn(move || {
-            loop {
-                match sys::wait_for_xid(device.nvml(), &events) {
-                    Ok((number, gpu_instance)) => {
-                        say(&Report::Xid(Xid { gpu: gpu.clone(), number, gpu_instance }))
-                    }
-                    Err(NvmlError::Timeout) => {}
-                    Err(_) => thread::sleep(Duration::from_secs(1)),
-                }
-            }
-        });
-    }
+/// The card or the driver has no such feature.
+fn is_unsupported(error: &NvmlError) -> bool {
+    use NvmlError::{FailedToLoadSymbol, FunctionNotFound, NotSupported};
+    matches!(error, NotSupported | FunctionNotFound | FailedToLoadSymbol(_))
 }

@@ -1,81 +1,167 @@
 //! Asks NVML how one GPU is doing.
 
 use nvml_wrapper::{
-    Device,
-    enums::device::{SampleValue, UsedGpuMemory},
-    error::NvmlError,
-    structs::device::FieldId,
+    Device, enums::device::SampleValue, error::NvmlError, structs::device::FieldId,
 };
 
-use super::{Reading, Readings, Trouble, listing::Handles};
+use super::is_unsupported;
+use crate::{
+    gpu::{
+        Found, Roots,
+        fabric::FabricManager,
+        nodes,
+        nvml::{GpuProcess, Reading, Readings, Trouble},
+    },
+    sys::{self, FabricState, ProcessList},
+};
 
 /// NVML_FI_DEV_GET_GPU_RECOVERY_ACTION: the driver's own verdict, on newer drivers.
 const RECOVERY_ACTION: FieldId = FieldId(230);
-/// The list can grow between the call that sizes it and the one that fetches it.
-const LIST_TRIES: usize = 5;
+const FABRIC_HELP: &str =
+    "help: run `systemctl start nvidia-fabricmanager`; its version must be the driver's";
 
-impl Handles<'_> {
-    pub fn units(&self) -> Vec<(&String, &Device<'_>)> {
-        match &self.instances {
-            Some(instances) => instances.iter().map(|(uuid, device)| (uuid, device)).collect(),
-            None => vec![(&self.uuid, &self.device)],
+pub struct Reader<'a> {
+    roots: &'a Roots,
+    found: &'a Found,
+    device: Device<'a>,
+    instances: Vec<Device<'a>>,
+    has_long_process_entries: bool,
+    /// `None` on a host that needs none.
+    fabric_manager: Option<FabricManager>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(
+        roots: &'a Roots,
+        found: &'a Found,
+        device: Device<'a>,
+        instances: Vec<Device<'a>>,
+    ) -> Self {
+        let version = device.nvml().sys_driver_version().unwrap_or_default();
+        Self {
+            roots,
+            found,
+            device,
+            instances,
+            has_long_process_entries: has_long_process_entries(&version),
+            fabric_manager: FabricManager::if_needed(&roots.driver),
         }
     }
 
-    pub fn read(&self) -> Readings {
-        let verdict = verdict(&self.device);
-        let read = |(uuid, device): (&String, &Device<'_>)| {
-            let reading = read(device);
-            (uuid.clone(), Reading { trouble: verdict.clone().or(reading.trouble), ..reading })
+    pub fn read(&mut self) -> Readings {
+        let of_whole = self.recovery_action().or_else(|| self.failed_remapping());
+        let of_whole = of_whole.or_else(|| self.fabric_trouble());
+        let is_whole = self.found.instances.is_none();
+        let handles = is_whole.then_some(&self.device).into_iter().chain(&self.instances);
+        let mut readings = Readings::new();
+        for (unit, device) in self.found.units().zip(handles) {
+            let mut reading = self.read_unit(device);
+            if !matches!(reading.trouble, Some(Trouble::Fault(_) | Trouble::Driver(_))) {
+                let nodes = nodes::required(self.roots, self.found, &unit.uuid);
+                let missing_node = nodes.err().map(|error| Trouble::Unfit(error.to_string()));
+                reading.trouble = of_whole.clone().or(reading.trouble).or(missing_node);
+            }
+            readings.insert(unit.uuid.clone(), reading);
+        }
+        readings
+    }
+
+    fn recovery_action(&self) -> Option<Trouble> {
+        let field = self.device.field_values_for(&[RECOVERY_ACTION]).ok()?.pop()?.ok()?;
+        let action = match field.value.ok()? {
+            SampleValue::U32(action) => action.into(),
+            SampleValue::U64(action) => action,
+            _ => return None,
         };
-        self.units().into_iter().map(read).collect()
-    }
-}
-
-fn verdict(device: &Device<'_>) -> Option<Trouble> {
-    let action = match device.field_values_for(&[RECOVERY_ACTION]).ok()?.pop()?.ok()?.value.ok()? {
-        SampleValue::U32(action) => action.into(),
-        SampleValue::U64(action) => action,
-        _ => return None,
-    };
-    // 3 and 4 ask for a drain, which does not end what runs. Until then the GPU is only withheld.
-    match action {
-        1 => Some(Trouble::Fault("the driver says that it needs a reset".into())),
-        2 => Some(Trouble::Fault("the driver says that the host needs a reboot".into())),
-        3 | 4 => Some(Trouble::Unreadable("the driver asks for it to be drained".into())),
-        _ => None,
-    }
-}
-
-fn read(device: &Device<'_>) -> Reading {
-    use NvmlError::*;
-    let mut tries = (0..LIST_TRIES).map(|_| device.running_compute_processes());
-    let listed = tries.find(|listed| !matches!(listed, Err(InsufficientSize(_))));
-    let listed = listed.unwrap_or(Err(InsufficientSize(None)));
-    let (rates, memory) = (device.utilization_rates(), device.memory_info());
-    let errors = [listed.as_ref().err(), rates.as_ref().err(), memory.as_ref().err()];
-    let grave = errors.into_iter().flatten().find_map(|error| match error {
-        GpuLost | ResetRequired => Some(Trouble::Fault(error.to_string())),
-        Uninitialized | DriverNotLoaded | LibRmVersionMismatch => {
-            Some(Trouble::Driver(error.to_string()))
+        match action {
+            1 => Some(Trouble::Fault("the driver says that it needs a reset".into())),
+            2 => Some(Trouble::Fault("the driver says that the host needs a reboot".into())),
+            // A drain does not end what runs.
+            3 | 4 => Some(Trouble::Unfit("the driver asks for it to be drained".into())),
+            _ => None,
         }
-        _ => None,
-    });
-    let unlisted = listed
-        .as_ref()
-        .err()
-        .filter(|e| !matches!(e, NotSupported | FunctionNotFound | FailedToLoadSymbol(_)));
-    let trouble = grave
-        .or(unlisted.map(|e| Trouble::Unreadable(format!("its processes cannot be listed: {e}"))));
-    let processes =
-        listed.unwrap_or_default().into_iter().map(|process| match process.used_gpu_memory {
-            UsedGpuMemory::Used(bytes) => (process.pid, Some(bytes >> 20)),
-            UsedGpuMemory::Unavailable => (process.pid, None),
+    }
+
+    /// It outlasts its XID, a reset and a reboot.
+    fn failed_remapping(&self) -> Option<Trouble> {
+        let why = "a row remapping has failed, so its memory has a fault that it cannot mend\n  \
+                   help: see `nvidia-smi -q -d ROW_REMAPPER`, and have the GPU replaced";
+        sys::has_remapping_failed(&self.device).ok()?.then(|| Trouble::Unfit(why.into()))
+    }
+
+    /// Behind NVSwitches, NVML lists every GPU while CUDA fails with error 802.
+    fn fabric_trouble(&mut self) -> Option<Trouble> {
+        let cause = match sys::fabric_state(&self.device) {
+            FabricState::Registered => return None,
+            FabricState::Waiting => "the fabric manager has not registered it".to_owned(),
+            FabricState::Refused(error) => {
+                let why = format!("the fabric manager has refused it: {error}\n  {FABRIC_HELP}");
+                return Some(Trouble::UnfitUntilReopened(why));
+            }
+            // Before Hopper, NVML does not tell. MIG instances use no NVLink.
+            FabricState::Unknown => {
+                let manager = self.fabric_manager.as_mut()?;
+                if self.found.instances.is_some() || manager.is_running() {
+                    return None;
+                }
+                "this host has NVSwitches, and the fabric manager is not running".to_owned()
+            }
+        };
+        Some(Trouble::Unfit(format!("{cause}\n  {FABRIC_HELP}")))
+    }
+
+    fn read_unit(&self, device: &Device<'_>) -> Reading {
+        use NvmlError::*;
+        let processes = self.processes(device);
+        let rates = device.utilization_rates();
+        let memory = device.memory_info();
+        let errors = [processes.as_ref().err(), rates.as_ref().err(), memory.as_ref().err()];
+        let grave = errors.into_iter().flatten().find_map(|error| match error {
+            GpuLost | ResetRequired => Some(Trouble::Fault(error.to_string())),
+            Uninitialized | DriverNotLoaded | LibRmVersionMismatch => {
+                Some(Trouble::Driver(error.to_string()))
+            }
+            _ => None,
         });
-    Reading {
-        utilization: rates.ok().map(|rates| rates.gpu.min(100)),
-        memory_used_mib: memory.ok().map(|memory| memory.used >> 20),
-        processes: processes.collect(),
-        trouble,
+        let unlisted = processes.as_ref().err().filter(|error| !is_unsupported(error));
+        let unlisted = unlisted
+            .map(|error| Trouble::Unfit(format!("its processes cannot be listed: {error}")));
+        Reading {
+            utilization: rates.ok().map(|rates| rates.gpu.min(100)),
+            memory_used_mib: memory.ok().map(|memory| memory.used >> 20),
+            processes: processes.unwrap_or_default(),
+            trouble: grave.or(unlisted),
+        }
+    }
+
+    fn processes(&self, device: &Device<'_>) -> Result<Vec<GpuProcess>, NvmlError> {
+        let list = |which| sys::running_processes(device, which, self.has_long_process_entries);
+        let compute = list(ProcessList::Compute)?;
+        let graphics = match compute.is_empty() {
+            true => Vec::new(),
+            false => list(ProcessList::Graphics).unwrap_or_default(),
+        };
+        let describe = |(pid, bytes): (u32, Option<u64>)| GpuProcess {
+            pid,
+            memory_mib: bytes.map(|bytes| bytes >> 20),
+            draws: graphics.iter().any(|(drawer, _)| *drawer == pid),
+        };
+        Ok(compute.into_iter().map(describe).collect())
+    }
+}
+
+/// Drivers 535.43 to 535.86 added a field to each entry, and 535.98 took it away again.
+fn has_long_process_entries(driver_version: &str) -> bool {
+    let mut numbers = driver_version.split('.').map(str::parse::<u32>);
+    matches!((numbers.next(), numbers.next()), (Some(Ok(535)), Some(Ok(43..98))))
+}
+
+#[test]
+fn only_the_first_535_drivers_have_long_process_entries() {
+    for version in ["535.43.02", "535.54.03", "535.86.10"] {
+        assert!(has_long_process_entries(version), "{version}");
+    }
+    for version in ["530.41.03", "535.98", "535.104.05", "550.54.15", ""] {
+        assert!(!has_long_process_entries(version), "{version}");
     }
 }

@@ -1,0 +1,98 @@
+//! The GPUs that the kernel driver lists in its procfs.
+//!
+//! NVML leaves out a GPU that does not open, and moves the later indexes down. This list has it in
+//! its place, and reading the list opens no GPU.
+
+use std::{io, path::Path};
+
+use rustix::{fs::Access, io::Errno};
+use serde::{Deserialize, Serialize};
+
+use super::{Found, Roots, nodes};
+use crate::{model::Gpu, os::if_present};
+
+/// What is known of a GPU before it is opened.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Card {
+    /// What NVML's would be if every GPU worked.
+    pub index: u32,
+    pub minor: u32,
+    pub bus_id: Option<String>,
+    /// The driver learns it when the GPU is first opened.
+    pub uuid: Option<String>,
+    pub model: Option<String>,
+}
+
+impl Card {
+    /// Stands for a GPU that has not been opened.
+    pub fn found(&self) -> Found {
+        let place = self.bus_id.as_deref().unwrap_or_default();
+        let gpu = Gpu {
+            uuid: self.uuid.clone().unwrap_or_else(|| format!("GPU-unknown-{place}")),
+            index: self.index,
+            minor: self.minor,
+            model: self.model.clone().unwrap_or_else(|| "unknown".to_owned()),
+            memory_mib: None,
+            simulated: false,
+            mig_profile: None,
+        };
+        Found { gpu, bus_id: self.bus_id.clone(), instances: None }
+    }
+}
+
+/// In PCI order, and with any missing node made. `None` if the driver's procfs is not there.
+pub fn from_procfs(roots: &Roots) -> io::Result<Option<Vec<Card>>> {
+    let folder = roots.driver.join("proc/driver/nvidia/gpus");
+    let Some(entries) = if_present(fs_err::read_dir(folder))? else { return Ok(None) };
+    let mut cards = Vec::new();
+    for entry in entries {
+        let entry = entry?;
+        if let Some(text) = if_present(fs_err::read(entry.path().join("information")))? {
+            let bus_id = entry.file_name().to_string_lossy().to_lowercase();
+            cards.extend(parse(bus_id, &String::from_utf8_lossy(&text)));
+        }
+    }
+    // A domain may have more than four digits.
+    cards.sort_by_key(|card| (card.bus_id.as_ref().map(String::len), card.bus_id.clone()));
+    for card in &cards {
+        nodes::make_gpu_node(roots, card.minor);
+    }
+    cards.retain(|card| is_ours(roots, card.minor));
+    for (index, card) in (0..).zip(&mut cards) {
+        card.index = index;
+    }
+    Ok(Some(cards))
+}
+
+/// In a container, the list may have GPUs that the container has no node for, or is denied.
+fn is_ours(roots: &Roots, minor: u32) -> bool {
+    let node = roots.dev.join(format!("nvidia{minor}"));
+    let access = rustix::fs::access(node, Access::READ_OK | Access::WRITE_OK);
+    !matches!(access, Err(Errno::PERM | Errno::NOENT))
+}
+
+/// `None` for a GPU that the driver was told to leave alone.
+fn parse(bus_id: String, information: &str) -> Option<Card> {
+    let field = |name: &str| field(information, name);
+    if field("GPU Excluded") == Some("Yes") {
+        return None;
+    }
+    Some(Card {
+        index: 0,
+        minor: field("Device Minor")?.parse().ok()?,
+        bus_id: Some(bus_id),
+        uuid: field("GPU UUID").filter(|uuid| !uuid.contains('?')).map(str::to_owned),
+        model: field("Model").map(str::to_owned),
+    })
+}
+
+/// The value in a line `NAME: VALUE`, which is the form of the driver's files in procfs.
+fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+    text.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim()))
+}
+
+/// One of the kernel module's parameters.
+pub fn parameter(driver_root: &Path, name: &str) -> Option<u32> {
+    let text = std::fs::read_to_string(driver_root.join("proc/driver/nvidia/params")).ok()?;
+    field(&text, name)?.parse().ok()
+}
