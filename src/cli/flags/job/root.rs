@@ -15,7 +15,8 @@ use crate::model::{Image, ImageSource, OsText, Volume, units::parse_bytes};
 #[derive(clap::Args, Default)]
 #[command(next_help_heading = "Files")]
 pub struct RootFlags {
-    /// Run in this image, such as pytorch/pytorch or oci:DIR[:TAG] [default: the host's files]
+    /// Run in this image, such as pytorch/pytorch, oci:DIR[:TAG], oci-archive:FILE[:TAG] or
+    /// docker-archive:FILE[:NAME:TAG] [default: the host's files]
     #[arg(long, value_name = "REF", value_parser = image)]
     pub image: Option<ImageSource>,
     /// Show the host's SRC at DST, with your own rights; may be repeated
@@ -50,14 +51,16 @@ impl RootFlags {
     }
 
     /// With the caller's credentials for it.
-    pub fn image(&self) -> Result<Option<Image>> {
-        let Some(source) = self.image.clone() else { return Ok(None) };
+    pub fn image(&self) -> Option<Image> {
+        let source = self.image.clone()?;
         let login = match &source {
-            ImageSource::Registry { host, .. } => registry_login::find(host)?,
+            ImageSource::Registry { host, repository, .. } => {
+                registry_login::find(host, repository)
+            }
             ImageSource::Layout { .. } => None,
         };
         let entrypoint = self.entrypoint.clone().map(|text| OsText(text.into_vec()));
-        Ok(Some(Image { source, login, entrypoint, pulls_anew: self.pull }))
+        Some(Image { source, login, entrypoint, pulls_anew: self.pull })
     }
 
     /// The last part of the image's name.
@@ -77,7 +80,7 @@ fn image(text: &str) -> Result<ImageSource> {
     }
     ensure!(
         source.to_string().parse().as_ref() == Ok(&source),
-        "a layout's path must be UTF-8, with no `:` in it"
+        "the path of a layout or an archive must be UTF-8, with no `:` in it"
     );
     Ok(source)
 }

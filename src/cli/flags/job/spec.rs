@@ -82,7 +82,7 @@ impl JobFlags {
                 "--entrypoint and --pull need --image before the command; --pull takes no value",
             );
         }
-        let image = self.root.image()?;
+        let image = self.root.image();
         let (workdir, inherited, output) = match image {
             Some(_) => (
                 self.workdir.unwrap_or_default(),
