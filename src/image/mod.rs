@@ -13,6 +13,7 @@ pub mod puller;
 mod registry;
 mod root;
 mod source;
+mod sparse;
 mod stream;
 mod unpack;
 

@@ -10,7 +10,7 @@ use super::invalid;
 pub const BUFFER_BYTES: usize = 256 << 10;
 /// What an entry's names and attributes may take. The tar reader holds them in memory.
 const MAX_HEADER_BYTES: usize = 1 << 20;
-const TAR_BLOCK_BYTES: usize = 512;
+pub const TAR_BLOCK_BYTES: usize = 512;
 
 /// Where in an entry the tar reader is, which only its caller knows.
 #[derive(Default)]

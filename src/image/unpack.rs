@@ -22,6 +22,7 @@ use tar::{Entry, EntryType};
 use super::{
     Root, about, invalid,
     root::{create, names_in, path_of, remove},
+    sparse::Sparse,
     stream::{BUFFER_BYTES, Position, Stream},
 };
 use crate::model::OsText;
@@ -51,7 +52,13 @@ impl Unpacker<'_> {
             let mut entry = entry?;
             position.enter_content();
             let path = confined(&entry.path()?);
-            (self.charge)(entry.size().div_ceil(BLOCK_BYTES).max(1).saturating_mul(BLOCK_BYTES))?;
+            let sparse = Sparse::read(&mut entry).map_err(about(shown(&path)))?;
+            let real_name = sparse.as_ref().and_then(|sparse| sparse.name.as_deref());
+            let path = real_name.map_or(path, confined);
+            // Each part of a sparse file may begin and end within a block.
+            let parts = sparse.as_ref().map_or(0, |sparse| sparse.parts().len() as u64);
+            let blocks = entry.size().div_ceil(BLOCK_BYTES).max(1) + 2 * parts;
+            (self.charge)(blocks.saturating_mul(BLOCK_BYTES))?;
             if let Some((dir, name)) = path.parent().zip(path.file_name())
                 && entry.header().entry_type() != EntryType::XGlobalHeader
             {
@@ -66,9 +73,9 @@ impl Unpacker<'_> {
                             none.insert(Parent::enter(&self.tree, dir)?)
                         }
                     };
-                    self.place(parent, name, &mut entry, &mut buffer)
+                    self.place(parent, name, &mut entry, sparse.as_ref(), &mut buffer)
                 };
-                place().map_err(about(OsText(path.as_os_str().as_bytes().into())))?;
+                place().map_err(about(shown(&path)))?;
             }
             io::copy(&mut entry, &mut io::sink())?;
             position.leave_content();
@@ -81,6 +88,7 @@ impl Unpacker<'_> {
         parent: &Parent,
         name: &OsStr,
         entry: &mut Entry<'_, impl Read>,
+        sparse: Option<&Sparse>,
         buffer: &mut [u8],
     ) -> io::Result<()> {
         let (dir, kind) = (parent.dir.as_fd(), entry.header().entry_type());
@@ -120,6 +128,7 @@ impl Unpacker<'_> {
             }
             // A task's devices are Berth's to give.
             EntryType::Char | EntryType::Block => return Ok(()),
+            _ if let Some(sparse) = sparse => sparse.write(entry, &mut create(dir, name)?)?,
             _ => {
                 let mut file = create(dir, name)?;
                 while let length @ 1.. = entry.read(buffer)? {
@@ -232,8 +241,12 @@ fn is_dir(parent: BorrowedFd<'_>, name: &OsStr) -> bool {
     stat.is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode) == FileType::Directory)
 }
 
+fn shown(path: &Path) -> OsText {
+    OsText(path.as_os_str().as_bytes().into())
+}
+
 /// Absolute, and with no `.` or `..` left.
-fn confined(path: &Path) -> PathBuf {
+pub fn confined(path: &Path) -> PathBuf {
     path.components().fold(PathBuf::from("/"), |mut path, part| {
         match part {
             Component::Normal(name) => path.push(name),
