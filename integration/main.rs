@@ -7,6 +7,7 @@
 
 mod access;
 mod agent_flags;
+mod archives;
 mod availability;
 mod cards;
 mod commands;
@@ -29,6 +30,9 @@ mod programs;
 mod protocol;
 mod pulls;
 mod recovery;
+mod registry_faults;
+mod registry_logins;
+mod registry_policy;
 mod sharing;
 mod silence;
 mod stored;
@@ -39,6 +43,7 @@ fn main() -> std::process::ExitCode {
     let suites = [
         access::tests(),
         agent_flags::tests(),
+        archives::tests(),
         availability::tests(),
         cards::tests(),
         commands::tests(),
@@ -61,6 +66,9 @@ fn main() -> std::process::ExitCode {
         protocol::tests(),
         pulls::tests(),
         recovery::tests(),
+        registry_faults::tests(),
+        registry_logins::tests(),
+        registry_policy::tests(),
         sharing::tests(),
         silence::tests(),
         stored::tests(),

@@ -27,7 +27,7 @@ crate::tests![
 ];
 
 /// More than any answer but that with the large layer.
-const MIDWAY: u64 = 4 << 20;
+pub const MIDWAY: u64 = 4 << 20;
 
 /// All that a program could see of each file, but for the times of directories.
 fn describe(
@@ -144,14 +144,20 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_TheTreeIsTheOneThatUmociUnpacks(s: &Sandbo
     task.finish();
 }
 
-/// Tags an index of all the layout's images, each of which is for the architecture of its tag.
-fn make_index(s: &Sandbox, tag: &str) {
+/// Tags an index of all the layout's images, each of which is for the ARCHITECTURE[-VARIANT] of its tag.
+pub fn make_index(s: &Sandbox, tag: &str) {
     const TAG: &str = "org.opencontainers.image.ref.name";
     const INDEX: &str = "application/vnd.oci.image.index.v1+json";
     let mut layout: Value = serde_json::from_str(&s.read("images/index.json")).unwrap();
     let mut manifests = layout["manifests"].as_array().unwrap().clone();
     for manifest in &mut manifests {
-        manifest["platform"] = json!({"os": "linux", "architecture": manifest["annotations"][TAG]});
+        let tag = manifest["annotations"][TAG].as_str().unwrap();
+        manifest["platform"] = match tag.split_once('-') {
+            Some((name, variant)) => {
+                json!({"os": "linux", "architecture": name, "variant": variant})
+            }
+            None => json!({"os": "linux", "architecture": tag}),
+        };
     }
     let index = json!({"schemaVersion": 2, "mediaType": INDEX, "manifests": manifests}).to_string();
     let hash = hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, index.as_bytes()));
@@ -161,7 +167,7 @@ fn make_index(s: &Sandbox, tag: &str) {
     s.write("images/index.json", &layout.to_string());
 }
 
-fn make_saying(s: &Sandbox, tag: &str, config: &str) {
+pub fn make_saying(s: &Sandbox, tag: &str, config: &str) {
     s.make_image(
         tag,
         &format!("--config.cmd cat --config.cmd /says {config}"),
@@ -240,7 +246,7 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_APrivateImageServesOnlyThoseWhoMayReadIt(s
     drop(s.up(""));
 }
 
-fn push_large(s: &Sandbox) -> String {
+pub fn push_large(s: &Sandbox) -> String {
     s.make_image("a", "--config.cmd true", [Layer::base(), Layer::new().noise("large", 8 << 20)]);
     s.push("a", "large", "");
     format!("--image {PROXY}/large")
@@ -252,17 +258,11 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ATokenIsFetchedAndABrokenDownloadResumed(s
     let fault = Mutex::new(Some("503 Service Unavailable"));
     let proxy = Proxy::start(move |head| {
         if head.starts_with("GET /token?service=test&scope=repository%3Alarge%3Apull ") {
-            Treat::Answer("200 OK", String::new(), r#"{"token": "ticket"}"#)
+            Treat::answer("200 OK", r#"{"token": "ticket"}"#)
         } else if !head.contains("Bearer ticket") {
-            Treat::Answer(
-                "401 Unauthorized",
-                format!(
-                    "WWW-Authenticate: Bearer realm=\"http://{PROXY}/token\",service=\"test\"\r\n"
-                ),
-                "",
-            )
+            Treat::challenge(PROXY)
         } else if let Some(status) = fault.lock().unwrap().take_if(|_| head.contains("/blobs/")) {
-            Treat::Answer(status, String::new(), "")
+            Treat::answer(status, "")
         } else {
             Treat::After(MIDWAY, Box::new(|| false))
         }
@@ -305,8 +305,8 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ManyTasksCauseOnePullAndSayWhatTheyWaitFor
     midway.wait();
     first.finish().exits(0, "");
     (0..3).for_each(|index| s.wait(&format!("2.{index}")));
-    // Each task reads the configuration, and one the two layers.
-    assert_eq!(proxy.count("GET /v2/large/blobs/"), 5 + 2);
+    // Each job reads the configuration, and one task the two layers.
+    assert_eq!(proxy.count("GET /v2/large/blobs/"), 2 + 2);
 }
 
 fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_KillingAnyoneDuringAPullLeavesAUsableCache(s: &Sandbox) {

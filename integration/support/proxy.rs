@@ -13,9 +13,29 @@ pub const PROXY: &str = "127.0.0.1:5001";
 
 pub enum Treat {
     /// A status, any headers, and a body.
-    Answer(&'static str, String, &'static str),
+    Answer(&'static str, String, String),
     /// Passes that many bytes of the answer, and then the rest only if this returns true.
     After(u64, Box<dyn FnOnce() -> bool>),
+}
+
+impl Treat {
+    pub fn pass() -> Self {
+        Self::After(u64::MAX, Box::new(|| true))
+    }
+
+    pub fn answer(status: &'static str, body: &str) -> Self {
+        Self::Answer(status, String::new(), body.to_owned())
+    }
+
+    pub fn with_header(status: &'static str, header: &str) -> Self {
+        Self::Answer(status, format!("{header}\r\n"), String::new())
+    }
+
+    /// Asks for a token from the service at that address.
+    pub fn challenge(address: &str) -> Self {
+        let realm = format!("realm=\"http://{address}/token\",service=\"test\"");
+        Self::with_header("401 Unauthorized", &format!("WWW-Authenticate: Bearer {realm}"))
+    }
 }
 
 pub struct Proxy {
@@ -26,7 +46,11 @@ pub struct Proxy {
 impl Proxy {
     /// `rule` is given each request's head.
     pub fn start(rule: impl Fn(&str) -> Treat + Send + Sync + 'static) -> Self {
-        let proxy = Self { listener: TcpListener::bind(PROXY).unwrap(), heads: Arc::default() };
+        Self::start_at(PROXY, rule)
+    }
+
+    pub fn start_at(address: &str, rule: impl Fn(&str) -> Treat + Send + Sync + 'static) -> Self {
+        let proxy = Self { listener: TcpListener::bind(address).unwrap(), heads: Arc::default() };
         let (listener, heads, rule) =
             (proxy.listener.try_clone().unwrap(), proxy.heads.clone(), Arc::new(rule));
         thread::spawn(move || {

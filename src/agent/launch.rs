@@ -26,11 +26,7 @@ impl RealHost {
         let nodes = self.care.inventory.nodes(gpus).map_err(io::Error::other)?;
         let driver = self.care.inventory.driver();
         let plan = self.containerizer.plan(&Request { launch, gpus, nodes: &nodes, driver });
-        let image = launch.spec.image.clone().map(|image| Errand {
-            config: self.images.clone(),
-            image,
-            user: launch.user.clone(),
-        });
+        let image = Errand::new(&self.images, launch);
         let record = Record { report: launch.report(gpus.to_vec()), cgroups: plan.cgroups.clone() };
         let dir = self.storage.dir(Shelf::Live, launch.id);
         fs_err::create_dir(&dir)?;

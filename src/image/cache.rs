@@ -9,6 +9,7 @@
 //!   synced        it has reached the disk; without this it is trusted only until a reboot
 //!   readers/      a mark for each user who may have it, and each repository that has sent it
 //! names/ID.json   what a reference meant when one user last pulled it
+//! resolutions/ID  what a reference means for one job; locked by whoever asks the registry
 //! scratch/NAME/   a layer being made, a task's own changes, or rubbish; its owner locks it
 //! ```
 //!
@@ -20,19 +21,20 @@ use std::{
     os::unix::fs::{DirBuilderExt, MetadataExt},
     path::{Path, PathBuf},
     process::{Command, Stdio},
-    time::SystemTime,
+    time::{SystemTime, UNIX_EPOCH},
 };
 
 use serde::{Deserialize, Serialize};
 
 use super::{Defaults, digest_of, overlay::UPPER};
 use crate::{
-    model::{Digest, ImageSource, User},
+    model::{Digest, ImageSource, Time, User},
     os::{boot_id, disk},
 };
 
 pub(super) const LAYERS: &str = "layers";
 pub(super) const NAMES: &str = "names";
+pub(super) const RESOLUTIONS: &str = "resolutions";
 pub(super) const SCRATCH: &str = "scratch";
 pub(super) const SYNCED: &str = "synced";
 const WHOLE: &str = "whole.json";
@@ -75,7 +77,7 @@ impl Cache {
             io::Error::other(format!("cannot keep images in {dir}: {error}\n  help: {help}"))
         })?;
         let private = |name| disk::make_private_dir(&self.dir.join(name));
-        [LAYERS, NAMES, SCRATCH].into_iter().try_for_each(private)
+        [LAYERS, NAMES, RESOLUTIONS, SCRATCH].into_iter().try_for_each(private)
     }
 
     fn record_path(&self, source: &ImageSource, uid: u32) -> PathBuf {
@@ -88,6 +90,11 @@ impl Cache {
         fs_err::write(&draft, serde_json::to_vec(record)?)?;
         fs_err::rename(draft, self.record_path(&record.source, record.user.uid))?;
         fs_err::remove_dir(&scratch.path)
+    }
+
+    pub(super) fn has_record_since(&self, source: &ImageSource, uid: u32, since: Time) -> bool {
+        let written = self.record_path(source, uid).metadata().and_then(|file| file.modified());
+        written.is_ok_and(|written| written > UNIX_EPOCH + since.since(Time(0)))
     }
 
     /// If that user has pulled it, and all its layers are still here.

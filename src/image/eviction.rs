@@ -4,14 +4,19 @@ use std::{
     fs::File,
     io,
     path::{Path, PathBuf},
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use super::{
     Cache,
-    cache::{LAYERS, NAMES, Record, SCRATCH, SYNCED, bytes_of_whole, delete, read_json},
+    cache::{
+        LAYERS, NAMES, RESOLUTIONS, Record, SCRATCH, SYNCED, bytes_of_whole, delete, read_json,
+    },
 };
 use crate::os::{disk, if_present};
+
+/// A job that still starts tasks after this long asks the registry once more.
+const RESOLUTION_LIFETIME: Duration = Duration::from_hours(24);
 
 pub struct Listed {
     pub record: Record,
@@ -47,8 +52,19 @@ impl Cache {
 
     /// Removes rubbish, and what is past the cache's size or in the way on a full disk.
     pub fn tidy(&self) -> io::Result<()> {
+        self.remove_old_resolutions()?;
         self.evict_to(self.max_bytes)?;
         self.evict_until(|| disk::has_room_for_old_output(&self.dir)).map(drop)
+    }
+
+    fn remove_old_resolutions(&self) -> io::Result<()> {
+        for path in self.entries(RESOLUTIONS)? {
+            let age = modified(&path).and_then(|time| time.elapsed().ok());
+            if age.is_some_and(|age| age > RESOLUTION_LIFETIME) {
+                if_present(fs_err::remove_file(path))?;
+            }
+        }
+        Ok(())
     }
 
     /// Unused layers make way, if need be.

@@ -1,53 +1,91 @@
-//! An OCI layout on this host, read with its user's rights.
+//! An image on this host, read with its user's rights: an OCI layout, or an archive.
 
 use std::{
     fs::File,
     io::{self, Read},
-    path::{Path, PathBuf},
+    path::Path,
 };
 
 use rustix::fs::OFlags;
 
 use super::{
-    about, invalid,
+    Config, about,
+    archive::Archive,
+    docker_archive::{self, DockerArchive},
+    invalid,
     manifest::{Descriptor, Document, parse},
     source::{Source, checked, read_document},
 };
 use crate::{
-    model::{Digest, User},
+    model::{Digest, User, printable},
     os::accounts,
 };
 
+const INDEX: &str = "index.json";
 const TAG: &str = "org.opencontainers.image.ref.name";
 
-pub struct Layout<'a> {
-    pub dir: &'a Path,
-    pub tag: Option<&'a str>,
-    pub user: &'a User,
+/// Tells the format by what is at `path`.
+pub fn open<'a>(
+    path: &'a Path,
+    tag: Option<&'a str>,
+    user: &'a User,
+    config: &Config,
+) -> io::Result<Box<dyn Source + 'a>> {
+    let found = accounts::open_as_user(user, path, OFlags::PATH).map_err(about(path.display()))?;
+    if File::from(found).metadata()?.is_dir() {
+        return Ok(Box::new(Layout { files: Files::Directory { path, user }, tag }));
+    }
+    let archive = Archive::open(open_file(path, user)?, config)?;
+    // Since version 25, `docker save` writes an OCI layout too. Its own list comes first, since the
+    // layout may name platforms that it does not hold.
+    if archive.has(docker_archive::MANIFEST) {
+        match docker_archive::find(&archive, tag) {
+            Ok(image) => return Ok(Box::new(DockerArchive::new(archive, image)?)),
+            Err(error) if tag.is_none() || !archive.has(INDEX) => return Err(error),
+            Err(error) => {
+                let layout = Layout { files: Files::Archive(archive), tag };
+                return if layout.top().is_ok() { Ok(Box::new(layout)) } else { Err(error) };
+            }
+        }
+    }
+    Ok(Box::new(Layout { files: Files::Archive(archive), tag }))
 }
 
-impl Layout<'_> {
-    fn open(&self, name: impl Into<PathBuf>) -> io::Result<File> {
-        let path = self.dir.join(name.into());
-        let open = || {
-            let file = File::from(accounts::open_as_user(
-                self.user,
-                &path,
-                OFlags::RDONLY | OFlags::NONBLOCK,
-            )?);
-            file.metadata()?
-                .is_file()
-                .then_some(file)
-                .ok_or_else(|| invalid("it is not a regular file"))
-        };
-        open().map_err(about(path.display()))
+fn open_file(path: &Path, user: &User) -> io::Result<File> {
+    let open = || {
+        let file =
+            File::from(accounts::open_as_user(user, path, OFlags::RDONLY | OFlags::NONBLOCK)?);
+        file.metadata()?
+            .is_file()
+            .then_some(file)
+            .ok_or_else(|| invalid("it is not a regular file"))
+    };
+    open().map_err(about(path.display()))
+}
+
+enum Files<'a> {
+    Directory { path: &'a Path, user: &'a User },
+    Archive(Archive),
+}
+
+impl Files<'_> {
+    fn open(&self, name: &str) -> io::Result<Box<dyn Read>> {
+        Ok(match self {
+            Self::Directory { path, user } => Box::new(open_file(&path.join(name), user)?),
+            Self::Archive(archive) => Box::new(archive.member(name)?),
+        })
     }
+}
+
+struct Layout<'a> {
+    files: Files<'a>,
+    tag: Option<&'a str>,
 }
 
 impl Source for Layout<'_> {
     fn top(&self) -> io::Result<Vec<u8>> {
-        let index = read_document(self.open("index.json")?)?;
-        let listed = parse::<Document>("index.json", &index)?.manifests.unwrap_or_default();
+        let index = read_document(self.files.open(INDEX)?)?;
+        let listed = parse::<Document>(INDEX, &index)?.manifests.unwrap_or_default();
         let tag_of = |entry: &Descriptor| entry.annotations.as_ref()?.get(TAG).cloned();
         let tags: Vec<String> = listed.iter().filter_map(tag_of).take(20).collect();
         let wanted = self.tag.unwrap_or("latest");
@@ -58,24 +96,13 @@ impl Source for Layout<'_> {
             _ => listed.iter().find(|entry| tag_of(entry).is_some_and(|tag| tag == wanted)),
         };
         let chosen = chosen.ok_or_else(|| {
-            invalid(format!("the layout has no tag {wanted}; its tags are: {}", tags.join(", ")))
+            let tags = tags.join(", ");
+            invalid(format!("the layout has no tag {wanted}; its tags are: {}", printable(&tags)))
         })?;
         checked(&chosen.digest, self.manifest(&chosen.digest)?)
     }
 
-    fn manifest(&self, digest: &Digest) -> io::Result<Vec<u8>> {
-        read_document(self.blob(digest, 0)?.0)
-    }
-
     fn blob(&self, digest: &Digest, _: u64) -> io::Result<(Box<dyn Read>, u64)> {
-        Ok((Box::new(self.open(format!("blobs/sha256/{}", digest.hex()))?), 0))
-    }
-
-    fn name(&self) -> Option<String> {
-        None
-    }
-
-    fn offers(&self, _: &Digest) -> bool {
-        false
+        Ok((self.files.open(&format!("blobs/sha256/{}", digest.hex()))?, 0))
     }
 }

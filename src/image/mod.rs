@@ -2,15 +2,21 @@
 //!
 //! An executor has a process of its own pull, so a pull goes on through a restart of the agent.
 
+mod archive;
 mod cache;
+mod docker_archive;
 mod download;
 mod errand;
 mod eviction;
 mod layout;
 mod manifest;
 pub mod overlay;
+mod platform;
+mod progress;
 pub mod puller;
 mod registry;
+mod resolution;
+mod retry;
 mod root;
 mod source;
 mod sparse;
@@ -25,9 +31,24 @@ pub use self::{
     cache::{Cache, Held, Scratch},
     errand::Errand,
     manifest::Defaults,
+    registry::{HostPattern, Mirror, Policy},
     root::Root,
 };
 use crate::model::Digest;
+
+/// The agent's variables that say how to reach a registry.
+pub const VARIABLES: [&str; 10] = [
+    "HTTPS_PROXY",
+    "https_proxy",
+    "HTTP_PROXY",
+    "http_proxy",
+    "ALL_PROXY",
+    "all_proxy",
+    "NO_PROXY",
+    "no_proxy",
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+];
 
 /// What the agent's flags say about images.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -37,9 +58,9 @@ pub struct Config {
     pub max_image_bytes: u64,
     /// The longest that a task may wait for its image, since it holds its GPUs meanwhile.
     pub pull_timeout: Duration,
-    /// Those that may be reached without TLS, besides the ones on loopback.
-    pub insecure_registries: Vec<String>,
-    /// The agent's variables that say how to reach a registry.
+    #[serde(flatten)]
+    pub policy: Policy,
+    /// Those of [`VARIABLES`] that are set.
     pub environment: Vec<(String, String)>,
 }
 
@@ -49,18 +70,17 @@ impl Config {
         cache_bytes: u64,
         max_image_bytes: u64,
         pull_timeout: Duration,
-        insecure_registries: Vec<String>,
+        policy: Policy,
     ) -> Self {
-        const PASSED: [&str; 6] =
-            ["HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY", "NO_PROXY", "SSL_CERT_FILE", "SSL_CERT_DIR"];
-        let names = PASSED.into_iter().flat_map(|name| [name.to_owned(), name.to_lowercase()]);
-        let environment =
-            names.filter_map(|name| std::env::var(&name).ok().map(|value| (name, value))).collect();
+        let environment = VARIABLES
+            .into_iter()
+            .filter_map(|name| Some((name.to_owned(), std::env::var(name).ok()?)))
+            .collect();
         Self {
             cache: Cache { dir, max_bytes: cache_bytes },
             max_image_bytes,
             pull_timeout,
-            insecure_registries,
+            policy,
             environment,
         }
     }
@@ -79,4 +99,11 @@ fn about(subject: impl std::fmt::Display) -> impl FnOnce(io::Error) -> io::Error
 
 fn invalid(why: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, why.into())
+}
+
+fn too_large(limit: u64) -> io::Error {
+    invalid(format!(
+        "unpacked, it takes more than {} MiB\n  help: raise the agent's --max-image",
+        limit >> 20
+    ))
 }

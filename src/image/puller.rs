@@ -1,11 +1,12 @@
 //! The process that pulls one image for one user.
 //!
-//! It reads an [`Errand`] from standard input, writes lines of [`News`], and keeps the image's layers
-//! until its input is closed. Then it exits, finished or not.
+//! It reads an [`Errand`] and the mirror to use from standard input, writes lines of [`News`], and
+//! keeps the image's layers until its input is closed. Then it exits, finished or not.
 
 use std::{
+    convert::Infallible,
     fs::File,
-    io::{self, Write},
+    io,
     path::PathBuf,
     sync::{
         Mutex, PoisonError,
@@ -13,24 +14,27 @@ use std::{
         mpsc,
     },
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use nix::sched::{CloneFlags, unshare};
 use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
 
 use super::{
-    Config, Root, about,
+    Config, Mirror, Root, about,
     cache::{Layer, Record},
     digest_of,
-    download::{download, persist},
+    download::download,
     errand::{Errand, News},
-    invalid,
-    layout::Layout,
-    manifest::{self, Descriptor, Manifest},
+    layout,
+    manifest::{self, Blob, Manifest},
     overlay,
+    progress::Progress,
     registry::Registry,
+    resolution::{Resolution, resolve_once},
+    retry::Retry,
     source::Source,
+    too_large,
     unpack::Unpacker,
 };
 use crate::{
@@ -42,7 +46,7 @@ const DOWNLOADS_AT_ONCE: usize = 3;
 const TELL_EVERY: Duration = Duration::from_millis(500);
 
 pub fn serve() -> io::Result<()> {
-    let errand: Errand =
+    let (errand, mirror): (Errand, Option<Mirror>) =
         serde_json::from_str(&io::stdin().lines().next().transpose()?.unwrap_or_default())?;
     os::allow_many_open_files()?;
     unshare(CloneFlags::CLONE_NEWNS)?;
@@ -52,41 +56,42 @@ pub fn serve() -> io::Result<()> {
             io::copy(&mut io::stdin(), &mut io::sink()).ok();
             std::process::exit(0)
         });
-        let Err(error) = pull(&errand);
+        let Err(error) = pull(&errand, mirror.as_ref());
         fail(error)
     })
 }
 
-fn tell(news: News) {
-    // If nobody listens, our input is closed too.
-    serde_json::to_string(&news).map(|line| writeln!(io::stdout(), "{line}")).ok();
-}
-
 /// Waits for none of the other downloads.
 fn fail(error: io::Error) -> ! {
-    tell(News::Failed(error.to_string().chars().take(2000).collect()));
+    News::Failed(error.to_string().chars().take(2000).collect()).send();
     std::process::exit(1)
 }
 
-fn pull(errand @ Errand { config, image, user }: &Errand) -> io::Result<std::convert::Infallible> {
+fn pull(errand: &Errand, mirror: Option<&Mirror>) -> io::Result<Infallible> {
+    let Errand { config, image, user, job_key } = errand;
     config.cache.prepare()?;
-    let (source, Manifest { digest, layers: blobs, defaults }) = persist(|_| {
-        let source: Box<dyn Source> = match &image.source {
-            ImageSource::Layout { dir, tag } => Box::new(Layout { dir, tag: tag.as_deref(), user }),
-            ImageSource::Registry { host, repository, version } => {
-                tell(News::Progress("asking the registry for its image".to_owned()));
-                Box::new(Registry::connect(
-                    host,
-                    repository,
-                    version,
-                    image.login.as_ref(),
-                    &config.insecure_registries,
-                )?)
-            }
-        };
-        manifest::resolve(&*source).map(|manifest| (source, manifest))
-    })?;
-    let chain = |below: &mut String, blob: &Descriptor| {
+    let progress = Progress::default();
+    let deadline = Instant::now() + config.pull_timeout;
+    let mut retry = Retry { progress: &progress, deadline, has_fallback: false };
+    let source: Box<dyn Source> = match &image.source {
+        ImageSource::Layout { dir, tag } => layout::open(dir, tag.as_deref(), user, config)?,
+        ImageSource::Registry { host, repository, version } => {
+            progress.set_stage("asking the registry for its image");
+            retry.has_fallback = mirror.is_some() && config.policy.allows_registry(host);
+            let login = image.login.as_ref();
+            Box::new(Registry::new(host, repository, version, login, mirror, &config.policy))
+        }
+    };
+    let resolve = || manifest::resolve(&*source, &retry);
+    let Resolution { manifest, shared_since } = match job_key.as_ref().zip(source.name()) {
+        Some((job, name)) => {
+            let key = format!("{job} {} {} {name}", user.uid, image.source);
+            resolve_once(&config.cache, &key, resolve)?
+        }
+        None => Resolution { manifest: resolve()?, shared_since: None },
+    };
+    let Manifest { digest, layers: blobs, defaults } = manifest;
+    let chain = |below: &mut String, blob: &Blob| {
         let id = digest_of(format!("{below} {}", blob.digest));
         *below = id.to_string();
         Some(id)
@@ -97,6 +102,7 @@ fn pull(errand @ Errand { config, image, user }: &Errand) -> io::Result<std::con
     let pull = Pull {
         errand,
         source: &*source,
+        retry: &retry,
         blobs: &blobs,
         layers: &layers,
         reader: format!("uid {}", user.uid),
@@ -105,8 +111,12 @@ fn pull(errand @ Errand { config, image, user }: &Errand) -> io::Result<std::con
 
     let user = User { groups: Vec::new(), ..user.clone() };
     let record = Record { source: image.source.clone(), user, digest, layers: ids, defaults };
-    config.cache.remember(&record)?;
-    tell(News::Ready(Box::new(record)));
+    // A later job may have pulled the tag again, and an old answer must not undo that.
+    let uid = record.user.uid;
+    if !shared_since.is_some_and(|at| config.cache.has_record_since(&image.source, uid, at)) {
+        config.cache.remember(&record)?;
+    }
+    News::Ready(Box::new(record)).send();
     loop {
         thread::park();
     }
@@ -115,7 +125,8 @@ fn pull(errand @ Errand { config, image, user }: &Errand) -> io::Result<std::con
 struct Pull<'a> {
     errand: &'a Errand,
     source: &'a dyn Source,
-    blobs: &'a [Descriptor],
+    retry: &'a Retry<'a>,
+    blobs: &'a [Blob],
     layers: &'a [Layer],
     reader: String,
 }
@@ -136,9 +147,9 @@ impl Pull<'_> {
                 let turn =
                     layer.turn_to_fetch(&self.source.name().unwrap_or(self.reader.clone()))?;
                 if turn.try_lock().is_err() {
-                    tell(News::Progress(
-                        "waiting for another task's pull of the same layers".to_owned(),
-                    ));
+                    self.retry
+                        .progress
+                        .set_stage("waiting for another task's pull of the same layers");
                     turn.lock()?;
                 }
                 if layer.bytes().is_none() {
@@ -148,7 +159,7 @@ impl Pull<'_> {
             }
             let is_vouched_for = || {
                 self.source.name().is_some_and(|name| layer.has_reader(&name))
-                    && self.source.offers(&blob.digest)
+                    && self.retry.run(|_| self.source.check_access(&blob.digest)).is_ok()
             };
             if !layer.has_reader(&self.reader) {
                 match is_vouched_for() {
@@ -173,26 +184,33 @@ impl Pull<'_> {
         cache.tidy()?;
         let (senders, arrivals): (Vec<_>, Vec<_>) = needs.iter().map(|_| mpsc::channel()).unzip();
         let queue: Vec<_> = needs.iter().map(|need| &self.blobs[need.index]).zip(senders).collect();
-        let (queue, received, done, count) =
-            (Mutex::new(queue.into_iter()), AtomicU64::new(0), AtomicUsize::new(0), needs.len());
+        let queue = Mutex::new(queue.into_iter());
+        let received = &AtomicU64::new(0);
+        let done = &AtomicUsize::new(0);
+        let count = needs.len();
         let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
         let (is_at_work, ended) = mpsc::channel::<()>();
-        let (received, done) = (&received, &done);
         thread::scope(|scope| {
             for _ in 0..DOWNLOADS_AT_ONCE {
                 scope.spawn(|| {
                     while let Some((blob, arrival)) = next() {
-                        let file = download(self.source, blob, cache, received);
+                        let file = download(self.source, blob, cache, self.retry, received);
                         arrival.send(file.unwrap_or_else(|error| fail(error))).ok();
                     }
                 });
             }
             scope.spawn(move || {
-                while {
-                    let (got, all, done) = (received.load(Relaxed).div_ceil(1 << 20), total.div_ceil(1 << 20), done.load(Relaxed));
-                    tell(News::Progress(format!("pulling its image: {got} of {all} MiB fetched, {done} of {count} layers unpacked")));
-                    ended.recv_timeout(TELL_EVERY) == Err(mpsc::RecvTimeoutError::Timeout)
-                } {}
+                loop {
+                    self.retry.progress.set_stage(format!(
+                        "pulling its image: {} of {} MiB fetched, {} of {count} layers unpacked",
+                        received.load(Relaxed).div_ceil(1 << 20),
+                        total.div_ceil(1 << 20),
+                        done.load(Relaxed)
+                    ));
+                    if ended.recv_timeout(TELL_EVERY) != Err(mpsc::RecvTimeoutError::Timeout) {
+                        break;
+                    }
+                }
             });
             for (need, arrival) in needs.into_iter().zip(arrivals) {
                 let settled = arrival
@@ -241,11 +259,4 @@ impl Pull<'_> {
         unmount(&merged, UnmountFlags::DETACH)?;
         self.layers[index].fill(cache, &scratch, bytes)
     }
-}
-
-fn too_large(limit: u64) -> io::Error {
-    invalid(format!(
-        "unpacked, it takes more than {} MiB\n  help: raise the agent's --max-image",
-        limit >> 20
-    ))
 }

@@ -1,4 +1,4 @@
-//! What a registry and a layout have in common.
+//! What registries, layouts and archives have in common.
 
 use std::io::{self, Read};
 
@@ -11,13 +11,24 @@ const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
 pub trait Source: Sync {
     /// The index or manifest that the reference names. It has been checked if its digest is known.
     fn top(&self) -> io::Result<Vec<u8>>;
-    fn manifest(&self, digest: &Digest) -> io::Result<Vec<u8>>;
+
+    fn manifest(&self, digest: &Digest) -> io::Result<Vec<u8>> {
+        read_document(self.blob(digest, 0)?.0)
+    }
+
     /// Reads from `offset` on or, if it cannot, from the beginning. Says which.
     fn blob(&self, digest: &Digest, offset: u64) -> io::Result<(Box<dyn Read>, u64)>;
+
     /// If this source has once sent a blob, its word that a user may read that blob is believed.
     /// `None` if anyone could have made it.
-    fn name(&self) -> Option<String>;
-    fn offers(&self, digest: &Digest) -> bool;
+    fn name(&self) -> Option<String> {
+        None
+    }
+
+    /// Succeeds if the user may read the blob, which is not fetched.
+    fn check_access(&self, digest: &Digest) -> io::Result<()> {
+        self.blob(digest, 0).map(drop)
+    }
 }
 
 pub fn read_document(from: impl Read) -> io::Result<Vec<u8>> {

@@ -2,7 +2,9 @@
 
 use std::{
     cell::Cell,
+    fs::File,
     io::{self, BufRead, BufReader, Read},
+    os::unix::fs::FileExt,
 };
 
 use super::invalid;
@@ -11,6 +13,39 @@ pub const BUFFER_BYTES: usize = 256 << 10;
 /// What an entry's names and attributes may take. The tar reader holds them in memory.
 const MAX_HEADER_BYTES: usize = 1 << 20;
 pub const TAR_BLOCK_BYTES: usize = 512;
+
+pub enum Compression {
+    Gzip,
+    Zstd,
+}
+
+impl Compression {
+    fn of(first_bytes: &[u8]) -> Option<Self> {
+        match first_bytes {
+            [0x1f, 0x8b, ..] => Some(Self::Gzip),
+            // A frame, or a frame that is to be skipped.
+            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Some(Self::Zstd),
+            _ => None,
+        }
+    }
+
+    /// Of what begins at that offset.
+    pub fn at(file: &File, offset: u64) -> io::Result<Option<Self>> {
+        let mut first_bytes = [0; 4];
+        let count = file.read_at(&mut first_bytes, offset)?;
+        Ok(Self::of(&first_bytes[..count]))
+    }
+}
+
+/// Goes by the first bytes and not by the manifest's word, so that one digest has only one meaning.
+pub fn decompress<'a>(blob: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
+    let mut blob = BufReader::with_capacity(BUFFER_BYTES, blob);
+    Ok(match Compression::of(blob.fill_buf()?) {
+        Some(Compression::Gzip) => Box::new(flate2::bufread::MultiGzDecoder::new(blob)),
+        Some(Compression::Zstd) => Box::new(zstd::Decoder::with_buffer(blob)?),
+        None => Box::new(blob),
+    })
+}
 
 /// Where in an entry the tar reader is, which only its caller knows.
 #[derive(Default)]
@@ -37,18 +72,8 @@ pub struct Stream<'a> {
 }
 
 impl<'a> Stream<'a> {
-    /// Decompresses by the first bytes and not by the manifest's word, so that one digest has only
-    /// one meaning.
     pub fn new(blob: impl Read + 'a, position: &'a Position) -> io::Result<Self> {
-        let mut blob = BufReader::with_capacity(BUFFER_BYTES, blob);
-        let inner: Box<dyn Read + 'a> = match blob.fill_buf()? {
-            [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(blob)),
-            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
-                Box::new(zstd::Decoder::with_buffer(blob)?)
-            }
-            _ => Box::new(blob),
-        };
-        Ok(Self { inner, position, into_block: 0 })
+        Ok(Self { inner: decompress(blob)?, position, into_block: 0 })
     }
 }
 

@@ -8,6 +8,9 @@ use super::OsText;
 
 pub const DOCKER_HUB: &str = "docker.io";
 const MAX_REFERENCE_BYTES: usize = 4096;
+/// skopeo's names for an image in local files. The agent tells the formats apart by their content,
+/// so each is written back as `oci:`. An older peer would take the other two for a registry's name.
+const LOCAL_TRANSPORTS: [&str; 3] = ["oci", "oci-archive", "docker-archive"];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Image {
@@ -41,8 +44,16 @@ pub struct Volume {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub enum ImageSource {
-    Registry { host: String, repository: String, version: Version },
-    Layout { dir: PathBuf, tag: Option<String> },
+    Registry {
+        host: String,
+        repository: String,
+        version: Version,
+    },
+    /// `dir` may also be a tar file: of a layout, or from `docker save`.
+    Layout {
+        dir: PathBuf,
+        tag: Option<String>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,7 +69,10 @@ pub struct Digest(String);
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ReferenceError {
-    #[error("expected [REGISTRY/]NAME[:TAG][@DIGEST], such as pytorch/pytorch, or oci:DIR[:TAG]")]
+    #[error(
+        "expected [REGISTRY/]NAME[:TAG][@DIGEST], such as pytorch/pytorch, or oci:DIR[:TAG], \
+         oci-archive:FILE[:TAG] or docker-archive:FILE[:NAME:TAG]"
+    )]
     Form,
     #[error("an image's name is in lower case")]
     Case,
@@ -104,7 +118,9 @@ impl FromStr for ImageSource {
                 && word.chars().all(|c| c.is_ascii_alphanumeric() || others.contains(c))
         };
         ensure(text.len() <= MAX_REFERENCE_BYTES && !text.contains(char::is_control))?;
-        if let Some(rest) = text.strip_prefix("oci:") {
+        if let Some((transport, rest)) = text.split_once(':')
+            && LOCAL_TRANSPORTS.iter().any(|local| local.eq_ignore_ascii_case(transport))
+        {
             let (dir, tag) = split(rest, ':');
             ensure(!dir.is_empty() && tag != Some(""))?;
             return Ok(Self::Layout { dir: dir.into(), tag: tag.map(str::to_owned) });
@@ -181,6 +197,8 @@ mod tests {
             ("[::1]:5000/a/b", "[::1]:5000/a/b:latest"),
             (&format!("host:5000/a:1@{digest}"), &format!("host:5000/a@{digest}")),
             ("oci:/my images:a:b", "oci:/my images:a:b"),
+            ("docker-archive:/Saved.tar:a/b:c", "oci:/Saved.tar:a/b:c"),
+            ("OCI-Archive:/a.tar", "oci:/a.tar"),
         ] {
             let source: ImageSource = given.parse().unwrap();
             assert_eq!(source.to_string(), meant);

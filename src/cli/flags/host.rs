@@ -17,6 +17,7 @@ use crate::{
 };
 
 const DEFAULT_IMAGE_BYTES: u64 = 100 << 30;
+const DEFAULT_CERT_DIRS: [&str; 2] = ["/etc/docker/certs.d", "/etc/containers/certs.d"];
 
 #[derive(clap::Args, Default)]
 #[group(id = "host", multiple = true)]
@@ -69,9 +70,20 @@ pub struct HostFlags {
     /// How long a task may wait for its image [default: 2h]
     #[arg(long, value_name = "DUR", value_parser = period)]
     pull_timeout: Option<Duration>,
-    /// A registry that may be reached without TLS, as those on loopback may; may be repeated
+    /// A registry that may have any certificate, or no TLS; may be repeated
     #[arg(long, value_name = "HOST:PORT")]
     insecure_registry: Vec<String>,
+    /// Let pulls reach only these hosts, token services and redirects included; may be repeated
+    /// [default: any]
+    #[arg(long, value_name = "HOST[:PORT]", value_delimiter = ',')]
+    allow_registry: Vec<image::HostPattern>,
+    /// Try this mirror first, for that registry or else for Docker Hub; may be repeated
+    #[arg(long, value_name = "[REGISTRY=]URL")]
+    registry_mirror: Vec<image::Mirror>,
+    /// Trust DIR/REGISTRY/*.crt for that registry [default: /etc/docker/certs.d and
+    /// /etc/containers/certs.d]
+    #[arg(long, value_name = "DIR")]
+    registry_certs: Option<PathBuf>,
 }
 
 impl HostFlags {
@@ -111,12 +123,21 @@ impl HostFlags {
         );
         let [cache, most] =
             [self.image_cache, self.max_image].map(|size| size.unwrap_or(DEFAULT_IMAGE_BYTES));
+        let policy = image::Policy {
+            insecure_registries: self.insecure_registry.clone(),
+            allowed_hosts: self.allow_registry.clone(),
+            mirrors: self.registry_mirror.clone(),
+            cert_dirs: match &self.registry_certs {
+                Some(dir) => vec![std::path::absolute(dir)?],
+                None => DEFAULT_CERT_DIRS.map(PathBuf::from).into(),
+            },
+        };
         Ok(image::Config::new(
             std::path::absolute(dir)?,
             cache,
             most,
             self.pull_timeout.unwrap_or(Duration::from_hours(2)),
-            self.insecure_registry.clone(),
+            policy,
         ))
     }
 
