@@ -10,6 +10,7 @@ crate::tests![
     ROOT_CGROUPS_DoctorPassesAGoodHostAndProvesTheFence both,
     ROOT_CGROUPS_DoctorNamesWhatTheHostLacks,
     ROOT_CGROUPS_DoctorNamesWhatIsWrongWithTheDriver,
+    ROOT_CGROUPS_DoctorAcceptsTheVariablesThatTheAgentReads,
     ROOT_CGROUPS_DoctorNamesSettingsThatSystemdWouldMisread,
     ROOT_CGROUPS_DoctorNamesWhichDaemonIsMissing,
 ];
@@ -130,6 +131,25 @@ fn ROOT_CGROUPS_DoctorNamesWhichDaemonIsMissing(s: &Sandbox) {
         "agent node1 is not connected",
         "berth agents remove node1",
     );
+}
+
+fn ROOT_CGROUPS_DoctorAcceptsTheVariablesThatTheAgentReads(s: &Sandbox) {
+    let _up = s.up("");
+    s.mount_tmpfs("/etc/default", "mode=755");
+    let names = [
+        "HTTPS_PROXY",
+        "https_proxy",
+        "HTTP_PROXY",
+        "ALL_PROXY",
+        "no_proxy",
+        "SSL_CERT_FILE",
+        "SSL_CERT_DIR",
+        "BERTH_JOIN",
+    ];
+    std::fs::write("/etc/default/berth", names.map(|name| format!("{name}=value\n")).concat())
+        .unwrap();
+    let printed = s.berth(&format!("doctor {}", s.host_flags(""))).succeeds();
+    assert!(printed.contains("/etc/default/berth"), "{printed}");
 }
 
 fn ROOT_CGROUPS_DoctorNamesSettingsThatSystemdWouldMisread(s: &Sandbox) {

@@ -4,9 +4,11 @@
 use std::io;
 
 use super::Finding;
+use crate::image;
 
 const FILE: &str = "/etc/default/berth";
-const NAMES: [&str; 2] = ["BERTH_MASTER_FLAGS", "BERTH_AGENT_FLAGS"];
+/// Besides those that say how to reach a registry.
+const NAMES: [&str; 4] = ["BERTH_MASTER_FLAGS", "BERTH_AGENT_FLAGS", "BERTH_LOG", "BERTH_JOIN"];
 
 pub fn check() -> Finding {
     match fs_err::read_to_string(FILE) {
@@ -30,7 +32,7 @@ fn first_mistake(text: &str) -> Option<(usize, &'static str)> {
             return None;
         } else if bare != line {
             "begins with a byte order mark, so systemd ignores it\n  help: save the file without one"
-        } else if !NAMES.contains(&name.trim()) && name.trim() != "BERTH_LOG" {
+        } else if !NAMES.contains(&name.trim()) && !image::VARIABLES.contains(&name.trim()) {
             "sets nothing that Berth reads\n  help: write BERTH_MASTER_FLAGS=\"...\" or BERTH_AGENT_FLAGS=\"...\""
         } else if value.contains(" #") {
             "ends in a comment, which systemd takes for flags\n  help: put the comment on a line of its own"
