@@ -6,13 +6,13 @@ use serde_json::{Value, json};
 
 use crate::{
     pulls::{make_index, make_saying},
-    support::{ANA, BEN, CommandExt, Layer, ROOT, Sandbox},
+    support::{ANA, BEN, CommandExt, Layer, Network, ROOT, Sandbox},
 };
 
 crate::tests![
-    ROOT_CGROUPS_IMAGES_REGISTRY_AnArchiveThatSkopeoWritesRuns,
-    ROOT_CGROUPS_IMAGES_REGISTRY_EachLayoutOfDockerSaveRuns,
-    ROOT_CGROUPS_IMAGES_REGISTRY_AnArchiveIsReadWithItsUsersRightsAndChecked,
+    ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_AnArchiveThatSkopeoWritesRuns,
+    ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_EachLayoutOfDockerSaveRuns,
+    ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_AnArchiveIsReadWithItsUsersRightsAndChecked,
     ROOT_CGROUPS_IMAGES_ASparseFileIsWhatTarWasGiven,
     ROOT_CGROUPS_IMAGES_ASparseFileWithABadMapIsRefused,
     ROOT_CGROUPS_IMAGES_PlainAmd64IsChosenOverAVariant,
@@ -31,7 +31,8 @@ fn read_json(s: &Sandbox, path: &str) -> Value {
     serde_json::from_str(&s.read(path)).unwrap()
 }
 
-fn ROOT_CGROUPS_IMAGES_REGISTRY_AnArchiveThatSkopeoWritesRuns(s: &Sandbox) {
+fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_AnArchiveThatSkopeoWritesRuns(s: &Sandbox) {
+    let _network = Network::new(s, 1);
     let _up = s.up("");
     make_saying(s, "a", "");
     save(s, "a", "docker-archive:Saved.tar:team/a:1");
@@ -54,7 +55,8 @@ fn ROOT_CGROUPS_IMAGES_REGISTRY_AnArchiveThatSkopeoWritesRuns(s: &Sandbox) {
     run("oci-archive:oci.tar:v2").fails(125, "its tags are: v1");
 }
 
-fn ROOT_CGROUPS_IMAGES_REGISTRY_EachLayoutOfDockerSaveRuns(s: &Sandbox) {
+fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_EachLayoutOfDockerSaveRuns(s: &Sandbox) {
+    let _network = Network::new(s, 1);
     let _up = s.up("");
     let run = |image: &str| s.berth_as(ANA, &format!("run --image docker-archive:{image}"));
     make_saying(s, "a", "");
@@ -94,7 +96,8 @@ fn ROOT_CGROUPS_IMAGES_REGISTRY_EachLayoutOfDockerSaveRuns(s: &Sandbox) {
     run("new.tar").fails(125, "the archive has 2 images; its names are: app:a, app:b");
 }
 
-fn ROOT_CGROUPS_IMAGES_REGISTRY_AnArchiveIsReadWithItsUsersRightsAndChecked(s: &Sandbox) {
+fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_AnArchiveIsReadWithItsUsersRightsAndChecked(s: &Sandbox) {
+    let _network = Network::new(s, 1);
     let _up = s.up("--max-image 32M");
     let run = |user, file: &str| s.berth_as(user, &format!("run --image docker-archive:{file}"));
     make_saying(s, "secret", "");
