@@ -14,6 +14,7 @@ use crate::{
 crate::tests![
     ROOT_TESTHOST_ATaskSeesNoChangeWhateverSystemdDoes,
     ROOT_TESTHOST_ThePackageTakesJobsFencesLoginsAndPurgesClean,
+    ROOT_TESTHOST_ThePackageInstallsWhileMaskedAndKeepsWhatItNeeds,
     ROOT_TESTHOST_BerthWorksFromARootLogin,
     ROOT_TESTHOST_WithoutSystemdACgroupMustBeFreeToHandDownControllers,
 ];
@@ -39,7 +40,7 @@ impl Drop for Host {
         if std::thread::panicking() {
             eprintln!("{}", sh("journalctl --no-pager -n 40").run().stdout());
         }
-        sh("set +e; dpkg --purge berth; loginctl terminate-user ana; rm -f /dev/nvidia* /usr/local/bin/berth").run();
+        sh("set +e; dpkg --purge berth; systemctl unmask berth; loginctl terminate-user ana; rm -f /dev/nvidia* /usr/local/bin/berth").run();
     }
 }
 
@@ -207,6 +208,26 @@ fn ROOT_TESTHOST_ThePackageTakesJobsFencesLoginsAndPurgesClean(s: &Sandbox) {
             .stdout(),
         ""
     );
+}
+
+fn ROOT_TESTHOST_ThePackageInstallsWhileMaskedAndKeepsWhatItNeeds(_: &Sandbox) {
+    let _host = Host::take();
+    sh("systemctl mask berth").succeeds();
+    for revision in [1, 2] {
+        install(revision);
+        let state = sh("systemctl is-enabled berth || systemctl is-active berth").run().stdout();
+        assert_eq!(state, "masked\ninactive\n");
+    }
+    for needed in ["ca-certificates", "procps"] {
+        sh(&format!("dpkg --no-act --remove {needed}")).fails(1, "berth depends on");
+    }
+    sh("systemctl unmask berth; systemctl start berth; systemctl reload berth").succeeds();
+
+    // A unit that is masked while it runs cannot be restarted, and neither step may fail for that.
+    sh("systemctl mask berth").succeeds();
+    install(2);
+    sh("dpkg --purge berth; systemctl unmask berth").succeeds();
+    assert_nothing_of_berth();
 }
 
 fn assert_nothing_of_berth() {
