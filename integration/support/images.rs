@@ -30,6 +30,14 @@ impl Layer {
         applets.into_iter().fold(layer, |layer, name| layer.link(&format!("bin/{name}"), "busybox"))
     }
 
+    /// All that is in `folder`, with its owners and modes.
+    pub fn of_folder(folder: &Path) -> Self {
+        let mut layer = Self::new();
+        layer.0.follow_symlinks(false);
+        layer.0.append_dir_all("", folder).unwrap();
+        layer
+    }
+
     /// Bytes that no compression shrinks.
     pub fn noise(self, path: &str, bytes: usize) -> Self {
         let mut noise = vec![0; bytes];

@@ -24,7 +24,7 @@ pub use self::{
     daemon::Daemon,
     driver::{GPUS, has_real_driver},
     images::{Layer, REGISTRY},
-    needs::grpc_python,
+    needs::{grpc_python, unpacked},
     network::{Network, USERS},
     process::{Background, CommandExt, Process},
     proxy::{PROXY, Proxy, Treat},

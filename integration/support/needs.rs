@@ -45,6 +45,13 @@ fn lack(need: &str) -> Option<&'static str> {
             )
         }
         "ETCD" => (has(&["etcd", "etcdctl"]), "etcd-server and etcd-client"),
+        "ETCD35" => (unpacked("etcd-3.5").exists(), "etcd 3.5, which scripts/test unpacks"),
+        "CC" => (has(&["cc"]), "a C compiler"),
+        "LOADERS" => (unpacked("loaders").exists(), "the ICD loaders, which scripts/test unpacks"),
+        "EXTRAS" => (
+            unpacked("nvidia-extras").exists(),
+            "NVIDIA's MPS and ICD files, which scripts/test unpacks",
+        ),
         "IMAGES" => (has(&["umoci", "busybox"]), "umoci and busybox-static"),
         "REGISTRY" => (
             has(&["docker-registry", "skopeo", "htpasswd"]),
@@ -71,6 +78,11 @@ fn has(programs: &[&str]) -> bool {
     programs
         .iter()
         .all(|name| ["/usr/bin", "/bin"].iter().any(|dir| Path::new(dir).join(name).exists()))
+}
+
+/// A folder of Debian's packages that `scripts/test-packages` has unpacked.
+pub fn unpacked(folder: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("target/packages").join(folder)
 }
 
 pub fn grpc_python() -> Option<PathBuf> {
