@@ -15,6 +15,7 @@ mod confinement;
 mod crashes;
 mod disks;
 mod doctor;
+mod etcd_access;
 mod exec;
 mod fence;
 mod fleet;
@@ -51,6 +52,7 @@ fn main() -> std::process::ExitCode {
         crashes::tests(),
         disks::tests(),
         doctor::tests(),
+        etcd_access::tests(),
         exec::tests(),
         fence::tests(),
         fleet::tests(),

@@ -27,7 +27,14 @@ pub(super) struct Succession<'a> {
 }
 
 impl Succession<'_> {
-    pub async fn run(
+    pub async fn run(&self, stop: Pin<&mut impl Future<Output = ()>>) -> Result<(), MasterError> {
+        let ended = self.stand_by_and_lead(stop).await;
+        // It may have been stopped in the middle of an election that it had won.
+        self.etcd.revoke_lease().await;
+        ended
+    }
+
+    async fn stand_by_and_lead(
         &self,
         mut stop: Pin<&mut impl Future<Output = ()>>,
     ) -> Result<(), MasterError> {
@@ -37,7 +44,7 @@ impl Succession<'_> {
                 elected = self.until_elected(&mut store) => elected?,
                 () = &mut stop => return Ok(()),
             };
-            let (resignation, store) = (leadership.resignation(), store.leading(leadership));
+            let store = store.leading(leadership);
             let (config, queues) = (self.config.clone(), self.queues.borrow().clone());
             let term = spawn_blocking(move || Term::begin(store, &config, queues)).await;
             let mut has_stopped = false;
@@ -53,7 +60,8 @@ impl Succession<'_> {
                 Err(error) => Err(error),
             };
             self.post.send_modify(|post| post.role = Role::Standby(Standby::Electing));
-            resignation.await;
+            // The next leader need not wait for the lease to run out.
+            self.etcd.revoke_lease().await;
             match served {
                 Err(MasterError::Store(StoreError::Etcd(error))) => {
                     tracing::warn!("this master no longer leads: {error}")
@@ -81,7 +89,9 @@ impl Succession<'_> {
                 Ok(leadership) => return Ok(leadership),
                 // The next try shows whether it is one member that has gone, or all.
                 Err(EtcdError::Unavailable(why)) if was_in_touch => tracing::debug!("{why}"),
-                Err(EtcdError::Unavailable(why)) => self.announce(index, Standby::CutOff(why)),
+                Err(EtcdError::Unavailable(why) | EtcdError::Denied(why)) => {
+                    self.announce(index, Standby::CutOff(why))
+                }
                 Err(error @ (EtcdError::NoSuchRevision | EtcdError::Deposed)) => {
                     tracing::info!("{error}")
                 }
@@ -97,7 +107,10 @@ impl Succession<'_> {
         let newer =
             stored.filter(|stored| known.as_ref().is_none_or(|known| known.record != *stored));
         let is_news = match (&role, &standby) {
-            (Role::Standby(Standby::CutOff(_)), Standby::CutOff(_)) => false,
+            // The cause varies from member to member, but the remedy does not.
+            (Role::Standby(Standby::CutOff(before)), Standby::CutOff(now)) => {
+                remedy_in(before) != remedy_in(now)
+            }
             (Role::Standby(before), _) => *before != standby,
             (Role::Leading(_), _) => true,
         };
@@ -109,4 +122,8 @@ impl Succession<'_> {
             self.post.send_replace(Post { role: Role::Standby(standby), authority });
         }
     }
+}
+
+fn remedy_in(message: &str) -> Option<&str> {
+    message.split_once("help:").map(|(_, remedy)| remedy)
 }

@@ -1,11 +1,12 @@
 //! Calls to whichever member of an etcd cluster answers.
 
 use std::{
+    error::Error,
     io,
     path::{Path, PathBuf},
     sync::{
         Arc, Mutex, PoisonError,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicI64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -28,8 +29,8 @@ use tonic::{Code, Request, Response, Status, Streaming, transport::Channel};
 use super::{
     EtcdError,
     pb::{
-        self, kv_client::KvClient, lease_client::LeaseClient,
-        maintenance_client::MaintenanceClient, operation::Kind, watch_client::WatchClient,
+        self, kv_client::KvClient, lease_client::LeaseClient, operation::Kind,
+        watch_client::WatchClient,
     },
 };
 use crate::rpc::{
@@ -38,6 +39,9 @@ use crate::rpc::{
 };
 
 const FREE_SPACE: &str = "run `etcdctl compact`, `etcdctl defrag` and `etcdctl alarm disarm`";
+/// How etcd's access control words a refusal. Its status codes vary by call and by version.
+const DENIALS: [&str; 4] =
+    ["permission denied", "user name is empty", "user name not found", "authentication failed"];
 
 #[derive(Clone)]
 pub struct Config {
@@ -66,6 +70,8 @@ pub struct Etcd {
     /// How many have been tried, and the channel to the last if it has not failed since.
     current: Arc<Mutex<(usize, Option<Channel>)>>,
     has_answered: Arc<AtomicBool>,
+    /// The lease that etcd may hold for us, or 0.
+    lease: Arc<AtomicI64>,
     /// It has a thread to itself, so that a crowd at the master's port cannot cost it the lease.
     pub(super) runtime: Handle,
     _stop: Arc<oneshot::Sender<()>>,
@@ -82,8 +88,15 @@ impl Etcd {
             std::thread::Builder::new().spawn(move || runtime.block_on(stopped)).map(|_| handle)
         });
         let runtime = started.map_err(|error| EtcdError::Refused(error.to_string()))?;
-        let (current, has_answered) = Default::default();
-        Ok(Self { members, config, current, has_answered, runtime, _stop: stop.into() })
+        Ok(Self {
+            members,
+            config,
+            current: Arc::default(),
+            has_answered: Arc::default(),
+            lease: Arc::default(),
+            runtime,
+            _stop: stop.into(),
+        })
     }
 
     /// Short enough to try a second member before a lease runs out.
@@ -92,7 +105,7 @@ impl Etcd {
     }
 
     /// Tries each member once at most, so a request may arrive more than once.
-    async fn call<T, F>(&self, make: impl Fn(Channel) -> F) -> Result<T, EtcdError>
+    pub(super) async fn call<T, F>(&self, make: impl Fn(Channel) -> F) -> Result<T, EtcdError>
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
@@ -125,6 +138,11 @@ impl Etcd {
                 Err(status) if status.code() == Code::OutOfRange => {
                     return Err(EtcdError::NoSuchRevision);
                 }
+                // Every member would say the same.
+                Err(status) if status.source().is_none() && is_denial(status.message()) => {
+                    self.has_answered.store(true, Relaxed);
+                    return Err(self.denied(status.message()));
+                }
                 Err(status) if status.message().ends_with("database space exceeded") => {
                     problem = format!("{}: it is full\n  help: {FREE_SPACE}", member.url)
                 }
@@ -139,6 +157,15 @@ impl Etcd {
                 "\n  help: check that etcd runs there, the URL's scheme, --etcd-ca and --etcd-cert";
         }
         Err(EtcdError::Unavailable(problem))
+    }
+
+    pub(super) fn denied(&self, reason: &str) -> EtcdError {
+        let prefix = &self.config.prefix;
+        EtcdError::Denied(format!(
+            "etcd's access control refuses this master: {reason}\n  help: give --etcd-cert a \
+             certificate whose common name is an etcd user, and run `etcdctl role \
+             grant-permission ROLE --prefix readwrite {prefix}` for a role of that user"
+        ))
     }
 
     pub fn key(&self, name: &str) -> String {
@@ -203,13 +230,11 @@ impl Etcd {
         .await
     }
 
-    pub async fn used_bytes(&self) -> Result<u64, EtcdError> {
-        let ask = |channel| async { MaintenanceClient::new(channel).status(pb::Nothing {}).await };
-        Ok(self.call(ask).await?.bytes_in_use.unsigned_abs())
-    }
-
+    /// We choose the id, so that the lease can be revoked even if etcd's answer is lost.
     pub async fn grant_lease(&self) -> Result<pb::LeaseAnswer, EtcdError> {
-        let request = pb::LeaseGrantRequest { seconds: self.config.lease.as_secs() as i64 };
+        let id = fastrand::i64(1..);
+        self.lease.store(id, Relaxed);
+        let request = pb::LeaseGrantRequest { seconds: self.config.lease.as_secs() as i64, id };
         self.call(|channel| async move { LeaseClient::new(channel).lease_grant(request).await })
             .await
     }
@@ -228,12 +253,22 @@ impl Etcd {
         .await
     }
 
-    pub async fn revoke_lease(&self, id: i64) -> Result<(), EtcdError> {
+    /// Revokes the lease that was last asked for, if any. If that fails, the lease runs out.
+    pub async fn revoke_lease(&self) {
+        let id = self.lease.load(Relaxed);
+        if id == 0 {
+            return;
+        }
         let revoke = |channel| async move {
             LeaseClient::new(channel).lease_revoke(pb::LeaseId { id }).await
         };
-        self.call(revoke).await.map(drop)
+        tokio::time::timeout(self.patience(), self.call(revoke)).await.ok();
+        self.lease.store(0, Relaxed);
     }
+}
+
+pub(super) fn is_denial(message: &str) -> bool {
+    DENIALS.iter().any(|words| message.contains(words))
 }
 
 impl Member {

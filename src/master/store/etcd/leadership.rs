@@ -16,6 +16,7 @@ use tokio::{sync::watch, task::JoinSet};
 use super::{
     Etcd, EtcdError, LEADER_KEY, Mark,
     pb::{self, compare::Expected, operation::Kind},
+    usage,
 };
 use crate::{master::store::entry::Entry, os::crash_point, rpc::Backoff};
 
@@ -68,10 +69,23 @@ type Batch = BTreeMap<String, Option<String>>;
 impl Leadership {
     /// `None` if another master leads.
     pub async fn campaign(etcd: &Etcd, address: Option<String>) -> Result<Option<Self>, EtcdError> {
-        let (asked, lease) = (Instant::now(), etcd.grant_lease().await?);
+        let outcome = Self::take_seat(etcd, address).await;
+        if outcome.is_err() {
+            etcd.revoke_lease().await;
+        }
+        match outcome {
+            Err(EtcdError::Deposed) => Ok(None),
+            won => won.map(Some),
+        }
+    }
+
+    async fn take_seat(etcd: &Etcd, address: Option<String>) -> Result<Self, EtcdError> {
+        let gauges = Arc::<Gauges>::default();
+        gauges.used_bytes.store(usage::used_bytes(etcd).await?.unwrap_or(0), Relaxed);
+        let asked = Instant::now();
+        let lease = etcd.grant_lease().await?;
         let (renewed, expiry) = watch::channel(asked + seconds(&lease));
-        let (gauges, mut renewal) = (Arc::<Gauges>::default(), JoinSet::new());
-        gauges.used_bytes.store(etcd.used_bytes().await?, Relaxed);
+        let mut renewal = JoinSet::new();
         renewal.spawn_on(renew(etcd.clone(), lease.id, renewed, gauges.clone()), &etcd.runtime);
         let mut leadership = Self {
             etcd: etcd.clone(),
@@ -81,16 +95,8 @@ impl Leadership {
             gauges,
             _renewal: renewal,
         };
-        match leadership.transact(Vec::new()).await {
-            Err(EtcdError::Deposed) => Ok(None),
-            won => won.map(|()| Some(leadership)),
-        }
-    }
-
-    /// Lets the next leader in before the lease would have run out.
-    pub fn resignation(&self) -> impl Future<Output = ()> + use<> {
-        let (etcd, lease) = (self.etcd.clone(), self.seat.lease);
-        async move { drop(tokio::time::timeout(etcd.patience(), etcd.revoke_lease(lease)).await) }
+        leadership.transact(Vec::new()).await?;
+        Ok(leadership)
     }
 
     /// The rest is for the jobs that there are: a full etcd takes no write, not even a leader's first.
@@ -238,9 +244,15 @@ async fn renew(etcd: Etcd, id: i64, expiry: watch::Sender<Instant>, gauges: Arc<
         tracing::error!("this master has hung, and lets its lease run out");
     };
     let measure = async {
+        let mut was_known = true;
         loop {
             tokio::time::sleep(period).await;
-            etcd.used_bytes().await.into_iter().for_each(|n| gauges.used_bytes.store(n, Relaxed));
+            let Ok(used) = usage::used_bytes(&etcd).await else { continue };
+            if was_known && used.is_none() {
+                tracing::warn!("{}", usage::UNKNOWN);
+            }
+            was_known = used.is_some();
+            gauges.used_bytes.store(used.unwrap_or(0), Relaxed);
         }
     };
     // A backup has the lease too, so only the seat shows that etcd was restored.

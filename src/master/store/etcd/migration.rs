@@ -37,7 +37,7 @@ pub async fn migrate(etcd: &Etcd, store: &mut Store) -> Result<usize, EtcdError>
         Ok(Some(found)) => Err(taken(serde_json::from_str(&found).ok())),
         Err(error) => Err(error),
     };
-    leadership.resignation().await;
+    etcd.revoke_lease().await;
     moved
 }
 

@@ -3,7 +3,9 @@
 use tokio::time::{Instant, timeout, timeout_at};
 use tonic::Streaming;
 
-use super::{Etcd, EtcdError, FORMAT, FORMAT_KEY, LEADER_KEY, Leadership, Mark, Seat, pb};
+use super::{
+    Etcd, EtcdError, FORMAT, FORMAT_KEY, LEADER_KEY, Leadership, Mark, Seat, client::is_denial, pb,
+};
 use crate::{
     master::{
         cluster::Head,
@@ -58,7 +60,7 @@ pub async fn stand_by(
             tell(mirror.index, None);
             let taken = mirror.take_over(&mut leadership).await;
             if taken.is_err() {
-                leadership.resignation().await;
+                etcd.revoke_lease().await;
             }
             return taken.map(|()| leadership);
         }
@@ -147,9 +149,13 @@ impl Mirror<'_> {
     /// Says whether the seat has been given up.
     async fn apply_next(&mut self) -> Result<bool, EtcdError> {
         let broken = |status| EtcdError::Unavailable(transport::describe(&status));
-        let response =
-            self.changes.message().await.map_err(broken)?.filter(|response| !response.canceled);
-        let events = response.ok_or(EtcdError::NoSuchRevision)?.events;
+        let events = match self.changes.message().await.map_err(broken)? {
+            Some(response) if !response.canceled => response.events,
+            Some(response) if is_denial(&response.cancel_reason) => {
+                return Err(self.etcd.denied(&response.cancel_reason));
+            }
+            _ => return Err(EtcdError::NoSuchRevision),
+        };
         let (mut entries, mut is_free, seat) = (Vec::new(), false, self.etcd.key(LEADER_KEY));
         let mut mark = None;
         for (kv, is_deleted) in

@@ -12,6 +12,7 @@ mod client;
 mod leadership;
 mod migration;
 mod mirror;
+mod usage;
 
 pub use self::{
     client::{Config, Etcd},
@@ -42,6 +43,9 @@ pub enum EtcdError {
     /// It may pass.
     #[error("{0}")]
     Unavailable(String),
+    /// By etcd's access control. A master waits for the operator to change that.
+    #[error("{0}")]
+    Denied(String),
     /// The revision that was asked for is compacted, or has not come yet.
     #[error("etcd no longer has the history that this master needs")]
     NoSuchRevision,
