@@ -14,6 +14,8 @@ crate::tests![
     ROOT_CGROUPS_IMAGES_VerifyDeviceAccessInAnImage both,
     ROOT_CGROUPS_IMAGES_AnImagesSettingsMeanWhatTheyDoInDocker,
     ROOT_CGROUPS_IMAGES_TheCallerIsAtHomeAndChangesOnlyACopy,
+    ROOT_CGROUPS_IMAGES_AnImageMadeForAnotherUserCanBeWorkedIn,
+    ROOT_CGROUPS_IMAGES_CachesInRootsHomeCanBeWritten,
     ROOT_CGROUPS_IMAGES_VolumesAndLayoutsAreOpenedAsTheCaller,
     ROOT_CGROUPS_IMAGES_NothingInAnImageReachesTheHostOrGainsAPrivilege,
     ROOT_CGROUPS_IMAGES_ABadImageFailsTheLaunchAndLeavesNoPartialLayer,
@@ -146,6 +148,71 @@ fn ROOT_CGROUPS_IMAGES_TheCallerIsAtHomeAndChangesOnlyACopy(s: &Sandbox) {
         .job(ANA, "run --image oci:images:roots", "touch here ~/own && pwd && cat /etc/passwd")
         .succeeds();
     assert_eq!(seen, "/root/work\nana:x:61000:61000::/theirs:/bin/sh\n");
+}
+
+/// A directory of the image's own user, who has the uid 1000 as in Jupyter's and Ubuntu's images.
+fn theirs(layer: Layer, (path, mode): (&str, u32)) -> Layer {
+    layer.entry(EntryType::Directory, path, b"", |header| {
+        header.set_mode(mode);
+        header.set_uid(1000);
+        header.set_gid(100);
+    })
+}
+
+fn ROOT_CGROUPS_IMAGES_AnImageMadeForAnotherUserCanBeWorkedIn(s: &Sandbox) {
+    let dirs = [
+        ("home/jovyan", 0o2750),
+        ("home/jovyan/work", 0o2750),
+        ("home/jovyan/.local", 0o700),
+        ("home/jovyan/.local/share", 0o700),
+        ("home/jovyan/.local/share/jupyter", 0o700),
+        ("opt/conda", 0o750),
+        ("opt/conda/bin", 0o750),
+        ("srv/app", 0o700),
+        ("srv/app/src", 0o555),
+        ("srv/data", 0o700),
+        ("srv/scripts", 0o700),
+        ("var/lib/service", 0o700),
+        ("var/lib/service/home", 0o700),
+    ];
+    let jupyter = dirs
+        .into_iter()
+        .fold(Layer::new(), theirs)
+        .file("opt/conda/bin/jupyter", 0o755, "#!/bin/sh\necho lab\n")
+        .file("srv/scripts/start", 0o755, "#!/bin/sh\necho started\n")
+        .link("app", "/srv/app/src");
+    let config = "--config.env PATH=/opt/conda/bin:/bin --config.workingdir /home/jovyan/work";
+    s.make_image("a", config, [Layer::base(), jupyter]);
+    s.shell(ROOT, "umoci config --image images:a --tag lab --config.env HOME=/home/jovyan")
+        .succeeds();
+    s.shell(ROOT, "chmod -R a+rX images").succeeds();
+    let _up = s.up("");
+    let run = |flags: &str, script| s.job(ANA, &format!("run --image oci:images:{flags}"), script);
+
+    assert_eq!(run("a", "touch new && pwd").succeeds(), "/home/jovyan/work\n");
+    assert_eq!(run("a --workdir /app", "touch new && pwd -P").succeeds(), "/srv/app/src\n");
+    assert_eq!(run("a --workdir /", "jupyter").succeeds(), "lab\n");
+    run("lab --workdir /", "touch ~/work/new && mkdir ~/.local/share/jupyter/runtime").succeeds();
+    run("a --workdir / --env HOME=/var/lib/service/home", "touch ~/new").succeeds();
+    run("a --workdir / -v images:/srv/data/in", "ls /srv/data/in/index.json").succeeds();
+    let start = "run --image oci:images:a --workdir / -- /srv/scripts/start";
+    assert_eq!(s.berth_as(ANA, start).succeeds(), "started\n");
+    run("a --workdir /", "ls /srv/scripts").fails(1, "Permission denied");
+}
+
+fn ROOT_CGROUPS_IMAGES_CachesInRootsHomeCanBeWritten(s: &Sandbox) {
+    let of_root = |layer: Layer, (path, mode): (&str, u32)| {
+        layer.entry(EntryType::Directory, path, b"", |header| header.set_mode(mode))
+    };
+    let dirs = [("root", 0o550), ("root/.cache", 0o700), ("root/.cache/huggingface/hub", 0o755)];
+    let vllm = dirs.into_iter().fold(Layer::new(), of_root).link("root/.cache/etc", "/etc");
+    let vllm = (0..1100).fold(vllm, |layer, n| layer.dir(&format!("root/.cache/uv/archive/{n}")));
+    s.make_image("vllm", "", [Layer::base(), vllm]);
+    let _up = s.up("");
+    let script = "mkdir /root/.triton /root/.cache/vllm /root/.cache/huggingface/hub/model && \
+                  find /root /home /etc -type d -user 61000 | wc -l";
+    // As many as are given, and the three new ones.
+    assert_eq!(s.job(ANA, "run --image oci:images:vllm", script).succeeds(), "1003\n");
 }
 
 fn ROOT_CGROUPS_IMAGES_VolumesAndLayoutsAreOpenedAsTheCaller(s: &Sandbox) {

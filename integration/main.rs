@@ -13,6 +13,7 @@ mod cards;
 mod commands;
 mod confinement;
 mod crashes;
+mod cuda_images;
 mod disks;
 mod doctor;
 mod etcd_access;
@@ -50,6 +51,7 @@ fn main() -> std::process::ExitCode {
         commands::tests(),
         confinement::tests(),
         crashes::tests(),
+        cuda_images::tests(),
         disks::tests(),
         doctor::tests(),
         etcd_access::tests(),

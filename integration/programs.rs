@@ -147,6 +147,8 @@ fn ROOT_CGROUPS_ATaskStartsWithTheCallersSettingsAndNothingElse(s: &Sandbox) {
         "BERTH_TASK_COUNT=1",
         "BERTH_TASK_INDEX=0",
         "CUDA_DEVICE_ORDER=PCI_BUS_ID",
+        "CUDA_MPS_LOG_DIRECTORY=/dev/shm/nvidia-mps-log",
+        "CUDA_MPS_PIPE_DIRECTORY=/dev/shm/nvidia-mps",
         "CUDA_VISIBLE_DEVICES=0,1",
         "OLD=new",
         "PYTHONUNBUFFERED=1",

@@ -82,4 +82,10 @@ impl Process {
         let mut variables = self.environment.iter().rev().filter_map(OsText::as_variable);
         variables.find(|(found, _)| *found == name).map(|(_, value)| value)
     }
+
+    /// The absolute paths in a list such as `PATH`.
+    pub fn folders_in(&self, variable: &str) -> impl Iterator<Item = PathBuf> {
+        let list = self.variable(variable).unwrap_or_default();
+        std::env::split_paths(list).filter(|folder| folder.is_absolute())
+    }
 }

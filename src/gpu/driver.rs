@@ -12,8 +12,15 @@ use serde::{Deserialize, Serialize};
 
 const PROGRAMS: [&str; 4] =
     ["nvidia-smi", "nvidia-debugdump", "nvidia-cuda-mps-control", "nvidia-cuda-mps-server"];
-const PROGRAM_FOLDERS: [&str; 3] = ["usr/bin", "usr/local/nvidia/bin", "usr/local/bin"];
+/// Debian keeps the MPS server in `sbin`, and `nvidia-smi` behind links that lead out of a root.
+const PROGRAM_FOLDERS: [&str; 5] =
+    ["usr/bin", "usr/sbin", "usr/lib/nvidia/current", "usr/local/nvidia/bin", "usr/local/bin"];
 const SOCKETS: [&str; 2] = ["run/nvidia-persistenced/socket", "run/nvidia-fabricmanager/socket"];
+/// The one compute library whose name does not end with the driver's version.
+const UNVERSIONED_LIBRARY: &str = "libnvidia-nvvm70.so.";
+/// The weights of OptiX's denoiser.
+const OPTIX_DATA: &str = "nvoptix.bin";
+const OPTIX_FOLDER: &str = "usr/share/nvidia";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Driver {
@@ -21,6 +28,9 @@ pub struct Driver {
     /// That of `--nvml-lib`.
     pub own_folder: Option<PathBuf>,
     pub version: Option<String>,
+    /// CUDA's forward compatibility refuses these, with error 804.
+    #[serde(default)]
+    pub has_consumer_gpus: bool,
 }
 
 pub struct Library {
@@ -35,30 +45,28 @@ pub fn system_library_folders() -> [String; 3] {
     [format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH), "usr/lib64".into(), "usr/lib".into()]
 }
 
+pub fn is_consumer_model(model: &str) -> bool {
+    ["GeForce", "TITAN"].iter().any(|brand| model.contains(brand))
+}
+
 impl Driver {
-    /// Every one whose name ends with the driver's version.
+    /// Every one whose name ends with the driver's version, and `libnvidia-nvvm70`.
     pub fn libraries(&self) -> io::Result<Vec<Library>> {
         let version = self
             .version
             .as_ref()
             .ok_or_else(|| io::Error::other("NVML does not say which version it is"))?;
-        let (system, suffix) = (system_library_folders(), format!(".so.{version}"));
-        let others = [format!("{}/nvidia/current", system[0]), "usr/local/nvidia/lib64".into()];
-        let folders = self
-            .own_folder
-            .iter()
-            .cloned()
-            .chain(system.iter().chain(&others).map(|folder| self.root.join(folder)));
+        let suffix = format!(".so.{version}");
         let mut found = BTreeMap::new();
-        for (name, path) in
-            folders.flat_map(|folder| entries(&folder)).filter(|(name, _)| name.ends_with(&suffix))
-        {
-            if let Some(soname) = soname_of(&path).filter(|_| !found.contains_key(&name)) {
-                // Linkers ask for this one.
-                let bare = name.starts_with("libcuda.so").then(|| "libcuda.so".to_owned());
-                let aliases =
-                    soname.into_iter().chain(bare).filter(|alias| *alias != name).collect();
-                found.insert(name.clone(), Library { path, name, aliases });
+        for folder in self.library_folders() {
+            for (name, path) in libraries_in(&folder, &suffix) {
+                if let Some(soname) = soname_of(&path).filter(|_| !found.contains_key(&name)) {
+                    // Linkers ask for this one.
+                    let bare = name.starts_with("libcuda.so").then(|| "libcuda.so".to_owned());
+                    let aliases =
+                        soname.into_iter().chain(bare).filter(|alias| *alias != name).collect();
+                    found.insert(name.clone(), Library { path, name, aliases });
+                }
             }
         }
         match found.is_empty() {
@@ -70,8 +78,16 @@ impl Driver {
         }
     }
 
-    /// Programs, firmware and sockets: where each is, and where it belongs in an image.
-    pub fn other_files(&self) -> Vec<(PathBuf, PathBuf)> {
+    fn library_folders(&self) -> Vec<PathBuf> {
+        let system = system_library_folders().map(|folder| self.root.join(folder));
+        // Debian has one for each series of drivers, such as `current` and `tesla-535`.
+        let series = entries(&system[0].join("nvidia")).map(|(_, path)| path);
+        let others = series.chain([self.root.join("usr/local/nvidia/lib64")]);
+        self.own_folder.iter().cloned().chain(system).chain(others).collect()
+    }
+
+    /// Programs, data and sockets: where each is, and where it belongs in an image.
+    pub fn other_files(&self, libraries: &[Library]) -> Vec<(PathBuf, PathBuf)> {
         let folders = PROGRAM_FOLDERS.map(|folder| self.root.join(folder));
         let programs = PROGRAMS.into_iter().filter_map(|name| {
             let mut places = self.own_folder.iter().chain(&folders).map(|folder| folder.join(name));
@@ -85,8 +101,25 @@ impl Driver {
         let in_place = firmware
             .chain(SOCKETS.map(PathBuf::from))
             .map(|path| (self.root.join(&path), Path::new("/").join(path)));
-        programs.chain(in_place.filter(|(source, _)| source.exists())).collect()
+        let in_place = in_place.filter(|(source, _)| source.exists());
+        programs.chain(in_place).chain(self.optix_data(libraries)).collect()
     }
+
+    /// Debian keeps it beside the library.
+    fn optix_data(&self, libraries: &[Library]) -> Option<(PathBuf, PathBuf)> {
+        let optix = libraries.iter().find(|library| library.name.starts_with("libnvoptix.so"))?;
+        let usual = Path::new(OPTIX_FOLDER).join(OPTIX_DATA);
+        let sources = [optix.path.with_file_name(OPTIX_DATA), self.root.join(&usual)];
+        let source = sources.into_iter().find(|path| path.is_file())?;
+        Some((source, Path::new("/").join(usual)))
+    }
+}
+
+/// None, unless one has `suffix`: the folder may be that of another version of the driver.
+fn libraries_in(folder: &Path, suffix: &str) -> Vec<(String, PathBuf)> {
+    let is_wanted = |name: &str| name.ends_with(suffix) || name.starts_with(UNVERSIONED_LIBRARY);
+    let found: Vec<_> = entries(folder).filter(|(name, _)| is_wanted(name)).collect();
+    if found.iter().any(|(name, _)| name.ends_with(suffix)) { found } else { Vec::new() }
 }
 
 /// Most of the folders that are tried do not exist.

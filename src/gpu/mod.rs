@@ -4,6 +4,7 @@ mod cards;
 mod driver;
 mod fabric;
 mod found;
+mod icd;
 mod nodes;
 pub mod nvml;
 mod probe;
@@ -15,8 +16,9 @@ mod xid;
 
 use std::{collections::BTreeSet, io, path::PathBuf, time::Duration};
 
-pub use driver::{Driver, system_library_folders};
+pub use driver::{Driver, Library, system_library_folders};
 pub use found::{Found, Instance};
+pub use icd::IcdFile;
 pub use nodes::{DeviceNode, Nodes, Roots};
 pub use probe::{Probe, probe};
 pub use processes::{Owner, is_harmless, owner_of};
@@ -210,6 +212,7 @@ impl Inventory {
             root: absolute(&roots.driver),
             own_folder: library.and_then(|path| Some(path.parent()?.to_owned())),
             version: self.driver_version.clone(),
+            has_consumer_gpus: self.units().any(|gpu| driver::is_consumer_model(&gpu.model)),
         })
     }
 

@@ -133,12 +133,45 @@ impl Root {
         Ok(fs::symlinkat(target, parent, name)?)
     }
 
+    pub fn is_file(&self, path: &Path) -> bool {
+        let found = self.open(path, OFlags::PATH).and_then(|file| File::from(file).metadata());
+        found.is_ok_and(|found| found.is_file())
+    }
+
+    /// The names of the directories in a directory, without links to any.
+    pub fn dirs_in(&self, path: &Path) -> io::Result<Vec<OsString>> {
+        let dir = self.open(path, OFlags::PATH | OFlags::DIRECTORY)?;
+        let mut names = Vec::new();
+        for entry in std::fs::read_dir(path_of(dir.as_fd()))? {
+            let entry = entry?;
+            if entry.file_type()?.is_dir() {
+                names.push(entry.file_name());
+            }
+        }
+        Ok(names)
+    }
+
     /// The first `limit` bytes of a regular file.
     pub fn read(&self, path: impl AsRef<Path>, limit: u64) -> io::Result<Vec<u8>> {
         let (file, mut bytes) =
             (File::from(self.open(path.as_ref(), OFlags::RDONLY | OFlags::NONBLOCK)?), Vec::new());
         if file.metadata()?.is_file() {
             file.take(limit).read_to_end(&mut bytes)?;
+        }
+        Ok(bytes)
+    }
+
+    /// Empty if there is no such file, and an error if it has more than `limit` bytes.
+    pub fn read_whole(&self, path: &str, limit: u64) -> io::Result<Vec<u8>> {
+        if !self.is_file(Path::new(path)) {
+            return Ok(Vec::new());
+        }
+        let bytes = self.read(path, limit + 1)?;
+        if bytes.len() as u64 > limit {
+            return Err(io::Error::other(format!(
+                "its {path} is larger than {} MiB\n  help: build the image without that file",
+                limit >> 20
+            )));
         }
         Ok(bytes)
     }

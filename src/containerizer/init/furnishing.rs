@@ -1,15 +1,11 @@
-//! What an image lacks for its user to feel at home: an account, a home, and the host's names.
+//! Adds what an image lacks: an account for the user, the host's names, and `/tmp`.
 
 use std::{collections::BTreeSet, io, path::Path};
 
-use rustix::fs::{Gid, Mode, Uid, fchmod, fchown};
+use rustix::fs::{Mode, fchmod};
 
 use crate::{
-    containerizer::{
-        Error,
-        error::Context,
-        plan::{ImageRoot, Process},
-    },
+    containerizer::{Error, error::Context, plan::ImageRoot},
     image::Root,
     model::User,
 };
@@ -17,11 +13,7 @@ use crate::{
 const FROM_HOST: [&str; 3] = ["/etc/hosts", "/etc/resolv.conf", "/etc/hostname"];
 const MAX_TABLE_BYTES: u64 = 1 << 20;
 
-pub fn furnish(
-    root: &Root,
-    image: &ImageRoot,
-    Process { user, workdir, .. }: &Process,
-) -> Result<(), Error> {
+pub fn furnish(root: &Root, image: &ImageRoot, user: &User) -> Result<(), Error> {
     add_account(root, image, user).context(|| "add the user to the image's /etc/passwd")?;
     for path in FROM_HOST {
         // The task has the host's network, and so does as well without one as the host does.
@@ -34,19 +26,7 @@ pub fn furnish(
     if !root.is_dir("/tmp") {
         make_tmp().context(|| "make /tmp in the image")?;
     }
-    // Most images are made for root, and count on writing to these.
-    let roots_home = Some(Path::new("/root")).filter(|home| root.is_dir(home));
-    for dir in [image.home.as_path(), workdir.as_path()].into_iter().chain(roots_home) {
-        if !root.is_dir(dir) || (user.uid != 0 && dir.parent().is_some()) {
-            give(root, dir, user).context(|| format!("make {} in the image", dir.display()))?;
-        }
-    }
     Ok(())
-}
-
-pub fn give(root: &Root, dir: &Path, user: &User) -> io::Result<()> {
-    let (uid, gid) = (Uid::from_raw_unchecked(user.uid), Gid::from_raw_unchecked(user.gid));
-    Ok(fchown(root.make_dirs(dir)?, Some(uid), Some(gid))?)
 }
 
 fn add_account(

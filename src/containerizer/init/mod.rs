@@ -1,6 +1,7 @@
 //! Process 1 of a container. It finishes the fence from inside, gives up its privileges, starts
 //! the user's command, and then reaps and forwards signals.
 
+mod access;
 mod command;
 mod driver;
 mod furnishing;

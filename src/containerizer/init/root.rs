@@ -13,7 +13,7 @@ use rustix::{
     process,
 };
 
-use super::{command, driver, furnishing, mounts, trees};
+use super::{access, command, driver, furnishing, mounts, trees};
 use crate::{
     containerizer::{Channel, Error, Plan, error::Context},
     image::{Root, overlay},
@@ -33,11 +33,12 @@ pub fn build(plan: &Plan, dev: OwnedFd, channel: &Channel) -> Result<(), Error> 
     // First, since the layers are among what is hidden.
     let root = overlay::mount(&image.layers, &image.scratch).and_then(|path| Root::at(&path));
     let (root, user) = (root.context(|| "mount the image")?, &plan.process.user);
-    furnishing::furnish(&root, image, &plan.process)?;
-    plan.driver
-        .iter()
-        .try_for_each(|found| driver::inject(&root, found))
-        .context(|| "give the image the host's NVIDIA driver")?;
+    furnishing::furnish(&root, image, user)?;
+    access::grant(&root, image, plan)?;
+    if let Some(found) = &plan.driver {
+        driver::inject(&root, found, &plan.process)
+            .context(|| "give the image the host's NVIDIA driver")?;
+    }
     mounts::apply(dev, &plan.mounts)?;
     for folder in ["/proc", "/dev", "/sys"] {
         carry_over(&root, Path::new(folder)).context(|| format!("mount {folder} in the image"))?;
@@ -94,7 +95,7 @@ fn make_target(root: &Root, user: &User, target: &Path, is_dir: bool) -> io::Res
         }
         // A volume at `~/.cache/models` leaves `~/.cache` the user's.
         made => made.and_then(|made| {
-            missing.iter().try_for_each(|dir| furnishing::give(root, dir, user)).map(|()| made)
+            missing.iter().try_for_each(|dir| access::give(root, dir, user)).map(|()| made)
         }),
     }
 }

@@ -3,6 +3,10 @@
 use super::{Host, Request, devices};
 use crate::containerizer::Plan;
 
+/// Each task has its own `/dev/shm`, and the MPS daemon makes these when it starts.
+const MPS_PIPES: &str = "/dev/shm/nvidia-mps";
+const MPS_LOGS: &str = "/dev/shm/nvidia-mps-log";
+
 pub fn isolate(_: &Host, request: &Request<'_>, plan: &mut Plan) {
     for node in &request.nodes.allowed {
         devices::allow(plan, node.clone());
@@ -16,4 +20,11 @@ pub fn isolate(_: &Host, request: &Request<'_>, plan: &mut Plan) {
     plan.process.set_variable("CUDA_VISIBLE_DEVICES", ordinals.join(","));
     plan.process.set_variable("CUDA_DEVICE_ORDER", "PCI_BUS_ID");
     plan.process.set_variable("BERTH_GPUS", request.gpus.join(","));
+
+    // A client of another task's MPS daemon, or of the host's, would run on that one's GPUs.
+    plan.process.set_variable("CUDA_MPS_PIPE_DIRECTORY", MPS_PIPES);
+    // Only root can write to the default, which is in /var/log.
+    if plan.process.variable("CUDA_MPS_LOG_DIRECTORY").is_none() {
+        plan.process.set_variable("CUDA_MPS_LOG_DIRECTORY", MPS_LOGS);
+    }
 }
