@@ -80,6 +80,9 @@ fn ROOT_CGROUPS_DoctorNamesWhatTheHostLacks(s: &Sandbox) {
     // It looks like a host with systemd, and systemd does not answer.
     let deaf = "mount -t tmpfs none /run && mkdir -p /run/systemd/system &&";
     expect_failure(&mut after(deaf), "cgroups", "cannot have systemd start", "systemd-run");
+    // Tasks do not see this folder, so the trial cannot start its program.
+    let hidden = "mount -t tmpfs none /run && install -D $(which berth) /run/user/berth && PATH=/run/user:$PATH";
+    expect_failure(&mut after(hidden), "fence", "a trial task failed", "");
     let mut misplaced = s.berth("doctor --json --cgroup-parent no-such-cgroup");
     expect_failure(&mut misplaced, "cgroups", "does not exist", "make it first");
     s.command(ROOT, "setarch")
