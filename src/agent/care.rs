@@ -1,7 +1,7 @@
 //! Looks after the GPUs: which are fit to be granted, and what to do when one reports an error.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
     sync::{Arc, Mutex, PoisonError},
 };
 
@@ -212,11 +212,11 @@ impl Care {
     fn condemn(&mut self, uuid: &str, why: &str) {
         let Some(found) = self.inventory.whole_of(uuid).cloned() else { return };
         let uuid = found.gpu.uuid.clone();
-        if !self.quarantine.cases.contains_key(&uuid) {
+        if let Entry::Vacant(place) = self.quarantine.cases.entry(uuid.clone()) {
             tracing::error!(
                 "quarantining {uuid}: {why}\n  help: once it is mended, run `berth gpus resume {uuid}`"
             );
-            self.quarantine.cases.insert(uuid, Case { found, why: why.to_owned() });
+            place.insert(Case { found, why: why.to_owned() });
             self.store_quarantine();
         }
     }
