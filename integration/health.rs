@@ -18,6 +18,7 @@ crate::tests![
     ROOT_CGROUPS_HOSTPIDS_GpusBehindNvSwitchesWaitForTheFabricManager,
     ROOT_CGROUPS_TheOperatorCanChangeWhatAnXidMeans,
     ROOT_CGROUPS_AGpuThatIsLostWithoutAnXidLeavesTheOthersServing,
+    ROOT_CGROUPS_AFaultThatIsToldLateStillCounts,
     ROOT_CGROUPS_AGpuThatFailsAListingIsAskedAgain,
     ROOT_CGROUPS_AQuarantinedGpuMayMoveOrVanish,
     ROOT_CGROUPS_ATasksOwnProcessesDoNotMakeItsGpuBusyAfterwards,
@@ -215,6 +216,14 @@ fn ROOT_CGROUPS_AGpuThatIsLostWithoutAnXidLeavesTheOthersServing(s: &Sandbox) {
     let gpus = until_states(s, "QUARANTINED FREE FREE QUARANTINED");
     assert_eq!(gpus[3]["message"], "the driver says that it needs a reset");
     assert_eq!(granted(s, 2), uuids(&[1, 2]));
+}
+
+fn ROOT_CGROUPS_AFaultThatIsToldLateStillCounts(s: &Sandbox) {
+    let _up = s.up(SELDOM);
+    s.tell_driver(0, "error", "hang");
+    assert_eq!(granted(s, 1), uuids(&[1]));
+    s.tell_driver(0, "error", "15");
+    until_states(s, "QUARANTINED FREE FREE FREE");
 }
 
 fn list_anew(s: &Sandbox, change: impl FnOnce()) {

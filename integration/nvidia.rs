@@ -18,12 +18,16 @@ crate::tests![
     ROOT_CGROUPS_AnUpgradeWithNoRebootWithholdsTheGpus nvml535,
     ROOT_CGROUPS_AGpuThatHangsWhenOpenedLeavesTheOthersServing nvml,
     ROOT_CGROUPS_AGpuThatFailsToOpenKeepsItsIndex nvml,
+    ROOT_CGROUPS_AGpuThatLeavesTheDriversListMovesNoOther nvml535,
     ROOT_CGROUPS_NoProcessHasAQuarantinedOrUnmanagedGpuOpen nvml,
     ROOT_CGROUPS_AGpuThatFallsOffTheBusIsQuarantined nvml,
     ROOT_CGROUPS_GpusThatCudaCouldNotUseAreWithheldWithTheRemedy nvml,
     ROOT_CGROUPS_MigModeWithNoInstancesIsToldOf nvml,
     ROOT_CGROUPS_GpuMemTakesTheSizeOnTheBox nvml535,
 ];
+
+/// What the driver's procfs shows for a GPU that has not been opened since the boot.
+const UNKNOWN_UUID: &str = "GPU-????????-????-????-????-????????????";
 
 fn doctor(s: &Sandbox) -> std::process::Command {
     s.berth(&format!("doctor --json {}", s.host_flags("")))
@@ -167,6 +171,10 @@ fn ROOT_CGROUPS_AGpuThatHangsWhenOpenedLeavesTheOthersServing(s: &Sandbox) {
         assert_eq!(gpus[1]["uuid"], GPUS[1].1);
         assert_eq!(granted(s, 3), uuids(&[0, 2, 3]));
         s.berth("gpus").fails(0, "leaving out GPU 1: NVML hangs on it");
+        let doctor = &mut s.berth(&format!("doctor --json {}", s.host_flags("--nvml-timeout 5s")));
+        if step == "open" {
+            expect_failure(doctor, "driver", "leaving out GPU 1: NVML hangs on it", "dmesg");
+        }
         s.tell_driver(1, step, "");
         granted(s, 4);
     }
@@ -175,8 +183,7 @@ fn ROOT_CGROUPS_AGpuThatHangsWhenOpenedLeavesTheOthersServing(s: &Sandbox) {
 fn ROOT_CGROUPS_AGpuThatFailsToOpenKeepsItsIndex(s: &Sandbox) {
     s.tell_driver(1, "open", "fail");
     // As after a boot: the driver has yet to learn the UUIDs, and nobody has made the nodes.
-    (0..4)
-        .for_each(|index| s.describe_in_procfs(index, "GPU-????????-????-????-????-????????????"));
+    (0..4).for_each(|index| s.describe_in_procfs(index, UNKNOWN_UUID));
     s.shell(ROOT, "rm /dev/nvidia[0-3]").succeeds();
     let up = s.up("--gpu-devices 2");
     assert_eq!(granted(s, 1), uuids(&[2]));
@@ -191,6 +198,26 @@ fn ROOT_CGROUPS_AGpuThatFailsToOpenKeepsItsIndex(s: &Sandbox) {
     expect_failure(&mut doctor(s), "driver", why, "dmesg");
     s.tell_driver(1, "open", "");
     assert_eq!(granted(s, 4), uuids(&[0, 1, 2, 3]));
+}
+
+fn ROOT_CGROUPS_AGpuThatLeavesTheDriversListMovesNoOther(s: &Sandbox) {
+    let entry = "driver/proc/driver/nvidia/gpus/0000:02:00.0";
+    let list_anew = |change: &str| {
+        s.berth("agents drain --wait node1").succeeds();
+        (0..4).for_each(|index| until_closed(s, index));
+        s.shell(ROOT, change).succeeds();
+        s.berth("agents resume node1").succeeds();
+    };
+    let up = s.up("--gpu-devices 2");
+    for change in [format!(": >{entry}/information"), format!("rm -r {entry}")] {
+        list_anew(&change);
+        assert_eq!(granted(s, 1), uuids(&[2]));
+    }
+    drop(up);
+
+    s.shell(ROOT, &format!("mkdir {entry} && : >{entry}/information")).succeeds();
+    let _up = s.up("--gpu-devices 2");
+    assert_eq!(granted(s, 1), uuids(&[2]));
 }
 
 fn ROOT_CGROUPS_GpusThatAreSlowToWakeAreAllOffered(s: &Sandbox) {
@@ -220,7 +247,8 @@ fn ROOT_CGROUPS_NoProcessHasAQuarantinedOrUnmanagedGpuOpen(s: &Sandbox) {
     assert_eq!((openers(s, 0), openers(s, 1)), (vec![], healthy));
     drop(up);
 
-    // To open it at all would now hang.
+    // As after a boot. To open it at all would now hang.
+    s.describe_in_procfs(0, UNKNOWN_UUID);
     s.tell_driver(0, "open", "hang");
     let mut up = s.up("");
     assert!(!up.log.contains("GPU 0"), "{}", up.log);

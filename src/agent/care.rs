@@ -157,7 +157,7 @@ impl Care {
     fn store_quarantine(&self) {
         self.quarantine.store();
         if let Some(monitor) = &self.monitor {
-            monitor.set_quarantined(self.quarantine.uuids());
+            monitor.set_quarantined(self.quarantine.gpus());
         }
     }
 

@@ -1,15 +1,11 @@
 //! The GPUs that are out of service until an operator says otherwise.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    io,
-    path::PathBuf,
-};
+use std::{collections::BTreeMap, io, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    gpu::Found,
+    gpu::{Found, nvml::Quarantined},
     os::{disk, if_present},
 };
 
@@ -38,8 +34,8 @@ impl Quarantine {
         Ok(Self { path, cases })
     }
 
-    pub fn uuids(&self) -> BTreeSet<String> {
-        self.cases.keys().cloned().collect()
+    pub fn gpus(&self) -> Quarantined {
+        self.cases.iter().map(|(uuid, case)| (uuid.clone(), case.found.bus_id.clone())).collect()
     }
 
     /// It holds for this agent even if it cannot be stored.

@@ -91,7 +91,7 @@ impl Agent {
             DRIVER_PATIENCE.min(config.gpus.nvml_timeout)
         };
         let discovered =
-            Inventory::discover(&config.gpus, identity.id, quarantine.uuids(), patience).await;
+            Inventory::discover(&config.gpus, identity.id, quarantine.gpus(), patience).await;
         let (inventory, watch) =
             discovered.inspect_err(|_| containerizer.parent().remove_if_unused())?;
         inventory.problems.iter().for_each(tell_of);

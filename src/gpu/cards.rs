@@ -40,26 +40,30 @@ impl Card {
     }
 }
 
-/// In PCI order, and with any missing node made. `None` if the driver's procfs is not there.
-pub fn from_procfs(roots: &Roots) -> io::Result<Option<Vec<Card>>> {
+/// In PCI order, and with any missing node made. `None` stands for a GPU whose entry cannot be read,
+/// and as the whole result for a procfs that is not there.
+pub fn from_procfs(roots: &Roots) -> io::Result<Option<Vec<Option<Card>>>> {
     let folder = roots.driver.join("proc/driver/nvidia/gpus");
-    let Some(entries) = if_present(fs_err::read_dir(folder))? else { return Ok(None) };
-    let mut cards = Vec::new();
-    for entry in entries {
-        let entry = entry?;
-        if let Some(text) = if_present(fs_err::read(entry.path().join("information")))? {
-            let bus_id = entry.file_name().to_string_lossy().to_lowercase();
-            cards.extend(parse(bus_id, &String::from_utf8_lossy(&text)));
-        }
-    }
+    let Some(entries) = if_present(fs_err::read_dir(&folder))? else { return Ok(None) };
+    let name =
+        |entry: io::Result<fs_err::DirEntry>| Ok(entry?.file_name().to_string_lossy().into_owned());
+    let mut bus_ids: Vec<String> = entries.map(name).collect::<io::Result<_>>()?;
     // A domain may have more than four digits.
-    cards.sort_by_key(|card| (card.bus_id.as_ref().map(String::len), card.bus_id.clone()));
-    for card in &cards {
-        nodes::make_gpu_node(roots, card.minor);
-    }
-    cards.retain(|card| is_ours(roots, card.minor));
-    for (index, card) in (0..).zip(&mut cards) {
-        card.index = index;
+    bus_ids.sort_by_key(|bus_id| (bus_id.len(), bus_id.clone()));
+    let mut cards = Vec::new();
+    for bus_id in bus_ids {
+        let information = std::fs::read_to_string(folder.join(&bus_id).join("information"));
+        let information = information.unwrap_or_default();
+        if field(&information, "GPU Excluded") == Some("Yes") {
+            continue;
+        }
+        let card = parse(cards.len() as u32, bus_id, &information);
+        if let Some(card) = &card {
+            nodes::make_gpu_node(roots, card.minor);
+        }
+        if card.as_ref().is_none_or(|card| is_ours(roots, card.minor)) {
+            cards.push(card);
+        }
     }
     Ok(Some(cards))
 }
@@ -71,14 +75,10 @@ fn is_ours(roots: &Roots, minor: u32) -> bool {
     !matches!(access, Err(Errno::PERM | Errno::NOENT))
 }
 
-/// `None` for a GPU that the driver was told to leave alone.
-fn parse(bus_id: String, information: &str) -> Option<Card> {
+fn parse(index: u32, bus_id: String, information: &str) -> Option<Card> {
     let field = |name: &str| field(information, name);
-    if field("GPU Excluded") == Some("Yes") {
-        return None;
-    }
     Some(Card {
-        index: 0,
+        index,
         minor: field("Device Minor")?.parse().ok()?,
         bus_id: Some(bus_id),
         uuid: field("GPU UUID").filter(|uuid| !uuid.contains('?')).map(str::to_owned),

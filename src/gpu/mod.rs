@@ -14,13 +14,13 @@ mod simulated;
 mod topology;
 mod xid;
 
-use std::{collections::BTreeSet, io, path::PathBuf, time::Duration};
+use std::{io, path::PathBuf, time::Duration};
 
 pub use driver::{Driver, Library, system_library_folders};
 pub use found::{Found, Instance};
 pub use icd::IcdFile;
 pub use nodes::{DeviceNode, Nodes, Roots};
-pub use probe::{Probe, probe};
+pub use probe::{Probe, is_fenced, probe};
 pub use processes::{Owner, is_harmless, owner_of};
 pub use selection::GpuList;
 pub use simulated::MAX_SIMULATED;
@@ -28,7 +28,7 @@ use tokio::{sync::mpsc::UnboundedReceiver, time::timeout};
 pub use topology::Topology;
 pub use xid::{XidAction, XidRule};
 
-use self::nvml::{Failure, Listing, Monitor, News, Readings, Xid};
+use self::nvml::{Failure, Listing, Monitor, News, Quarantined, Readings, Xid};
 use crate::model::Gpu;
 
 /// What the agent's flags say about GPUs.
@@ -99,7 +99,7 @@ impl Inventory {
     pub async fn discover(
         config: &Config,
         agent_id: uuid::Uuid,
-        quarantined: BTreeSet<String>,
+        quarantined: Quarantined,
         patience: Duration,
     ) -> Result<(Self, Option<Watch>), GpuError> {
         let mut listing = Listing::default();

@@ -217,11 +217,15 @@ pub(super) fn of_driver(
 /// After a boot, NVML would make it as it opens the GPU. It must be there before, to be denied to the
 /// children of the other GPUs. NVML then gives it the owner and mode that the module asks for.
 pub(super) fn make_gpu_node(roots: &Roots, minor: u32) {
-    if cards::parameter(&roots.driver, "ModifyDeviceFiles") != Some(0) {
-        let DeviceNode { name, major, minor } = usual_node(minor);
-        let (path, number) = (roots.dev.join(name), makedev(major, minor));
-        // Most often it exists.
-        mknodat(CWD, path, FileType::CharacterDevice, Mode::RUSR | Mode::WUSR, number).ok();
+    let node = usual_node(minor);
+    let path = roots.dev.join(node.name);
+    if path.exists() || cards::parameter(&roots.driver, "ModifyDeviceFiles") == Some(0) {
+        return;
+    }
+    let number = makedev(node.major, node.minor);
+    if mknodat(CWD, path, FileType::CharacterDevice, Mode::RUSR | Mode::WUSR, number).is_err() {
+        // It is setuid, and so works for a `berth doctor` that is not root's.
+        modprobe(roots, &["-c", &minor.to_string()]);
     }
 }
 

@@ -6,6 +6,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use rustix::{
+    fs::{Access, access},
+    io::Errno,
+};
 use serde::Serialize;
 
 use super::{nodes, simulated};
@@ -18,6 +22,14 @@ pub struct Probe {
     pub simulated: bool,
     /// Why a node that the fence allows did not open.
     pub message: Option<String>,
+}
+
+/// Whether a cgroup denies this process any NVIDIA node. It opens none, since that could hang.
+pub fn is_fenced(dev_root: &Path) -> bool {
+    let is_denied = |node: &nodes::DeviceNode| {
+        access(dev_root.join(&node.name), Access::READ_OK | Access::WRITE_OK) == Err(Errno::PERM)
+    };
+    nodes::scan(dev_root, "", "nvidia").is_ok_and(|nodes| nodes.iter().any(is_denied))
 }
 
 pub fn probe(dev_root: &Path) -> io::Result<Vec<Probe>> {

@@ -1,7 +1,7 @@
 //! The NVML calls that nvml-wrapper lacks, or makes in a way that does not suit every driver.
 
 use nvml_wrapper::{
-    Device, EventSet, Nvml,
+    Device, EventSet,
     error::{NvmlError, nvml_sym, nvml_try},
 };
 use nvml_wrapper_sys::bindings::{
@@ -24,12 +24,17 @@ pub fn instance_ids(device: &Device<'_>) -> Result<(u32, u32), NvmlError> {
 }
 
 pub struct XidEvent<'a> {
-    pub device: Option<Device<'a>>,
+    /// `None` unless the event names another than the one that was listened to.
+    pub other_device: Option<Device<'a>>,
     pub number: u64,
     pub gpu_instance: Option<u32>,
 }
 
-pub fn wait_for_xid<'a>(nvml: &'a Nvml, events: &EventSet<'_>) -> Result<XidEvent<'a>, NvmlError> {
+pub fn wait_for_xid<'a>(
+    own: &Device<'a>,
+    events: &EventSet<'_>,
+) -> Result<XidEvent<'a>, NvmlError> {
+    let nvml = own.nvml();
     const TIMEOUT_MS: u32 = 60_000;
     let wait = nvml_sym(nvml.lib().nvmlEventSetWait_v2.as_ref())?;
     // SAFETY: zeros are a valid event, which the call fills in, and the set lives as long as `events`.
@@ -37,10 +42,12 @@ pub fn wait_for_xid<'a>(nvml: &'a Nvml, events: &EventSet<'_>) -> Result<XidEven
         let mut event: nvmlEventData_t = std::mem::zeroed();
         nvml_try(wait(events.handle(), &mut event, TIMEOUT_MS)).map(|()| event)?
     };
+    // SAFETY: the handle is only compared.
+    let is_other = !event.device.is_null() && event.device != unsafe { own.handle() };
     // SAFETY: NVML has just given this handle, and keeps it valid until it is shut down.
-    let device = (!event.device.is_null()).then(|| unsafe { Device::new(event.device, nvml) });
+    let other_device = is_other.then(|| unsafe { Device::new(event.device, nvml) });
     let gpu_instance = Some(event.gpuInstanceId).filter(|&id| id != u32::MAX);
-    Ok(XidEvent { device, number: event.eventData, gpu_instance })
+    Ok(XidEvent { other_device, number: event.eventData, gpu_instance })
 }
 
 pub enum ProcessList {

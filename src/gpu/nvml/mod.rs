@@ -5,6 +5,7 @@
 //! GPU that hangs stalls only its child, and ending that child frees the GPU for a reset.
 
 mod child;
+mod links;
 mod monitor;
 mod prober;
 mod process;
@@ -18,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     child::serve,
-    monitor::{Monitor, News},
+    monitor::{Monitor, News, Quarantined},
 };
 use super::{Found, Topology};
 

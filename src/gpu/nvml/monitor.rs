@@ -1,6 +1,6 @@
 //! The agent's handle on the NVML children.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use tokio::{
     sync::{mpsc, watch},
@@ -9,6 +9,9 @@ use tokio::{
 
 use super::{Failure, Listing, Readings, Xid, supervisor::Supervisor};
 use crate::gpu::Config;
+
+/// The GPUs that no child may have open: the UUID of each, and its PCI address.
+pub type Quarantined = BTreeMap<String, Option<String>>;
 
 pub enum News {
     /// Comes at every change, and ends what `Down` began.
@@ -24,8 +27,7 @@ pub(super) struct Orders {
     pub is_paused: bool,
     /// Counted, so that even the shortest pause closes the driver.
     pub pauses: u64,
-    /// The UUIDs of the GPUs that no child may have open.
-    pub quarantined: BTreeSet<String>,
+    pub quarantined: Quarantined,
 }
 
 /// The children end when this is dropped.
@@ -39,7 +41,7 @@ pub struct Monitor {
 impl Monitor {
     pub fn start(
         config: &Config,
-        quarantined: BTreeSet<String>,
+        quarantined: Quarantined,
     ) -> (Self, mpsc::UnboundedReceiver<News>) {
         let orders = watch::Sender::new(Orders { quarantined, ..Orders::default() });
         let surveys = watch::Sender::default();
@@ -68,7 +70,7 @@ impl Monitor {
     }
 
     /// Closes these GPUs, and opens those that are no longer among them.
-    pub fn set_quarantined(&self, uuids: BTreeSet<String>) {
-        self.orders.send_modify(|orders| orders.quarantined = uuids);
+    pub fn set_quarantined(&self, gpus: Quarantined) {
+        self.orders.send_modify(|orders| orders.quarantined = gpus);
     }
 }

@@ -1,6 +1,6 @@
 //! What the supervisor knows of one GPU.
 
-use super::{Failure, Reading, Readings, Trouble, process::Opened, worker::Worker};
+use super::{Failure, Quarantined, Reading, Readings, Trouble, process::Opened, worker::Worker};
 use crate::gpu::{Found, cards::Card};
 
 pub const HANGS: &str = "NVML hangs on it";
@@ -34,16 +34,32 @@ impl Slot {
     }
 
     /// Whether a new probe's card is this GPU. Its index may have changed.
-    pub fn is(&self, card: &Card) -> bool {
+    fn is(&self, card: &Card) -> bool {
         let uuids = self.card.uuid.as_ref().zip(card.uuid.as_ref());
         self.card.minor == card.minor
             && self.card.bus_id == card.bus_id
             && uuids.is_none_or(|(known, listed)| known.eq_ignore_ascii_case(listed))
     }
 
-    pub fn set_index(&mut self, index: u32) {
+    fn set_index(&mut self, index: u32) {
         self.card.index = index;
         self.found.set_place(index, self.card.minor);
+    }
+
+    fn learn_uuid(&mut self, uuid: &str) {
+        if self.card.uuid.is_none() {
+            self.card.uuid = Some(uuid.to_owned());
+            self.found.gpu.uuid = uuid.to_owned();
+        }
+    }
+
+    /// After a boot, a GPU would have to be opened to tell its UUID. So one that is at the address of
+    /// a quarantined GPU is taken to be that.
+    pub fn recognise(&mut self, quarantined: &Quarantined) {
+        let is_here = |bus_id: &Option<String>| bus_id.is_some() && *bus_id == self.card.bus_id;
+        if let Some((uuid, _)) = quarantined.iter().find(|(_, bus_id)| is_here(bus_id)) {
+            self.learn_uuid(uuid);
+        }
     }
 
     pub fn is_open(&self) -> bool {
@@ -95,4 +111,49 @@ impl Slot {
         let late = Reading { trouble, ..Reading::default() };
         self.found.units().map(|unit| (unit.uuid.clone(), late.clone())).collect()
     }
+}
+
+/// Brings `slots` up to date with what a probe has found. Gives those of `unidentified` that no slot
+/// stands for.
+pub fn update(
+    slots: &mut Vec<Slot>,
+    cards: Vec<Card>,
+    mut unidentified: Vec<Failure>,
+) -> Vec<Failure> {
+    let is_identified = |slots: &[Slot], failure: &Failure| {
+        slots.iter().any(|slot| Some(slot.card.index) == failure.index())
+    };
+    let has_addresses = slots.iter().any(|slot| slot.card.bus_id.is_some());
+    if has_addresses
+        && !unidentified.is_empty()
+        && unidentified.iter().all(|f| is_identified(slots, f))
+    {
+        // Nothing tells whether the indexes in such a list have moved.
+        return Vec::new();
+    }
+    let mut known = std::mem::take(slots);
+    for card in cards {
+        let place = known.iter().position(|slot| slot.is(&card));
+        let mut slot = place.map_or_else(|| Slot::new(card.clone()), |place| known.remove(place));
+        slot.set_index(card.index);
+        card.uuid.iter().for_each(|uuid| slot.learn_uuid(uuid));
+        slots.push(slot);
+    }
+    for missing in known {
+        let Card { index, minor, bus_id, .. } = &missing.card;
+        let is_replaced = |slot: &Slot| slot.card.minor == *minor || slot.card.bus_id == *bus_id;
+        if let Some(place) = unidentified.iter().position(|failure| failure.index() == Some(*index))
+        {
+            unidentified.remove(place);
+            slots.push(missing);
+        } else if bus_id.is_some() && !slots.iter().any(is_replaced) {
+            // It has left the bus. It keeps its index, or `--gpu-devices` would mean other cards.
+            for later in slots.iter_mut().filter(|slot| slot.card.index >= *index) {
+                later.set_index(later.card.index + 1);
+            }
+            slots.push(missing);
+        }
+    }
+    slots.sort_by_key(|slot| slot.card.index);
+    unidentified
 }

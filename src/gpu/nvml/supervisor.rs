@@ -1,6 +1,6 @@
 //! Decides which GPUs have a child, and turns the children's reports into the agent's news.
 
-use std::{collections::BTreeSet, mem, sync::Arc, time::Duration};
+use std::{mem, sync::Arc, time::Duration};
 
 use tokio::{
     sync::{
@@ -9,18 +9,19 @@ use tokio::{
         watch,
     },
     task::JoinSet,
-    time::{Instant, sleep_until, timeout},
+    time::{Instant, sleep_until},
 };
 
 use super::{
-    Failure, Listing, News, Readings, SURVEY_TIMEOUT,
+    Failure, Listing, News, Quarantined, Readings, SURVEY_TIMEOUT, Trouble, Xid,
+    links::LinkFinder,
     monitor::Orders,
     prober,
-    process::{Job, Links, NvmlProcess, Probe, Report},
-    slot::{HANGS, Slot, State},
+    process::{Probe, Report},
+    slot::{self, HANGS, Slot, State},
     worker::{Reports, Worker},
 };
-use crate::gpu::{Config, Topology, selection};
+use crate::gpu::{Config, selection};
 
 /// The first listing waits this long for all GPUs, so that a healthy host is listed once, whole.
 const FIRST_LISTING_WAIT: Duration = Duration::from_secs(2);
@@ -31,7 +32,7 @@ pub struct Supervisor {
     news: UnboundedSender<News>,
     reports: Reports,
     probe_now: Arc<Notify>,
-    quarantined: BTreeSet<String>,
+    quarantined: Quarantined,
     /// In the order of their indexes.
     slots: Vec<Slot>,
     unidentified: Vec<Failure>,
@@ -42,10 +43,9 @@ pub struct Supervisor {
     /// Those that are still opening then count as hung. The driver may wake one GPU at a time, so
     /// this moves whenever one has opened.
     opening_deadline: Instant,
-    links: Links,
-    /// The minors that `links` covers, or will once the query has ended.
-    linked: BTreeSet<u32>,
-    links_query: JoinSet<Option<Links>>,
+    links: LinkFinder,
+    /// They wait for the listing that has their GPUs.
+    xids: Vec<Xid>,
     has_changed: bool,
     first_readings: Readings,
     first_listing_deadline: Option<Instant>,
@@ -92,7 +92,7 @@ impl Supervisor {
                     }
                     Some(result) = probes.recv() => this.on_probe(result),
                     Some((worker, report)) = worker_reports.recv() => this.on_report(worker, report),
-                    Some(Ok(links)) = this.links_query.join_next() => this.on_links(links),
+                    Some(()) = this.links.query_ended() => this.has_changed = true,
                     Ok(()) = surveys.changed(), if this.has_reported && this.survey.is_none() => {
                         this.begin_survey();
                     }
@@ -102,6 +102,7 @@ impl Supervisor {
                 this.give_up_on_hung();
                 this.query_links();
                 this.send_listing();
+                this.send_xids();
                 this.send_survey();
             }
             slots = this.slots;
@@ -113,7 +114,7 @@ impl Supervisor {
         config: Config,
         news: UnboundedSender<News>,
         reports: Reports,
-        quarantined: BTreeSet<String>,
+        quarantined: Quarantined,
         slots: Vec<Slot>,
     ) -> Self {
         Self {
@@ -128,9 +129,8 @@ impl Supervisor {
             is_driver_up: false,
             last_worker_id: 0,
             opening_deadline: Instant::now(),
-            links: Links::new(),
-            linked: BTreeSet::new(),
-            links_query: JoinSet::new(),
+            links: LinkFinder::default(),
+            xids: Vec::new(),
             has_changed: false,
             first_readings: Readings::new(),
             first_listing_deadline: None,
@@ -175,24 +175,11 @@ impl Supervisor {
             self.driver_version = driver_version;
             self.slots.iter_mut().for_each(Slot::close);
         }
+        self.links.allow_retry();
         let Some(cards) = cards else { return };
         let before: Vec<_> = self.slots.iter().map(|slot| slot.card.clone()).collect();
-        let mut known = mem::take(&mut self.slots);
-        for card in cards {
-            let index = card.index;
-            let place = known.iter().position(|slot| slot.is(&card));
-            let mut slot = place.map_or_else(|| Slot::new(card), |place| known.remove(place));
-            slot.set_index(index);
-            self.slots.push(slot);
-        }
-        let were_unidentified = mem::take(&mut self.unidentified);
-        for failure in unidentified {
-            match known.iter().position(|slot| Some(slot.card.index) == failure.index()) {
-                Some(place) => self.slots.push(known.remove(place)),
-                None => self.unidentified.push(failure),
-            }
-        }
-        self.slots.sort_by_key(|slot| slot.card.index);
+        let unidentified = slot::update(&mut self.slots, cards, unidentified);
+        let were_unidentified = mem::replace(&mut self.unidentified, unidentified);
         self.has_changed |= self.unidentified != were_unidentified
             || !self.slots.iter().map(|slot| &slot.card).eq(&before);
     }
@@ -202,19 +189,29 @@ impl Supervisor {
         let Some(slot) = self.slots.iter_mut().find(is_its_slot) else { return };
         match report {
             Report::Opened(opened) => {
+                if !slot.is_open() {
+                    self.opening_deadline = Instant::now() + self.config.nvml_timeout;
+                }
                 self.first_readings.extend(slot.on_opened(*opened));
-                self.opening_deadline = Instant::now() + self.config.nvml_timeout;
                 self.has_changed = true;
             }
             Report::Surveyed(readings) => {
                 let answered = mem::replace(&mut slot.state, State::Open);
-                match &mut self.survey {
-                    Some(survey) if answered == State::Surveying(self.last_survey_number) => {
+                let fault = readings.values().find_map(|reading| match &reading.trouble {
+                    Some(Trouble::Fault(why)) => Some(why.clone()),
+                    _ => None,
+                });
+                match (&mut self.survey, fault) {
+                    (Some(survey), _) if answered == State::Surveying(self.last_survey_number) => {
                         survey.readings.extend(readings);
                     }
-                    // Too late for its own survey, and out of date for this one.
-                    Some(_) => Self::ask(slot, self.last_survey_number),
-                    None => {}
+                    // The answer is late, and of use only if it tells of a fault.
+                    (_, Some(cause)) => {
+                        slot.state = State::Failed { cause, is_lost: true };
+                        self.has_changed = true;
+                    }
+                    (Some(_), None) => Self::ask(slot, self.last_survey_number),
+                    (None, None) => {}
                 }
             }
             Report::Failed(failure) => {
@@ -225,7 +222,7 @@ impl Supervisor {
                 slot.on_failed(failure);
                 self.has_changed |= slot.problem() != before;
             }
-            Report::Xid(xid) => self.send(News::Xid(xid)),
+            Report::Xid(xid) => self.xids.push(xid),
             Report::Probed(_) | Report::Links(_) => {}
         }
     }
@@ -233,8 +230,9 @@ impl Supervisor {
     fn open_and_close(&mut self) {
         let Config { devices, count, nvml_timeout, .. } = &self.config;
         for slot in &mut self.slots {
+            slot.recognise(&self.quarantined);
             let is_wanted = selection::may_include(&slot.card, devices.as_ref(), *count)
-                && !self.quarantined.contains(&slot.found.gpu.uuid);
+                && !self.quarantined.contains_key(&slot.found.gpu.uuid);
             if !is_wanted && slot.worker.is_some() {
                 slot.close();
                 self.has_changed = true;
@@ -259,62 +257,35 @@ impl Supervisor {
         }
     }
 
-    /// Only a process that has two GPUs open can tell how they are linked, so one is started for that.
     fn query_links(&mut self) {
-        let open = || self.slots.iter().filter(|slot| slot.is_open()).map(|slot| slot.card.minor);
-        let is_closed =
-            |slot: &Slot| slot.worker.is_none() && self.linked.contains(&slot.card.minor);
-        if !self.links_query.is_empty() && self.slots.iter().any(is_closed) {
-            self.links_query = JoinSet::new();
-            self.linked.clear();
-        }
+        self.links.release_closed(&self.slots);
         let waits_for_all = self.first_listing_deadline.is_some() && self.is_any_opening();
-        let is_covered = open().count() < 2 || open().all(|minor| self.linked.contains(&minor));
-        if is_covered || waits_for_all || !self.is_driver_up || !self.links_query.is_empty() {
-            return;
+        if self.is_driver_up && !waits_for_all {
+            self.links.cover(&self.slots, &self.config);
         }
-        let minors: Vec<u32> = open().collect();
-        self.linked = minors.iter().copied().collect();
-        let config = self.config.clone();
-        self.links_query.spawn(async move {
-            let mut process = NvmlProcess::spawn(&config, Job::Links { minors }).ok()?;
-            match timeout(config.nvml_timeout, process.next_report()).await {
-                Ok(Ok(Report::Links(links))) => Some(links),
-                _ => None,
-            }
-        });
     }
 
-    fn on_links(&mut self, links: Option<Links>) {
-        match links {
-            Some(links) => self.links = links,
-            None => tracing::warn!("NVML does not say how the GPUs are linked"),
+    fn send_xids(&mut self) {
+        if self.first_listing_deadline.is_none() {
+            for xid in mem::take(&mut self.xids) {
+                self.send(News::Xid(xid));
+            }
         }
-        self.has_changed = true;
     }
 
     fn send_listing(&mut self) {
-        let is_complete = !self.is_any_opening() && self.links_query.is_empty();
+        let is_complete = !self.is_any_opening() && !self.links.is_busy();
         self.first_listing_deadline.take_if(|deadline| is_complete || Instant::now() >= *deadline);
         if !self.has_changed || !self.is_driver_up || self.first_listing_deadline.is_some() {
             return;
         }
         self.has_changed = false;
         self.has_reported = true;
-        let index_of = |minor: u32| {
-            self.slots.iter().find(|slot| slot.card.minor == minor).map(|slot| slot.card.index)
-        };
-        let mut topology = Topology::default();
-        for &(a, b, link) in &self.links {
-            if let Some((a, b)) = index_of(a).zip(index_of(b)) {
-                topology.connect(a, b, link);
-            }
-        }
         let problems = self.slots.iter().filter_map(Slot::problem);
         let sleepers = self.slots.iter().filter(|slot| slot.sleeps);
         let listing = Listing {
             found: self.slots.iter().map(|slot| slot.found.clone()).collect(),
-            topology,
+            topology: self.links.topology(&self.slots),
             problems: problems.chain(self.unidentified.clone()).collect(),
             driver_version: self.driver_version.clone(),
             readings: mem::take(&mut self.first_readings),

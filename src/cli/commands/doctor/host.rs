@@ -1,6 +1,6 @@
 //! The checks of the host itself. Each does what an agent would do as it starts.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use anyhow::Result;
 use uuid::Uuid;
@@ -38,14 +38,13 @@ pub fn cgroups(flags: &HostFlags) -> Finding {
 
 /// Also gives the inventory, if it has GPUs.
 pub async fn driver(flags: &HostFlags) -> (Finding, Option<Inventory>) {
-    let nodes = gpu::probe(&flags.dev_root()).unwrap_or_default();
-    if !flags.simulates() && nodes.iter().any(|node| node.access == "denied") {
+    if !flags.simulates() && gpu::is_fenced(&flags.dev_root()) {
         let fenced = "this shell is fenced off from GPUs, so the driver was not checked\n  \
                       help: run `systemd-run --pipe --wait berth doctor`";
         return (Finding::warning(fenced), None);
     }
     let config = flags.gpu_config(None);
-    let discovery = Inventory::discover(&config, Uuid::new_v4(), BTreeSet::new(), MAX_DURATION);
+    let discovery = Inventory::discover(&config, Uuid::new_v4(), BTreeMap::new(), MAX_DURATION);
     let inventory = match discovery.await {
         Ok((inventory, _)) => inventory,
         Err(error) => return (Finding::failed(error), None),

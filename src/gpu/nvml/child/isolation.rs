@@ -5,18 +5,22 @@
 
 use std::{io, path::Path};
 
-use nix::sched::{CloneFlags, unshare};
+use nix::{
+    errno::Errno,
+    sched::{CloneFlags, unshare},
+};
 use rustix::mount::{MountFlags, MountPropagationFlags, mount_bind, mount_change, mount_remount};
 
 use crate::gpu::nodes;
 
 /// It holds for the calling thread, and for those that it starts.
 pub fn deny_other_gpus(dev_root: &Path, own_minors: &[u32]) -> io::Result<()> {
-    // `berth doctor` runs for any user. Its children then open every GPU, and read only their own.
-    if !rustix::process::geteuid().is_root() {
-        return Ok(());
+    match unshare(CloneFlags::CLONE_NEWNS) {
+        // `berth doctor` also runs without privileges. Its children then open every GPU, and read
+        // only their own.
+        Err(Errno::EPERM) => return Ok(()),
+        unshared => unshared?,
     }
-    unshare(CloneFlags::CLONE_NEWNS)?;
     mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
     // NVML looks in /dev, whatever the agent was told.
     for folder in [dev_root, Path::new("/dev")] {

@@ -23,9 +23,16 @@ pub fn probe(request: &Request, may_open_gpus: bool) -> Result<Probe, Failure> {
     };
     let driver_version = nvml.map_err(init_failure)?.sys_driver_version().ok();
     let mut probe = Probe { driver_version, cards: None, unidentified: Vec::new() };
-    probe.cards = cards::from_procfs(&request.roots).map_err(|e| Failure::Driver(e.to_string()))?;
-    if probe.cards.is_none() && may_open_gpus {
-        ask_nvml(request, &mut probe)?;
+    match cards::from_procfs(&request.roots).map_err(|error| Failure::Driver(error.to_string()))? {
+        Some(cards) => {
+            for (index, _) in (0..).zip(&cards).filter(|(_, card)| card.is_none()) {
+                let cause = "the driver gives no information about it".to_owned();
+                probe.unidentified.push(Failure::Gpu { index, cause, is_lost: false });
+            }
+            probe.cards = Some(cards.into_iter().flatten().collect());
+        }
+        None if may_open_gpus => ask_nvml(request, &mut probe)?,
+        None => {}
     }
     if probe.cards.as_ref().is_none_or(|cards| !cards.is_empty()) {
         nodes::make_uvm_nodes(&request.roots);

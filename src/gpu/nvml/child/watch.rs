@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nvml_wrapper::{Nvml, bitmasks::event::EventTypes, error::NvmlError};
+use nvml_wrapper::{Device, EventSet, Nvml, bitmasks::event::EventTypes, error::NvmlError};
 
 use super::{
     describe::{describe, find_device},
@@ -37,10 +37,15 @@ pub fn watch(request: &Request, minor: u32, surveys: &Receiver<()>) -> Result<()
     let sleeps = device.is_in_persistent_mode().is_ok_and(|is_on| !is_on || was_slow);
     let (found, instances) = describe(&device).map_err(|error| gpu_failure(0, &error))?;
     nodes::make_capability_nodes(&request.roots, &found);
-    listen_for_xids(nvml, minor, found.gpu.uuid.clone());
+    let xids = register_for_xids(nvml, minor);
     let mut reader = Reader::new(&request.roots, &found, device, instances);
     let opened = Opened { readings: reader.read(), found: found.clone(), sleeps };
     say(&Report::Opened(Box::new(opened)));
+    // Only now, so that the agent knows the UUID that they name.
+    if let Some((device, events)) = xids {
+        let uuid = found.gpu.uuid.clone();
+        thread::spawn(move || report_xids(&device, &events, &uuid));
+    }
     for () in surveys {
         say(&Report::Surveyed(reader.read()));
     }
@@ -60,25 +65,28 @@ fn explain(request: &Request, minor: u32, error: &NvmlError) -> Failure {
     Failure::Gpu { index: 0, cause, is_lost: false }
 }
 
-/// A card that has no events is still surveyed.
-fn listen_for_xids(nvml: &'static Nvml, minor: u32, own_uuid: String) {
-    let register = || {
-        let set = nvml.create_event_set().ok()?;
-        find_device(nvml, minor).ok()?.register_events(EventTypes::CRITICAL_XID_ERROR, set).ok()
-    };
-    let Some(events) = register() else { return };
-    thread::spawn(move || {
-        loop {
-            match sys::wait_for_xid(nvml, &events) {
-                Ok(sys::XidEvent { device, number, gpu_instance }) => {
-                    // A GPU that has fallen off the bus may no longer tell its UUID.
-                    let named = device.and_then(|device| device.uuid().ok());
-                    let gpu = named.unwrap_or_else(|| own_uuid.clone());
-                    say(&Report::Xid(Xid { gpu, number, gpu_instance }));
-                }
-                Err(NvmlError::Timeout) => {}
-                Err(_) => thread::sleep(Duration::from_secs(1)),
+/// `None` for a card that has no events. It is still surveyed.
+fn register_for_xids(
+    nvml: &'static Nvml,
+    minor: u32,
+) -> Option<(Device<'static>, EventSet<'static>)> {
+    let device = find_device(nvml, minor).ok()?;
+    let events =
+        device.register_events(EventTypes::CRITICAL_XID_ERROR, nvml.create_event_set().ok()?);
+    Some((device, events.ok()?))
+}
+
+fn report_xids(device: &Device<'_>, events: &EventSet<'_>, own_uuid: &str) {
+    loop {
+        match sys::wait_for_xid(device, events) {
+            Ok(sys::XidEvent { other_device, number, gpu_instance }) => {
+                // Our own GPU is not asked for its UUID: it may have just stopped answering.
+                let other = other_device.and_then(|other| other.uuid().ok());
+                let gpu = other.unwrap_or_else(|| own_uuid.to_owned());
+                say(&Report::Xid(Xid { gpu, number, gpu_instance }));
             }
+            Err(NvmlError::Timeout) => {}
+            Err(_) => thread::sleep(Duration::from_secs(1)),
         }
-    });
+    }
 }

@@ -29,6 +29,9 @@ const RENEWALS_IN_LEASE: u32 = 5;
 /// A leader that has done nothing for this many leases, as on a disk that hangs, is let go.
 const MOST_IDLE_LEASES: u32 = 6;
 
+/// In a row. Until then etcd's last known size stands; kept for ever, it could only grow.
+const MOST_MISSED_SIZES: u64 = 3;
+
 const INTENT: &str = "intent/";
 /// Its value is the number of parts. Once it is there, the batch counts as stored.
 const INTENT_IS_WHOLE: &str = "intent/whole";
@@ -244,15 +247,17 @@ async fn renew(etcd: Etcd, id: i64, expiry: watch::Sender<Instant>, gauges: Arc<
         tracing::error!("this master has hung, and lets its lease run out");
     };
     let measure = async {
-        let mut was_known = true;
+        let mut misses = 0;
         loop {
             tokio::time::sleep(period).await;
             let Ok(used) = usage::used_bytes(&etcd).await else { continue };
-            if was_known && used.is_none() {
+            misses = if used.is_some() { 0 } else { misses + 1 };
+            if misses == MOST_MISSED_SIZES {
                 tracing::warn!("{}", usage::UNKNOWN);
             }
-            was_known = used.is_some();
-            gauges.used_bytes.store(used.unwrap_or(0), Relaxed);
+            if used.is_some() || misses >= MOST_MISSED_SIZES {
+                gauges.used_bytes.store(used.unwrap_or(0), Relaxed);
+            }
         }
     };
     // A backup has the lease too, so only the seat shows that etcd was restored.
