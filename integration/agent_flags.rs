@@ -60,6 +60,7 @@ fn ROOT_CGROUPS_GpuFlagsThatCannotHoldStopTheAgent(s: &Sandbox) {
         ("--gpu-devices 0,x", 2, "`x` is neither an index"),
         ("--simulate-gpus 2 --gpu-devices 2", 1, "no such GPU among its 2"),
         ("--dev-root /dev --nvml-lib /no/such.so", 1, "cannot load NVML: /no/such.so"),
+        ("--registry-certs no-such-folder", 2, "there is no such folder"),
         ("--cgroup-parent no-such-cgroup", 1, "no-such-cgroup does not exist"),
     ] {
         s.agent_command(flags).fails(code, complaint);

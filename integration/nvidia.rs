@@ -16,6 +16,7 @@ crate::tests![
     ROOT_CGROUPS_MemoryUseAndProcessesAreThoseThatNvmlGives nvml,
     ROOT_CGROUPS_DesktopProgramsAndNamedOnesLeaveAGpuFree nvml,
     ROOT_CGROUPS_AnUpgradeWithNoRebootWithholdsTheGpus nvml535,
+    ROOT_CGROUPS_NoTaskStartsOnADriverThatWasJustUpgraded nvml535,
     ROOT_CGROUPS_AGpuThatHangsWhenOpenedLeavesTheOthersServing nvml,
     ROOT_CGROUPS_AGpuThatFailsToOpenKeepsItsIndex nvml,
     ROOT_CGROUPS_AGpuThatLeavesTheDriversListMovesNoOther nvml535,
@@ -163,6 +164,16 @@ fn ROOT_CGROUPS_AnUpgradeWithNoRebootWithholdsTheGpus(s: &Sandbox) {
     s.wait("2");
 }
 
+fn ROOT_CGROUPS_NoTaskStartsOnADriverThatWasJustUpgraded(s: &Sandbox) {
+    let _up = s.up("--sample-interval 1h");
+    s.install_nvidia_packages("550");
+    s.submit("--gpus 1 --tasks 20", "driver/usr/bin/nvidia-smi -L");
+    let job = s.until("show 1", |job| {
+        job["state"] == "FAILED" || job["message"].to_string().contains("version mismatch")
+    });
+    assert!(!job.to_string().contains("TASK_STARTING"), "{job:#}");
+}
+
 fn ROOT_CGROUPS_AGpuThatHangsWhenOpenedLeavesTheOthersServing(s: &Sandbox) {
     for step in ["open", "allocate"] {
         s.tell_driver(1, step, "hang");
@@ -254,6 +265,7 @@ fn ROOT_CGROUPS_NoProcessHasAQuarantinedOrUnmanagedGpuOpen(s: &Sandbox) {
     assert!(!up.log.contains("GPU 0"), "{}", up.log);
     let gpus = until_states(s, "QUARANTINED FREE FREE FREE");
     assert_eq!(gpus[0]["memory_mib"], 81559);
+    s.berth("gpus").fails(0, &format!("run `berth gpus resume {}`", GPUS[0].1));
     s.tell_driver(0, "open", "");
     s.berth(&format!("gpus resume {}", GPUS[0].1)).succeeds();
     up.until("lifting the quarantine");
@@ -265,6 +277,7 @@ fn ROOT_CGROUPS_AGpuThatFallsOffTheBusIsQuarantined(s: &Sandbox) {
     s.tell_driver(2, "lost", "yes");
     let gpus = until_states(s, "FREE FREE QUARANTINED FREE");
     assert!(gpus[2]["message"].to_string().contains("fell off the bus"), "{gpus}");
+    assert!(doctor(s).run().stdout().contains("agent node1 has a quarantined GPU"));
     until_closed(s, 2);
     assert_eq!(granted(s, 3), uuids(&[0, 1, 3]));
 }
@@ -280,6 +293,7 @@ fn ROOT_CGROUPS_GpusThatCudaCouldNotUseAreWithheldWithTheRemedy(s: &Sandbox) {
     let shown = s.berth("gpus").fails(0, "systemctl start nvidia-fabricmanager");
     assert!(shown.stderr.contains("have the GPU replaced"), "{shown:?}");
     assert!(shown.stdout().contains("a row remapping has failed"), "{shown:?}");
+    assert!(shown.stderr.contains("on node1, GPU 3: a row remapping"), "{shown:?}");
     expect_failure(&mut doctor(s), "driver", "has not registered it", "nvidia-fabricmanager");
     s.tell_driver(0, "fabric", registered);
     s.tell_driver(1, "fabric", registered);
@@ -300,9 +314,10 @@ fn ROOT_CGROUPS_GpusThatCudaCouldNotUseAreWithheldWithTheRemedy(s: &Sandbox) {
 
 fn ROOT_CGROUPS_MigModeWithNoInstancesIsToldOf(s: &Sandbox) {
     s.tell_driver(1, "mig", "on");
+    let _up = s.up(OFTEN);
+    assert_eq!(states_now(s), "FREE FREE FREE");
     s.tell_driver(3, "mig", "on");
-    let _up = s.up("");
-    assert_eq!(states_now(s), "FREE FREE");
+    until_states(s, "FREE FREE");
     for index in [1, 3] {
         s.berth("gpus")
             .fails(0, &format!("on node1, GPU {index} is in MIG mode and has no instances"));

@@ -143,6 +143,7 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ACertificateInCertsDServesOnlyItsRegistry(
     run(6005).fails(125, "expired");
     drop(up);
 
+    std::fs::create_dir(s.path("own")).unwrap();
     let _up = s.up("--registry-certs own");
     trust("own", 6002, &ca.pem());
     assert_eq!(run(6002).succeeds(), "a");

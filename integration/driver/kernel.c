@@ -10,12 +10,12 @@
 //   version        the module's; a library of any other is refused
 //   N.open         "hang", "fail" or "slow": what opening the GPU does
 //   N.allocate     "hang": the GPU opens, and making an object on it never returns
-//   N.lost         if present, the GPU has fallen off the bus
+//   N.lost         any word: the GPU has fallen off the bus
 //   N.use          "PERCENT MIB"
 //   N.pids         a line "PID MIB" for each compute process
 //   N.graphics     the same for graphics processes
-//   N.mig          if present, MIG mode is on, with no instances
-//   N.remap        if present, a row remapping has failed
+//   N.mig          any word: MIG mode is on, with no instances
+//   N.remap        any word: a row remapping has failed
 //   N.fabric       "STATE STATUS" of its registration with the fabric manager
 //   N.xids         a FIFO, of one byte for each XID
 // Whoever has a GPU open holds a shared lock on N.held.

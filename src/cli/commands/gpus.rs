@@ -1,6 +1,9 @@
 //! `berth gpus`.
 
-use std::path::Path;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+};
 
 use anyhow::Result;
 
@@ -50,18 +53,7 @@ pub async fn run(args: Args) -> Result<u8> {
     let agents =
         collect(args.master.connect().await?.list_agents(pb::ListAgentsRequest::default()).await)
             .await?;
-    for agent in agents.iter().filter(|agent| !agent.message.is_empty()) {
-        warn(&agent.name, &agent.message);
-    }
-    for agent in &agents {
-        // The table has no room for a remedy. The agent's own message has been shown.
-        let mut remedies: Vec<&str> = agent.gpus.iter().map(|gpu| gpu.message.as_str()).collect();
-        remedies
-            .retain(|message| message.contains("\n  help: ") && !agent.message.contains(message));
-        remedies.sort_unstable();
-        remedies.dedup();
-        remedies.into_iter().for_each(|message| warn(&agent.name, message));
-    }
+    agents.iter().for_each(show_remedies);
     let of_agent =
         |agent: pb::Agent| agent.gpus.into_iter().map(move |gpu| json::Gpu::new(&agent.name, gpu));
     let gpus: Vec<json::Gpu> = agents.into_iter().flat_map(of_agent).collect();
@@ -85,12 +77,30 @@ pub async fn run(args: Args) -> Result<u8> {
     Ok(0)
 }
 
-/// `problems` has a line for each, with its remedy indented beneath it.
-fn warn(agent: &str, problems: &str) {
-    for line in problems.lines() {
+/// The table has no room for them.
+fn show_remedies(agent: &pb::Agent) {
+    let mut problems: Vec<String> = agent.message.lines().map(str::to_owned).collect();
+    let mut indexes_by_message: BTreeMap<&str, BTreeSet<u32>> = BTreeMap::new();
+    for usage in &agent.gpus {
+        let Some(pb::Gpu { index, uuid, .. }) = &usage.gpu else { continue };
+        if usage.state() == pb::GpuState::Quarantined {
+            problems.push(format!("GPU {index} is quarantined"));
+            problems.push(format!(
+                "  help: reset or repair it, and then run `berth gpus resume {uuid}`"
+            ));
+        } else if usage.message.contains("\n  help: ") && !agent.message.contains(&usage.message) {
+            indexes_by_message.entry(&usage.message).or_default().insert(*index);
+        }
+    }
+    for (message, indexes) in indexes_by_message {
+        let indexes: Vec<String> = indexes.iter().map(u32::to_string).collect();
+        problems
+            .extend(format!("GPU {}: {message}", indexes.join(", ")).lines().map(str::to_owned));
+    }
+    for line in problems {
         match line.starts_with(' ') {
             true => say(line),
-            false => say(format_args!("warning: on {agent}, {line}")),
+            false => say(format_args!("warning: on {}, {line}", agent.name)),
         }
     }
 }

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Result;
 
-use super::values::{cgroup_path, device_control, period};
+use super::values::{cgroup_path, device_control, folder, period};
 use crate::{
     containerizer::{self, DeviceControl},
     gpu::{self, GpuList},
@@ -82,7 +82,7 @@ pub struct HostFlags {
     registry_mirror: Vec<image::Mirror>,
     /// Trust DIR/REGISTRY/*.crt for that registry [default: /etc/docker/certs.d and
     /// /etc/containers/certs.d]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = folder)]
     registry_certs: Option<PathBuf>,
 }
 

@@ -106,3 +106,9 @@ pub fn output_cap(text: &str) -> Result<u64> {
     ensure!(bytes >= MIN_OUTPUT_CAP, "the least is {}K", MIN_OUTPUT_CAP >> 10);
     Ok(bytes)
 }
+
+pub fn folder(text: &str) -> Result<PathBuf> {
+    let path = PathBuf::from(text);
+    ensure!(path.is_dir(), "there is no such folder");
+    Ok(path)
+}

@@ -5,6 +5,7 @@
 //! GPU that hangs stalls only its child, and ending that child frees the GPU for a reset.
 
 mod child;
+mod library_folder;
 mod links;
 mod monitor;
 mod prober;

@@ -8,7 +8,9 @@ use tokio::{
     process::{Child, ChildStdin, ChildStdout, Command},
 };
 
-use super::{DEFAULT_LIBRARY, Failure, Readings, SURVEY_TIMEOUT, Xid};
+use super::{
+    DEFAULT_LIBRARY, Failure, Readings, SURVEY_TIMEOUT, Xid, library_folder::LibraryFolder,
+};
 use crate::{
     gpu::{Config, Found, Roots, cards::Card, topology::Link},
     os,
@@ -49,6 +51,7 @@ pub enum Report {
 
 #[derive(Serialize, Deserialize)]
 pub struct Probe {
+    pub library_folder: Option<LibraryFolder>,
     pub driver_version: Option<String>,
     /// `None` if it would have had to open the GPUs to tell.
     pub cards: Option<Vec<Card>>,

@@ -14,6 +14,7 @@ use tokio::{
 
 use super::{
     Failure, Listing, News, Quarantined, Readings, SURVEY_TIMEOUT, Trouble, Xid,
+    library_folder::LibraryFolder,
     links::LinkFinder,
     monitor::Orders,
     prober,
@@ -37,6 +38,8 @@ pub struct Supervisor {
     slots: Vec<Slot>,
     unidentified: Vec<Failure>,
     driver_version: Option<String>,
+    /// As the last probe saw it, if that succeeded.
+    library_folder: Option<LibraryFolder>,
     /// Whether the last probe succeeded. Only then are children started and listings sent.
     is_driver_up: bool,
     last_worker_id: u64,
@@ -58,6 +61,8 @@ pub struct Supervisor {
 struct Survey {
     deadline: Instant,
     readings: Readings,
+    /// The driver may have been upgraded, and no task must start before that is known.
+    awaits_probe: bool,
 }
 
 impl Supervisor {
@@ -90,7 +95,10 @@ impl Supervisor {
                         this.quarantined = orders.quarantined;
                         this.has_changed = true;
                     }
-                    Some(result) = probes.recv() => this.on_probe(result),
+                    Some(result) = probes.recv() => {
+                        this.on_probe(result);
+                        this.probe_if_upgraded();
+                    }
                     Some((worker, report)) = worker_reports.recv() => this.on_report(worker, report),
                     Some(()) = this.links.query_ended() => this.has_changed = true,
                     Ok(()) = surveys.changed(), if this.has_reported && this.survey.is_none() => {
@@ -126,6 +134,7 @@ impl Supervisor {
             slots,
             unidentified: Vec::new(),
             driver_version: None,
+            library_folder: None,
             is_driver_up: false,
             last_worker_id: 0,
             opening_deadline: Instant::now(),
@@ -155,15 +164,17 @@ impl Supervisor {
     }
 
     fn on_probe(&mut self, result: Result<Probe, Failure>) {
-        let Probe { driver_version, cards, unidentified } = match result {
+        let Probe { library_folder, driver_version, cards, unidentified } = match result {
             Ok(probe) => probe,
             Err(failure) => {
                 self.is_driver_up = false;
+                self.library_folder = None;
                 self.first_listing_deadline = None;
                 self.has_reported = true;
                 return self.send(News::Down(failure));
             }
         };
+        self.library_folder = library_folder;
         if !self.is_driver_up {
             self.is_driver_up = true;
             self.has_changed = true;
@@ -306,16 +317,27 @@ impl Supervisor {
     fn begin_survey(&mut self) {
         self.last_survey_number += 1;
         let deadline = Instant::now() + SURVEY_TIMEOUT.min(self.config.nvml_timeout / 2);
-        self.survey = Some(Survey { deadline, readings: Readings::new() });
+        self.survey = Some(Survey { deadline, readings: Readings::new(), awaits_probe: false });
+        self.probe_if_upgraded();
         for slot in self.slots.iter_mut().filter(|slot| slot.state == State::Open) {
             Self::ask(slot, self.last_survey_number);
+        }
+    }
+
+    fn probe_if_upgraded(&mut self) {
+        let Some(survey) = &mut self.survey else { return };
+        survey.awaits_probe = self.library_folder.as_ref().is_some_and(LibraryFolder::has_changed);
+        if survey.awaits_probe {
+            self.probe_now.notify_one();
         }
     }
 
     fn send_survey(&mut self) {
         let awaited = State::Surveying(self.last_survey_number);
         let have_all_answered = self.slots.iter().all(|slot| slot.state != awaited);
-        let is_over = |survey: &mut Survey| have_all_answered || Instant::now() >= survey.deadline;
+        let is_over = |survey: &mut Survey| {
+            (have_all_answered && !survey.awaits_probe) || Instant::now() >= survey.deadline
+        };
         let Some(Survey { mut readings, .. }) = self.survey.take_if(is_over) else { return };
         for slot in self.slots.iter().filter(|slot| matches!(slot.state, State::Surveying(_))) {
             readings.extend(slot.late_readings());

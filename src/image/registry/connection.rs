@@ -135,17 +135,23 @@ pub fn address(url: &Url) -> String {
 
 fn request_failed(error: reqwest::Error, url: &Url, fault: Fault) -> io::Error {
     let cause = root_cause(&error.without_url());
-    let failure = format!("the connection to {} failed: {cause}", address(url));
+    let host = address(url);
+    let failure = format!("the connection to {host} failed: {cause}");
+    let insecure = format!("give the agent --insecure-registry {host}");
     // By its text, since the TLS error is hidden beneath several layers of `io::Error`.
     if cause.contains("invalid peer certificate") {
-        return invalid(format!(
-            "{failure}\n  help: on the agent's host, put its authority's certificate in \
-             /etc/docker/certs.d/REGISTRY/ca.crt, or name the registry in --insecure-registry"
-        ));
+        let remedy = match cause.contains("not valid for name") || cause.contains("expired") {
+            true => "use the name on its certificate, have that renewed".to_owned(),
+            false => format!(
+                "on the agent's host, put its authority's certificate in {host}/ca.crt beneath \
+                 /etc/docker/certs.d (or beneath --registry-certs, if that is given)"
+            ),
+        };
+        return invalid(format!("{failure}\n  help: {remedy}, or {insecure}"));
     }
     let help = match cause.contains("corrupt message") {
-        true => "\n  help: if it has no TLS, name it in the agent's --insecure-registry",
-        false => "",
+        true => format!("\n  help: if it has no TLS, {insecure}"),
+        false => String::new(),
     };
     Transient { fault, message: format!("{failure}{help}") }.into()
 }

@@ -29,6 +29,7 @@ impl Cluster {
                 agent.record.info.gpu_problem.as_ref()?.lines().next()?
             ))
         });
+        let outage = self.why_no_gpu_serves();
         let explain = |&id: &JobId| {
             let live = self.jobs.get(&id)?;
             let Some(Wait { message: why, fits_no_agent }) = waits.remove(&id) else {
@@ -37,10 +38,9 @@ impl Cluster {
                     Explanation { message: self.other_delay(live)?, ..Default::default() },
                 ));
             };
-            let trouble = (fits_no_agent && live.spec.task.gpu_units().is_some())
-                .then(|| trouble.clone())
-                .flatten();
-            let why = why + &trouble.unwrap_or_default();
+            let trouble = if fits_no_agent { &trouble } else { &outage };
+            let wants_gpus = live.spec.task.gpu_units().is_some();
+            let why = why + trouble.as_deref().filter(|_| wants_gpus).unwrap_or_default();
             let (ready, all) = (self.scheduler.waiting(id), live.tasks.len());
             let message = if ready < all {
                 format!("{ready} of {all} tasks wait: {why}")
@@ -50,6 +50,18 @@ impl Cluster {
             Some((id, Explanation { message, of_task: Some(why), fits_no_agent }))
         };
         asked.iter().filter_map(explain).collect()
+    }
+
+    /// If every GPU is withheld, why the first is. Without that, the fleet would only seem busy.
+    fn why_no_gpu_serves(&self) -> Option<String> {
+        let mut first = None;
+        for (name, agent) in &self.agents {
+            for gpu in &agent.record.info.gpus {
+                let withheld = agent.busy_gpus.get(&gpu.uuid)?;
+                first.get_or_insert((name, gpu.index, withheld.why.lines().next()?));
+            }
+        }
+        first.map(|(name, index, why)| format!("; on {name}, GPU {index} is withheld: {why}"))
     }
 
     fn other_delay(&self, LiveJob { job, tasks, .. }: &LiveJob) -> Option<String> {

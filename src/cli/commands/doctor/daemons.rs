@@ -56,6 +56,8 @@ pub async fn check(flag: &MasterFlag) -> (Finding, Finding) {
 
 fn judge(agents: &[pb::Agent]) -> Finding {
     let start = how_to_start("agent");
+    let has_quarantined_gpu =
+        |agent: &&pb::Agent| agent.gpus.iter().any(|gpu| gpu.state() == pb::GpuState::Quarantined);
     if agents.is_empty() {
         Finding::failed(format!("no agent is registered\n  help: {start}"))
     } else if let Some(pb::Agent { name, .. }) = agents.iter().find(|agent| !agent.connected) {
@@ -68,6 +70,8 @@ fn judge(agents: &[pb::Agent]) -> Finding {
         Finding::warning(format!(
             "agent {name} is draining\n  help: run `berth agents resume {name}`"
         ))
+    } else if let Some(pb::Agent { name, .. }) = agents.iter().find(has_quarantined_gpu) {
+        Finding::warning(format!("agent {name} has a quarantined GPU\n  help: see `berth gpus`"))
     } else {
         let each = agents.iter().map(|agent| {
             format!("{} (version {}, {} GPUs)", agent.name, agent.version, agent.gpus.len())

@@ -34,24 +34,28 @@ pub fn describe<'a>(device: &Device<'a>) -> Result<(Found, Vec<Device<'a>>), Nvm
         simulated: false,
         mig_profile: None,
     };
+    let handles = instance_handles(device)?;
+    let describe_all = |handles: &Vec<Device<'a>>| {
+        handles.iter().map(|handle| describe_instance(handle, &gpu)).collect()
+    };
+    let instances = handles.as_ref().map(describe_all).transpose()?;
+    Ok((Found { gpu, bus_id: bus_id(device), instances }, handles.unwrap_or_default()))
+}
+
+/// `None` unless the GPU is in MIG mode.
+pub fn instance_handles<'a>(device: &Device<'a>) -> Result<Option<Vec<Device<'a>>>, NvmlError> {
     let is_mig_on = match device.mig_mode() {
         Err(error) if is_unsupported(&error) => false,
         mode => mode?.current == 1,
     };
-    let mut found = Found { gpu, bus_id: bus_id(device), instances: None };
-    let mut handles = Vec::new();
-    if is_mig_on {
-        let instances = found.instances.insert(Vec::new());
-        for place in 0..device.mig_device_count()? {
-            let handle = match device.mig_device_by_index(place) {
-                Err(NvmlError::NotFound) => continue,
-                handle => handle?,
-            };
-            instances.push(describe_instance(&handle, &found.gpu)?);
-            handles.push(handle);
-        }
+    if !is_mig_on {
+        return Ok(None);
     }
-    Ok((found, handles))
+    let handles = (0..device.mig_device_count()?).map(|place| device.mig_device_by_index(place));
+    handles
+        .filter(|handle| !matches!(handle, Err(NvmlError::NotFound)))
+        .collect::<Result<_, _>>()
+        .map(Some)
 }
 
 /// As sysfs writes it, with four digits for the domain where NVML has eight.

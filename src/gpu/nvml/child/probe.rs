@@ -10,6 +10,7 @@ use crate::gpu::{
     nodes,
     nvml::{
         Failure,
+        library_folder::LibraryFolder,
         process::{Probe, Request},
         slot::HANGS,
     },
@@ -22,7 +23,8 @@ pub fn probe(request: &Request, may_open_gpus: bool) -> Result<Probe, Failure> {
         other => other,
     };
     let driver_version = nvml.map_err(init_failure)?.sys_driver_version().ok();
-    let mut probe = Probe { driver_version, cards: None, unidentified: Vec::new() };
+    let library_folder = LibraryFolder::of_loaded();
+    let mut probe = Probe { library_folder, driver_version, cards: None, unidentified: Vec::new() };
     match cards::from_procfs(&request.roots).map_err(|error| Failure::Driver(error.to_string()))? {
         Some(cards) => {
             for (index, _) in (0..).zip(&cards).filter(|(_, card)| card.is_none()) {

@@ -4,7 +4,7 @@ use nvml_wrapper::{
     Device, enums::device::SampleValue, error::NvmlError, structs::device::FieldId,
 };
 
-use super::is_unsupported;
+use super::{describe::instance_handles, is_unsupported};
 use crate::{
     gpu::{
         Found, Roots,
@@ -50,7 +50,7 @@ impl<'a> Reader<'a> {
 
     pub fn read(&mut self) -> Readings {
         let of_whole = self.recovery_action().or_else(|| self.failed_remapping());
-        let of_whole = of_whole.or_else(|| self.fabric_trouble());
+        let of_whole = of_whole.or_else(|| self.mig_change()).or_else(|| self.fabric_trouble());
         let is_whole = self.found.instances.is_none();
         let handles = is_whole.then_some(&self.device).into_iter().chain(&self.instances);
         let mut readings = Readings::new();
@@ -80,6 +80,19 @@ impl<'a> Reader<'a> {
             3 | 4 => Some(Trouble::Unfit("the driver asks for it to be drained".into())),
             _ => None,
         }
+    }
+
+    fn mig_change(&self) -> Option<Trouble> {
+        let uuids =
+            |handles: Vec<Device<'_>>| handles.iter().flat_map(Device::uuid).collect::<Vec<_>>();
+        let now = instance_handles(&self.device).ok()?.map(uuids);
+        let before = self
+            .found
+            .instances
+            .as_ref()
+            .map(|all| all.iter().map(|i| i.gpu.uuid.clone()).collect());
+        (now != before)
+            .then(|| Trouble::UnfitUntilReopened("its MIG instances have changed".into()))
     }
 
     /// It outlasts its XID, a reset and a reboot.
