@@ -1,6 +1,6 @@
 //! The scheduler alone, at two sizes: `cargo bench --bench scheduler`.
 
-// The package has no library, so its modules are built into this program, which uses a part of them.
+// The library's modules are private, so they are built into this program, which uses a part of them.
 #![allow(unused)]
 
 #[path = "../src/files/mod.rs"]
@@ -17,7 +17,7 @@ use std::{
 };
 
 use model::{JobId, Resources, TaskId, Time};
-use scheduler::{Ask, Decision, Scheduler, Shape};
+use scheduler::{Decision, JobRequest, Scheduler, Shape};
 
 const QUEUES: &str = "queues: [{name: q0, weight: 2}, {name: q1}, {name: q2}, {name: q3}]";
 const USERS: u64 = 8;
@@ -63,7 +63,7 @@ impl Cluster {
             one_per_host: false,
         };
         let (queue, shape) = (format!("root.q{}", uid % 4), Arc::new(shape));
-        let ask = Ask { queue, uid: uid as u32, priority: 0, max_running: u32::MAX, shape };
+        let ask = JobRequest { queue, uid: uid as u32, priority: 0, max_running: u32::MAX, shape };
         self.scheduler.add_job(self.last_job, ask);
         self.scheduler.enqueue(TaskId { job: self.last_job, index: 0 }, Time(0));
     }

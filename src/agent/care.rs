@@ -8,8 +8,8 @@ use std::{
 use super::quarantine::{Case, Quarantine};
 use crate::{
     gpu::{
-        self, Found, Inventory, Owner, XidAction, XidRule,
-        nvml::{Failure, GpuProcess, Listing, Monitor, Readings, Trouble, Xid},
+        self, DetectedGpu, Inventory, Owner, XidAction, XidRule,
+        nvml::{Failure, GpuProcess, HealthProblem, Listing, Monitor, Readings, Xid},
     },
     model::{BusyGpus, Withheld},
     os::accounts,
@@ -130,7 +130,7 @@ impl Care {
         self.show_quarantined();
     }
 
-    fn failure_of(&self, whole: &Found) -> Option<&Failure> {
+    fn failure_of(&self, whole: &DetectedGpu) -> Option<&Failure> {
         self.inventory.problems.iter().find(|problem| problem.index() == Some(whole.gpu.index))
     }
 
@@ -170,7 +170,7 @@ impl Care {
 
     pub fn surveyed(&mut self, mut readings: Readings) {
         for (uuid, reading) in &readings {
-            if let Some(Trouble::Fault(why)) = &reading.trouble {
+            if let Some(HealthProblem::Fault(why)) = &reading.trouble {
                 self.condemn(uuid, why);
             }
         }
@@ -248,7 +248,7 @@ impl Care {
         claimed
     }
 
-    fn objection(&self, whole: &Found, uuid: &str, is_unheld: bool) -> Option<String> {
+    fn objection(&self, whole: &DetectedGpu, uuid: &str, is_unheld: bool) -> Option<String> {
         match self.outage.as_ref().or(self.failure_of(whole)) {
             Some(Failure::Gpu { cause, .. }) => return Some(cause.clone()),
             Some(failure) => return Some(failure.to_string()),

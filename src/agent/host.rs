@@ -10,10 +10,10 @@ use tracing::field::display;
 use uuid::Uuid;
 
 use super::{
-    Event,
     care::Care,
     claims::{Claim, Claims},
-    executor_link,
+    event::Event,
+    links,
     machine::{Host, StartError},
     meter::Meter,
     spawner::Spawner,
@@ -77,7 +77,7 @@ impl RealHost {
         let (orders, to_executor) = unbounded_channel();
         let dir = self.storage.dir(Shelf::Live, report.id);
         while self.links.try_join_next().is_some() {}
-        self.links.spawn(executor_link::run(
+        self.links.spawn(links::executor::run(
             report.id,
             dir,
             tether,

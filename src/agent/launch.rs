@@ -9,10 +9,10 @@ use super::{
 };
 use crate::{
     containerizer::{Channel, Request},
-    image::Errand,
+    image::ImagePull,
     model::{AttemptId, Launch},
     os::{crash_point, if_present},
-    spool::{self, Brief, Pinned},
+    spool::{self, ExecutorConfig, OpenDir},
 };
 
 impl RealHost {
@@ -26,7 +26,7 @@ impl RealHost {
         let nodes = self.care.inventory.nodes(gpus).map_err(io::Error::other)?;
         let driver = self.care.inventory.driver();
         let plan = self.containerizer.plan(&Request { launch, gpus, nodes: &nodes, driver });
-        let image = Errand::new(&self.images, launch);
+        let image = ImagePull::new(&self.images, launch);
         let record = Record { report: launch.report(gpus.to_vec()), cgroups: plan.cgroups.clone() };
         let dir = self.storage.dir(Shelf::Live, launch.id);
         fs_err::create_dir(&dir)?;
@@ -34,12 +34,12 @@ impl RealHost {
         self.storage.write_record(&record)?;
         crash_point::reach("launch:record-written");
         // First the socket, because it is what keeps the claims from looking stale.
-        let listener = UnixListener::bind(Pinned::open(&dir)?.socket())?;
+        let listener = UnixListener::bind(OpenDir::open(&dir)?.socket())?;
         if !self.claim_for(&record)? {
             return Ok(None);
         }
         crash_point::reach("launch:gpus-claimed");
-        let brief = Brief {
+        let brief = ExecutorConfig {
             attempt: launch.id,
             gpus: gpus.to_vec(),
             plan,
@@ -65,10 +65,10 @@ impl RealHost {
         let Some(live) = self.live.get(&attempt).filter(|live| live.may_start_again) else {
             return Ok(false);
         };
-        let Some(brief) = if_present(Brief::read(&dir))? else { return Ok(false) };
+        let Some(brief) = if_present(ExecutorConfig::read(&dir))? else { return Ok(false) };
         let (kill, record) = (live.kill, self.storage.read_record(attempt)?);
         fs_err::remove_file(dir.join(spool::SOCKET))?;
-        let listener = UnixListener::bind(Pinned::open(&dir)?.socket())?;
+        let listener = UnixListener::bind(OpenDir::open(&dir)?.socket())?;
         // With no listener, its claims have looked stale.
         if !self.claim_for(&record)? {
             return Ok(false);
@@ -80,7 +80,12 @@ impl RealHost {
         Ok(true)
     }
 
-    fn spawn(&mut self, dir: &Path, listener: UnixListener, brief: &Brief) -> io::Result<Channel> {
+    fn spawn(
+        &mut self,
+        dir: &Path,
+        listener: UnixListener,
+        brief: &ExecutorConfig,
+    ) -> io::Result<Channel> {
         // Here, because an executor that cannot make its log could not say so.
         fs_err::File::create(dir.join(spool::LOG))?;
         let spawner =

@@ -2,17 +2,15 @@
 
 mod care;
 mod claims;
-mod executor_link;
+mod event;
 mod host;
 mod images;
 mod launch;
+mod links;
 pub mod machine;
-mod master_link;
-mod membership;
 mod meter;
 mod quarantine;
 mod recovery;
-mod relay;
 mod remains;
 mod retention;
 mod rounds;
@@ -23,28 +21,25 @@ mod storage;
 use std::{collections::BTreeMap, io, path::PathBuf, sync::Arc, time::Duration};
 
 use tokio::{
-    sync::{
-        Notify,
-        mpsc::{UnboundedReceiver, UnboundedSender},
-        oneshot,
-    },
+    sync::{Notify, mpsc::UnboundedReceiver, oneshot},
     task::JoinSet,
     time::{MissedTickBehavior, interval},
 };
 
 pub use self::remains::remove_remains;
 use self::{
+    event::Event,
     host::RealHost,
+    links::master::MasterLink,
     machine::Machine,
-    master_link::MasterLink,
     storage::{Identity, Shelf},
 };
 use crate::{
     containerizer, gpu, image,
     model::{AttemptId, Kill, MasterMessage, Reason, Resources, TaskState, Update},
     os::crash_point,
-    rpc::{Address, Route, Token, pb},
-    spool::{Pinned, journal},
+    rpc::{Address, Route, Token},
+    spool::{OpenDir, journal},
 };
 
 const TICK: Duration = Duration::from_secs(1);
@@ -71,22 +66,12 @@ pub struct Config {
     pub tasks_end_with_agent: bool,
 }
 
-enum Event {
-    Connected(UnboundedSender<pb::AgentMessage>),
-    Disconnected,
-    CannotJoin(String),
-    Master(MasterMessage),
-    Update(Update),
-    ExecutorGone(AttemptId),
-    TornDown(AttemptId),
-}
-
 pub struct Agent {
     config: Config,
     machine: Machine<RealHost>,
     fences: containerizer::Fences,
     events: UnboundedReceiver<Event>,
-    news: Option<UnboundedReceiver<gpu::nvml::News>>,
+    news: Option<UnboundedReceiver<gpu::nvml::NvmlEvent>>,
     /// Has the link to the master begin a new session.
     register_anew: Arc<Notify>,
     /// By UUID.
@@ -235,7 +220,7 @@ impl Agent {
                 recovery::last_words(&dir)
             }
             // We are out of descriptors, and the file is not to blame.
-            Err(_) if Pinned::open(&dir).is_err() && dir.exists() => {
+            Err(_) if OpenDir::open(&dir).is_err() && dir.exists() => {
                 let events = self.machine.host.events.clone();
                 tokio::spawn(async move {
                     tokio::time::sleep(TICK).await;

@@ -5,14 +5,14 @@ use std::{collections::BTreeMap, io, path::PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    gpu::{Found, nvml::Quarantined},
+    gpu::{DetectedGpu, nvml::Quarantined},
     os::{disk, if_present},
 };
 
 #[derive(Serialize, Deserialize)]
 pub struct Case {
     /// As it was last seen, so that it can be shown when NVML no longer lists it.
-    pub found: Found,
+    pub found: DetectedGpu,
     pub why: String,
 }
 

@@ -44,7 +44,7 @@ fn recover_attempt(machine: &mut Machine<RealHost>, id: AttemptId, earlier_paren
     let journal = journal::read(&dir);
     let record = machine.host.storage.read_record(id);
     // An executor deletes its brief before it starts anything.
-    let never_ran = dir.join(spool::BRIEF).exists() || !dir.join(spool::LOG).exists();
+    let never_ran = dir.join(spool::EXECUTOR_CONFIG).exists() || !dir.join(spool::LOG).exists();
     if !has_executor && never_ran && journal.as_ref().is_ok_and(Vec::is_empty) {
         // The master will launch it again.
         return machine.host.discard(id, &record.map(|r| r.report.gpus).unwrap_or_default());

@@ -4,14 +4,14 @@ use std::{io, path::Path};
 
 use super::{
     claims::Claims,
-    executor_link,
     host::destroy_patiently,
+    links,
     storage::{Shelf, Storage},
 };
 use crate::{
     os::state_dir::{self, StateDir},
     rpc::Backoff,
-    spool::Pinned,
+    spool::OpenDir,
 };
 
 /// Its executors end their tasks by themselves.
@@ -19,9 +19,9 @@ pub async fn remove_remains(state_dir: &Path, dev_root: &Path) -> io::Result<()>
     let storage = Storage(StateDir::open(state_dir, state_dir::AGENT).map_err(io::Error::other)?);
     storage.make_shelves()?;
     for attempt in storage.attempts_on(Shelf::Live)? {
-        let dir = Pinned::open(&storage.dir(Shelf::Live, attempt))?;
+        let dir = OpenDir::open(&storage.dir(Shelf::Live, attempt))?;
         let mut backoff = Backoff::default();
-        while let Some(mut executor) = executor_link::connect(&dir).await {
+        while let Some(mut executor) = links::executor::connect(&dir).await {
             if let Ok(mut progress) = executor.follow_output(tokio_stream::pending()).await {
                 while let Ok(Some(_)) = progress.get_mut().message().await {}
             }

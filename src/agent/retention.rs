@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::storage::{Shelf, Storage};
-use crate::{model::AttemptId, os::disk, spool::Pinned};
+use crate::{model::AttemptId, os::disk, spool::OpenDir};
 
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 const SWEEP_EVERY: Duration = Duration::from_secs(3600);
@@ -44,7 +44,7 @@ fn sweep(storage: &Storage, keep: Duration) -> io::Result<()> {
             break;
         }
         let dir = storage.dir(Shelf::Ended, attempt);
-        let pinned = Pinned::open(&dir)?;
+        let pinned = OpenDir::open(&dir)?;
         // Otherwise someone is reading it.
         if pinned.file().try_lock().is_ok() {
             fs_err::remove_dir_all(dir)?;

@@ -4,29 +4,29 @@ use std::time::Instant;
 
 use super::{Agent, host::RealHost, machine::Host, meter::Idleness, startup};
 use crate::{
-    gpu::nvml::News,
+    gpu::nvml::NvmlEvent,
     model::{AgentInfo, AgentMessage, GpuSample, Samples},
 };
 
 impl Agent {
-    pub(super) fn hear_of_gpus(&mut self, news: News) {
+    pub(super) fn hear_of_gpus(&mut self, news: NvmlEvent) {
         let care = &mut self.machine.host.care;
-        let is_answer = matches!(news, News::Surveyed(_));
+        let is_answer = matches!(news, NvmlEvent::Surveyed(_));
         match news {
             _ if care.is_paused() => return,
-            News::Surveyed(readings) => {
+            NvmlEvent::Surveyed(readings) => {
                 care.surveyed(readings);
                 care.is_fresh = true;
             }
-            News::Listed(listing) => {
+            NvmlEvent::Listed(listing) => {
                 care.listed(listing);
                 self.follow_inventory();
             }
-            News::Down(failure) => {
+            NvmlEvent::Down(failure) => {
                 care.down(failure);
                 self.follow_inventory();
             }
-            News::Xid(xid) => {
+            NvmlEvent::Xid(xid) => {
                 care.xid(xid).into_iter().for_each(|(gpus, note)| self.machine.note(&gpus, &note))
             }
         }

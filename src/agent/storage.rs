@@ -144,11 +144,11 @@ impl Storage {
     }
 
     /// Looks in the order in which a directory moves, so that a move cannot hide it.
-    pub fn find(&self, attempt: AttemptId) -> io::Result<Option<spool::Pinned>> {
+    pub fn find(&self, attempt: AttemptId) -> io::Result<Option<spool::OpenDir>> {
         for shelf in [Shelf::Live, Shelf::Ended, Shelf::Damaged] {
             let dir = self.dir(shelf, attempt);
             // A path can be looked up even when no descriptor is to be had.
-            match dir.metadata().and_then(|_| spool::Pinned::open(&dir)) {
+            match dir.metadata().and_then(|_| spool::OpenDir::open(&dir)) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                 found => return found.map(Some),
             }
@@ -185,8 +185,8 @@ impl Storage {
         }
         // The brief may hold credentials, so it is not kept even as evidence.
         let spent: &[&str] = match to {
-            Shelf::Ended => &[spool::BRIEF, spool::RECORD, spool::SOCKET, spool::LOG],
-            _ => &[spool::BRIEF],
+            Shelf::Ended => &[spool::EXECUTOR_CONFIG, spool::RECORD, spool::SOCKET, spool::LOG],
+            _ => &[spool::EXECUTOR_CONFIG],
         };
         for name in spent {
             // Each may be gone already, and goes with the directory at the latest.

@@ -16,7 +16,7 @@ use super::{
     client::{Client, MasterFlag},
     flags::{agent::AgentFlags, host::HostFlags},
 };
-use crate::{agent, master, model::units::MAX_DURATION, os, rpc::Address, spool::Pinned};
+use crate::{agent, master, model::units::MAX_DURATION, os, rpc::Address, spool::OpenDir};
 
 pub async fn with_own_daemons<T>(
     host: HostFlags,
@@ -49,7 +49,7 @@ async fn run_in<T>(
     job: impl AsyncFnOnce(Client) -> Result<T>,
 ) -> Result<T> {
     // TMPDIR may be too long for a socket's address.
-    let pinned = Pinned::open(&state_dir)?;
+    let pinned = OpenDir::open(&state_dir)?;
     let socket = pinned.path().join("master.sock");
     let master = master::Config {
         state_dir: state_dir.clone(),

@@ -22,7 +22,7 @@ pub use isolators::{Request, host_memory_mib, use_image};
 pub use kernel::check_kernel;
 pub use launcher::{Container, launch};
 pub use plan::Plan;
-pub use report::{Channel, Guest, Order, Report};
+pub use report::{Channel, ExecCommand, Order, Report};
 pub use scope::{is_unit, join as join_executors};
 
 use self::{error::Context, isolators::Host, scope::Scope};

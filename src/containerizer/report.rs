@@ -49,20 +49,20 @@ pub enum Report {
 pub enum Order {
     /// Send SIGTERM to every process.
     Terminate,
-    /// Comes with the channel of a [`Guest`].
+    /// Comes with the channel of an [`ExecCommand`].
     Admit,
 }
 
 /// A further command for a running container.
 #[derive(Serialize, Deserialize)]
-pub struct Guest {
+pub struct ExecCommand {
     pub command: Vec<OsText>,
     /// Adds to the task's.
     pub environment: Vec<OsText>,
     pub terminal: Option<WindowSize>,
 }
 
-impl Guest {
+impl ExecCommand {
     /// Gives a channel on which init reports on it. When that is dropped, the guest is killed.
     pub fn send_to(&self, init: &Channel) -> io::Result<Channel> {
         let (ours, theirs) = Channel::pair()?;

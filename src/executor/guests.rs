@@ -10,7 +10,7 @@ use tonic::{Status, Streaming};
 
 use super::{input::Input, outlet::Outlet};
 use crate::{
-    containerizer::{Channel, Guest, Report},
+    containerizer::{Channel, ExecCommand, Report},
     model::{OsText, Stream},
     rpc::pb,
     sys,
@@ -58,7 +58,7 @@ impl Guests {
         let pb::ExecStart { command, environment, terminal, .. } =
             first.start.take().unwrap_or_default();
         let texts = |list: Vec<Vec<u8>>| list.into_iter().map(OsText).collect();
-        let guest = Guest {
+        let guest = ExecCommand {
             command: texts(command),
             environment: texts(environment),
             terminal: terminal.map(Into::into),

@@ -31,7 +31,7 @@ use self::{
 use crate::{
     containerizer::{self, Channel},
     model::{Kill, Reason, Usage},
-    spool::{self, Brief, Pinned},
+    spool::{self, ExecutorConfig, OpenDir},
 };
 
 /// For the last output of `berth exec` to leave, once the task has ended.
@@ -43,9 +43,9 @@ pub fn serve(homes: &[PathBuf]) -> io::Result<()> {
 }
 
 fn run(Birth { dir, listener, tether }: Birth) -> io::Result<()> {
-    let mut brief = Brief::read(&dir)?;
+    let mut brief = ExecutorConfig::read(&dir)?;
     // While the brief is there, an executor that dies has done nothing and is simply started again.
-    fs_err::remove_file(dir.join(spool::BRIEF))?;
+    fs_err::remove_file(dir.join(spool::EXECUTOR_CONFIG))?;
     // Nothing is started until this is on disk: an empty journal means "never ran".
     let updates = Updates::begin(&dir, &brief)?;
     let started = start::at_once(&mut brief);
@@ -63,14 +63,14 @@ fn run(Birth { dir, listener, tether }: Birth) -> io::Result<()> {
 /// With a `leash`, the task ends when that closes.
 async fn attend(
     dir: &Path,
-    mut brief: Brief,
+    mut brief: ExecutorConfig,
     listener: UnixListener,
     leash: Option<&Channel>,
     updates: Updates,
     started: Option<Started>,
 ) -> io::Result<()> {
     let (updates, guests) = (Arc::new(updates), Arc::new(Guests::new()));
-    let output = Arc::new(Output::new(Pinned::open(dir)?, &brief));
+    let output = Arc::new(Output::new(OpenDir::open(dir)?, &brief));
     let ((input, plug), (kill, mut kills)) = (Input::new().await, mpsc::unbounded_channel());
     let service = Service {
         updates: updates.clone(),
@@ -125,7 +125,7 @@ async fn attend(
 /// The error is why the task was stopped meanwhile.
 async fn pull_and_start(
     dir: &Path,
-    brief: &mut Brief,
+    brief: &mut ExecutorConfig,
     kills: &mut mpsc::UnboundedReceiver<Kill>,
     leash: Option<&Channel>,
 ) -> Result<Started, Reason> {
@@ -149,7 +149,7 @@ fn reaped_cpu_ms() -> Option<u64> {
 }
 
 /// Init has reaped the task's processes, unless it was killed. `before` is what the puller used.
-fn usage(brief: &Brief, before: Option<u64>) -> Usage {
+fn usage(brief: &ExecutorConfig, before: Option<u64>) -> Usage {
     let reaped = reaped_cpu_ms().zip(before).map(|(now, before)| now.saturating_sub(before));
     let cgroups = &brief.plan.cgroups;
     Usage {

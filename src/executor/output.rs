@@ -14,7 +14,7 @@ use tokio::sync::watch;
 use super::{holds::Holds, outlet::Outlet};
 use crate::{
     model::{Offsets, Stream},
-    spool::{Brief, Pinned, SegmentWriter},
+    spool::{ExecutorConfig, OpenDir, SegmentWriter},
 };
 
 /// More than all the buffers between the agent and a client hold. What the agent has read may
@@ -23,7 +23,7 @@ const IN_FLIGHT_BYTES: u64 = 8 << 20;
 
 pub struct Output {
     pub holds: Holds,
-    dir: Pinned,
+    dir: OpenDir,
     cap: u64,
     progress: watch::Sender<Progress>,
     has_container_ended: watch::Sender<bool>,
@@ -39,7 +39,7 @@ pub struct Progress {
 }
 
 impl Output {
-    pub fn new(dir: Pinned, brief: &Brief) -> Self {
+    pub fn new(dir: OpenDir, brief: &ExecutorConfig) -> Self {
         Self {
             holds: Holds::new(brief.expects_reader),
             dir,

@@ -6,18 +6,18 @@ use tokio::time::timeout;
 
 use crate::{
     containerizer::{self, Container},
-    image::{Errand, Held, Scratch},
+    image::{ImagePull, PinnedImage, Scratch},
     model::{User, units::format_duration},
     os::accounts,
-    spool::{self, Brief},
+    spool::{self, ExecutorConfig},
 };
 
 /// Stays in the cache for as long as this is kept.
-pub type Rooted = (Held, Scratch);
+pub type Rooted = (PinnedImage, Scratch);
 pub type Started = Result<(Container, Option<Rooted>), String>;
 
 /// `None` if the image must be pulled first.
-pub fn at_once(brief: &mut Brief) -> Option<Started> {
+pub fn at_once(brief: &mut ExecutorConfig) -> Option<Started> {
     if let Err(error) = settle_user(brief) {
         return Some(Err(error));
     }
@@ -28,7 +28,7 @@ pub fn at_once(brief: &mut Brief) -> Option<Started> {
     Some(launch(brief, held))
 }
 
-fn settle_user(brief: &mut Brief) -> Result<(), String> {
+fn settle_user(brief: &mut ExecutorConfig) -> Result<(), String> {
     let user = &mut brief.plan.process.user;
     if brief.checks_user {
         // A group's number may mean another group here, so only this host's own are given.
@@ -42,7 +42,7 @@ fn settle_user(brief: &mut Brief) -> Result<(), String> {
 }
 
 /// Must be called while this process has one thread.
-pub fn launch(brief: &mut Brief, held: Option<Held>) -> Started {
+pub fn launch(brief: &mut ExecutorConfig, held: Option<PinnedImage>) -> Started {
     let mut rooted = None;
     if let Some((errand, held)) = brief.image.as_mut().zip(held) {
         errand.image.login = None;
@@ -66,7 +66,7 @@ pub fn launch(brief: &mut Brief, held: Option<Held>) -> Started {
 }
 
 /// The puller is killed if this is dropped.
-pub async fn pull(errand: &Errand, dir: &Path) -> Result<Held, String> {
+pub async fn pull(errand: &ImagePull, dir: &Path) -> Result<PinnedImage, String> {
     let progress = dir.join(spool::PROGRESS);
     let patience = errand.config.pull_timeout;
     let pulled = match timeout(patience, errand.pull(&progress)).await {

@@ -18,7 +18,7 @@ use super::{
 use crate::{
     containerizer::{Channel, Container, MemoryWatch, Order, Report},
     model::{Kill, Outcome, Reason, Stream, TaskState},
-    spool::Brief,
+    spool::ExecutorConfig,
     sys,
 };
 
@@ -32,7 +32,7 @@ const LAUNCH_PATIENCE: Duration = Duration::from_secs(60);
 const DRAIN_PATIENCE: Duration = Duration::from_secs(30);
 
 struct Supervisor<'a> {
-    brief: &'a Brief,
+    brief: &'a ExecutorConfig,
     updates: &'a Updates,
     output: &'a Arc<Output>,
     facts: Facts,
@@ -48,7 +48,7 @@ struct Supervisor<'a> {
 }
 
 pub async fn supervise(
-    brief: &Brief,
+    brief: &ExecutorConfig,
     container: Container,
     plug: Plug,
     mut kills: mpsc::UnboundedReceiver<Kill>,
@@ -116,7 +116,7 @@ pub async fn supervise(
 
 impl<'a> Supervisor<'a> {
     fn new(
-        brief: &'a Brief,
+        brief: &'a ExecutorConfig,
         updates: &'a Updates,
         output: &'a Arc<Output>,
         pipes: [OwnedFd; 2],

@@ -11,7 +11,7 @@ use uuid::Uuid;
 
 use crate::{
     model::{AttemptId, Outcome, TaskState, Time, Update, Usage},
-    spool::{Brief, journal::Journal},
+    spool::{ExecutorConfig, journal::Journal},
 };
 
 pub struct Updates {
@@ -33,7 +33,7 @@ pub struct State {
 
 impl Updates {
     /// Publishes TASK_STARTING, and fails if that cannot be written.
-    pub fn begin(dir: &Path, brief: &Brief) -> io::Result<Self> {
+    pub fn begin(dir: &Path, brief: &ExecutorConfig) -> io::Result<Self> {
         let updates = Self {
             attempt: brief.attempt,
             gpus: brief.gpus.clone(),

@@ -8,7 +8,7 @@ use std::{io, path::Path};
 use rustix::{fs::Access, io::Errno};
 use serde::{Deserialize, Serialize};
 
-use super::{Found, Roots, nodes};
+use super::{DetectedGpu, Roots, nodes};
 use crate::{model::Gpu, os::if_present};
 
 /// What is known of a GPU before it is opened.
@@ -25,7 +25,7 @@ pub struct Card {
 
 impl Card {
     /// Stands for a GPU that has not been opened.
-    pub fn found(&self) -> Found {
+    pub fn found(&self) -> DetectedGpu {
         let place = self.bus_id.as_deref().unwrap_or_default();
         let gpu = Gpu {
             uuid: self.uuid.clone().unwrap_or_else(|| format!("GPU-unknown-{place}")),
@@ -36,7 +36,7 @@ impl Card {
             simulated: false,
             mig_profile: None,
         };
-        Found { gpu, bus_id: self.bus_id.clone(), instances: None }
+        DetectedGpu { gpu, bus_id: self.bus_id.clone(), instances: None }
     }
 }
 

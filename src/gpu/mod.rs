@@ -1,9 +1,9 @@
 //! The host's GPUs: which there are, which the agent manages, and their device nodes.
 
 mod cards;
+mod detected;
 mod driver;
 mod fabric;
-mod found;
 mod icd;
 mod nodes;
 pub mod nvml;
@@ -16,8 +16,8 @@ mod xid;
 
 use std::{io, path::PathBuf, time::Duration};
 
+pub use detected::{DetectedGpu, Instance};
 pub use driver::{Driver, Library, system_library_folders};
-pub use found::{Found, Instance};
 pub use icd::IcdFile;
 pub use nodes::{DeviceNode, Nodes, Roots};
 pub use probe::{Probe, is_fenced, probe};
@@ -28,7 +28,7 @@ use tokio::{sync::mpsc::UnboundedReceiver, time::timeout};
 pub use topology::Topology;
 pub use xid::{XidAction, XidRule};
 
-use self::nvml::{Failure, Listing, Monitor, News, Quarantined, Readings, Xid};
+use self::nvml::{Failure, Listing, Monitor, NvmlEvent, Quarantined, Readings, Xid};
 use crate::model::Gpu;
 
 /// What the agent's flags say about GPUs.
@@ -50,7 +50,7 @@ pub struct Config {
 /// The GPUs that an agent manages, and where their nodes are.
 #[derive(Debug)]
 pub struct Inventory {
-    pub found: Vec<Found>,
+    pub found: Vec<DetectedGpu>,
     pub topology: Topology,
     pub driver_version: Option<String>,
     /// What is wrong, but does not keep the agent from running without those GPUs.
@@ -90,7 +90,7 @@ pub enum GpuError {
     Io(#[from] io::Error),
 }
 
-pub type Watch = (Monitor, UnboundedReceiver<News>);
+pub type Watch = (Monitor, UnboundedReceiver<NvmlEvent>);
 
 impl Inventory {
     /// Waits up to `patience` for the driver, which the watch then goes on asking. One that is
@@ -128,7 +128,7 @@ impl Inventory {
         let Listing { found, topology, mut problems, driver_version, readings, .. } = listing;
         let found =
             selection::select(found, config.devices.as_ref(), config.count, problems.is_empty())?;
-        let is_empty = |found: &&Found| found.units().next().is_none();
+        let is_empty = |found: &&DetectedGpu| found.units().next().is_none();
         problems
             .extend(found.iter().filter(is_empty).map(|f| Failure::NoMigInstances(f.gpu.index)));
         Ok(Self {
@@ -148,11 +148,11 @@ impl Inventory {
 
     /// What can be granted.
     pub fn units(&self) -> impl Iterator<Item = &Gpu> {
-        self.found.iter().flat_map(Found::units)
+        self.found.iter().flat_map(DetectedGpu::units)
     }
 
     /// The whole GPU that a unit is, or is part of.
-    pub fn whole_of(&self, uuid: &str) -> Option<&Found> {
+    pub fn whole_of(&self, uuid: &str) -> Option<&DetectedGpu> {
         self.found
             .iter()
             .find(|found| found.gpu.uuid == uuid || found.units().any(|unit| unit.uuid == uuid))
@@ -162,8 +162,8 @@ impl Inventory {
     /// driver may have other numbers.
     pub fn nodes(&self, granted: &[String]) -> Result<Nodes, GpuError> {
         let Config { simulate, roots, extra_devices, .. } = &self.config;
-        let holds = |found: &&Found| found.units().any(|unit| granted.contains(&unit.uuid));
-        let wholes: Vec<&Found> = self.found.iter().filter(holds).collect();
+        let holds = |found: &&DetectedGpu| found.units().any(|unit| granted.contains(&unit.uuid));
+        let wholes: Vec<&DetectedGpu> = self.found.iter().filter(holds).collect();
         let mut nodes = match simulate {
             Some(count) => simulated::nodes(*count, &wholes),
             None => nodes::of_driver(roots, &wholes, granted)?,
@@ -195,7 +195,7 @@ impl Inventory {
 
     /// The nodes that each lead to one of the managed GPUs, without those that all share.
     fn own_nodes(&self) -> Result<Vec<DeviceNode>, GpuError> {
-        let managed: Vec<&Found> = self.found.iter().collect();
+        let managed: Vec<&DetectedGpu> = self.found.iter().collect();
         match self.config.simulate {
             Some(count) => Ok(simulated::nodes(count, &managed).allowed),
             None => nodes::of_gpus(&self.config.roots.dev, &managed),
@@ -224,22 +224,22 @@ impl Inventory {
 
 /// Keeps `listing` up to date until it is complete, or the driver has failed. XIDs are set aside.
 async fn complete_listing(
-    news: &mut UnboundedReceiver<News>,
+    news: &mut UnboundedReceiver<NvmlEvent>,
     listing: &mut Listing,
     xids: &mut Vec<Xid>,
 ) {
     while !listing.is_complete {
         match news.recv().await {
-            Some(News::Listed(mut next)) => {
+            Some(NvmlEvent::Listed(mut next)) => {
                 next.readings.append(&mut listing.readings);
                 *listing = next;
             }
-            Some(News::Down(failure)) => {
+            Some(NvmlEvent::Down(failure)) => {
                 listing.problems = vec![failure];
                 return;
             }
-            Some(News::Xid(xid)) => xids.push(xid),
-            Some(News::Surveyed(_)) | None => return,
+            Some(NvmlEvent::Xid(xid)) => xids.push(xid),
+            Some(NvmlEvent::Surveyed(_)) | None => return,
         }
     }
 }

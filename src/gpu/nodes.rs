@@ -10,7 +10,7 @@ use std::{
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 use serde::{Deserialize, Serialize};
 
-use super::{Found, GpuError, Instance, cards};
+use super::{DetectedGpu, GpuError, Instance, cards};
 use crate::os::if_present;
 
 const NVIDIA_MAJOR: u32 = 195;
@@ -84,9 +84,9 @@ fn usual_node(minor: u32) -> DeviceNode {
 }
 
 /// A node that is missing, as that of a lost GPU is after a boot, is given as the driver would make it.
-pub(super) fn of_gpus(dev_root: &Path, gpus: &[&Found]) -> Result<Vec<DeviceNode>, GpuError> {
+pub(super) fn of_gpus(dev_root: &Path, gpus: &[&DetectedGpu]) -> Result<Vec<DeviceNode>, GpuError> {
     let mut nodes = Vec::new();
-    for Found { gpu, bus_id, instances } in gpus {
+    for DetectedGpu { gpu, bus_id, instances } in gpus {
         let usual = usual_node(gpu.minor);
         nodes.push(DeviceNode::find(dev_root, &usual.name).unwrap_or(usual));
         // Those of a divided GPU would reach all its instances.
@@ -161,7 +161,7 @@ fn capability_node(roots: &Roots, capability: &str) -> Result<DeviceNode, GpuErr
 /// The nodes without which CUDA cannot use `unit`, which is `whole` or one of its instances.
 pub(super) fn required(
     roots: &Roots,
-    whole: &Found,
+    whole: &DetectedGpu,
     unit: &str,
 ) -> Result<Vec<DeviceNode>, GpuError> {
     let mut nodes = vec![require(&roots.dev, &format!("nvidia{}", whole.gpu.minor))?];
@@ -190,7 +190,7 @@ fn uvm_node(roots: &Roots) -> Result<DeviceNode, GpuError> {
 /// `wholes` are the GPUs that the units in `granted` are, or are part of.
 pub(super) fn of_driver(
     roots: &Roots,
-    wholes: &[&Found],
+    wholes: &[&DetectedGpu],
     granted: &[String],
 ) -> Result<Nodes, GpuError> {
     let dev_root = &roots.dev;
@@ -236,7 +236,7 @@ pub(super) fn make_uvm_nodes(roots: &Roots) {
     }
 }
 
-pub(super) fn make_capability_nodes(roots: &Roots, gpu: &Found) {
+pub(super) fn make_capability_nodes(roots: &Roots, gpu: &DetectedGpu) {
     for capability in gpu.instances.iter().flatten().flat_map(capabilities) {
         if matches!(capability_node(roots, &capability), Err(GpuError::MissingNode(_))) {
             let file = capability.replacen('/', "/mig/", 1);

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use super::{Found, cards::Card};
+use super::{DetectedGpu, cards::Card};
 use crate::model::printable;
 
 /// NVML indexes or UUIDs.
@@ -60,11 +60,11 @@ pub(super) fn may_include(card: &Card, list: Option<&GpuList>, count: Option<usi
 /// A count alone takes the first so many. A GPU that is missing is an error only if `is_whole` says
 /// that NVML has listed them all.
 pub(super) fn select(
-    mut all: Vec<Found>,
+    mut all: Vec<DetectedGpu>,
     list: Option<&GpuList>,
     count: Option<usize>,
     is_whole: bool,
-) -> Result<Vec<Found>, SelectionError> {
+) -> Result<Vec<DetectedGpu>, SelectionError> {
     let found = all.len();
     match (list, count) {
         (Some(GpuList(names)), Some(count)) if count != names.len() => {
@@ -73,7 +73,7 @@ pub(super) fn select(
         (Some(GpuList(names)), _) => {
             let mut indexes = Vec::new();
             for name in names {
-                let is_named = |Found { gpu, .. }: &&Found| {
+                let is_named = |DetectedGpu { gpu, .. }: &&DetectedGpu| {
                     name.parse() == Ok(gpu.index) || name.eq_ignore_ascii_case(&gpu.uuid)
                 };
                 let index = match all.iter().find(is_named) {

@@ -3,14 +3,14 @@
 
 use uuid::Uuid;
 
-use super::{DeviceNode, Found, GpuError, Nodes};
+use super::{DetectedGpu, DeviceNode, GpuError, Nodes};
 use crate::model::Gpu;
 
 /// Linux sets 120 to 127 aside for local use.
 pub(super) const MAJOR: u32 = 120;
 pub const MAX_SIMULATED: u32 = 64;
 
-pub(super) fn gpus(count: u32, agent_id: Uuid) -> Result<Vec<Found>, GpuError> {
+pub(super) fn gpus(count: u32, agent_id: Uuid) -> Result<Vec<DetectedGpu>, GpuError> {
     let drivers = fs_err::read_to_string("/proc/devices")?;
     let mut character_drivers = drivers.lines().take_while(|line| !line.is_empty());
     if character_drivers.any(|line| line.trim_start().starts_with(&format!("{MAJOR} "))) {
@@ -25,10 +25,12 @@ pub(super) fn gpus(count: u32, agent_id: Uuid) -> Result<Vec<Found>, GpuError> {
         simulated: true,
         mig_profile: None,
     };
-    Ok((0..count).map(|index| Found { gpu: gpu(index), bus_id: None, instances: None }).collect())
+    Ok((0..count)
+        .map(|index| DetectedGpu { gpu: gpu(index), bus_id: None, instances: None })
+        .collect())
 }
 
-pub(super) fn nodes(count: u32, granted: &[&Found]) -> Nodes {
+pub(super) fn nodes(count: u32, granted: &[&DetectedGpu]) -> Nodes {
     let all = (0..count).map(|minor| DeviceNode {
         name: format!("nvidia{minor}").into(),
         major: MAJOR,

@@ -63,7 +63,7 @@ struct Whole {
 }
 
 /// An image whose layers stay for as long as this does.
-pub struct Held {
+pub struct PinnedImage {
     pub defaults: Defaults,
     pub layers: Vec<PathBuf>,
     _locks: Vec<Layer>,
@@ -98,16 +98,19 @@ impl Cache {
     }
 
     /// If that user has pulled it, and all its layers are still here.
-    pub fn recall(&self, source: &ImageSource, uid: u32) -> Option<Held> {
+    pub fn recall(&self, source: &ImageSource, uid: u32) -> Option<PinnedImage> {
         self.hold_image(read_json(&self.record_path(source, uid))?).ok()
     }
 
-    pub(super) fn hold_image(&self, Record { layers, defaults, .. }: Record) -> io::Result<Held> {
+    pub(super) fn hold_image(
+        &self,
+        Record { layers, defaults, .. }: Record,
+    ) -> io::Result<PinnedImage> {
         // From the top down, so that a layer is always newer than those that need it.
         let locks: Vec<Layer> =
             layers.iter().rev().map(|id| self.hold(id)).collect::<Result<_, _>>()?;
         match locks.iter().all(|layer| layer.bytes().is_some()) {
-            true => Ok(Held {
+            true => Ok(PinnedImage {
                 defaults,
                 layers: locks.iter().rev().map(Layer::files).collect(),
                 _locks: locks,

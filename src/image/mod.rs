@@ -6,13 +6,13 @@ mod archive;
 mod cache;
 mod docker_archive;
 mod download;
-mod errand;
 mod eviction;
 mod layout;
 mod manifest;
 pub mod overlay;
 mod platform;
 mod progress;
+mod pull;
 pub mod puller;
 mod registry;
 mod resolution;
@@ -28,9 +28,9 @@ use std::{io, path::PathBuf, time::Duration};
 use serde::{Deserialize, Serialize};
 
 pub use self::{
-    cache::{Cache, Held, Scratch},
-    errand::Errand,
+    cache::{Cache, PinnedImage, Scratch},
     manifest::Defaults,
+    pull::ImagePull,
     registry::{HostPattern, Mirror, Policy},
     root::Root,
 };

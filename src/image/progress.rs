@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use super::errand::News;
+use super::pull::News;
 
 #[derive(Default)]
 pub struct Progress(Mutex<State>);

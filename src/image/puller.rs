@@ -1,6 +1,6 @@
 //! The process that pulls one image for one user.
 //!
-//! It reads an [`Errand`] and the mirror to use from standard input, writes lines of [`News`], and
+//! It reads an [`ImagePull`] and the mirror to use from standard input, writes lines of [`News`], and
 //! keeps the image's layers until its input is closed. Then it exits, finished or not.
 
 use std::{
@@ -25,11 +25,11 @@ use super::{
     cache::{Layer, Record},
     digest_of,
     download::download,
-    errand::{Errand, News},
     layout,
     manifest::{self, Blob, Manifest},
     overlay,
     progress::Progress,
+    pull::{ImagePull, News},
     registry::Registry,
     resolution::{Resolution, resolve_once},
     retry::Retry,
@@ -46,7 +46,7 @@ const DOWNLOADS_AT_ONCE: usize = 3;
 const TELL_EVERY: Duration = Duration::from_millis(500);
 
 pub fn serve() -> io::Result<()> {
-    let (errand, mirror): (Errand, Option<Mirror>) =
+    let (errand, mirror): (ImagePull, Option<Mirror>) =
         serde_json::from_str(&io::stdin().lines().next().transpose()?.unwrap_or_default())?;
     os::allow_many_open_files()?;
     unshare(CloneFlags::CLONE_NEWNS)?;
@@ -67,8 +67,8 @@ fn fail(error: io::Error) -> ! {
     std::process::exit(1)
 }
 
-fn pull(errand: &Errand, mirror: Option<&Mirror>) -> io::Result<Infallible> {
-    let Errand { config, image, user, job_key } = errand;
+fn pull(errand: &ImagePull, mirror: Option<&Mirror>) -> io::Result<Infallible> {
+    let ImagePull { config, image, user, job_key } = errand;
     config.cache.prepare()?;
     let progress = Progress::default();
     let deadline = Instant::now() + config.pull_timeout;
@@ -123,7 +123,7 @@ fn pull(errand: &Errand, mirror: Option<&Mirror>) -> io::Result<Infallible> {
 }
 
 struct Pull<'a> {
-    errand: &'a Errand,
+    errand: &'a ImagePull,
     source: &'a dyn Source,
     retry: &'a Retry<'a>,
     blobs: &'a [Blob],

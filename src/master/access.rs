@@ -37,14 +37,15 @@ fn rule_for(path: &str) -> Option<Rule> {
         ("berth.v1.ClientService", method) => match method {
             "SubmitJob" | "ListJobs" | "GetJob" | "WatchEvents" | "ListAgents" | "ListQueues"
             | "GetUsage" | "ListImages" => Rule::User,
-            "KillJob" | "ReadOutput" | "WriteInput" | "Exec" => Rule::Owner,
+            "KillJob" | "ReadOutput" | "WriteInput" | "Exec" | "Tunnel" => Rule::Owner,
             "ChangeAgent" | "ResumeGpu" | "PruneImages" => Rule::Operator,
             _ => return None,
         },
         ("berth.v1.AgentService", "Session") => Rule::AnyAgent,
-        ("berth.v1.AgentService", "RelayOutput" | "RelayInput" | "RelayExec" | "RelayImages") => {
-            Rule::Agent
-        }
+        (
+            "berth.v1.AgentService",
+            "RelayOutput" | "RelayInput" | "RelayExec" | "RelayImages" | "AcceptTunnel",
+        ) => Rule::Agent,
         ("berth.v1.IdentityService", "Join") => Rule::Stranger,
         ("berth.v1.IdentityService", "Renew") => Rule::Certified,
         ("berth.v1.IdentityService", "CreateToken" | "ListGrants" | "Revoke") => Rule::Operator,

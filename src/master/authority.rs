@@ -43,7 +43,7 @@ pub struct Authority {
 
 /// What a certificate of ours says of its bearer.
 pub enum Bearer {
-    /// The fingerprint of its key, which the roster knows the holder of.
+    /// The fingerprint of its key, which the credentials knows the holder of.
     Key(String),
     /// Another master vouches for a caller on its own socket.
     Forwarded(LocalUser),

@@ -125,7 +125,12 @@ impl Handle {
     ) -> Result<(Identity, Option<watch::Receiver<()>>), Status> {
         self.call(move |core| {
             Ok(
-                match core.cluster.roster().credentials.get(&key).map(|found| found.holder.clone())
+                match core
+                    .cluster
+                    .credentials()
+                    .certificates
+                    .get(&key)
+                    .map(|found| found.holder.clone())
                 {
                     None => (Identity::Revoked, None),
                     Some(holder) if core.cluster.is_removed(&holder) => {
@@ -250,8 +255,9 @@ impl Engine {
             matches!(change, Change::Credential(_, None) | Change::AgentRemoved { .. })
         };
         if effects.changes.iter().any(has_lapsed) {
-            let holder =
-                |key: &String| cluster.roster().credentials.get(key).map(|found| &found.holder);
+            let holder = |key: &String| {
+                cluster.credentials().certificates.get(key).map(|found| &found.holder)
+            };
             standings.retain(|key, _| {
                 holder(key).is_some_and(|holder: &Holder| !cluster.is_removed(holder))
             });

@@ -3,15 +3,15 @@
 mod access;
 mod authority;
 pub mod cluster;
+mod election;
 mod engine;
-mod front;
 mod http;
+mod leader_session;
+mod listener;
 mod quota;
 mod reload;
 mod services;
 mod store;
-mod succession;
-mod term;
 
 use std::{
     io,
@@ -31,13 +31,13 @@ use tokio::{
 
 pub use self::store::etcd::Config as EtcdConfig;
 use self::{
-    front::{
-        Post, Role, Standby,
+    election::Election,
+    leader_session::LeaderSession,
+    listener::{
+        LeaderState, Role, Standby,
         socket::{self, SocketError, SocketFile},
     },
     store::{Store, StoreError, etcd::Etcd},
-    succession::Succession,
-    term::Term,
 };
 use crate::{
     files::{self, yaml::FileError},
@@ -94,7 +94,7 @@ pub struct Server {
 }
 
 enum Backing {
-    Own(Box<Term>),
+    Own(Box<LeaderSession>),
     /// With the path of the index.
     Etcd(Box<Etcd>, PathBuf),
 }
@@ -108,7 +108,9 @@ impl Server {
         let path = store::store_path(&state_dir.path, etcd.is_some())?;
         let backing = match etcd {
             Some(etcd) => Backing::Etcd(etcd.into(), path),
-            None => Backing::Own(Term::begin(Store::open(&path)?, config, queues.clone())?.into()),
+            None => Backing::Own(
+                LeaderSession::begin(Store::open(&path)?, config, queues.clone())?.into(),
+            ),
         };
         let hangups = config.reloads_on_hangup.then(|| signal(SignalKind::hangup())).transpose()?;
         let bind =
@@ -134,13 +136,15 @@ impl Server {
     }
 
     pub async fn run(self, stop: impl Future<Output = ()>) -> Result<(), MasterError> {
-        let post =
-            watch::Sender::new(Post { role: Role::Standby(Standby::Electing), authority: None });
+        let post = watch::Sender::new(LeaderState {
+            role: Role::Standby(Standby::Electing),
+            authority: None,
+        });
         let (reloaded, queues) = watch::channel(self.queues);
         let (port, address) = self.port.unzip();
         let port = port.map(tokio::net::TcpListener::from_std).transpose()?;
         let mut background = JoinSet::new();
-        background.spawn(front::run(
+        background.spawn(listener::run(
             tokio::net::UnixListener::from_std(self.socket)?,
             port,
             post.subscribe(),
@@ -159,7 +163,7 @@ impl Server {
         match self.backing {
             Backing::Own(term) => term.serve(&post, &queues, stop).await,
             Backing::Etcd(etcd, index) => {
-                let succession = Succession {
+                let succession = Election {
                     config: &self.config,
                     etcd: *etcd,
                     index: &index,

@@ -4,14 +4,14 @@ use std::{path::PathBuf, sync::Arc};
 
 use tokio::{signal::unix::Signal, sync::watch, task::spawn_blocking};
 
-use super::front::{Post, Role};
+use super::listener::{LeaderState, Role};
 use crate::{files, model::Queues};
 
 pub async fn run(
     mut hangups: Signal,
     path: Option<PathBuf>,
     latest: watch::Sender<Arc<Queues>>,
-    post: watch::Receiver<Post>,
+    post: watch::Receiver<LeaderState>,
 ) {
     while hangups.recv().await.is_some() {
         let Some(path) = path.clone() else {

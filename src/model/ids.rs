@@ -1,6 +1,6 @@
-//! Names for jobs, tasks, attempts and moments.
+//! The ids of jobs, tasks and attempts.
 
-use std::{fmt, str::FromStr, time::Duration};
+use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -73,28 +73,5 @@ impl fmt::Display for Target {
             Some(index) => write!(f, "task {}.{index}", self.job),
             None => write!(f, "job {}", self.job),
         }
-    }
-}
-
-/// Milliseconds since the Unix epoch.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Time(pub i64);
-
-impl Time {
-    /// For the shells around the state machines, which are told the time and never ask.
-    pub fn now() -> Self {
-        Self(jiff::Timestamp::now().as_millisecond())
-    }
-
-    pub fn plus(self, duration: Duration) -> Self {
-        Self(self.0.saturating_add(duration.as_millis() as i64))
-    }
-
-    pub fn minus(self, duration: Duration) -> Self {
-        Self(self.0.saturating_sub(duration.as_millis() as i64))
-    }
-
-    pub fn since(self, earlier: Self) -> Duration {
-        Duration::from_millis(self.0.saturating_sub(earlier.0).try_into().unwrap_or(0))
     }
 }

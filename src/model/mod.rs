@@ -14,13 +14,14 @@ mod scalar;
 mod spec;
 mod state;
 mod text;
+mod time;
 pub mod units;
 
 pub use gpu::{
     BusyGpus, Gpu, GpuGrant, GpuKind, GpuSample, GpuWish, MIG_PREFIX, Samples, TaskSample, Usage,
     Withheld, mig_resource,
 };
-pub use ids::{AttemptId, JobId, Target, TaskId, Time};
+pub use ids::{AttemptId, JobId, Target, TaskId};
 pub use image::{DOCKER_HUB, Digest, Image, ImageSource, Login, Version, Volume};
 pub use job::{Event, Job, Outcome, Restart, Run, Subject, Task};
 pub use messages::{
@@ -38,3 +39,4 @@ pub use spec::{
 };
 pub use state::{JobState, Reason, TaskState};
 pub use text::{OsText, is_identifier, printable};
+pub use time::{MonotonicTime, Now, Time};

@@ -11,7 +11,7 @@ use super::{Name, line::LineId};
 use crate::model::{GPUS, GpuGrant, GpuWish, JobId, PORTS, Quantities, Scalar, TASK_SLOTS, Time};
 
 #[derive(Clone, Debug)]
-pub struct Ask {
+pub struct JobRequest {
     pub queue: String,
     pub uid: u32,
     pub priority: i32,
@@ -46,7 +46,7 @@ pub(super) type Place = (Reverse<i32>, JobId);
 
 pub(super) struct Job {
     pub id: JobId,
-    pub ask: Ask,
+    pub ask: JobRequest,
     pub leaf: usize,
     /// What one task takes of an agent.
     pub footprint: Quantities,
@@ -70,7 +70,7 @@ pub(super) struct Job {
 }
 
 impl Job {
-    pub fn new(id: JobId, ask: Ask, leaf: usize) -> Self {
+    pub fn new(id: JobId, ask: JobRequest, leaf: usize) -> Self {
         let mut footprint = ask.shape.resources.clone();
         footprint.set(PORTS, Scalar::whole(ask.shape.ports.into()));
         footprint.set(TASK_SLOTS, Scalar::ONE);

@@ -27,7 +27,7 @@ use std::{
 
 use self::{job::Job, line::LineId, nodes::Nodes, tree::Tree};
 pub use self::{
-    job::{Ask, Placed, Shape},
+    job::{JobRequest, Placed, Shape},
     tree::QueueUse,
     wait::Wait,
 };
@@ -113,7 +113,7 @@ impl Scheduler {
         self.nodes.remove(name);
     }
 
-    pub fn add_job(&mut self, id: JobId, ask: Ask) {
+    pub fn add_job(&mut self, id: JobId, ask: JobRequest) {
         let leaf = self.tree.leaf_for(&ask.queue);
         self.jobs.insert(id, Job::new(id, ask, leaf));
     }

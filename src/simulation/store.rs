@@ -114,7 +114,7 @@ impl Store {
             head: self.head.clone(),
             agents: self.agents.values().cloned().collect(),
             removed_agents: self.removed_agents.clone(),
-            roster: Default::default(),
+            credentials: Default::default(),
             jobs: self.jobs.values().filter(|job| !job.state.has_ended()).map(stored).collect(),
         }
     }

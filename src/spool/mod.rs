@@ -13,7 +13,7 @@
 //!
 //! None of it is synced to disk, because none of it is trusted after a reboot.
 
-mod brief;
+mod executor_config;
 pub mod journal;
 mod reader;
 mod writer;
@@ -28,7 +28,7 @@ use std::{
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 pub use self::{
-    brief::{Brief, FILE as BRIEF},
+    executor_config::{ExecutorConfig, FILE as EXECUTOR_CONFIG},
     reader::{Piece, read_pieces, start_of_last_lines},
     writer::{MIN_OUTPUT_CAP, SegmentWriter},
 };
@@ -41,12 +41,12 @@ pub const LOG: &str = "executor.log";
 
 /// An open directory. Its path stays good when the directory is moved, and is always short enough
 /// for a socket's address.
-pub struct Pinned {
+pub struct OpenDir {
     directory: File,
     path: PathBuf,
 }
 
-impl Pinned {
+impl OpenDir {
     pub fn open(path: &Path) -> io::Result<Self> {
         let directory = File::open(path)?;
         let path = format!("/proc/self/fd/{}", directory.as_raw_fd()).into();
@@ -70,7 +70,7 @@ impl Pinned {
 /// Whether an executor has, or is about to have, the socket in `dir`. In doubt, it has.
 pub fn has_executor(dir: &Path) -> bool {
     let connect = || -> io::Result<()> {
-        let dir = Pinned::open(dir)?;
+        let dir = OpenDir::open(dir)?;
         let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
         let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
         Ok(net::connect(socket, &SocketAddrUnix::new(dir.socket())?)?)

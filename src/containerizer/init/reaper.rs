@@ -14,7 +14,7 @@ use nix::{
 use rustix::process::{WaitOptions, wait};
 
 use super::command::{self, NotStarted};
-use crate::containerizer::{Channel, Guest, Order, Report, error::Context, plan::Process};
+use crate::containerizer::{Channel, ExecCommand, Order, Report, error::Context, plan::Process};
 
 /// The commands of `berth exec`, each with its own channel.
 type Guests = BTreeMap<Pid, Channel>;
@@ -64,8 +64,9 @@ pub fn supervise(command: Pid, process: &Process, channel: &Channel) -> io::Resu
 
 /// As init's child, a guest has the task's whole fence, and no privileged process ever enters it.
 fn admit(channel: Channel, task: &Process) -> Option<(Pid, Channel)> {
-    let guest = Guest::receive(&channel).context(|| "read the command").map_err(NotStarted::from);
-    let started = guest.and_then(|Guest { command, environment, terminal }| {
+    let guest =
+        ExecCommand::receive(&channel).context(|| "read the command").map_err(NotStarted::from);
+    let started = guest.and_then(|ExecCommand { command, environment, terminal }| {
         let mut process = Process { command, terminal, ..task.clone() };
         process.environment.extend(environment);
         command::start(&process, None, &channel)

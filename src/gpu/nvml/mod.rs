@@ -20,9 +20,9 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     child::serve,
-    monitor::{Monitor, News, Quarantined},
+    monitor::{Monitor, NvmlEvent, Quarantined},
 };
-use super::{Found, Topology};
+use super::{DetectedGpu, Topology};
 
 pub const DEFAULT_LIBRARY: &str = "libnvidia-ml.so.1";
 pub const PERSISTENCE_HELP: &str = "keep the GPUs awake with persistence mode: start nvidia-persistenced, or run `nvidia-smi -pm 1`";
@@ -36,7 +36,7 @@ const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(15);
 #[derive(Clone, Debug, Default)]
 pub struct Listing {
     /// Also those that fail or are left closed, as far as they are known.
-    pub found: Vec<Found>,
+    pub found: Vec<DetectedGpu>,
     pub topology: Topology,
     /// One for each GPU that should serve and does not.
     pub problems: Vec<Failure>,
@@ -99,7 +99,7 @@ pub struct Reading {
     pub memory_used_mib: Option<u64>,
     /// Those with a compute context.
     pub processes: Vec<GpuProcess>,
-    pub trouble: Option<Trouble>,
+    pub trouble: Option<HealthProblem>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -111,7 +111,7 @@ pub struct GpuProcess {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Trouble {
+pub enum HealthProblem {
     /// It needs a reset, a reboot or repair, and its tasks cannot go on.
     Fault(String),
     /// It must get no new task for as long as this holds.
@@ -122,7 +122,7 @@ pub enum Trouble {
     Driver(String),
 }
 
-impl Trouble {
+impl HealthProblem {
     pub fn why(&self) -> &str {
         let (Self::Fault(why)
         | Self::Unfit(why)

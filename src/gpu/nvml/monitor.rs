@@ -13,7 +13,7 @@ use crate::gpu::Config;
 /// The GPUs that no child may have open: the UUID of each, and its PCI address.
 pub type Quarantined = BTreeMap<String, Option<String>>;
 
-pub enum News {
+pub enum NvmlEvent {
     /// Comes at every change, and ends what `Down` began.
     Listed(Listing),
     /// A new process cannot use the driver. The GPUs that are open are still surveyed.
@@ -34,7 +34,7 @@ pub(super) struct Orders {
 pub struct Monitor {
     orders: watch::Sender<Orders>,
     surveys: watch::Sender<()>,
-    news: mpsc::UnboundedSender<News>,
+    news: mpsc::UnboundedSender<NvmlEvent>,
     _task: JoinSet<Option<()>>,
 }
 
@@ -42,7 +42,7 @@ impl Monitor {
     pub fn start(
         config: &Config,
         quarantined: Quarantined,
-    ) -> (Self, mpsc::UnboundedReceiver<News>) {
+    ) -> (Self, mpsc::UnboundedReceiver<NvmlEvent>) {
         let orders = watch::Sender::new(Orders { quarantined, ..Orders::default() });
         let surveys = watch::Sender::default();
         let (news, receiver) = mpsc::unbounded_channel();
@@ -53,7 +53,7 @@ impl Monitor {
 
     /// For one that was taken from the news before anything could act on it.
     pub fn put_back(&self, xid: Xid) {
-        self.news.send(News::Xid(xid)).ok();
+        self.news.send(NvmlEvent::Xid(xid)).ok();
     }
 
     /// It is answered by `Surveyed`, unless the monitor is paused.

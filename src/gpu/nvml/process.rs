@@ -12,7 +12,7 @@ use super::{
     DEFAULT_LIBRARY, Failure, Readings, SURVEY_TIMEOUT, Xid, library_folder::LibraryFolder,
 };
 use crate::{
-    gpu::{Config, Found, Roots, cards::Card, topology::Link},
+    gpu::{Config, DetectedGpu, Roots, cards::Card, topology::Link},
     os,
 };
 
@@ -61,7 +61,7 @@ pub struct Probe {
 
 #[derive(Serialize, Deserialize)]
 pub struct Opened {
-    pub found: Found,
+    pub found: DetectedGpu,
     /// It is not in persistence mode, or was slow to open all the same.
     pub sleeps: bool,
     pub readings: Readings,

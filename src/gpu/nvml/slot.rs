@@ -1,14 +1,16 @@
 //! What the supervisor knows of one GPU.
 
-use super::{Failure, Quarantined, Reading, Readings, Trouble, process::Opened, worker::Worker};
-use crate::gpu::{Found, cards::Card};
+use super::{
+    Failure, HealthProblem, Quarantined, Reading, Readings, process::Opened, worker::Worker,
+};
+use crate::gpu::{DetectedGpu, cards::Card};
 
 pub const HANGS: &str = "NVML hangs on it";
 
 pub struct Slot {
     pub card: Card,
     /// As it was last opened, or else as far as the card tells.
-    pub found: Found,
+    pub found: DetectedGpu,
     pub sleeps: bool,
     /// `None` while the GPU is to stay closed.
     pub worker: Option<Worker>,
@@ -107,7 +109,7 @@ impl Slot {
 
     /// What stands in a survey for an answer that is late.
     pub fn late_readings(&self) -> Readings {
-        let trouble = Some(Trouble::Unfit("NVML does not answer for it".to_owned()));
+        let trouble = Some(HealthProblem::Unfit("NVML does not answer for it".to_owned()));
         let late = Reading { trouble, ..Reading::default() };
         self.found.units().map(|unit| (unit.uuid.clone(), late.clone())).collect()
     }

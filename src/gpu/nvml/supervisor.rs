@@ -13,7 +13,7 @@ use tokio::{
 };
 
 use super::{
-    Failure, Listing, News, Quarantined, Readings, SURVEY_TIMEOUT, Trouble, Xid,
+    Failure, HealthProblem, Listing, NvmlEvent, Quarantined, Readings, SURVEY_TIMEOUT, Xid,
     library_folder::LibraryFolder,
     links::LinkFinder,
     monitor::Orders,
@@ -30,7 +30,7 @@ const FIRST_LISTING_WAIT: Duration = Duration::from_secs(2);
 /// It lasts from one pause to the next.
 pub struct Supervisor {
     config: Config,
-    news: UnboundedSender<News>,
+    news: UnboundedSender<NvmlEvent>,
     reports: Reports,
     probe_now: Arc<Notify>,
     quarantined: Quarantined,
@@ -70,7 +70,7 @@ impl Supervisor {
         config: Config,
         mut orders: watch::Receiver<Orders>,
         mut surveys: watch::Receiver<()>,
-        news: UnboundedSender<News>,
+        news: UnboundedSender<NvmlEvent>,
     ) -> Option<()> {
         // Kept through a pause, so that a GPU which fails after it is still known by its UUID.
         let mut slots = Vec::new();
@@ -120,7 +120,7 @@ impl Supervisor {
 
     fn new(
         config: Config,
-        news: UnboundedSender<News>,
+        news: UnboundedSender<NvmlEvent>,
         reports: Reports,
         quarantined: Quarantined,
         slots: Vec<Slot>,
@@ -149,7 +149,7 @@ impl Supervisor {
         }
     }
 
-    fn send(&self, news: News) {
+    fn send(&self, news: NvmlEvent) {
         self.news.send(news).ok();
     }
 
@@ -171,7 +171,7 @@ impl Supervisor {
                 self.library_folder = None;
                 self.first_listing_deadline = None;
                 self.has_reported = true;
-                return self.send(News::Down(failure));
+                return self.send(NvmlEvent::Down(failure));
             }
         };
         self.library_folder = library_folder;
@@ -209,7 +209,7 @@ impl Supervisor {
             Report::Surveyed(readings) => {
                 let answered = mem::replace(&mut slot.state, State::Open);
                 let fault = readings.values().find_map(|reading| match &reading.trouble {
-                    Some(Trouble::Fault(why)) => Some(why.clone()),
+                    Some(HealthProblem::Fault(why)) => Some(why.clone()),
                     _ => None,
                 });
                 match (&mut self.survey, fault) {
@@ -279,7 +279,7 @@ impl Supervisor {
     fn send_xids(&mut self) {
         if self.first_listing_deadline.is_none() {
             for xid in mem::take(&mut self.xids) {
-                self.send(News::Xid(xid));
+                self.send(NvmlEvent::Xid(xid));
             }
         }
     }
@@ -303,7 +303,7 @@ impl Supervisor {
             sleeping: sleepers.map(|slot| slot.card.index).collect(),
             is_complete,
         };
-        self.send(News::Listed(listing));
+        self.send(NvmlEvent::Listed(listing));
     }
 
     fn ask(slot: &mut Slot, survey_number: u64) {
@@ -342,6 +342,6 @@ impl Supervisor {
         for slot in self.slots.iter().filter(|slot| matches!(slot.state, State::Surveying(_))) {
             readings.extend(slot.late_readings());
         }
-        self.send(News::Surveyed(readings));
+        self.send(NvmlEvent::Surveyed(readings));
     }
 }

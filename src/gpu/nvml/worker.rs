@@ -9,7 +9,7 @@ use tokio::{
 };
 
 use super::{
-    FIRST_RETRY_PAUSE, Failure, LONGEST_RETRY_PAUSE, Trouble,
+    FIRST_RETRY_PAUSE, Failure, HealthProblem, LONGEST_RETRY_PAUSE,
     process::{Job, NvmlProcess, Report, no_answer},
 };
 use crate::gpu::Config;
@@ -99,9 +99,9 @@ impl Task {
                         survey_deadline = None;
                         for trouble in readings.values().flat_map(|reading| &reading.trouble) {
                             match trouble {
-                                Trouble::Driver(cause) => return Err(Failure::Driver(cause.clone())),
-                                Trouble::UnfitUntilReopened(_) => must_reopen = true,
-                                Trouble::Fault(_) | Trouble::Unfit(_) => {}
+                                HealthProblem::Driver(cause) => return Err(Failure::Driver(cause.clone())),
+                                HealthProblem::UnfitUntilReopened(_) => must_reopen = true,
+                                HealthProblem::Fault(_) | HealthProblem::Unfit(_) => {}
                             }
                         }
                     }

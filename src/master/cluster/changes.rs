@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Credential, Invitation, Roster, SessionId};
+use super::{Credential, Credentials, JoinToken, SessionId};
 use crate::model::{AgentInfo, Event, Job, JobId, MasterMessage, Task, TaskSpec, Term};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -55,7 +55,7 @@ pub enum Change {
         id: String,
     },
     /// By its id; `None` deletes it.
-    Token(String, Option<Invitation>),
+    Token(String, Option<JoinToken>),
     Credential(String, Option<Credential>),
 }
 
@@ -81,7 +81,7 @@ pub struct Snapshot {
     pub agents: Vec<AgentRecord>,
     /// Their ids.
     pub removed_agents: BTreeSet<String>,
-    pub roster: Roster,
+    pub credentials: Credentials,
     /// The live ones.
     pub jobs: Vec<StoredJob>,
 }

@@ -3,6 +3,7 @@
 
 mod agents;
 mod changes;
+mod credentials;
 mod dependencies;
 mod explanation;
 mod gangs;
@@ -11,7 +12,6 @@ mod jobs;
 mod kills;
 mod placement;
 mod registration;
-mod roster;
 mod tasks;
 
 use std::{
@@ -23,8 +23,8 @@ use std::{
 pub use self::{
     agents::{Agent, AgentChange, AgentError},
     changes::{AgentRecord, Change, Effects, Head, Snapshot, StoredJob, StoredSpec},
+    credentials::{Account, Credential, Credentials, Holder, JoinToken, Revocation},
     explanation::Explanation,
-    roster::{Account, Credential, Holder, Invitation, Revocation, Roster},
 };
 use crate::{
     model::{
@@ -69,7 +69,7 @@ pub struct Cluster {
     /// Nothing is evicted until these have registered, or are unreachable.
     awaited_agents: BTreeSet<String>,
     removed_agents: BTreeSet<String>,
-    roster: Roster,
+    credentials: Credentials,
     sessions: BTreeMap<SessionId, String>,
     step: Step,
 }
@@ -110,7 +110,7 @@ impl Cluster {
             agents: snapshot.agents.into_iter().map(agent).collect(),
             awaited_agents: BTreeSet::new(),
             removed_agents: snapshot.removed_agents,
-            roster: snapshot.roster,
+            credentials: snapshot.credentials,
             sessions: BTreeMap::new(),
             step: Step::default(),
         };

@@ -8,11 +8,11 @@ use crate::{
         AttemptId, GpuGrant, JobId, Launch, MasterMessage, Outcome, Placement, Reason, Rendezvous,
         Run, Task, TaskId, TaskState, Usage,
     },
-    scheduler::{Ask, Decision, Placed, Shape},
+    scheduler::{Decision, JobRequest, Placed, Shape},
 };
 
 impl LiveJob {
-    pub(super) fn ask(&self) -> Ask {
+    pub(super) fn ask(&self) -> JobRequest {
         let (job, task) = (&self.job, &self.spec.task);
         let Placement { priority, gang, on, max_running, ports, .. } = &job.placement;
         let shape = Shape {
@@ -24,7 +24,7 @@ impl LiveJob {
             together: if job.is_gang() { job.task_count } else { 1 },
             one_per_host: gang.is_some_and(|gang| gang.one_per_host),
         };
-        Ask {
+        JobRequest {
             queue: job.queue.clone(),
             uid: job.user.uid,
             priority: *priority,

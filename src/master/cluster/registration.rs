@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Agent, AgentRecord, Change, Cluster, SessionId, roster::name_taken};
+use super::{Agent, AgentRecord, Change, Cluster, SessionId, credentials::name_taken};
 use crate::model::{
     AttemptId, AttemptReport, DEFAULT_GRACE, Gpu, GpuGrant, GpuWish, JobSpec, MasterMessage,
     Outcome, Reason, Registration, TaskId, TaskSpec, TaskState,

@@ -8,7 +8,7 @@ use strum::VariantNames;
 use tonic::Status;
 
 use crate::{
-    master::{engine::Core, front::Role, services::views},
+    master::{engine::Core, listener::Role, services::views},
     model::{JobState, MEM, Quantities, Resources},
     rpc::pb,
 };

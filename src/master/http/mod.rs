@@ -21,7 +21,7 @@ use tonic::{Code, Status};
 
 use super::{
     access::{Caller, Identity},
-    front::{Post, Role, Standby},
+    listener::{LeaderState, Role, Standby},
 };
 use crate::rpc::transport;
 
@@ -36,7 +36,7 @@ const TEXT: &str = "text/plain; charset=utf-8";
 /// The page shows what one who owns no job may see.
 const VISITOR: Caller = Caller { identity: Identity::Stranger, addresses: None };
 
-pub async fn run(listener: TcpListener, post: watch::Receiver<Post>) {
+pub async fn run(listener: TcpListener, post: watch::Receiver<LeaderState>) {
     let (room, mut streams) = (
         Arc::new(Semaphore::new(MOST_CONNECTIONS)),
         Box::pin(transport::accepted(TcpListenerStream::new(listener))),

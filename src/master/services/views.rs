@@ -128,9 +128,9 @@ pub fn queue(QueueUse { queue, takes_jobs, is_removed, used, pending }: QueueUse
 }
 
 pub fn grants(cluster: &Cluster) -> Vec<pb::Grant> {
-    let (roster, now) = (cluster.roster(), Time::now());
+    let (credentials, now) = (cluster.credentials(), Time::now());
     let tokens =
-        roster.tokens.iter().filter(|(_, token)| token.uses_left > 0 && token.expires > now);
+        credentials.tokens.iter().filter(|(_, token)| token.uses_left > 0 && token.expires > now);
     let tokens = tokens.map(|(id, token)| pb::Grant {
         id: id.clone(),
         is_token: true,
@@ -139,8 +139,8 @@ pub fn grants(cluster: &Cluster) -> Vec<pb::Grant> {
         created_ms: token.created.0,
         expires_ms: Some(token.expires.0),
     });
-    let in_force = roster
-        .credentials
+    let in_force = credentials
+        .certificates
         .iter()
         .filter(|(_, found)| !cluster.is_removed(&found.holder) && !found.has_expired(now));
     let certificates = in_force.map(|(id, found)| {

@@ -24,7 +24,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use self::{
     entry::{AUTHORITY, CREDENTIALS, Entry, Key, TOKENS},
     error::explain,
-    etcd::{Leadership, MAX_RECORD_BYTES, Mark},
+    etcd::{Checkpoint, Leadership, MAX_RECORD_BYTES},
     sql::{key, others, record, records, tasks_of},
 };
 pub use self::{
@@ -34,7 +34,7 @@ pub use self::{
 };
 use super::{
     authority::AuthorityRecord,
-    cluster::{Change, Head, Roster, Snapshot, StoredJob},
+    cluster::{Change, Credentials, Head, Snapshot, StoredJob},
 };
 use crate::model::{Job, Time};
 
@@ -136,7 +136,7 @@ impl Store {
         fits.then_some(()).ok_or(StoreError::TooLarge(bytes))
     }
 
-    fn write(&mut self, entries: &[Entry], mark: Option<&Mark>) -> Result<(), StoreError> {
+    fn write(&mut self, entries: &[Entry], mark: Option<&Checkpoint>) -> Result<(), StoreError> {
         let mark = mark.map(|mark| entry::put(Key::Other(MARK.into()), mark)).transpose()?;
         self.must_wipe_log |= self.atomically(|db| {
             let erases = rows::erase_credentials(db, entries)?;
@@ -168,7 +168,7 @@ impl Store {
         self.with(|db| Ok(records(db, "SELECT record FROM others WHERE key = ?", [key])?.pop()))
     }
 
-    fn mark(&mut self) -> Result<Option<Mark>, StoreError> {
+    fn mark(&mut self) -> Result<Option<Checkpoint>, StoreError> {
         self.other(MARK)
     }
 
@@ -219,9 +219,9 @@ impl Store {
                 removed_agents: removed
                     .query_map([], |row| row.get(0))?
                     .collect::<Result<_, _>>()?,
-                roster: Roster {
+                credentials: Credentials {
                     tokens: others(db, TOKENS)?,
-                    credentials: others(db, CREDENTIALS)?,
+                    certificates: others(db, CREDENTIALS)?,
                 },
                 jobs: live.into_iter().map(complete).collect::<rusqlite::Result<_>>()?,
             })

@@ -295,13 +295,15 @@ fn agents_tokens_and_the_authority_are_kept_and_removed(mut bench: Bench) {
     });
     assert_eq!(bench.change(|cluster| cluster.revoke(&Revocation::User("ana".into()))), 2);
     bench.restart();
-    let Snapshot { agents, removed_agents, roster, .. } = bench.store.load().unwrap();
+    let Snapshot { agents, removed_agents, credentials, .. } = bench.store.load().unwrap();
     assert_eq!(
         agents.iter().map(|agent| &*agent.info.id).collect::<std::collections::BTreeSet<_>>(),
         ["new", "b"].into()
     );
     assert_eq!(removed_agents, ["old/1".to_owned()].into());
-    assert!(roster.tokens.keys().eq(["ben"]) && roster.credentials.keys().eq(["key-ben"]));
+    assert!(
+        credentials.tokens.keys().eq(["ben"]) && credentials.certificates.keys().eq(["key-ben"])
+    );
     assert!(bench.store.authority().unwrap() == Some(authority));
 }
 
@@ -411,7 +413,7 @@ fn a_copy_of_a_history_that_a_restore_has_undone_is_made_anew() {
     // The same head at the same revision, but no token.
     restored.ctl(&format!("put /berth/head {head}"));
     (0..revision).for_each(|_| _ = restored.ctl("put /berth/format 1"));
-    assert!(restored.lead(&path).unwrap().load().unwrap().roster.tokens.is_empty());
+    assert!(restored.lead(&path).unwrap().load().unwrap().credentials.tokens.is_empty());
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use super::*;
 
-fn share(fraction: &str, uid: u32) -> Ask {
+fn share(fraction: &str, uid: u32) -> JobRequest {
     gpus(0).by(uid).shaped(|shape| {
         shape.resources.set("gpus", fraction.parse().unwrap());
         shape.gpu.is_share = true;

@@ -77,7 +77,7 @@ fn limits_hold_and_are_explained_with_numbers() {
     lab.submit(ask("p.b", "gpus:2"));
     lab.submit(ask("p.b", "gpus:2").by(1));
     lab.submit(ask("vision", "cpus:1"));
-    lab.submit_many(Ask { max_running: 2, ..ask("vision", "cpus:1") }, 3);
+    lab.submit_many(JobRequest { max_running: 2, ..ask("vision", "cpus:1") }, 3);
     assert_eq!(lab.step(), "4.0@node1 5.0@node1 6.0@node1 6.1@node1");
     assert_eq!(lab.why(1), "queue root.vision is at its max of 4 gpus");
     let of_user =

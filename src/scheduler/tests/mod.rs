@@ -17,7 +17,7 @@ use crate::{
 struct Lab {
     scheduler: Scheduler,
     now: Time,
-    asks: Vec<Ask>,
+    asks: Vec<JobRequest>,
     running: BTreeMap<TaskId, Placed>,
     evicted: BTreeSet<TaskId>,
 }
@@ -36,7 +36,7 @@ fn task(text: &str) -> TaskId {
     TaskId { job: job.parse().unwrap(), index: index.parse().unwrap() }
 }
 
-fn ask(queue: &str, resources: &str) -> Ask {
+fn ask(queue: &str, resources: &str) -> JobRequest {
     let shape = Shape {
         resources: amounts(resources),
         gpu: Default::default(),
@@ -46,7 +46,7 @@ fn ask(queue: &str, resources: &str) -> Ask {
         together: 1,
         one_per_host: false,
     };
-    Ask {
+    JobRequest {
         queue: format!("root.{queue}"),
         uid: 0,
         priority: 0,
@@ -68,11 +68,11 @@ fn card(model: &str, memory_mib: u64) -> Gpu {
     }
 }
 
-fn gpus(count: u32) -> Ask {
+fn gpus(count: u32) -> JobRequest {
     ask("default", &format!("cpus:1;gpus:{count}"))
 }
 
-impl Ask {
+impl JobRequest {
     fn shaped(mut self, change: impl FnOnce(&mut Shape)) -> Self {
         change(Arc::make_mut(&mut self.shape));
         self
@@ -109,25 +109,25 @@ impl Lab {
         self.scheduler.set_agent(agent, &resources.parse().unwrap(), &[], [].into(), true);
     }
 
-    fn add(&mut self, ask: Ask) -> JobId {
+    fn add(&mut self, ask: JobRequest) -> JobId {
         self.asks.push(ask.clone());
         self.scheduler.add_job(self.asks.len() as JobId, ask);
         self.asks.len() as JobId
     }
 
-    fn submit_many(&mut self, ask: Ask, tasks: u32) -> JobId {
+    fn submit_many(&mut self, ask: JobRequest, tasks: u32) -> JobId {
         let job = self.add(ask);
         (0..tasks).for_each(|index| self.scheduler.enqueue(TaskId { job, index }, self.now));
         job
     }
 
-    fn submit(&mut self, ask: Ask) -> JobId {
+    fn submit(&mut self, ask: JobRequest) -> JobId {
         let tasks = ask.shape.together;
         self.submit_many(ask, tasks)
     }
 
     /// A job that runs already, with a task on each of those agents. It is newer than any before.
-    fn runs(&mut self, ask: Ask, agents: &[&str]) {
+    fn runs(&mut self, ask: JobRequest, agents: &[&str]) {
         let job = self.add(ask);
         self.pass(1);
         for (agent, index) in agents.iter().zip(0..) {

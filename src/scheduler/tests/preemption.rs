@@ -15,7 +15,7 @@ fn g(amount: u32) -> String {
     format!("guaranteed: {{first: {amount}}}")
 }
 
-fn first(queue: &str, amount: u32) -> Ask {
+fn first(queue: &str, amount: u32) -> JobRequest {
     ask(queue, &format!("first:{amount}"))
 }
 

@@ -11,7 +11,7 @@ const LEAVES: [&str; 4] = ["a", "b", "p.c", "p.d"];
 struct Scenario {
     queue_file: String,
     agents: Vec<String>,
-    jobs: Vec<(Ask, u32)>,
+    jobs: Vec<(JobRequest, u32)>,
     seed: u64,
 }
 
@@ -32,7 +32,7 @@ fn queue_file() -> impl Strategy<Value = String> {
     })
 }
 
-fn job() -> impl Strategy<Value = (Ask, u32)> {
+fn job() -> impl Strategy<Value = (JobRequest, u32)> {
     let size = (1..4u32, 0..5u32, 1..4u32, 0..4u32, 0..2u16);
     let rest = (0..4usize, 0..2u32, -1..2i32, prop::option::of(30..200u64));
     (size, rest).prop_map(|((cpus, gpus, tasks, kind, ports), (leaf, uid, priority, span))| {
@@ -57,7 +57,7 @@ impl Scenario {
         Lab::new(&self.queue_file, &self.agents.iter().map(String::as_str).collect::<Vec<_>>())
     }
 
-    fn sum(lab: &Lab, counts: impl Fn(&Ask, &Placed) -> bool) -> Quantities {
+    fn sum(lab: &Lab, counts: impl Fn(&JobRequest, &Placed) -> bool) -> Quantities {
         let tasks = lab.running.iter().map(|(id, at)| (&lab.asks[id.job as usize - 1], at));
         tasks
             .filter(|(ask, at)| counts(ask, at))
@@ -105,7 +105,7 @@ impl Scenario {
         evictions
     }
 
-    fn can_ever_run(&self, ask: &Ask) -> bool {
+    fn can_ever_run(&self, ask: &JobRequest) -> bool {
         let (shape, queues) = (&ask.shape, queues(&self.queue_file));
         let places = self.agents.iter().map(|offer| {
             let by_ports = if shape.ports > 0 { 3 } else { u32::MAX };

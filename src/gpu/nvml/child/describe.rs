@@ -4,7 +4,7 @@ use nvml_wrapper::{Device, Nvml, error::NvmlError};
 
 use super::is_unsupported;
 use crate::{
-    gpu::{Found, Instance},
+    gpu::{DetectedGpu, Instance},
     model::Gpu,
     sys,
 };
@@ -23,8 +23,8 @@ pub fn find_device(nvml: &Nvml, minor: u32) -> Result<Device<'_>, NvmlError> {
     Err(last_error)
 }
 
-/// Also gives the handle of each instance, in the order of `Found::instances`. The index is left 0.
-pub fn describe<'a>(device: &Device<'a>) -> Result<(Found, Vec<Device<'a>>), NvmlError> {
+/// Also gives the handle of each instance, in the order of `DetectedGpu::instances`. The index is left 0.
+pub fn describe<'a>(device: &Device<'a>) -> Result<(DetectedGpu, Vec<Device<'a>>), NvmlError> {
     let gpu = Gpu {
         uuid: device.uuid()?,
         index: 0,
@@ -39,7 +39,7 @@ pub fn describe<'a>(device: &Device<'a>) -> Result<(Found, Vec<Device<'a>>), Nvm
         handles.iter().map(|handle| describe_instance(handle, &gpu)).collect()
     };
     let instances = handles.as_ref().map(describe_all).transpose()?;
-    Ok((Found { gpu, bus_id: bus_id(device), instances }, handles.unwrap_or_default()))
+    Ok((DetectedGpu { gpu, bus_id: bus_id(device), instances }, handles.unwrap_or_default()))
 }
 
 /// `None` unless the GPU is in MIG mode.

@@ -7,10 +7,10 @@ use nvml_wrapper::{
 use super::{describe::instance_handles, is_unsupported};
 use crate::{
     gpu::{
-        Found, Roots,
+        DetectedGpu, Roots,
         fabric::FabricManager,
         nodes,
-        nvml::{GpuProcess, Reading, Readings, Trouble},
+        nvml::{GpuProcess, HealthProblem, Reading, Readings},
     },
     sys::{self, FabricState, ProcessList},
 };
@@ -22,7 +22,7 @@ const FABRIC_HELP: &str =
 
 pub struct Reader<'a> {
     roots: &'a Roots,
-    found: &'a Found,
+    found: &'a DetectedGpu,
     device: Device<'a>,
     instances: Vec<Device<'a>>,
     has_long_process_entries: bool,
@@ -33,7 +33,7 @@ pub struct Reader<'a> {
 impl<'a> Reader<'a> {
     pub fn new(
         roots: &'a Roots,
-        found: &'a Found,
+        found: &'a DetectedGpu,
         device: Device<'a>,
         instances: Vec<Device<'a>>,
     ) -> Self {
@@ -56,9 +56,10 @@ impl<'a> Reader<'a> {
         let mut readings = Readings::new();
         for (unit, device) in self.found.units().zip(handles) {
             let mut reading = self.read_unit(device);
-            if !matches!(reading.trouble, Some(Trouble::Fault(_) | Trouble::Driver(_))) {
+            if !matches!(reading.trouble, Some(HealthProblem::Fault(_) | HealthProblem::Driver(_)))
+            {
                 let nodes = nodes::required(self.roots, self.found, &unit.uuid);
-                let missing_node = nodes.err().map(|error| Trouble::Unfit(error.to_string()));
+                let missing_node = nodes.err().map(|error| HealthProblem::Unfit(error.to_string()));
                 reading.trouble = of_whole.clone().or(reading.trouble).or(missing_node);
             }
             readings.insert(unit.uuid.clone(), reading);
@@ -66,7 +67,7 @@ impl<'a> Reader<'a> {
         readings
     }
 
-    fn recovery_action(&self) -> Option<Trouble> {
+    fn recovery_action(&self) -> Option<HealthProblem> {
         let field = self.device.field_values_for(&[RECOVERY_ACTION]).ok()?.pop()?.ok()?;
         let action = match field.value.ok()? {
             SampleValue::U32(action) => action.into(),
@@ -74,15 +75,15 @@ impl<'a> Reader<'a> {
             _ => return None,
         };
         match action {
-            1 => Some(Trouble::Fault("the driver says that it needs a reset".into())),
-            2 => Some(Trouble::Fault("the driver says that the host needs a reboot".into())),
+            1 => Some(HealthProblem::Fault("the driver says that it needs a reset".into())),
+            2 => Some(HealthProblem::Fault("the driver says that the host needs a reboot".into())),
             // A drain does not end what runs.
-            3 | 4 => Some(Trouble::Unfit("the driver asks for it to be drained".into())),
+            3 | 4 => Some(HealthProblem::Unfit("the driver asks for it to be drained".into())),
             _ => None,
         }
     }
 
-    fn mig_change(&self) -> Option<Trouble> {
+    fn mig_change(&self) -> Option<HealthProblem> {
         let uuids =
             |handles: Vec<Device<'_>>| handles.iter().flat_map(Device::uuid).collect::<Vec<_>>();
         let now = instance_handles(&self.device).ok()?.map(uuids);
@@ -92,24 +93,24 @@ impl<'a> Reader<'a> {
             .as_ref()
             .map(|all| all.iter().map(|i| i.gpu.uuid.clone()).collect());
         (now != before)
-            .then(|| Trouble::UnfitUntilReopened("its MIG instances have changed".into()))
+            .then(|| HealthProblem::UnfitUntilReopened("its MIG instances have changed".into()))
     }
 
     /// It outlasts its XID, a reset and a reboot.
-    fn failed_remapping(&self) -> Option<Trouble> {
+    fn failed_remapping(&self) -> Option<HealthProblem> {
         let why = "a row remapping has failed, so its memory has a fault that it cannot mend\n  \
                    help: see `nvidia-smi -q -d ROW_REMAPPER`, and have the GPU replaced";
-        sys::has_remapping_failed(&self.device).ok()?.then(|| Trouble::Unfit(why.into()))
+        sys::has_remapping_failed(&self.device).ok()?.then(|| HealthProblem::Unfit(why.into()))
     }
 
     /// Behind NVSwitches, NVML lists every GPU while CUDA fails with error 802.
-    fn fabric_trouble(&mut self) -> Option<Trouble> {
+    fn fabric_trouble(&mut self) -> Option<HealthProblem> {
         let cause = match sys::fabric_state(&self.device) {
             FabricState::Registered => return None,
             FabricState::Waiting => "the fabric manager has not registered it".to_owned(),
             FabricState::Refused(error) => {
                 let why = format!("the fabric manager has refused it: {error}\n  {FABRIC_HELP}");
-                return Some(Trouble::UnfitUntilReopened(why));
+                return Some(HealthProblem::UnfitUntilReopened(why));
             }
             // Before Hopper, NVML does not tell. MIG instances use no NVLink.
             FabricState::Unknown => {
@@ -120,7 +121,7 @@ impl<'a> Reader<'a> {
                 "this host has NVSwitches, and the fabric manager is not running".to_owned()
             }
         };
-        Some(Trouble::Unfit(format!("{cause}\n  {FABRIC_HELP}")))
+        Some(HealthProblem::Unfit(format!("{cause}\n  {FABRIC_HELP}")))
     }
 
     fn read_unit(&self, device: &Device<'_>) -> Reading {
@@ -130,15 +131,15 @@ impl<'a> Reader<'a> {
         let memory = device.memory_info();
         let errors = [processes.as_ref().err(), rates.as_ref().err(), memory.as_ref().err()];
         let grave = errors.into_iter().flatten().find_map(|error| match error {
-            GpuLost | ResetRequired => Some(Trouble::Fault(error.to_string())),
+            GpuLost | ResetRequired => Some(HealthProblem::Fault(error.to_string())),
             Uninitialized | DriverNotLoaded | LibRmVersionMismatch => {
-                Some(Trouble::Driver(error.to_string()))
+                Some(HealthProblem::Driver(error.to_string()))
             }
             _ => None,
         });
         let unlisted = processes.as_ref().err().filter(|error| !is_unsupported(error));
         let unlisted = unlisted
-            .map(|error| Trouble::Unfit(format!("its processes cannot be listed: {error}")));
+            .map(|error| HealthProblem::Unfit(format!("its processes cannot be listed: {error}")));
         Reading {
             utilization: rates.ok().map(|rates| rates.gpu.min(100)),
             memory_used_mib: memory.ok().map(|memory| memory.used >> 20),

@@ -19,7 +19,7 @@ fn empty() -> Snapshot {
         head,
         agents: Vec::new(),
         removed_agents: BTreeSet::new(),
-        roster: Roster::default(),
+        credentials: Credentials::default(),
         jobs: Vec::new(),
     }
 }

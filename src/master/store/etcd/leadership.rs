@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, task::JoinSet};
 
 use super::{
-    Etcd, EtcdError, LEADER_KEY, Mark,
+    Checkpoint, Etcd, EtcdError, LEADER_KEY,
     pb::{self, compare::Expected, operation::Kind},
     usage,
 };
@@ -38,7 +38,7 @@ const INTENT_IS_WHOLE: &str = "intent/whole";
 
 /// The value of the leader's key.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Seat {
+pub struct LeaderRecord {
     /// Where it listens, if it does.
     pub address: Option<String>,
     lease: i64,
@@ -48,11 +48,11 @@ pub struct Seat {
 
 pub struct Leadership {
     etcd: Etcd,
-    seat: Seat,
+    seat: LeaderRecord,
     /// By our own clock, and so no later than by etcd's.
     expiry: watch::Receiver<Instant>,
     /// That of its last transaction.
-    pub mark: Mark,
+    pub mark: Checkpoint,
     gauges: Arc<Gauges>,
     _renewal: JoinSet<()>,
 }
@@ -92,9 +92,9 @@ impl Leadership {
         renewal.spawn_on(renew(etcd.clone(), lease.id, renewed, gauges.clone()), &etcd.runtime);
         let mut leadership = Self {
             etcd: etcd.clone(),
-            seat: Seat { address, lease: lease.id, serial: 0 },
+            seat: LeaderRecord { address, lease: lease.id, serial: 0 },
             expiry,
-            mark: Mark::default(),
+            mark: Checkpoint::default(),
             gauges,
             _renewal: renewal,
         };
@@ -182,8 +182,10 @@ impl Leadership {
 
     /// Tries until etcd answers or the lease has run out.
     async fn transact(&mut self, mut success: Vec<pb::Operation>) -> Result<(), EtcdError> {
-        let (key, next) =
-            (self.etcd.key(LEADER_KEY), Seat { serial: self.seat.serial + 1, ..self.seat.clone() });
+        let (key, next) = (
+            self.etcd.key(LEADER_KEY),
+            LeaderRecord { serial: self.seat.serial + 1, ..self.seat.clone() },
+        );
         let (target, expected) = match self.seat.serial {
             0 => (pb::compare::Target::Version, Expected::Version(0)),
             _ => (pb::compare::Target::Value, Expected::Value(serde_json::to_string(&self.seat)?)),
@@ -224,7 +226,7 @@ impl Leadership {
             _ => return Err(EtcdError::Deposed),
         };
         self.gauges.serial.store(next.serial, Relaxed);
-        (self.seat, self.mark) = (next, Mark { revision, seat: Some(value) });
+        (self.seat, self.mark) = (next, Checkpoint { revision, seat: Some(value) });
         Ok(())
     }
 }
@@ -266,7 +268,7 @@ async fn renew(etcd: Etcd, id: i64, expiry: watch::Sender<Instant>, gauges: Arc<
             tokio::time::sleep(period).await;
             let serial = gauges.serial.load(Relaxed);
             let Ok(seat) = etcd.get(LEADER_KEY, 0).await else { continue };
-            let seat = seat.and_then(|seat| serde_json::from_str::<Seat>(&seat).ok());
+            let seat = seat.and_then(|seat| serde_json::from_str::<LeaderRecord>(&seat).ok());
             if serial > 0 && !seat.is_some_and(|seat| seat.lease == id && seat.serial >= serial) {
                 break expiry.send_replace(Instant::now());
             }

@@ -4,7 +4,8 @@ use tokio::time::{Instant, timeout, timeout_at};
 use tonic::Streaming;
 
 use super::{
-    Etcd, EtcdError, FORMAT, FORMAT_KEY, LEADER_KEY, Leadership, Mark, Seat, client::is_denial, pb,
+    Checkpoint, Etcd, EtcdError, FORMAT, FORMAT_KEY, LEADER_KEY, LeaderRecord, Leadership,
+    client::is_denial, pb,
 };
 use crate::{
     master::{
@@ -31,7 +32,7 @@ pub async fn stand_by(
     etcd: &Etcd,
     index: &mut Store,
     address: Option<String>,
-    mut tell: impl FnMut(&mut Store, Option<Seat>),
+    mut tell: impl FnMut(&mut Store, Option<LeaderRecord>),
 ) -> Result<Leadership, EtcdError> {
     check_format(etcd).await?;
     let mark = index.mark()?;
@@ -48,7 +49,8 @@ pub async fn stand_by(
         let seat = etcd.range(request).await?.kvs.pop();
         // Each write changes the seat, so this also shows whether the watch is alive.
         mirror.catch_up(seat.as_ref().map_or(0, |seat| seat.mod_revision)).await?;
-        let seat: Option<Seat> = seat.map(|seat| serde_json::from_str(&seat.value)).transpose()?;
+        let seat: Option<LeaderRecord> =
+            seat.map(|seat| serde_json::from_str(&seat.value)).transpose()?;
         if address.is_none() && mirror.index.authority()?.is_some() {
             let why = "other hosts could not reach this master if it led\n  help: give --listen HOST:PORT";
             return Err(EtcdError::Refused(why.into()));
@@ -98,7 +100,7 @@ async fn check_same_cluster(etcd: &Etcd, index: &mut Store) -> Result<(), EtcdEr
 }
 
 /// Not so if etcd has been compacted past it, or restored from a backup.
-async fn is_copy_of(etcd: &Etcd, index: &mut Store, mark: &Mark) -> Result<bool, EtcdError> {
+async fn is_copy_of(etcd: &Etcd, index: &mut Store, mark: &Checkpoint) -> Result<bool, EtcdError> {
     let (head, seat) = (Key::Head.to_string(), etcd.get(LEADER_KEY, mark.revision));
     match tokio::try_join!(etcd.get(&head, mark.revision), seat) {
         Err(EtcdError::NoSuchRevision) => Ok(false),
@@ -132,7 +134,7 @@ async fn copy_all(etcd: &Etcd, index: &mut Store) -> Result<i64, EtcdError> {
         seat = seat.or(leader.map(|kv| kv.value.clone()));
         let entries: Vec<Entry> =
             page.kvs.into_iter().filter_map(|kv| entry(etcd, kv, false)).collect();
-        let mark = Mark { revision: request.revision, seat: seat.clone() };
+        let mark = Checkpoint { revision: request.revision, seat: seat.clone() };
         index.write(&entries, (!page.more).then_some(&mark))?;
         if !page.more {
             return Ok(request.revision);
@@ -164,7 +166,7 @@ impl Mirror<'_> {
             is_free |= is_deleted && kv.key == seat;
             self.revision = kv.mod_revision;
             if !is_deleted && kv.key == seat {
-                mark = Some(Mark { revision: kv.mod_revision, seat: Some(kv.value.clone()) });
+                mark = Some(Checkpoint { revision: kv.mod_revision, seat: Some(kv.value.clone()) });
             }
             entries.extend(entry(self.etcd, kv, is_deleted));
         }

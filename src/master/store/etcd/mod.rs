@@ -16,7 +16,7 @@ mod usage;
 
 pub use self::{
     client::{Config, Etcd},
-    leadership::{Leadership, MAX_RECORD_BYTES, Seat},
+    leadership::{LeaderRecord, Leadership, MAX_RECORD_BYTES},
     migration::migrate,
     mirror::stand_by,
 };
@@ -29,7 +29,7 @@ mod pb {
 
 /// A moment of etcd's history. After a restore a revision can come again, but not with that seat.
 #[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
-pub struct Mark {
+pub struct Checkpoint {
     pub revision: i64,
     seat: Option<String>,
 }

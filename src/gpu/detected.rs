@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::model::Gpu;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Found {
+pub struct DetectedGpu {
     pub gpu: Gpu,
     pub bus_id: Option<String>,
     /// Set in MIG mode, in which the GPU is offered only as these.
@@ -19,7 +19,7 @@ pub struct Instance {
     pub compute_instance: u32,
 }
 
-impl Found {
+impl DetectedGpu {
     /// An instance has the index and the minor of its GPU.
     pub fn set_place(&mut self, index: u32, minor: u32) {
         let instances = self.instances.iter_mut().flatten().map(|instance| &mut instance.gpu);

@@ -6,7 +6,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Status, transport::Channel};
 
-use super::Event;
+use crate::agent::event::Event;
 use crate::{
     containerizer,
     model::{AgentMessage, AttemptId},
@@ -15,12 +15,12 @@ use crate::{
         pb::{self, executor_service_client::ExecutorServiceClient},
         transport,
     },
-    spool::{self, Pinned},
+    spool::{self, OpenDir},
     sys,
 };
 
 /// `None` if the executor is gone.
-pub async fn connect(dir: &Pinned) -> Option<ExecutorServiceClient<Channel>> {
+pub async fn connect(dir: &OpenDir) -> Option<ExecutorServiceClient<Channel>> {
     let mut backoff = Backoff::default();
     for tries in 0.. {
         match transport::dial(dir.socket()).await {
@@ -44,7 +44,7 @@ pub async fn run(
     let mut link = Link { attempt, orders, given: Vec::new(), events };
     let mut backoff = Backoff::default();
     for tries in 0.. {
-        match Pinned::open(&dir) {
+        match OpenDir::open(&dir) {
             Ok(dir) => match connect(&dir).await {
                 // It ends only by breaking, and the next try tells us why.
                 Some(executor) => drop(link.attach(executor).await),

@@ -24,14 +24,14 @@ use crate::rpc::{
 
 /// What this master is at the moment. Every connection ends when that changes.
 #[derive(Clone)]
-pub struct Post {
+pub struct LeaderState {
     pub role: Role,
     pub authority: Option<Arc<Authority>>,
 }
 
 #[derive(Clone)]
 pub enum Role {
-    Leading(Door),
+    Leading(LeaderHandle),
     Standby(Standby),
 }
 
@@ -44,7 +44,7 @@ pub enum Standby {
 }
 
 #[derive(Clone)]
-pub struct Door {
+pub struct LeaderHandle {
     pub(super) master: Master,
     pub connections: mpsc::UnboundedSender<io::Result<Connection<Caller>>>,
 }
@@ -62,13 +62,17 @@ impl std::fmt::Display for Standby {
 
 #[derive(Clone)]
 struct Front {
-    post: watch::Receiver<Post>,
+    post: watch::Receiver<LeaderState>,
     users: Arc<Quota<u32>>,
     strangers: Arc<remote::Strangers>,
 }
 
 /// Never ends.
-pub async fn run(socket: UnixListener, port: Option<TcpListener>, post: watch::Receiver<Post>) {
+pub async fn run(
+    socket: UnixListener,
+    port: Option<TcpListener>,
+    post: watch::Receiver<LeaderState>,
+) {
     let front = Front { post, users: Arc::new(Quota::per_user()), strangers: Arc::default() };
     let local = async {
         let mut streams = Box::pin(transport::accepted(UnixListenerStream::new(socket)));
@@ -88,7 +92,7 @@ pub async fn run(socket: UnixListener, port: Option<TcpListener>, post: watch::R
 
 impl Front {
     /// From now on, `until_change` waits for the next.
-    fn current(&mut self) -> Post {
+    fn current(&mut self) -> LeaderState {
         self.post.borrow_and_update().clone()
     }
 

@@ -11,15 +11,15 @@ use crate::model::{Time, units::format_duration};
 const TOKEN_MEMORY: Duration = Duration::from_secs(7 * 86_400);
 
 #[derive(Clone, Default)]
-pub struct Roster {
+pub struct Credentials {
     /// By the fingerprint of the secret.
-    pub tokens: BTreeMap<String, Invitation>,
+    pub tokens: BTreeMap<String, JoinToken>,
     /// By the fingerprint of the key.
-    pub credentials: BTreeMap<String, Credential>,
+    pub certificates: BTreeMap<String, Credential>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Invitation {
+pub struct JoinToken {
     /// `None` for agents.
     pub user: Option<Account>,
     pub created: Time,
@@ -87,8 +87,8 @@ pub enum Revocation {
 }
 
 impl Cluster {
-    pub fn roster(&self) -> &Roster {
-        &self.roster
+    pub fn credentials(&self) -> &Credentials {
+        &self.credentials
     }
 
     pub fn invite(
@@ -103,13 +103,13 @@ impl Cluster {
         self.remove_credentials(|_, credential| credential.has_expired(cutoff));
         self.put_token(
             id,
-            Invitation { user, created: self.now, expires: self.now.plus(lifetime), uses_left },
+            JoinToken { user, created: self.now, expires: self.now.plus(lifetime), uses_left },
         );
     }
 
-    fn put_token(&mut self, id: String, token: Invitation) {
+    fn put_token(&mut self, id: String, token: JoinToken) {
         self.step.effects.changes.push(Change::Token(id.clone(), Some(token.clone())));
-        self.roster.tokens.insert(id, token);
+        self.credentials.tokens.insert(id, token);
     }
 
     /// `agent` is a name and an id. A refusal changes nothing.
@@ -120,7 +120,7 @@ impl Cluster {
         agent: Option<(String, String)>,
     ) -> Result<Holder, JoinError> {
         let refuse = |why: &str| Err(JoinError::Token(why.to_owned()));
-        let Some(token) = self.roster.tokens.get(token_id).cloned() else {
+        let Some(token) = self.credentials.tokens.get(token_id).cloned() else {
             return refuse("is wrong, or was revoked");
         };
         let holder = match (token.user.clone(), agent) {
@@ -134,7 +134,7 @@ impl Cluster {
                 "expired {} ago",
                 format_duration(self.now.since(token.expires))
             ));
-        } else if let Some(earlier) = self.roster.credentials.get(key) {
+        } else if let Some(earlier) = self.credentials.certificates.get(key) {
             let is_repeat =
                 earlier.token == token_id && earlier.holder == holder && !self.is_removed(&holder);
             return is_repeat.then_some(holder).ok_or(JoinError::KeyInUse);
@@ -153,7 +153,7 @@ impl Cluster {
         }
         // A removed agent is only told so, and needs the token again for its new start.
         let uses_left = token.uses_left - u32::from(!self.is_removed(&holder));
-        self.put_token(token_id.to_owned(), Invitation { uses_left, ..token });
+        self.put_token(token_id.to_owned(), JoinToken { uses_left, ..token });
         let (created, token) = (self.now, token_id.to_owned());
         self.put_credential(
             key,
@@ -164,7 +164,8 @@ impl Cluster {
 
     /// Notes that the key gets a new certificate. `None` if it may have none.
     pub fn prolong(&mut self, key: &str, lifetime: Duration) -> Option<()> {
-        let old = self.roster.credentials.get(key).filter(|old| !old.has_expired(self.now))?;
+        let old =
+            self.credentials.certificates.get(key).filter(|old| !old.has_expired(self.now))?;
         self.put_credential(
             key,
             Credential { expires: Some(self.now.plus(lifetime)), ..old.clone() },
@@ -177,7 +178,7 @@ impl Cluster {
             .effects
             .changes
             .push(Change::Credential(key.to_owned(), Some(credential.clone())));
-        self.roster.credentials.insert(key.to_owned(), credential);
+        self.credentials.certificates.insert(key.to_owned(), credential);
     }
 
     /// A removed agent keeps its certificate, so that it can be told.
@@ -187,7 +188,7 @@ impl Cluster {
 
     /// The id of the agent that has joined under that name, whether it has registered or not.
     pub(super) fn joined_as(&self, wanted: &str) -> Option<&String> {
-        self.roster.credentials.values().find_map(|Credential { holder, .. }| match holder {
+        self.credentials.certificates.values().find_map(|Credential { holder, .. }| match holder {
             Holder::Agent { name, id } if name == wanted && !self.is_removed(holder) => Some(id),
             _ => None,
         })
@@ -220,13 +221,13 @@ impl Cluster {
         )
     }
 
-    fn remove_tokens(&mut self, test: impl Fn(&str, &Invitation) -> bool) -> usize {
-        let removed = self.roster.tokens.extract_if(.., |id, token| test(id, token));
+    fn remove_tokens(&mut self, test: impl Fn(&str, &JoinToken) -> bool) -> usize {
+        let removed = self.credentials.tokens.extract_if(.., |id, token| test(id, token));
         removed.map(|(id, _)| self.step.effects.changes.push(Change::Token(id, None))).count()
     }
 
     fn remove_credentials(&mut self, test: impl Fn(&str, &Credential) -> bool) -> usize {
-        let removed = self.roster.credentials.extract_if(.., |id, found| test(id, found));
+        let removed = self.credentials.certificates.extract_if(.., |id, found| test(id, found));
         removed.map(|(id, _)| self.step.effects.changes.push(Change::Credential(id, None))).count()
     }
 }

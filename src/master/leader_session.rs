@@ -18,7 +18,7 @@ use super::{
     authority::{Authority, AuthorityRecord},
     cluster::Settings,
     engine::{Core, Engine},
-    front::{Door, Post, Role},
+    listener::{LeaderHandle, LeaderState, Role},
     quota::Quota,
     services::Master,
     store::Store,
@@ -35,12 +35,12 @@ use crate::{
 const IDENTITY_MESSAGE_BYTES: usize = 16 << 10;
 
 /// One that has its state, and does not answer yet.
-pub(super) struct Term {
+pub(super) struct LeaderSession {
     master: Master,
     engine: Engine,
 }
 
-impl Term {
+impl LeaderSession {
     /// Blocks.
     pub fn begin(
         mut store: Store,
@@ -88,7 +88,7 @@ impl Term {
     /// Until `stop`, or until the store fails. The caller must then change the post.
     pub async fn serve(
         self,
-        post: &watch::Sender<Post>,
+        post: &watch::Sender<LeaderState>,
         queues: &watch::Receiver<Arc<Queues>>,
         stop: impl Future<Output = ()>,
     ) -> Result<(), MasterError> {
@@ -112,8 +112,8 @@ impl Term {
         // They may have been reloaded since the term began.
         let latest = queues.borrow().clone();
         master.engine.post_work(move |core: &mut Core| core.cluster.set_queues(latest));
-        let role = Role::Leading(Door { master: master.clone(), connections });
-        post.send_replace(Post { role, authority: master.authority.clone() });
+        let role = Role::Leading(LeaderHandle { master: master.clone(), connections });
+        post.send_replace(LeaderState { role, authority: master.authority.clone() });
         let mut engine = spawn_blocking(move || engine.run());
         tokio::select! {
             failed = &mut engine => return Ok(failed.map_err(io::Error::from)??),

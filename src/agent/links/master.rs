@@ -13,8 +13,9 @@ use tokio::{
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::transport::Channel;
 
-use super::{Event, membership, relay, storage::Storage};
+use super::{membership, tunnel};
 use crate::{
+    agent::{event::Event, storage::Storage},
     image::Cache,
     model::{AgentInfo, AgentMessage, MasterMessage, Term, printable},
     rpc::{
@@ -113,7 +114,7 @@ impl MasterLink {
             match MasterMessage::try_from(message.ok_or("it ended the session")?) {
                 Err(error) => tracing::warn!("ignoring a message from the master: {error}"),
                 Ok(MasterMessage::Relay(request)) => {
-                    relays.spawn(relay::serve(
+                    relays.spawn(tunnel::serve(
                         request,
                         bulk.clone(),
                         self.storage.clone(),

@@ -7,26 +7,26 @@ use tokio::{sync::watch, task::spawn_blocking};
 use super::{
     Config, MasterError,
     authority::Authority,
-    front::{Post, Role, Standby},
+    leader_session::LeaderSession,
+    listener::{LeaderState, Role, Standby},
     store::{
         Store, StoreError,
         etcd::{self, Etcd, EtcdError, Leadership},
     },
-    term::Term,
 };
 use crate::{model::Queues, rpc::Backoff};
 
-pub(super) struct Succession<'a> {
+pub(super) struct Election<'a> {
     pub config: &'a Config,
     pub etcd: Etcd,
     pub index: &'a Path,
     /// Where other masters reach this one.
     pub address: Option<String>,
-    pub post: &'a watch::Sender<Post>,
+    pub post: &'a watch::Sender<LeaderState>,
     pub queues: &'a watch::Receiver<Arc<Queues>>,
 }
 
-impl Succession<'_> {
+impl Election<'_> {
     pub async fn run(&self, stop: Pin<&mut impl Future<Output = ()>>) -> Result<(), MasterError> {
         let ended = self.stand_by_and_lead(stop).await;
         // It may have been stopped in the middle of an election that it had won.
@@ -46,7 +46,7 @@ impl Succession<'_> {
             };
             let store = store.leading(leadership);
             let (config, queues) = (self.config.clone(), self.queues.borrow().clone());
-            let term = spawn_blocking(move || Term::begin(store, &config, queues)).await;
+            let term = spawn_blocking(move || LeaderSession::begin(store, &config, queues)).await;
             let mut has_stopped = false;
             let stopping = async {
                 stop.as_mut().await;
@@ -78,7 +78,7 @@ impl Succession<'_> {
         let mut backoff = Backoff::default();
         loop {
             let mut was_in_touch = false;
-            let tell = |index: &mut Store, seat: Option<etcd::Seat>| {
+            let tell = |index: &mut Store, seat: Option<etcd::LeaderRecord>| {
                 was_in_touch = true;
                 self.announce(
                     index,
@@ -102,7 +102,7 @@ impl Succession<'_> {
     }
 
     fn announce(&self, index: &mut Store, standby: Standby) {
-        let (Post { role, authority: known }, stored) =
+        let (LeaderState { role, authority: known }, stored) =
             (self.post.borrow().clone(), index.authority().ok().flatten());
         let newer =
             stored.filter(|stored| known.as_ref().is_none_or(|known| known.record != *stored));
@@ -119,7 +119,7 @@ impl Succession<'_> {
         }
         if is_news || newer.is_some() {
             let authority = newer.and_then(|record| Authority::new(record).ok()).or(known);
-            self.post.send_replace(Post { role: Role::Standby(standby), authority });
+            self.post.send_replace(LeaderState { role: Role::Standby(standby), authority });
         }
     }
 }

@@ -13,7 +13,7 @@ use tokio::{
     time::{Instant, sleep_until, timeout_at},
 };
 
-use super::{Door, Front, Post, Role};
+use super::{Front, LeaderHandle, LeaderState, Role};
 use crate::{
     master::{
         access::{Caller, Identity},
@@ -84,7 +84,9 @@ impl Front {
             .ok();
             return Err(io::Error::other("it sent plain text, and this port takes only TLS"));
         }
-        let Post { role, authority: Some(authority) } = self.current() else { return Ok(()) };
+        let LeaderState { role, authority: Some(authority) } = self.current() else {
+            return Ok(());
+        };
         let door = match role {
             Role::Leading(door) => door,
             Role::Standby(standby) => {
@@ -133,7 +135,7 @@ impl Front {
     /// The connection lasts until `end` or the end of the term, and keeps `shares` so long.
     fn hand_over(
         mut self,
-        door: &Door,
+        door: &LeaderHandle,
         io: Io,
         caller: Caller,
         end: impl Future<Output = ()> + Send + 'static,

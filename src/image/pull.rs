@@ -14,14 +14,14 @@ use tokio::{
 };
 use uuid::Uuid;
 
-use super::{Config, Held, Mirror, cache::Record};
+use super::{Config, Mirror, PinnedImage, cache::Record};
 use crate::{
     model::{Image, ImageSource, Launch, User},
     os,
 };
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Errand {
+pub struct ImagePull {
     pub config: Config,
     pub image: Image,
     pub user: User,
@@ -48,7 +48,7 @@ impl News {
     }
 }
 
-impl Errand {
+impl ImagePull {
     /// `None` if the task has no image.
     pub fn new(config: &Config, launch: &Launch) -> Option<Self> {
         // Job ids repeat under another master, and in each `run --local`.
@@ -68,7 +68,7 @@ impl Errand {
     }
 
     /// A layout can change at any time, and is always read again.
-    pub fn without_pulling(&self) -> Option<Held> {
+    pub fn without_pulling(&self) -> Option<PinnedImage> {
         let registry = self.registry()?;
         let policy = &self.config.policy;
         let is_allowed =
@@ -81,7 +81,7 @@ impl Errand {
 
     /// Tries each mirror, and then the image's own source. Keeps the file `progress` up to date
     /// meanwhile. The puller is killed if this is dropped.
-    pub async fn pull(&self, progress: &Path) -> io::Result<Held> {
+    pub async fn pull(&self, progress: &Path) -> io::Result<PinnedImage> {
         let mirrors =
             self.registry().into_iter().flat_map(|host| self.config.policy.mirrors_of(host));
         let mut notes = String::new();
@@ -103,7 +103,11 @@ impl Errand {
         pulled.map_err(|error| io::Error::other(format!("{error}{notes}")))
     }
 
-    async fn run_puller(&self, mirror: Option<&Mirror>, progress: &Path) -> io::Result<Held> {
+    async fn run_puller(
+        &self,
+        mirror: Option<&Mirror>,
+        progress: &Path,
+    ) -> io::Result<PinnedImage> {
         let died = || io::Error::other("the process that pulls it has died");
         let mut command = Command::from(os::own_program("puller"));
         command.envs(self.config.environment.clone()).stdin(Stdio::piped()).stdout(Stdio::piped());
@@ -141,7 +145,7 @@ mod tests {
             "image": {"source": "a:5000/b:c", "login": null, "entrypoint": null, "pulls_anew": false},
             "user": {"name": "ana", "uid": 1, "gid": 1, "groups": []}
         }"#;
-        let errand: Errand = serde_json::from_str(written).unwrap();
+        let errand: ImagePull = serde_json::from_str(written).unwrap();
         assert_eq!(errand.config.policy.insecure_registries, ["a:5000"]);
     }
 }

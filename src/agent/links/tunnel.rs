@@ -12,8 +12,8 @@ use tokio_stream::{
 };
 use tonic::{Status, Streaming, transport::Channel};
 
-use super::{executor_link, images, storage::Storage};
 use crate::{
+    agent::{images, links, storage::Storage},
     image::Cache,
     model::{AttemptId, Offsets, OutputRange, Relay, RelayKind, Stream},
     rpc::{
@@ -23,7 +23,7 @@ use crate::{
             relay_input_request::Kind as InputKind, relay_output_request::Kind as OutputKind,
         },
     },
-    spool::{self, Pinned},
+    spool::{self, OpenDir},
 };
 
 type Master = AgentServiceClient<Channel>;
@@ -86,7 +86,7 @@ async fn relay_output(
 }
 
 async fn send_output(
-    dir: io::Result<Option<Pinned>>,
+    dir: io::Result<Option<OpenDir>>,
     range: OutputRange,
     position: &watch::Sender<Offsets>,
     pieces: &mpsc::Sender<OutputKind>,
@@ -100,7 +100,8 @@ async fn send_output(
     }
     let mut backoff = Backoff::default();
     for tries in 0.. {
-        let executor = if range.follow { executor_link::connect(&reader.dir).await } else { None };
+        let executor =
+            if range.follow { links::executor::connect(&reader.dir).await } else { None };
         let Some(mut executor) = executor else { break };
         let positions = WatchStream::new(reader.position.subscribe());
         let holds = positions.filter(move |_| range.hold).map(pb::Offsets::from);
@@ -116,7 +117,7 @@ async fn send_output(
 }
 
 struct Reader<'a> {
-    dir: Arc<Pinned>,
+    dir: Arc<OpenDir>,
     position: &'a watch::Sender<Offsets>,
     pieces: &'a mpsc::Sender<OutputKind>,
 }
@@ -181,7 +182,7 @@ async fn relay_input(
     let mut chunks = master.relay_input(messages).await?.into_inner();
     let dir = storage.find(attempt)?;
     let executor = match &dir {
-        Some(dir) => executor_link::connect(dir).await,
+        Some(dir) => links::executor::connect(dir).await,
         None => None,
     };
     let Some(mut executor) = executor else {
@@ -217,7 +218,7 @@ async fn relay_exec(
     let carry = async {
         let gone = || Status::not_found("the task has ended");
         let dir = storage.find(attempt)?.ok_or_else(gone)?;
-        let mut executor = executor_link::connect(&dir).await.ok_or_else(gone)?;
+        let mut executor = links::executor::connect(&dir).await.ok_or_else(gone)?;
         let mut answers = executor.exec(ReceiverStream::new(inputs)).await?.into_inner();
         while let Some(output) = answers.message().await.map_err(|_| gone())?
             && outputs.send(output).await.is_ok()

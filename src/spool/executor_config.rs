@@ -4,17 +4,17 @@ use std::{io, path::Path, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{containerizer::Plan, image::Errand, model::AttemptId};
+use crate::{containerizer::Plan, image::ImagePull, model::AttemptId};
 
 pub const FILE: &str = "brief.json";
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Brief {
+pub struct ExecutorConfig {
     pub attempt: AttemptId,
     pub gpus: Vec<String>,
     pub plan: Plan,
     /// How to get the image, if there is one.
-    pub image: Option<Errand>,
+    pub image: Option<ImagePull>,
     /// The plan's user is as another host knows them, and must be looked up on this one.
     pub checks_user: bool,
     pub time_limit: Option<Duration>,
@@ -26,7 +26,7 @@ pub struct Brief {
     pub ends_with_agent: bool,
 }
 
-impl Brief {
+impl ExecutorConfig {
     pub fn write(&self, dir: &Path) -> io::Result<()> {
         fs_err::write(dir.join(FILE), serde_json::to_vec(self)?)
     }

@@ -11,7 +11,7 @@ use tonic::{
     service::{InterceptorLayer, Routes},
 };
 
-use super::{Front, Post, Role, Standby};
+use super::{Front, LeaderState, Role, Standby};
 use crate::{
     master::access::{Caller, Identity, LocalUser},
     os::accounts,
@@ -35,7 +35,7 @@ impl Front {
             .ok()?;
         let (share, deadline) = (self.users.take(user.uid)?, Instant::now() + LEADER_PATIENCE);
         let why = loop {
-            let Post { role, authority } = self.current();
+            let LeaderState { role, authority } = self.current();
             let standby = match role {
                 Role::Standby(standby) => standby,
                 Role::Leading(door) => {
