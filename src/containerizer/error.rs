@@ -1,8 +1,8 @@
-//! Errors that say which step failed.
+//! The containerizer's errors, each of which names the step that failed.
 
 use std::{fmt::Display, io, path::PathBuf};
 
-use super::kernel::OLDEST;
+use super::DeviceControl;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -18,7 +18,7 @@ pub enum Error {
         "--device-control {wanted} needs {needs}, and this host has none mounted\n  \
          help: leave the flag out"
     )]
-    NoDeviceControl { wanted: super::DeviceControl, needs: &'static str },
+    NoDeviceControl { wanted: DeviceControl, needs: &'static str },
     #[error(
         "cannot make the cgroup {}: the cgroup tree is read-only\n  help: run the agent on the \
          host itself, or in a privileged container", .0.display()
@@ -34,11 +34,8 @@ pub enum Error {
         .0.display()
     )]
     NoParent(PathBuf),
-    #[error(
-        "Linux {0} is too old: Berth needs {major}.{minor}\n  help: upgrade the kernel",
-        major = OLDEST.0, minor = OLDEST.1
-    )]
-    OldKernel(String),
+    #[error("Linux {release} is too old: Berth needs {major}.{minor}\n  help: upgrade the kernel")]
+    OldKernel { release: String, major: u32, minor: u32 },
     #[error(
         "cannot have systemd start {unit}, where tasks would live: {cause}\n  \
          help: see whether `systemd-run --scope true` works"
@@ -55,7 +52,7 @@ impl From<Error> for io::Error {
 }
 
 pub trait Context<T> {
-    /// Completes "cannot ...".
+    /// Wraps an error as "cannot STEP: CAUSE". `step` is a verb phrase, such as "mount /dev".
     fn context<S: Display>(self, step: impl FnOnce() -> S) -> Result<T, Error>;
 }
 

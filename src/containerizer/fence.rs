@@ -1,7 +1,7 @@
 //! `--fence`: denies the managed GPUs to cgroups that are not Berth's, such as those of logins.
 //!
-//! The kernel is the only record. Each fence is a BPF program named after its agent, and stays
-//! attached until it is lifted or its cgroup goes.
+//! Each fence is a BPF device program that is named after its agent. It stays attached until it is
+//! lifted or its cgroup is removed. Berth keeps no record of fences: it asks the kernel.
 
 use std::{
     fs::File,
@@ -17,114 +17,82 @@ use super::{
     Error,
     cgroup::{self, DeviceRule, bpf_program},
     error::Context,
-    scope,
+    systemd_scope,
 };
 use crate::{gpu::DeviceNode, sys::bpf};
 
-/// With an agent's short id, this fills the 15 characters that a program's name may have.
+/// This and an agent's short id fill the 15 characters that a BPF program's name may have.
 const NAME_PREFIX: &str = "berth_f";
 
+/// The fences of one agent.
 pub struct Fences {
-    name: String,
+    program_name: String,
     denied: Vec<DeviceRule>,
-    /// Each directory, and the inode that it had when it was fenced.
-    cgroups: Vec<(PathBuf, Option<u64>)>,
+    cgroups: Vec<FencedCgroup>,
+}
+
+struct FencedCgroup {
+    directory: PathBuf,
+    /// The directory's inode when the current program was attached. A cgroup that is removed and
+    /// made again has another.
+    fenced_inode: Option<u64>,
 }
 
 impl Fences {
-    /// Fences `wanted`, and lifts this agent's fences from everywhere else. No cgroup in `wanted`
-    /// may hold the agent or any of `ours`.
-    pub(super) fn raise(
+    /// Denies `gpus` to each cgroup in `wanted`. None of those may contain the agent, or overlap
+    /// `task_cgroups`.
+    pub(super) fn attach(
         wanted: &[PathBuf],
         agent: &str,
         gpus: &[DeviceNode],
-        ours: &[PathBuf],
+        task_cgroups: &[PathBuf],
     ) -> Result<Self, Error> {
-        let mut fences = Self {
-            name: format!("{NAME_PREFIX}{agent}"),
-            denied: rules(gpus),
-            cgroups: Vec::new(),
-        };
+        let mut cgroups = Vec::new();
         for path in wanted {
-            let refuse =
-                |why: &str| Err(Error::Fence { cgroup: path.clone(), why: why.to_owned() });
             let directory = directory_of(path)?;
-            let unit = path.file_name().unwrap_or_default().to_string_lossy();
-            if cgroup::v2_directory(Path::new(""))?.is_some_and(|own| own.starts_with(&directory)) {
-                return refuse(
-                    "it holds this agent\n  help: fence a smaller cgroup, or start the agent outside it, as a service is outside user.slice",
-                );
-            } else if ours
-                .iter()
-                .any(|own| own.starts_with(&directory) || directory.starts_with(own))
-            {
-                return refuse("it holds this agent's tasks\n  help: fence a cgroup beside them");
-            } else if !directory.is_dir() {
-                match scope::cgroup_of(&unit) {
-                    Some(own) if directory_of(&own)? == directory => {
-                        tracing::info!("{unit} is not running, and will be fenced when it starts");
-                    }
-                    Some(own) => {
-                        return refuse(&format!(
-                            "there is no such cgroup\n  help: write {}",
-                            own.display()
-                        ));
-                    }
-                    None => {
-                        return refuse(
-                            "there is no such cgroup, and no such unit is installed\n  help: give a path in the v2 tree, such as user.slice",
-                        );
-                    }
-                }
-            }
-            fences.cgroups.push((directory, None));
+            check_can_fence(path, &directory, task_cgroups)?;
+            cgroups.push(FencedCgroup { directory, fenced_inode: None });
         }
+        let program_name = format!("{NAME_PREFIX}{agent}");
+        let mut fences = Self { program_name, denied: rules(gpus), cgroups };
         fences.renew()?;
         Ok(fences)
     }
 
-    /// For when the agent has found other GPUs.
+    /// Changes which GPUs are denied, after the agent's inventory has changed.
     pub fn deny(&mut self, gpus: &[DeviceNode]) -> Result<(), Error> {
-        if std::mem::replace(&mut self.denied, rules(gpus)) != self.denied {
-            self.cgroups.iter_mut().for_each(|(_, fenced)| *fenced = None);
+        let denied = rules(gpus);
+        if denied != self.denied {
+            self.denied = denied;
+            for cgroup in &mut self.cgroups {
+                cgroup.fenced_inode = None;
+            }
         }
         self.renew()
     }
 
-    /// Fences the cgroups that are new since the last time: a service gets one at each start.
+    /// Fences each cgroup that was created since the last call: a service gets a new one at each
+    /// start. A failure does not stop the others from being fenced. The first is returned, and the
+    /// next call tries again.
     pub fn renew(&mut self) -> Result<(), Error> {
         let mut result = Ok(());
-        for (directory, fenced) in &mut self.cgroups {
-            let mut replace = || -> io::Result<()> {
-                let cgroup = File::open(&directory)?;
-                let inode = Some(cgroup.metadata()?.ino());
-                if *fenced != inode {
-                    // The new one goes up before the old one comes down.
-                    let old = attached(&cgroup, &self.name)?;
-                    bpf::attach(cgroup.as_fd(), &self.name, &bpf_program::denying(&self.denied))?;
-                    old.iter().try_for_each(|program| bpf::detach(cgroup.as_fd(), program))?;
-                    *fenced = inode;
-                    tracing::info!("fenced {}", directory.display());
-                }
-                Ok(())
-            };
-            // One that fails is tried again next time, and does not keep the others open.
-            match replace() {
+        for cgroup in &mut self.cgroups {
+            match cgroup.attach_if_new(&self.program_name, &self.denied) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                replaced => {
-                    result =
-                        result.and(replaced.context(|| format!("fence {}", directory.display())))
+                attached if result.is_ok() => {
+                    result = attached.context(|| format!("fence {}", cgroup.directory.display()));
                 }
+                _ => {}
             }
         }
         result
     }
 
-    /// Lifts this agent's fence from those of `earlier` that are no longer wanted.
+    /// Lifts this agent's fence from each directory in `earlier` that is no longer to be fenced.
     pub fn lift_others(&self, earlier: &[PathBuf]) -> Result<(), Error> {
-        for directory in earlier.iter().filter(|directory| !self.directories().contains(directory))
-        {
-            if visit(directory, &self.name, bpf::detach)? {
+        let wanted = self.directories();
+        for directory in earlier.iter().filter(|directory| !wanted.contains(directory)) {
+            if visit(directory, &self.program_name, bpf::detach)? {
                 tracing::info!("lifted the fence from {}", directory.display());
             }
         }
@@ -132,8 +100,61 @@ impl Fences {
     }
 
     pub fn directories(&self) -> Vec<PathBuf> {
-        self.cgroups.iter().map(|(directory, _)| directory.clone()).collect()
+        self.cgroups.iter().map(|cgroup| cgroup.directory.clone()).collect()
     }
+}
+
+impl FencedCgroup {
+    fn attach_if_new(&mut self, program_name: &str, denied: &[DeviceRule]) -> io::Result<()> {
+        let cgroup = File::open(&self.directory)?;
+        let inode = cgroup.metadata()?.ino();
+        if self.fenced_inode == Some(inode) {
+            return Ok(());
+        }
+        // Attach the new program before detaching the old, so that the GPUs are never open.
+        let old_programs = attached(&cgroup, program_name)?;
+        bpf::attach(cgroup.as_fd(), program_name, &bpf_program::deny_only(denied))?;
+        for program in &old_programs {
+            bpf::detach(cgroup.as_fd(), program)?;
+        }
+        self.fenced_inode = Some(inode);
+        tracing::info!("fenced {}", self.directory.display());
+        Ok(())
+    }
+}
+
+/// `path` is the cgroup as the operator wrote it, and `directory` is where it is mounted.
+fn check_can_fence(path: &Path, directory: &Path, task_cgroups: &[PathBuf]) -> Result<(), Error> {
+    let refuse = |why: &str| Err(Error::Fence { cgroup: path.to_owned(), why: why.to_owned() });
+    let agent_cgroup = cgroup::v2_directory(Path::new(""))?;
+    if agent_cgroup.is_some_and(|own| own.starts_with(directory)) {
+        return refuse(
+            "it holds this agent\n  help: fence a smaller cgroup, or start the agent outside it, \
+             as a service is outside user.slice",
+        );
+    }
+    if task_cgroups.iter().any(|own| own.starts_with(directory) || directory.starts_with(own)) {
+        return refuse("it holds this agent's tasks\n  help: fence a cgroup beside them");
+    }
+    if directory.is_dir() {
+        return Ok(());
+    }
+    // A systemd unit has a cgroup only while it runs.
+    let unit = path.file_name().unwrap_or_default().to_string_lossy();
+    let Some(unit_cgroup) = systemd_scope::cgroup_of(&unit) else {
+        return refuse(
+            "there is no such cgroup, and no such unit is installed\n  \
+             help: give a path in the v2 tree, such as user.slice",
+        );
+    };
+    if directory_of(&unit_cgroup)? != directory {
+        return refuse(&format!(
+            "there is no such cgroup\n  help: write {}",
+            unit_cgroup.display()
+        ));
+    }
+    tracing::info!("{unit} is not running, and will be fenced when it starts");
+    Ok(())
 }
 
 fn rules(gpus: &[DeviceNode]) -> Vec<DeviceRule> {
@@ -148,7 +169,7 @@ pub fn find() -> Result<Vec<PathBuf>, Error> {
     }
 }
 
-/// Lifts every agent's fence from that cgroup and all beneath it, and says where there were any.
+/// Lifts every agent's fence from that cgroup and all beneath it. Returns those that had one.
 pub fn lift(path: &Path) -> Result<Vec<PathBuf>, Error> {
     match directory_of(path) {
         Err(_) if cgroup::v2_directory(Path::new("/"))?.is_none() => Ok(Vec::new()),
@@ -161,8 +182,10 @@ pub fn lift(path: &Path) -> Result<Vec<PathBuf>, Error> {
 
 type Action = fn(BorrowedFd<'_>, &bpf::Program) -> io::Result<()>;
 
+/// Calls `action` on each fence at or beneath `top`. Returns the cgroups that have any.
 fn visit_tree(top: PathBuf, action: Action) -> Result<Vec<PathBuf>, Error> {
-    let (mut unvisited, mut fenced) = (vec![top], Vec::new());
+    let mut unvisited = vec![top];
+    let mut fenced = Vec::new();
     while let Some(directory) = unvisited.pop() {
         unvisited.extend(
             cgroup::children(&directory).context(|| format!("list {}", directory.display()))?,
@@ -174,7 +197,8 @@ fn visit_tree(top: PathBuf, action: Action) -> Result<Vec<PathBuf>, Error> {
     Ok(fenced)
 }
 
-/// Does `action` to each fence there whose name has that prefix, and says whether there was any.
+/// Calls `action` on each of the cgroup's programs whose name has that prefix. Returns whether
+/// there were any.
 fn visit(directory: &Path, prefix: &str, action: Action) -> Result<bool, Error> {
     let each = || -> io::Result<bool> {
         let cgroup = File::open(directory)?;
@@ -183,7 +207,7 @@ fn visit(directory: &Path, prefix: &str, action: Action) -> Result<bool, Error> 
         Ok(!programs.is_empty())
     };
     match each() {
-        // It has gone meanwhile.
+        // The cgroup has been removed meanwhile.
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
         result => result.context(|| format!("reach the fence on {}", directory.display())),
     }

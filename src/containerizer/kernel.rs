@@ -1,16 +1,18 @@
-//! The oldest kernel that Berth runs on.
+//! Checks that the kernel is new enough for Berth.
 
 use super::Error;
 
-pub const OLDEST: (u32, u32) = (5, 14);
+const OLDEST_SUPPORTED: (u32, u32) = (5, 14);
 
-/// Gives the release, as `uname -r` would.
+/// Returns the kernel's release, as `uname -r` prints it.
 pub fn check_kernel() -> Result<String, Error> {
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
     let mut numbers =
         release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
-    match (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) {
-        version if version < OLDEST => Err(Error::OldKernel(release)),
-        _ => Ok(release),
+    let version = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
+    if version < OLDEST_SUPPORTED {
+        let (major, minor) = OLDEST_SUPPORTED;
+        return Err(Error::OldKernel { release, major, minor });
     }
+    Ok(release)
 }

@@ -1,4 +1,4 @@
-//! Acts on a plan: makes the cgroups, and starts init inside them.
+//! Launches a container from its plan: makes the cgroups, and clones init into them.
 
 use std::{
     fs::File,
@@ -14,13 +14,13 @@ use rustix::{
 
 use super::{
     Error, MemoryWatch, Plan,
+    channel::Channel,
     error::Context,
     init::{self, Handles},
-    report::Channel,
 };
 use crate::{model::User, sys};
 
-/// The executor's hold on a container.
+/// The executor's handles on a running container.
 pub struct Container {
     pub init: Init,
     pub channel: Channel,
@@ -30,7 +30,8 @@ pub struct Container {
     pub output: [OwnedFd; 2],
 }
 
-/// Process 1 of the container. The kernel lets it exit only after all the others.
+/// A pidfd of the container's PID 1, whose exit the kernel reports only after all other processes
+/// in the container are gone.
 pub struct Init(OwnedFd);
 
 impl Init {
@@ -41,37 +42,39 @@ impl Init {
         }
     }
 
-    /// Waits for it, and gives the signal that ended it, if one did.
+    /// Waits for init to exit. Returns the signal that killed it, if one did.
     pub fn reap(&self) -> io::Result<Option<i32>> {
         let wait = || process::waitid(WaitId::PidFd(self.0.as_fd()), WaitIdOptions::EXITED);
         Ok(rustix::io::retry_on_intr(wait)?.and_then(|status| status.terminating_signal()))
     }
 }
 
-/// Readable once it has exited.
+/// The descriptor becomes readable when init has exited.
 impl AsFd for Init {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
 }
 
-/// Must be called while this process has one thread. Whatever the result, the caller destroys the
-/// plan's cgroups in the end.
+/// Must be called while this process has one thread. The caller must destroy the plan's cgroups in
+/// the end, also after an error.
 pub fn launch(plan: &Plan) -> Result<Container, Error> {
     plan.cgroups.create()?;
     plan.cgroups.restrict_devices(&plan.allowed_devices)?;
     plan.cgroups.apply(&plan.settings)?;
     let memory = MemoryWatch::new(&plan.cgroups)?;
-    let born_in = plan.cgroups.open_v2()?;
+    let v2_cgroup = plan.cgroups.open_v2()?;
 
-    // Made out here, because inside the fence even making a node is denied.
+    // `/dev` is built before the clone, because the task's device rules deny `mknod`.
     let dev = init::build_dev(&plan.nodes)?;
-    // Not the host's, whose mode a task of root's could change through its descriptor.
+    // Use the private `/dev/null`: a task that runs as root could `fchmod` the host's.
     let open_null = || fs::openat(&dev, "null", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
     let user = &plan.process.user;
-    let (task_stdin, stdin) = match plan.process.takes_input {
-        true => pipe_owned_by(user).map(|(read, write)| (read, Some(write)))?,
-        false => (open_null().context(|| "open /dev/null")?, None),
+    let (task_stdin, stdin) = if plan.process.takes_input {
+        let (reader, writer) = pipe_owned_by(user)?;
+        (reader, Some(writer))
+    } else {
+        (open_null().context(|| "open /dev/null")?, None)
     };
     let (stdout, task_stdout) = pipe_owned_by(user)?;
     let (stderr, task_stderr) = pipe_owned_by(user)?;
@@ -80,13 +83,14 @@ pub fn launch(plan: &Plan) -> Result<Container, Error> {
         Handles { channel: init_channel, dev, stdio: [task_stdin, task_stdout, task_stderr] };
 
     let namespaces = CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWIPC;
-    let (cgroup, keep) = (born_in.as_ref().map(File::as_fd), handles.descriptors());
+    let cgroup = v2_cgroup.as_ref().map(File::as_fd);
+    let keep = handles.descriptors();
     let child = sys::clone_namespaced(namespaces, cgroup, &keep, || init::run(plan, handles));
     let init = Init(child.context(|| "start init in new namespaces")?);
     Ok(Container { init, channel, memory, stdin, output: [stdout, stderr] })
 }
 
-/// The user must own a pipe to open it again, as `/dev/stdout` does.
+/// The user must own a pipe to reopen it through `/dev/stdout`. Returns the read and write ends.
 fn pipe_owned_by(user: &User) -> Result<(OwnedFd, OwnedFd), Error> {
     let (read, write) = io::pipe().context(|| "make a pipe")?;
     let owned = std::os::unix::fs::fchown(&read, Some(user.uid), Some(user.gid));

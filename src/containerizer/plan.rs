@@ -1,4 +1,5 @@
-//! Everything about a container, as data.
+//! Everything about a container, as plain data. It is stored in the attempt's directory, so its
+//! field names are a format.
 
 use std::path::PathBuf;
 
@@ -10,7 +11,7 @@ use crate::{
     model::{OpenFiles, OsText, Scalar, User, Volume, WindowSize},
 };
 
-/// In an image. It is also in LD_LIBRARY_PATH, which is where Triton looks.
+/// Where an image gets the driver's libraries. It is added to LD_LIBRARY_PATH, where Triton looks.
 pub const DRIVER_LIBRARIES: &str = "/usr/local/nvidia/lib64";
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -19,16 +20,16 @@ pub struct Plan {
     pub settings: Vec<Setting>,
     /// All other devices are denied.
     pub allowed_devices: Vec<DeviceRule>,
-    /// What the private `/dev` holds, whether allowed or not.
+    /// The nodes in the private `/dev`, including those that the task may not open.
     pub nodes: Vec<DeviceNode>,
-    /// In order.
+    /// Performed in this order.
     pub mounts: Vec<Mount>,
-    /// Set by the executor, once it has the image. The mounts above are then what volumes, and the
-    /// image's `/proc`, `/dev` and `/sys`, are taken from.
+    /// Set by the executor once it has pulled the image. `mounts` still apply first: volumes, and
+    /// the image's `/proc`, `/dev` and `/sys`, are bound from their result.
     pub image: Option<ImageRoot>,
-    /// What an image is given, if the task has GPUs.
+    /// The driver to inject into the image. `None` if the task has no GPUs.
     pub driver: Option<Driver>,
-    /// Each comes before those within it.
+    /// Sorted so that a volume comes before those that are mounted inside it.
     pub volumes: Vec<Volume>,
     /// In MiB.
     pub memory_limit: Option<Scalar>,
@@ -38,9 +39,9 @@ pub struct Plan {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ImageRoot {
-    /// The base first.
+    /// The layers' directories, with the base layer first.
     pub layers: Vec<PathBuf>,
-    /// An empty directory, for what the task changes.
+    /// An empty directory for the overlay's upper layer, which takes the task's changes.
     pub scratch: PathBuf,
     /// The user's name and home in the image.
     pub login: String,
@@ -51,7 +52,7 @@ pub struct ImageRoot {
 pub enum Mount {
     /// A new file system, with no setuid programs.
     New { kind: String, target: PathBuf, options: String },
-    /// Shows a directory in another place.
+    /// A bind mount.
     Bind { source: PathBuf, target: PathBuf },
     /// If the path exists, makes it and all mounts beneath it read-only.
     ReadOnly(PathBuf),
@@ -62,7 +63,8 @@ pub enum Mount {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Process {
     pub command: Vec<OsText>,
-    /// Of two entries with one name, the later wins. Nothing sees these before the final `execve`.
+    /// If a name occurs twice, the later entry wins. Only the user's command sees these variables:
+    /// init does not run with them.
     pub environment: Vec<OsText>,
     pub workdir: OsText,
     pub user: User,
@@ -83,9 +85,9 @@ impl Process {
         variables.find(|(found, _)| *found == name).map(|(_, value)| value)
     }
 
-    /// The absolute paths in a list such as `PATH`.
-    pub fn folders_in(&self, variable: &str) -> impl Iterator<Item = PathBuf> {
+    /// The absolute paths in a colon-separated variable such as `PATH`.
+    pub fn dirs_in(&self, variable: &str) -> impl Iterator<Item = PathBuf> {
         let list = self.variable(variable).unwrap_or_default();
-        std::env::split_paths(list).filter(|folder| folder.is_absolute())
+        std::env::split_paths(list).filter(|dir| dir.is_absolute())
     }
 }

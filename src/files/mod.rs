@@ -1,4 +1,4 @@
-//! The files that people write: YAML, and the queue file.
+//! Parsers for the files that people write: YAML in general, and the queue file.
 
 pub mod queues;
 pub mod yaml;

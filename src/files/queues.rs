@@ -1,4 +1,4 @@
-//! The queue file. `docs/queues.md` describes it.
+//! Parses and validates the queue file, which `docs/queues.md` describes.
 
 use std::{collections::BTreeMap, path::Path, time::Duration};
 
@@ -31,13 +31,13 @@ const KEYS: [&str; 14] = [
 
 type Fields<'a> = BTreeMap<&'static str, &'a Node>;
 
-/// Looks groups up, so it may wait for a directory server.
+/// Reads the file. It looks up users and groups, so it may block on a directory server.
 pub fn load(path: &Path) -> Result<Queues, FileError> {
     yaml::read(path, interpret)
 }
 
 pub fn interpret(root: &Node) -> Result<Queues, Problem> {
-    // A file that is caught while it is being written would otherwise lift every limit.
+    // An editor may be halfway through saving the file, and an empty one would lift every limit.
     if root.is_nothing() {
         return Err(root.problem(
             "the file is empty\n  help: write `queues: []` for one queue with no limits",
@@ -45,30 +45,33 @@ pub fn interpret(root: &Node) -> Result<Queues, Problem> {
     }
     let mut queues = Queues(Vec::new());
     add_queue(&mut queues, root, None)?;
+    // A file with only the root queue gets a default queue, since jobs run only in leaves.
     if let [only] = &queues.0[..] {
         queues.0.push(Queue::new(crate::model::DEFAULT_QUEUE, Some(0), only.rules.clone()));
     }
     Ok(queues)
 }
 
-/// Gives what the queue needs of its parent's guarantee.
+/// Adds the queue in `node` and all beneath it. Returns how much of its parent's guarantee it
+/// takes.
 fn add_queue(
     queues: &mut Queues,
     node: &Node,
     parent: Option<usize>,
 ) -> Result<Quantities, Problem> {
-    let (fields, index) = (node.fields(&KEYS)?, queues.0.len());
+    let fields = node.fields(&KEYS)?;
+    let index = queues.0.len();
     let inherited = parent.map(|parent| queues.0[parent].rules.clone()).unwrap_or_default();
-    let limits = |key| fields.get(key).map(|node| limits(node)).transpose();
+    let limits_at = |key| fields.get(key).map(|node| parse_limits(node)).transpose();
     let queue = Queue {
-        name: name(queues, node, &fields, parent)?,
+        name: parse_name(queues, node, &fields, parent)?,
         parent,
-        guaranteed: limits("guaranteed")?.unwrap_or_default(),
-        max: limits("max")?.unwrap_or_default(),
-        weight: fields.get("weight").map_or(Ok(Scalar::ONE), |node| weight(node))?,
-        members: members(&fields)?,
-        max_per_user: limits("max_per_user")?,
-        rules: rules(&fields, inherited)?,
+        guaranteed: limits_at("guaranteed")?.unwrap_or_default(),
+        max: limits_at("max")?.unwrap_or_default(),
+        weight: fields.get("weight").map_or(Ok(Scalar::ONE), |node| parse_weight(node))?,
+        members: parse_members(&fields)?,
+        max_per_user: limits_at("max_per_user")?,
+        rules: parse_rules(&fields, inherited)?,
     };
     queues.0.push(queue);
     if let Some(node) = fields.get("guaranteed") {
@@ -89,25 +92,31 @@ fn add_queue(
             )));
         }
     }
-    queues.0[index].guaranteed.iter().for_each(|(resource, amount)| needed.set(resource, amount));
+    // Where the queue has a guarantee of its own, that counts in place of its children's sum.
+    for (resource, amount) in queues.0[index].guaranteed.iter() {
+        needed.set(resource, amount);
+    }
     Ok(needed)
 }
 
+/// Fails if the queue's guarantee is above its own `max`, or that of any queue above it.
 fn check_against_maxima(queues: &Queues, index: usize) -> Result<(), String> {
     let guaranteed: Quantities = queues.0[index].guaranteed.iter().collect();
-    queues.path(index).try_for_each(|queue| {
-        match queue.max.passed_by(&Quantities::default(), &guaranteed) {
-            None => Ok(()),
-            Some((resource, most)) => Err(format!(
+    for queue in queues.path(index) {
+        if let Some((resource, most)) = queue.max.passed_by(&Quantities::default(), &guaranteed) {
+            return Err(format!(
                 "a guarantee of {} is above the max of {most} that {} has",
                 format_amount(resource, guaranteed.get(resource)),
                 queue.name
-            )),
+            ));
         }
-    })
+    }
+    Ok(())
 }
 
-fn name(
+/// Returns the queue's full name, such as `root.research`. The file may give it in full or in
+/// short.
+fn parse_name(
     queues: &Queues,
     queue: &Node,
     fields: &Fields<'_>,
@@ -142,15 +151,15 @@ fn name(
     }
 }
 
-fn limits(node: &Node) -> Result<Limits, Problem> {
+fn parse_limits(node: &Node) -> Result<Limits, Problem> {
     let mut limits = Limits::default();
     for (key, value) in node.entries()? {
         let lower = key.text()?.to_ascii_lowercase();
-        // Taken for a resource of the operator's own, these would limit nothing.
-        let meant =
-            [("gpu", GPUS), ("cpu", CPUS), ("memory", MEM)].into_iter().find(|m| m.0 == lower);
-        let name = if [CPUS, GPUS, MEM].contains(&&*lower) { &lower } else { key.text()? };
-        if let Some((wrong, right)) = meant {
+        // As names of custom resources, these misspellings would silently limit nothing.
+        let misspellings = [("gpu", GPUS), ("cpu", CPUS), ("memory", MEM)];
+        let misspelling = misspellings.into_iter().find(|(wrong, _)| *wrong == lower);
+        let name = if [CPUS, GPUS, MEM].contains(&lower.as_str()) { &lower } else { key.text()? };
+        if let Some((wrong, right)) = misspelling {
             return Err(
                 key.problem(format_args!("there is no resource `{wrong}`; write `{right}`"))
             );
@@ -177,12 +186,13 @@ fn limits(node: &Node) -> Result<Limits, Problem> {
     Ok(limits)
 }
 
-fn weight(node: &Node) -> Result<Scalar, Problem> {
+fn parse_weight(node: &Node) -> Result<Scalar, Problem> {
     let weight = node.parsed(str::parse)?;
-    (weight > Scalar::ZERO).then_some(weight).ok_or_else(|| node.problem("a weight is more than 0"))
+    if weight > Scalar::ZERO { Ok(weight) } else { Err(node.problem("a weight is more than 0")) }
 }
 
-fn members(fields: &Fields<'_>) -> Result<Option<Members>, Problem> {
+/// `None` if the queue has neither `users` nor `groups`.
+fn parse_members(fields: &Fields<'_>) -> Result<Option<Members>, Problem> {
     let list = |key| fields.get(key).map_or(&[][..], |node| node.items());
     let mut members = Members::default();
     for node in list("users") {
@@ -194,22 +204,30 @@ fn members(fields: &Fields<'_>) -> Result<Option<Members>, Problem> {
     }
     for node in list("groups") {
         let name = single_name(node)?;
-        let gid = name.parse().ok().or_else(|| Some(Group::from_name(name).ok()??.gid.as_raw()));
-        // Not an error, or a master could not start while its directory server is down.
+        let gid = match name.parse() {
+            Ok(gid) => Some(gid),
+            Err(_) => Group::from_name(name).ok().flatten().map(|group| group.gid.as_raw()),
+        };
+        // Only a warning: otherwise a master could not start while its directory server is down.
         if gid.is_none() {
             tracing::warn!("there is no group {}, which line {} names", printable(name), node.line);
         }
         members.groups.extend(gid);
     }
-    Ok(["users", "groups"].iter().any(|key| fields.contains_key(key)).then_some(members))
+    let is_restricted = fields.contains_key("users") || fields.contains_key("groups");
+    Ok(is_restricted.then_some(members))
 }
 
 fn single_name(node: &Node) -> Result<&str, Problem> {
-    let name = Some(node.text()?).filter(|name| !name.contains(','));
-    name.ok_or_else(|| node.problem("write several names as a list, such as [ana, ben]"))
+    let name = node.text()?;
+    if name.contains(',') {
+        return Err(node.problem("write several names as a list, such as [ana, ben]"));
+    }
+    Ok(name)
 }
 
-fn rules(fields: &Fields<'_>, mut rules: Rules) -> Result<Rules, Problem> {
+/// Overrides the `rules` that the queue inherits with those that it sets.
+fn parse_rules(fields: &Fields<'_>, mut rules: Rules) -> Result<Rules, Problem> {
     let time_limit = |node: &Node| match node.parsed(parse_duration)? {
         Duration::ZERO => Err(node.problem("a time limit of 0 would end each task at once")),
         limit => Ok(Some(limit)),
@@ -217,7 +235,7 @@ fn rules(fields: &Fields<'_>, mut rules: Rules) -> Result<Rules, Problem> {
     for (&key, node) in fields {
         match key {
             "preemption_delay" => rules.preemption_delay = node.parsed(parse_duration)?,
-            "default_per_gpu" => rules.default_per_gpu = limits(node)?.iter().collect(),
+            "default_per_gpu" => rules.default_per_gpu = parse_limits(node)?.iter().collect(),
             "default_time" => rules.default_time = time_limit(node)?,
             "max_time" => rules.max_time = time_limit(node)?,
             "max_grace" => rules.max_grace = node.parsed(parse_duration)?,

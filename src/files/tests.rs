@@ -15,7 +15,7 @@ fn names(text: &str) -> Vec<String> {
 }
 
 #[test]
-fn a_file_as_people_save_it_is_the_same_as_a_clean_one() {
+fn line_endings_boms_case_and_spelling_variants_do_not_change_the_result() {
     for text in [
         EXAMPLE.replace('\n', "\r\n"),
         format!("\u{feff}{EXAMPLE}"),
@@ -47,7 +47,8 @@ fn aliases_and_merge_keys_are_followed() {
 }
 
 #[test]
-fn a_mistake_is_named_with_its_line() {
+fn each_error_names_its_line() {
+    // The "billion laughs": each alias expands to ten of the one before.
     let laughs: String =
         (1..9).map(|n| format!("k{n}: &k{n} [{}]\n", format!("*k{},", n - 1).repeat(10))).collect();
     let chain: String = (1..40).map(|n| format!("k{n}: &k{n} [*k{}]\n", n - 1)).collect();
@@ -113,8 +114,8 @@ fn a_queue_admits_its_members_within_its_limits_and_gives_its_defaults() {
         }
     };
     const HARD: Gang = Gang { is_hard: true, timeout: Some(Duration::ZERO), one_per_host: false };
-    let (ana, admitted) =
-        (user("ana", vec![]), "root.ml.vision cpus:1;gpus:2;mem:2048 Some(3600s) 5s");
+    let ana = user("ana", vec![]);
+    let admitted = "root.ml.vision cpus:1;gpus:2;mem:2048 Some(3600s) 5s";
     for (answer, expected) in [
         (admit(&ana, |_| ()), admitted),
         (admit(&user("ben", vec![70]), |job| job.placement.priority = 1), admitted),
@@ -134,12 +135,16 @@ fn a_queue_admits_its_members_within_its_limits_and_gives_its_defaults() {
         (admit(&ana, |job| job.task_count = 3), admitted),
         (
             admit(&ana, |job| {
-                (job.task_count, job.placement.gang) = (3, Some(Gang { is_hard: false, ..HARD }))
+                job.task_count = 3;
+                job.placement.gang = Some(Gang { is_hard: false, ..HARD });
             }),
             admitted,
         ),
         (
-            admit(&ana, |job| (job.task_count, job.placement.gang) = (3, Some(HARD))),
+            admit(&ana, |job| {
+                job.task_count = 3;
+                job.placement.gang = Some(HARD);
+            }),
             "the job needs 6 gpus at once, and queue root has a max of 4 gpus",
         ),
     ] {

@@ -1,5 +1,5 @@
-//! A YAML file as a tree that remembers its lines. Scalars stay as they were typed, so `1.10` and
-//! `no` are text.
+//! Parses YAML into a tree whose nodes know their line numbers. Scalars stay as they were typed, so
+//! `1.10` and `no` are text.
 
 use std::{
     collections::BTreeMap,
@@ -15,7 +15,7 @@ use crate::model::{OsText, printable};
 
 const MAX_BYTES: u64 = 1 << 20;
 const MAX_DEPTH: usize = 32;
-/// With each alias counted as all that it stands for.
+/// The limit on a document's size with every alias expanded.
 const MAX_EXPANDED_BYTES: usize = 8 << 20;
 
 #[derive(Debug, thiserror::Error)]
@@ -26,6 +26,7 @@ pub enum FileError {
     Wrong { path: PathBuf, problem: Problem },
 }
 
+/// A mistake in a file, with its line.
 #[derive(Debug, PartialEq)]
 pub struct Problem {
     pub line: usize,
@@ -36,13 +37,17 @@ pub struct Problem {
 pub struct Node {
     pub line: usize,
     pub value: Rc<Value>,
-    /// An unquoted `null` or `~`, which in a list is still text.
+    /// Set for an unquoted `null` or `~`. As a map's value it means "unset", but in a list it is
+    /// text.
     is_null: bool,
+    /// Roughly the bytes that it would take with every alias expanded.
     size: usize,
+    /// The levels of nesting in it. A scalar has 0.
     depth: usize,
 }
 
 pub enum Value {
+    /// No value was written, as in `key:`.
     Nothing,
     Text(String),
     List(Vec<Node>),
@@ -50,6 +55,7 @@ pub enum Value {
     Map(Vec<(Node, Node)>),
 }
 
+/// Reads and parses the file, and passes its root to `interpret`. Adds the path to any error.
 pub fn read<T>(
     path: &Path,
     interpret: impl FnOnce(&Node) -> Result<T, Problem>,
@@ -68,28 +74,38 @@ pub fn read<T>(
     interpreted.map_err(|problem| FileError::Wrong { path: path.to_owned(), problem })
 }
 
+/// A list or map whose end the parser has not reached yet.
+#[derive(Default)]
+struct OpenCollection {
+    line: usize,
+    /// The parser's id for its anchor, or 0 if it has none.
+    anchor: usize,
+    /// For a map, keys and values in turn.
+    items: Vec<Node>,
+}
+
 pub fn parse(text: &str) -> Result<Node, Problem> {
     let mut anchors: BTreeMap<usize, Node> = BTreeMap::new();
-    // Each collection that is open, with its line, its anchor and what it holds so far.
-    let mut open: Vec<(usize, usize, Vec<Node>)> = Vec::new();
+    let mut open: Vec<OpenCollection> = Vec::new();
     let mut root: Option<Node> = None;
     for event in Parser::new_from_str(text.trim_start_matches('\u{feff}')) {
         let (event, span) = event.map_err(|error| Problem {
             line: error.marker().line(),
             message: format!("this is not YAML: {}", error.info()),
         })?;
-        let (line, is_map) = (span.start.line(), event == Event::MappingEnd);
+        let line = span.start.line();
+        let is_map = event == Event::MappingEnd;
         let problem = |message: String| Problem { line, message };
         let (node, anchor) = match event {
             Event::SequenceStart(anchor, _) | Event::MappingStart(anchor, _) => {
-                open.push((line, anchor, Vec::new()));
+                open.push(OpenCollection { line, anchor, items: Vec::new() });
                 if open.len() > MAX_DEPTH {
                     return Err(too_deep(line));
                 }
                 continue;
             }
             Event::SequenceEnd | Event::MappingEnd => {
-                let (line, anchor, items) = open.pop().unwrap_or_default();
+                let OpenCollection { line, anchor, items } = open.pop().unwrap_or_default();
                 (Node::collection(line, items, is_map)?, anchor)
             }
             Event::Scalar(text, style, anchor, _) => (Node::scalar(line, &text, style), anchor),
@@ -104,7 +120,7 @@ pub fn parse(text: &str) -> Result<Node, Problem> {
             anchors.insert(anchor, node.clone());
         }
         match open.last_mut() {
-            Some((.., items)) => items.push(node),
+            Some(parent) => parent.items.push(node),
             None if node.is_nothing() => {}
             None if root.is_none() => root = Some(node),
             None => return Err(node.problem("a second document begins here, and one is allowed")),
@@ -154,7 +170,7 @@ impl Node {
         }
     }
 
-    /// Its text, as `parse` reads it.
+    /// Converts the node's text with `parse`, and adds the line to any error.
     pub fn parsed<T, E: Display>(
         &self,
         parse: impl FnOnce(&str) -> Result<T, E>,
@@ -165,7 +181,7 @@ impl Node {
         })
     }
 
-    /// A single value is a list of one.
+    /// The items of a list. A single value counts as a list of one.
     pub fn items(&self) -> &[Node] {
         match &*self.value {
             Value::List(items) => items,
@@ -185,12 +201,13 @@ impl Node {
     /// The entries of a map whose keys must be among `known`, in any case and with `-` or `_`.
     /// Those whose value is `null` are left out.
     pub fn fields<'a>(&self, known: &[&'a str]) -> Result<BTreeMap<&'a str, &Node>, Problem> {
-        let plain = |key: &str| key.to_ascii_lowercase().replace('_', "-");
+        let normalize = |key: &str| key.to_ascii_lowercase().replace('_', "-");
         let mut fields = BTreeMap::new();
         for (key, value) in self.entries()? {
             let text = key.text()?;
-            let Some(name) = known.iter().find(|name| plain(name) == plain(text)) else {
-                let (text, known) = (OsText::from(text), known.join(", "));
+            let Some(name) = known.iter().find(|name| normalize(name) == normalize(text)) else {
+                let text = OsText::from(text);
+                let known = known.join(", ");
                 return Err(
                     key.problem(format_args!("unknown key `{text}`\n  help: the keys are {known}"))
                 );
@@ -204,9 +221,11 @@ impl Node {
     }
 }
 
-/// Pairs keys with values, and fills in those of a merge key (`<<`).
+/// Pairs keys with values, and adds the entries that a merge key (`<<`) refers to.
 fn entries(items: &[Node]) -> Result<Vec<(Node, Node)>, Problem> {
-    let (mut entries, mut merged, mut seen) = (Vec::new(), Vec::new(), BTreeMap::new());
+    let mut entries = Vec::new();
+    let mut merged = Vec::new();
+    let mut seen = BTreeMap::new();
     for [key, value] in items.as_chunks().0 {
         if let Some(line) = seen.insert(key.text()?, key.line) {
             let key_text = printable(key.text()?);

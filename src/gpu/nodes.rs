@@ -1,4 +1,4 @@
-//! The driver's device nodes, and which of them a task may open.
+//! Finds and creates the driver's device nodes, and decides which of them a task may open.
 
 use std::{
     io,
@@ -10,21 +10,14 @@ use std::{
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 use serde::{Deserialize, Serialize};
 
-use super::{DetectedGpu, GpuError, Instance, cards};
+use super::{DetectedGpu, GpuError, Instance, Roots, procfs};
 use crate::os::if_present;
 
 const NVIDIA_MAJOR: u32 = 195;
 const UVM: &str = "nvidia-uvm";
-/// Without the InfiniBand nodes, NCCL quietly falls back to TCP.
-const IF_PRESENT: [&str; 3] = ["nvidia-uvm-tools", "nvidia-modeset", "infiniband/rdma_cm"];
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Roots {
-    /// Where the nodes are.
-    pub dev: PathBuf,
-    /// Where the driver's programs and `proc/driver` are.
-    pub driver: PathBuf,
-}
+/// A task with a GPU gets these too, if they exist. Without the InfiniBand nodes, NCCL silently
+/// falls back to TCP.
+const OPTIONAL_NODES: [&str; 3] = ["nvidia-uvm-tools", "nvidia-modeset", "infiniband/rdma_cm"];
 
 /// A character device.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,10 +28,11 @@ pub struct DeviceNode {
     pub minor: u32,
 }
 
+/// The driver's nodes, divided by whether one task may open them.
 #[derive(Debug, Default)]
 pub struct Nodes {
     pub allowed: Vec<DeviceNode>,
-    /// Shown to the task all the same: it is the kernel that says no.
+    /// These are in the task's `/dev` too, but opening one fails with EPERM.
     pub denied: Vec<DeviceNode>,
 }
 
@@ -46,11 +40,12 @@ impl DeviceNode {
     fn find(dev_root: &Path, name: impl Into<PathBuf>) -> Option<Self> {
         let name = name.into();
         let metadata = dev_root.join(&name).metadata().ok()?;
-        let (major, minor) = (libc::major(metadata.rdev()), libc::minor(metadata.rdev()));
+        let major = libc::major(metadata.rdev());
+        let minor = libc::minor(metadata.rdev());
         metadata.file_type().is_char_device().then_some(Self { name, major, minor })
     }
 
-    fn is_on_nvidia_card(&self) -> bool {
+    fn belongs_to_nvidia_pci_device(&self) -> bool {
         let vendor = format!("/sys/dev/char/{}:{}/device/vendor", self.major, self.minor);
         std::fs::read_to_string(vendor).is_ok_and(|vendor| vendor.trim() == "0x10de")
     }
@@ -62,16 +57,16 @@ impl DeviceNode {
     }
 }
 
-/// The character devices in `dev_root/folder` whose names begin with `prefix`.
-pub(super) fn scan(dev_root: &Path, folder: &str, prefix: &str) -> io::Result<Vec<DeviceNode>> {
-    let names = names_in(&dev_root.join(folder))?;
+/// The character devices in `dev_root/dir` whose names begin with `prefix`.
+pub(super) fn scan(dev_root: &Path, dir: &str, prefix: &str) -> io::Result<Vec<DeviceNode>> {
+    let names = names_in(&dev_root.join(dir))?;
     let matching = names.iter().filter(|name| name.starts_with(prefix));
-    let find = |name| DeviceNode::find(dev_root, Path::new(folder).join(name));
+    let find = |name| DeviceNode::find(dev_root, Path::new(dir).join(name));
     Ok(matching.filter_map(find).collect())
 }
 
-fn names_in(folder: &Path) -> io::Result<Vec<String>> {
-    let entries = if_present(fs_err::read_dir(folder))?.into_iter().flatten();
+fn names_in(dir: &Path) -> io::Result<Vec<String>> {
+    let entries = if_present(fs_err::read_dir(dir))?.into_iter().flatten();
     entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
 }
 
@@ -79,17 +74,19 @@ fn require(dev_root: &Path, name: &str) -> Result<DeviceNode, GpuError> {
     DeviceNode::find(dev_root, name).ok_or_else(|| GpuError::MissingNode(dev_root.join(name)))
 }
 
-fn usual_node(minor: u32) -> DeviceNode {
+/// The node that the driver makes for a GPU.
+fn default_gpu_node(minor: u32) -> DeviceNode {
     DeviceNode { name: format!("nvidia{minor}").into(), major: NVIDIA_MAJOR, minor }
 }
 
-/// A node that is missing, as that of a lost GPU is after a boot, is given as the driver would make it.
+/// The `nvidia<minor>` and DRM nodes of `gpus`. A missing `nvidia<minor>`, such as a lost GPU's
+/// after a boot, is listed with the numbers that the driver would give it.
 pub(super) fn of_gpus(dev_root: &Path, gpus: &[&DetectedGpu]) -> Result<Vec<DeviceNode>, GpuError> {
     let mut nodes = Vec::new();
     for DetectedGpu { gpu, bus_id, instances } in gpus {
-        let usual = usual_node(gpu.minor);
-        nodes.push(DeviceNode::find(dev_root, &usual.name).unwrap_or(usual));
-        // Those of a divided GPU would reach all its instances.
+        let default = default_gpu_node(gpu.minor);
+        nodes.push(DeviceNode::find(dev_root, &default.name).unwrap_or(default));
+        // In MIG mode the DRM nodes are left out, since they would reach every instance.
         if let Some(bus_id) = bus_id.as_ref().filter(|_| instances.is_none()) {
             let drm = names_in(&Path::new("/sys/bus/pci/devices").join(bus_id).join("drm"))?;
             nodes.extend(
@@ -100,16 +97,20 @@ pub(super) fn of_gpus(dev_root: &Path, gpus: &[&DetectedGpu]) -> Result<Vec<Devi
     Ok(nodes)
 }
 
-/// Those that exist, and those that a driver which is not up yet would make.
+/// The nodes of every GPU: those that exist, and those that the driver may make later.
 pub(super) fn of_any_gpu(dev_root: &Path) -> io::Result<Vec<DeviceNode>> {
-    const MOST_GPUS: u32 = 32;
+    const MAX_GPUS: u32 = 32;
     let mut nodes = scan(dev_root, "", "nvidia")?;
     nodes.retain(DeviceNode::is_gpu);
-    nodes.extend(scan(dev_root, "dri", "")?.into_iter().filter(DeviceNode::is_on_nvidia_card));
-    Ok(nodes.into_iter().chain((0..MOST_GPUS).map(usual_node)).collect())
+    nodes.extend(
+        scan(dev_root, "dri", "")?.into_iter().filter(DeviceNode::belongs_to_nvidia_pci_device),
+    );
+    nodes.extend((0..MAX_GPUS).map(default_gpu_node));
+    Ok(nodes)
 }
 
-/// The node at `path`, or those in that folder, unless one has the number of any of `gpus`.
+/// The nodes for `--allow-device`: the one at `path`, or all in that directory. It refuses any that
+/// would give access to a GPU, such as one with the same numbers as a node in `gpus`.
 pub(super) fn extra(
     path: &Path,
     dev_root: &Path,
@@ -127,27 +128,28 @@ pub(super) fn extra(
     } else {
         Vec::from_iter(DeviceNode::find(root, name))
     };
+    let is_gpu = |node: &DeviceNode| {
+        gpus.iter().any(|gpu| gpu.major == node.major && gpu.minor == node.minor)
+    };
+    let controls_gpus = |node: &DeviceNode| {
+        node.belongs_to_nvidia_pci_device() || node.name.starts_with("nvidia-caps")
+    };
     if nodes.is_empty() {
         Err(refuse("there is no character device there"))
-    } else if nodes
-        .iter()
-        .any(|node| gpus.iter().any(|gpu| (gpu.major, gpu.minor) == (node.major, node.minor)))
-    {
+    } else if nodes.iter().any(is_gpu) {
         Err(refuse("that would give every task a GPU"))
-    } else if nodes
-        .iter()
-        .any(|node| node.is_on_nvidia_card() || node.name.starts_with("nvidia-caps"))
-    {
+    } else if nodes.iter().any(controls_gpus) {
         Err(refuse("that would give every task a GPU, or power over all of them"))
     } else {
         Ok(nodes)
     }
 }
 
-/// The driver's names for what opens an instance. They have the GPU's minor, and not its index.
+/// The two capabilities that a process needs to use a MIG instance, as `mig-minors` names them. The
+/// names have the GPU's minor number, not its index.
 fn capabilities(Instance { gpu, gpu_instance, compute_instance }: &Instance) -> [String; 2] {
-    let above = format!("gpu{}/gi{gpu_instance}", gpu.minor);
-    [format!("{above}/access"), format!("{above}/ci{compute_instance}/access")]
+    let prefix = format!("gpu{}/gi{gpu_instance}", gpu.minor);
+    [format!("{prefix}/access"), format!("{prefix}/ci{compute_instance}/access")]
 }
 
 fn capability_node(roots: &Roots, capability: &str) -> Result<DeviceNode, GpuError> {
@@ -174,7 +176,8 @@ pub(super) fn required(
     Ok(nodes)
 }
 
-/// Its major is given out when its module loads, so a node can outlive it.
+/// Finds `nvidia-uvm`, and checks that it is current. Its major number is assigned each time the
+/// module loads, so a node can be left with an old one.
 fn uvm_node(roots: &Roots) -> Result<DeviceNode, GpuError> {
     let node = require(&roots.dev, UVM)?;
     let drivers = std::fs::read_to_string(roots.driver.join("proc/devices")).unwrap_or_default();
@@ -187,15 +190,16 @@ fn uvm_node(roots: &Roots) -> Result<DeviceNode, GpuError> {
     Ok(node)
 }
 
-/// `wholes` are the GPUs that the units in `granted` are, or are part of.
-pub(super) fn of_driver(
+/// The nodes for a task that holds the UUIDs in `granted`. `physical_gpus` are the GPUs that those
+/// are, or are MIG instances of.
+pub(super) fn for_task(
     roots: &Roots,
-    wholes: &[&DetectedGpu],
+    physical_gpus: &[&DetectedGpu],
     granted: &[String],
 ) -> Result<Nodes, GpuError> {
     let dev_root = &roots.dev;
-    let mut allowed = of_gpus(dev_root, wholes)?;
-    for whole in wholes {
+    let mut allowed = of_gpus(dev_root, physical_gpus)?;
+    for whole in physical_gpus {
         for unit in whole.units().filter(|unit| granted.contains(&unit.uuid)) {
             for node in required(roots, whole, &unit.uuid)? {
                 if !allowed.contains(&node) {
@@ -204,8 +208,8 @@ pub(super) fn of_driver(
             }
         }
     }
-    if !wholes.is_empty() {
-        allowed.extend(IF_PRESENT.iter().filter_map(|name| DeviceNode::find(dev_root, name)));
+    if !physical_gpus.is_empty() {
+        allowed.extend(OPTIONAL_NODES.iter().filter_map(|name| DeviceNode::find(dev_root, name)));
         allowed.extend(scan(dev_root, "infiniband", "uverbs")?);
     }
     let mut denied = scan(dev_root, "", "nvidia")?;
@@ -214,22 +218,23 @@ pub(super) fn of_driver(
     Ok(Nodes { allowed, denied })
 }
 
-/// After a boot, NVML would make it as it opens the GPU. It must be there before, to be denied to the
-/// children of the other GPUs. NVML then gives it the owner and mode that the module asks for.
+/// Creates `nvidia<minor>` if it is missing. After a boot NVML would do that as it opens the GPU,
+/// but the node must exist earlier, so that the NVML children of other GPUs can be denied it. NVML
+/// later sets the owner and mode that the module asks for.
 pub(super) fn make_gpu_node(roots: &Roots, minor: u32) {
-    let node = usual_node(minor);
+    let node = default_gpu_node(minor);
     let path = roots.dev.join(node.name);
-    if path.exists() || cards::parameter(&roots.driver, "ModifyDeviceFiles") == Some(0) {
+    if path.exists() || procfs::parameter(&roots.driver, "ModifyDeviceFiles") == Some(0) {
         return;
     }
     let number = makedev(node.major, node.minor);
     if mknodat(CWD, path, FileType::CharacterDevice, Mode::RUSR | Mode::WUSR, number).is_err() {
-        // It is setuid, and so works for a `berth doctor` that is not root's.
+        // `nvidia-modprobe` is setuid, so it also works when `berth doctor` runs without root.
         modprobe(roots, &["-c", &minor.to_string()]);
     }
 }
 
-/// After a boot, CUDA makes these on first use, which it cannot do from inside a task.
+/// Creates the UVM nodes. After a boot CUDA would do that on first use, but cannot inside a task.
 pub(super) fn make_uvm_nodes(roots: &Roots) {
     if uvm_node(roots).is_err() {
         modprobe(roots, &["-u", "-c", "0"]);
@@ -245,11 +250,12 @@ pub(super) fn make_capability_nodes(roots: &Roots, gpu: &DetectedGpu) {
     }
 }
 
-/// If it fails, the node stays missing, and the GPUs that need it are withheld for that.
+/// Runs `nvidia-modprobe`. If that fails the node stays missing, which withholds the GPUs that need
+/// it.
 fn modprobe(roots: &Roots, arguments: &[&str]) {
     let program = match (roots.driver == Path::new("/"), roots.dev == Path::new("/dev")) {
         (true, true) => "nvidia-modprobe".into(),
-        // The host's own would make them in /dev.
+        // The host's `nvidia-modprobe` would make the nodes in /dev, and not in `--dev-root`.
         (true, false) => return,
         (false, _) => roots.driver.join("usr/bin/nvidia-modprobe"),
     };

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use super::{DetectedGpu, cards::Card};
+use super::{DetectedGpu, detected::GpuIdentity};
 use crate::model::printable;
 
 /// NVML indexes or UUIDs.
@@ -36,34 +36,39 @@ impl FromStr for GpuList {
     fn from_str(text: &str) -> Result<Self, SelectionError> {
         let check = |name: &str| {
             let is_uuid = name.to_ascii_uppercase().starts_with("GPU-");
-            match is_uuid || name.parse::<u32>().is_ok() {
-                true => Ok(name.to_owned()),
-                false => Err(SelectionError::Malformed(name.to_owned())),
+            if is_uuid || name.parse::<u32>().is_ok() {
+                Ok(name.to_owned())
+            } else {
+                Err(SelectionError::Malformed(name.to_owned()))
             }
         };
         text.split(',').map(str::trim).map(check).collect::<Result<_, _>>().map(Self)
     }
 }
 
-/// Whether `select` could take this GPU. One that it could not is never opened.
-pub(super) fn may_include(card: &Card, list: Option<&GpuList>, count: Option<usize>) -> bool {
-    let may_mean_it = |name: &String| match name.parse::<u32>() {
-        Ok(index) => index == card.index,
-        Err(_) => card.uuid.as_ref().is_none_or(|uuid| name.eq_ignore_ascii_case(uuid)),
+/// Whether [`select`] might pick this GPU, whose UUID may not be known yet. No other is opened.
+pub(super) fn may_include(
+    identity: &GpuIdentity,
+    list: Option<&GpuList>,
+    count: Option<usize>,
+) -> bool {
+    let may_match = |name: &String| match name.parse::<u32>() {
+        Ok(index) => index == identity.index,
+        Err(_) => identity.uuid.as_ref().is_none_or(|uuid| name.eq_ignore_ascii_case(uuid)),
     };
     match list {
-        Some(GpuList(names)) => names.iter().any(may_mean_it),
-        None => count.is_none_or(|count| (card.index as usize) < count),
+        Some(GpuList(names)) => names.iter().any(may_match),
+        None => count.is_none_or(|count| (identity.index as usize) < count),
     }
 }
 
-/// A count alone takes the first so many. A GPU that is missing is an error only if `is_whole` says
-/// that NVML has listed them all.
+/// Keeps the GPUs in `list` or, with only a `count`, the first so many. A missing GPU is an error
+/// only if `is_complete` says that NVML has listed them all.
 pub(super) fn select(
     mut all: Vec<DetectedGpu>,
     list: Option<&GpuList>,
     count: Option<usize>,
-    is_whole: bool,
+    is_complete: bool,
 ) -> Result<Vec<DetectedGpu>, SelectionError> {
     let found = all.len();
     match (list, count) {
@@ -78,7 +83,7 @@ pub(super) fn select(
                 };
                 let index = match all.iter().find(is_named) {
                     Some(named) => named.gpu.index,
-                    None if is_whole => {
+                    None if is_complete => {
                         return Err(SelectionError::Unknown { wanted: name.clone(), found });
                     }
                     None => continue,
@@ -90,7 +95,7 @@ pub(super) fn select(
             }
             all.retain(|found| indexes.contains(&found.gpu.index));
         }
-        (None, Some(count)) if count > found && is_whole => {
+        (None, Some(count)) if count > found && is_complete => {
             return Err(SelectionError::TooMany { count, found });
         }
         (None, count) => {

@@ -1,12 +1,12 @@
-//! Pretend GPUs. Their nodes are real, and have no driver behind them: one that is allowed
-//! opens with ENXIO, and one that is denied with EPERM.
+//! Simulated GPUs. Their device nodes are real but have no driver, so opening one fails with ENXIO
+//! if the cgroup allows it, and with EPERM if not.
 
 use uuid::Uuid;
 
 use super::{DetectedGpu, DeviceNode, GpuError, Nodes};
 use crate::model::Gpu;
 
-/// Linux sets 120 to 127 aside for local use.
+/// Linux reserves the major numbers 120 to 127 for local use.
 pub(super) const MAJOR: u32 = 120;
 pub const MAX_SIMULATED: u32 = 64;
 
@@ -14,8 +14,9 @@ pub(super) fn gpus(count: u32, agent_id: Uuid) -> Result<Vec<DetectedGpu>, GpuEr
     let drivers = fs_err::read_to_string("/proc/devices")?;
     let mut character_drivers = drivers.lines().take_while(|line| !line.is_empty());
     if character_drivers.any(|line| line.trim_start().starts_with(&format!("{MAJOR} "))) {
-        return Err(GpuError::MajorInUse);
+        return Err(GpuError::MajorInUse(MAJOR));
     }
+    // Each UUID is the agent's id, with the index as its last byte.
     let gpu = |index: u32| Gpu {
         uuid: format!("GPU-{}", Uuid::from_u128(agent_id.as_u128() & !0xff | u128::from(index))),
         index,

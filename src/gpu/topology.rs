@@ -1,10 +1,10 @@
-//! How well GPUs reach each other, and which of them a task should get.
+//! How GPUs are connected to each other, and which set of them is best for a task.
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use serde::{Deserialize, Serialize};
 
-/// The best is first.
+/// The kind of connection between two GPUs, from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[allow(clippy::enum_variant_names)]
 pub enum Link {
@@ -17,9 +17,20 @@ pub enum Link {
     Far,
 }
 
-const LINKS: usize = Link::Far as usize + 1;
+const LINK_KINDS: usize = Link::Far as usize + 1;
 
-/// By the GPUs' indexes, the lower first.
+/// How good a set of GPUs is. Lower is better, and the fields are compared in order.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Cost {
+    /// The worst link between two GPUs of the set.
+    worst_link: Option<Link>,
+    /// How many links of each kind are inside the set. More good ones are better.
+    inner_links: Reverse<[usize; LINK_KINDS]>,
+    /// How many links of each kind lead to other free GPUs, which later tasks could have used.
+    broken_links: [usize; LINK_KINDS],
+}
+
+/// The link for each pair of GPU indexes, keyed by the lower index and then the higher.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Topology(BTreeMap<u32, BTreeMap<u32, Link>>);
 
@@ -32,45 +43,46 @@ impl Topology {
         self.0.get(&a.min(b)).and_then(|links| links.get(&a.max(b))).copied().unwrap_or(Link::Far)
     }
 
-    /// The best-connected `count` of `free`; of several such sets, the one that breaks the fewest
-    /// good links to the rest. It grows a set from each GPU in turn, and keeps the best.
+    /// Picks `count` of the `free` GPUs, with the lowest [`Cost`] that a greedy search finds.
+    /// `None` if too few are free.
     pub fn choose(&self, free: &[u32], count: usize) -> Option<Vec<u32>> {
         let first = free.get(..count)?.to_vec();
         if self.0.is_empty() || count == 0 {
             return Some(first);
         }
-        let grow = |&seed: &u32| {
-            (1..count).try_fold(vec![seed], |set, _| {
-                let larger = free
-                    .iter()
-                    .filter(|gpu| !set.contains(gpu))
-                    .map(|&gpu| [&set[..], &[gpu]].concat());
-                larger.min_by_key(|larger| self.cost(larger, free))
-            })
-        };
-        let mut best = free.iter().filter_map(grow).min_by_key(|set| self.cost(set, free))?;
+        let candidates = free.iter().filter_map(|&seed| self.grow_from(seed, free, count));
+        let mut best = candidates.min_by_key(|set| self.cost(set, free))?;
         best.sort_unstable();
         Some(best)
     }
 
-    fn cost(
-        &self,
-        set: &[u32],
-        free: &[u32],
-    ) -> (Option<Link>, Reverse<[usize; LINKS]>, [usize; LINKS]) {
-        let (mut worst, mut within, mut broken) = (None, [0; LINKS], [0; LINKS]);
-        for (&a, &b) in
-            set.iter().flat_map(|a| free.iter().filter(move |b| a != *b).map(move |b| (a, b)))
-        {
-            let link = self.link(a, b);
-            if set.contains(&b) {
-                worst = worst.max(Some(link));
-                within[link as usize] += 1;
-            } else {
-                broken[link as usize] += 1;
+    /// Starts with `seed`, and keeps adding the free GPU that gives the lowest cost.
+    fn grow_from(&self, seed: u32, free: &[u32], count: usize) -> Option<Vec<u32>> {
+        let mut set = vec![seed];
+        while set.len() < count {
+            let others = free.iter().filter(|gpu| !set.contains(gpu));
+            let larger_sets = others.map(|&gpu| [&set[..], &[gpu]].concat());
+            set = larger_sets.min_by_key(|larger| self.cost(larger, free))?;
+        }
+        Some(set)
+    }
+
+    fn cost(&self, set: &[u32], free: &[u32]) -> Cost {
+        let mut worst_link = None;
+        let mut inner_links = [0; LINK_KINDS];
+        let mut broken_links = [0; LINK_KINDS];
+        for &a in set {
+            for &b in free.iter().filter(|&&b| b != a) {
+                let link = self.link(a, b);
+                if set.contains(&b) {
+                    worst_link = worst_link.max(Some(link));
+                    inner_links[link as usize] += 1;
+                } else {
+                    broken_links[link as usize] += 1;
+                }
             }
         }
-        (worst, Reverse(within), broken)
+        Cost { worst_link, inner_links: Reverse(inner_links), broken_links }
     }
 }
 
@@ -81,15 +93,17 @@ mod tests {
     fn grouped(groups: &[(Link, &[u32])]) -> Topology {
         let mut topology = Topology::default();
         for (link, members) in groups {
-            members
-                .iter()
-                .for_each(|&a| members.iter().for_each(|&b| topology.connect(a, b, *link)));
+            for &a in *members {
+                for &b in *members {
+                    topology.connect(a, b, *link);
+                }
+            }
         }
         topology
     }
 
     #[test]
-    fn nvlink_comes_before_a_switch_and_that_before_a_numa_node() {
+    fn nvlink_is_preferred_to_a_pcie_switch_and_a_switch_to_a_numa_node() {
         let topology = grouped(&[
             (Link::NumaNode, &[0, 2]),
             (Link::OneSwitch, &[1, 4]),
@@ -104,7 +118,7 @@ mod tests {
     }
 
     #[test]
-    fn a_small_task_takes_what_is_broken_up_already() {
+    fn a_small_task_takes_gpus_from_a_group_that_is_already_partly_used() {
         let topology = grouped(&[(Link::NvLink, &[0, 1, 2, 3]), (Link::NvLink, &[4, 5, 6, 7])]);
         assert_eq!(topology.choose(&[0, 1, 2, 3, 6, 7], 1).unwrap(), [6]);
         assert_eq!(topology.choose(&[0, 1, 2, 3, 6, 7], 2).unwrap(), [6, 7]);

@@ -1,4 +1,4 @@
-//! A tar file that holds an image, whose members are read in place and in any order.
+//! Reads a tar file that contains an image. Its members are read in place, in any order.
 
 use std::{
     collections::HashMap,
@@ -12,14 +12,15 @@ use std::{
 use tar::EntryType;
 
 use super::{
-    Config, invalid,
-    stream::{BUFFER_BYTES, Compression, decompress},
-    too_large,
-    unpack::confined,
+    Config,
+    error::{invalid, too_large},
+    layer_stream::{BUFFER_BYTES, Compression, decompress},
+    unpack::normalize_path,
 };
 use crate::model::printable;
 
-/// Of all headers and names together, which are held in memory. An image needs about 2 KiB a layer.
+/// The limit on all headers and names together, which are held in memory. An image needs about 2
+/// KiB for each layer.
 const MAX_HEADER_BYTES: u64 = 16 << 20;
 const MAX_LINKS: usize = 8;
 
@@ -38,10 +39,10 @@ enum Entry {
 }
 
 impl Archive {
-    /// A compressed archive is first written out, to a file that has no name.
+    /// A compressed archive cannot seek, so it is first decompressed to an unnamed temporary file.
     pub fn open(mut file: File, config: &Config) -> io::Result<Self> {
         if Compression::at(&file, 0)?.is_some() {
-            file = write_out(decompress(file)?, config)?;
+            file = copy_to_temp_file(decompress(file)?, config)?;
         }
         let entries = read_entries(&file).map_err(|error| {
             invalid(format!(
@@ -58,7 +59,7 @@ impl Archive {
     }
 
     pub fn member(&self, name: &str) -> io::Result<Member> {
-        let mut path = &confined(Path::new(name));
+        let mut path = &normalize_path(Path::new(name));
         for _ in 0..=MAX_LINKS {
             match self.entries.get(path) {
                 Some(&Entry::File { offset, size }) => {
@@ -75,7 +76,7 @@ impl Archive {
     }
 }
 
-fn write_out(mut content: impl Read, config: &Config) -> io::Result<File> {
+fn copy_to_temp_file(mut content: impl Read, config: &Config) -> io::Result<File> {
     let mut file = tempfile::tempfile_in(&config.cache.dir)?;
     let mut buffer = vec![0; BUFFER_BYTES];
     let mut total = 0;
@@ -97,7 +98,7 @@ fn read_entries(file: &File) -> io::Result<HashMap<PathBuf, Entry>> {
     let mut entries = HashMap::new();
     for entry in archive.entries_with_seek()? {
         let entry = entry?;
-        let path = confined(&entry.path()?);
+        let path = normalize_path(&entry.path()?);
         let offset = entry.raw_file_position();
         let target = entry.link_name()?.unwrap_or_default();
         let found = match entry.header().entry_type() {
@@ -105,8 +106,10 @@ fn read_entries(file: &File) -> io::Result<HashMap<PathBuf, Entry>> {
                 return Err(invalid("it is cut short"));
             }
             EntryType::Regular => Entry::File { offset, size: entry.size() },
-            EntryType::Link => Entry::Link(confined(&target)),
-            EntryType::Symlink => Entry::Link(confined(&path.with_file_name("").join(target))),
+            EntryType::Link => Entry::Link(normalize_path(&target)),
+            EntryType::Symlink => {
+                Entry::Link(normalize_path(&path.with_file_name("").join(target)))
+            }
             _ => continue,
         };
         entries.insert(path, found);
@@ -114,7 +117,7 @@ fn read_entries(file: &File) -> io::Result<HashMap<PathBuf, Entry>> {
     Ok(entries)
 }
 
-/// Bounds what the tar reader takes in. It seeks past the members' content.
+/// Limits the bytes that the tar reader reads. Those are only headers, since it seeks past content.
 struct HeaderReader<'a> {
     file: &'a File,
     bytes_read: u64,
@@ -137,7 +140,7 @@ impl Seek for HeaderReader<'_> {
     }
 }
 
-/// Has a position of its own, so that several can be read at once.
+/// Reads one file in the archive. It has its own offset, so several can be read at once.
 pub struct Member {
     file: Arc<File>,
     offset: u64,

@@ -1,4 +1,5 @@
-//! What `docker save` writes. In both of its layouts, `manifest.json` names each image's files.
+//! Reads the archives that `docker save` writes. In both the old and the new layout,
+//! `manifest.json` names each image's files.
 
 use std::io::{self, Read};
 
@@ -8,10 +9,11 @@ use serde_json::json;
 
 use super::{
     archive::Archive,
-    digest_of, invalid,
+    digest::sha256,
+    error::invalid,
+    layer_stream::BUFFER_BYTES,
     manifest::{Blob, check_layer_count, parse},
     source::{Source, read_document},
-    stream::BUFFER_BYTES,
 };
 use crate::model::{Digest, ImageSource, printable};
 
@@ -37,7 +39,8 @@ struct RootFs {
     diff_ids: Option<Vec<Digest>>,
 }
 
-/// `wanted` is `NAME[:TAG]`, or `@N` for the image at that index. A lone image needs neither.
+/// Picks one of the archive's images. `wanted` is `NAME[:TAG]`, or `@N` for the image at that
+/// index. It can be left out if there is only one.
 pub fn find(archive: &Archive, wanted: Option<&str>) -> io::Result<SavedImage> {
     let mut images: Vec<SavedImage> = parse(MANIFEST, &read_document(archive.member(MANIFEST)?)?)?;
     let position = match wanted {
@@ -75,7 +78,7 @@ impl SavedImage {
 
 pub struct DockerArchive {
     archive: Archive,
-    /// In the form that a registry would give.
+    /// A manifest that we generate, in the form that a registry would send.
     manifest: Vec<u8>,
     /// Each blob's name in the archive.
     names: Vec<(Digest, String)>,
@@ -84,7 +87,7 @@ pub struct DockerArchive {
 impl DockerArchive {
     pub fn new(archive: Archive, image: SavedImage) -> io::Result<Self> {
         let bytes = read_document(archive.member(&image.config)?)?;
-        let config = Blob { digest: digest_of(&bytes), size: bytes.len() as u64 };
+        let config = Blob { digest: sha256(&bytes), size: bytes.len() as u64 };
         let diff_ids = parse::<Configuration>("configuration", &bytes)?.rootfs.diff_ids;
         let diff_ids = diff_ids.unwrap_or_default();
         let layer_names = image.layers.unwrap_or_default();
@@ -102,7 +105,7 @@ impl DockerArchive {
         for (name, diff_id) in layer_names.into_iter().zip(diff_ids) {
             let member = archive.member(&name)?;
             let size = member.bytes_left;
-            // A digest that is only claimed here is checked when the layer is copied.
+            // A digest that the archive only claims is verified later, when the layer is copied.
             let digest = match name.strip_prefix("blobs/sha256/") {
                 Some(hex) => Digest::try_from(format!("sha256:{hex}")).map_err(io::Error::other)?,
                 None if member.is_compressed()? => hash(member)?,
@@ -126,7 +129,7 @@ fn hash(mut content: impl Read) -> io::Result<Digest> {
 }
 
 impl Source for DockerArchive {
-    fn top(&self) -> io::Result<Vec<u8>> {
+    fn root_manifest(&self) -> io::Result<Vec<u8>> {
         Ok(self.manifest.clone())
     }
 

@@ -1,4 +1,4 @@
-//! Fetches one blob, whole and checked, through any faults that pass.
+//! Downloads one blob and verifies its digest. After a transient error it resumes where it stopped.
 
 use std::{
     fs::File,
@@ -10,14 +10,15 @@ use aws_lc_rs::digest::{Context, SHA256};
 
 use super::{
     Cache,
+    layer_stream::BUFFER_BYTES,
     manifest::Blob,
     retry::Retry,
-    source::{Source, check},
-    stream::BUFFER_BYTES,
+    source::{Source, check_digest},
 };
 use crate::model::Digest;
 
-/// The file has no name, so nothing is left of it if we are killed. `received` counts its bytes.
+/// Returns an unnamed temporary file, so nothing is left if we are killed. Adds to `received` as
+/// the download advances.
 pub fn download(
     source: &dyn Source,
     blob: &Blob,
@@ -30,9 +31,10 @@ pub fn download(
     let mut length = 0;
     let mut furthest = 0;
     let mut buffer = vec![0; BUFFER_BYTES];
-    retry.run(|has_gained| {
+    retry.run(|made_progress| {
         let (body, begins_at) = source.blob(&blob.digest, length)?;
         if begins_at != length {
+            // The source cannot resume, and has started again from the beginning.
             length = 0;
             hash = Context::new(&SHA256);
             file.rewind()?;
@@ -46,11 +48,12 @@ pub fn download(
             if length > furthest {
                 received.fetch_add(length - furthest, Relaxed);
                 furthest = length;
-                *has_gained = true;
+                *made_progress = true;
             }
         }
         Ok(())
     })?;
-    check(&blob.digest, &Digest::from_hash(hash.finish().as_ref()))?;
-    file.rewind().map(|()| file)
+    check_digest(&blob.digest, &Digest::from_hash(hash.finish().as_ref()))?;
+    file.rewind()?;
+    Ok(file)
 }

@@ -1,8 +1,10 @@
-//! Keeps the cache within its size, and says what it holds.
+//! Lists the cache, evicts the least recently used layers, and deletes garbage.
 
 use std::{
     fs::File,
     io,
+    os::fd::AsFd,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
@@ -10,14 +12,17 @@ use std::{
 use super::{
     Cache,
     cache::{
-        LAYERS, NAMES, RESOLUTIONS, Record, SCRATCH, SYNCED, bytes_of_whole, delete, read_json,
+        LAYERS, NAMES, RESOLUTIONS, Record, SCRATCH, SYNCED, complete_layer_bytes, delete,
+        read_json,
     },
 };
 use crate::os::{disk, if_present};
 
-/// A job that still starts tasks after this long asks the registry once more.
+/// After this long a job's resolution is deleted, and its next task asks the registry again. The
+/// age is by the file's mtime, since it must outlast any process.
 const RESOLUTION_LIFETIME: Duration = Duration::from_hours(24);
 
+/// One cached image, for `berth images`.
 pub struct Listed {
     pub record: Record,
     pub bytes: u64,
@@ -26,13 +31,13 @@ pub struct Listed {
 }
 
 impl Cache {
-    fn entries(&self, folder: &str) -> io::Result<Vec<PathBuf>> {
-        let entries = if_present(fs_err::read_dir(self.dir.join(folder)))?.into_iter().flatten();
+    fn entries(&self, dir: &str) -> io::Result<Vec<PathBuf>> {
+        let entries = if_present(fs_err::read_dir(self.dir.join(dir)))?.into_iter().flatten();
         entries.map(|entry| Ok(entry?.path())).collect()
     }
 
     pub fn bytes(&self) -> io::Result<u64> {
-        Ok(self.entries(LAYERS)?.iter().filter_map(|layer| bytes_of_whole(layer)).sum())
+        Ok(self.entries(LAYERS)?.iter().filter_map(|layer| complete_layer_bytes(layer)).sum())
     }
 
     pub fn list(&self) -> io::Result<Vec<Listed>> {
@@ -43,18 +48,20 @@ impl Cache {
         let record: Record = read_json(path)?;
         let layers: Vec<PathBuf> = record.layers.iter().map(|id| self.layer_path(id)).collect();
         Some(Listed {
-            bytes: layers.iter().map(|layer| bytes_of_whole(layer)).sum::<Option<u64>>()?,
+            bytes: layers.iter().map(|layer| complete_layer_bytes(layer)).sum::<Option<u64>>()?,
             used: modified(layers.last().map_or(path, PathBuf::as_path))?,
-            is_in_use: layers.last().is_some_and(|top| seize(top).is_none()),
+            is_in_use: layers.last().is_some_and(|top| try_lock_exclusive(top).is_none()),
             record,
         })
     }
 
-    /// Removes rubbish, and what is past the cache's size or in the way on a full disk.
+    /// Deletes garbage. Evicts unused layers while the cache is too large or the disk is nearly
+    /// full.
     pub fn tidy(&self) -> io::Result<()> {
         self.remove_old_resolutions()?;
         self.evict_to(self.max_bytes)?;
-        self.evict_until(|| disk::has_room_for_old_output(&self.dir)).map(drop)
+        self.evict_until(|| disk::has_room_for_old_output(&self.dir))?;
+        Ok(())
     }
 
     fn remove_old_resolutions(&self) -> io::Result<()> {
@@ -67,7 +74,7 @@ impl Cache {
         Ok(())
     }
 
-    /// Unused layers make way, if need be.
+    /// Fails unless the disk has room for `bytes` more, after evicting unused layers if necessary.
     pub(super) fn ensure_room(&self, bytes: u64) -> io::Result<()> {
         const FULL: &str = "the disk that holds the host's images is full\n  \
          help: free some space there, or give the agent another --image-dir";
@@ -78,7 +85,7 @@ impl Cache {
         Ok(())
     }
 
-    /// Says whether there was enough to remove.
+    /// Evicts one layer after another until `has_room`. Returns false if there are too few.
     fn evict_until(&self, has_room: impl Fn() -> bool) -> io::Result<bool> {
         self.delete_rubbish()?;
         while !has_room() && self.evict_to(self.bytes()?.saturating_sub(1))? > 0 {
@@ -87,54 +94,71 @@ impl Cache {
         Ok(has_room())
     }
 
-    /// Throws away unused layers, the longest unused first, and gives the bytes that this will free.
-    pub fn evict_to(&self, most_bytes: u64) -> io::Result<u64> {
+    /// Evicts unused layers, the least recently used first, until at most `max_bytes` are left.
+    /// Returns the bytes that will be free once the garbage is deleted.
+    pub fn evict_to(&self, max_bytes: u64) -> io::Result<u64> {
         let mut layers: Vec<_> = self
             .entries(LAYERS)?
             .into_iter()
-            .map(|path| (modified(&path), bytes_of_whole(&path), path))
+            .map(|path| (modified(&path), complete_layer_bytes(&path), path))
             .collect();
         layers.sort_unstable();
-        let (total, mut freed) = (layers.iter().filter_map(|layer| layer.1).sum::<u64>(), 0);
+        let total: u64 = layers.iter().filter_map(|(_, bytes, _)| *bytes).sum();
+        let mut freed = 0;
         for (_, bytes, path) in layers {
-            if (bytes.is_none() || total - freed > most_bytes || most_bytes == 0)
-                && let Some(_lock) = seize(&path)
-                // Otherwise it has been filled or taken away meanwhile.
-                && bytes_of_whole(&path) == bytes
-                && self.throw_away(&path).is_ok()
-            {
+            let is_incomplete = bytes.is_none();
+            if !is_incomplete && total - freed <= max_bytes && max_bytes != 0 {
+                continue;
+            }
+            let Some(_lock) = try_lock_exclusive(&path) else { continue };
+            // Another process may have completed or evicted the layer before we locked it.
+            if complete_layer_bytes(&path) == bytes && self.discard(&path).is_ok() {
                 freed += bytes.unwrap_or(0);
             }
         }
-        let has_layers =
-            |record: Record| record.layers.iter().all(|id| self.layer_path(id).exists());
-        for path in
-            self.entries(NAMES)?.iter().filter(|path| !read_json(path).is_some_and(has_layers))
-        {
-            // Another process may be doing the same.
-            std::fs::remove_file(path).ok();
-        }
+        self.remove_dangling_records()?;
         Ok(freed)
     }
 
-    pub fn delete_rubbish(&self) -> io::Result<()> {
-        self.entries(SCRATCH)?
-            .iter()
-            .try_for_each(|path| seize(path).map_or(Ok(()), |_lock| delete(path)))
+    /// Removes each record that cannot be read, or whose layers are not all there.
+    fn remove_dangling_records(&self) -> io::Result<()> {
+        let has_layers =
+            |record: Record| record.layers.iter().all(|id| self.layer_path(id).exists());
+        for path in self.entries(NAMES)? {
+            if !read_json(&path).is_some_and(has_layers) {
+                // Another process may have removed it already.
+                std::fs::remove_file(path).ok();
+            }
+        }
+        Ok(())
     }
 
-    /// Lets new layers outlast a reboot. No launch waits for this.
+    /// Deletes each directory in `scratch/` that no process has locked.
+    pub fn delete_rubbish(&self) -> io::Result<()> {
+        for path in self.entries(SCRATCH)? {
+            if let Some(_lock) = try_lock_exclusive(&path) {
+                delete(&path)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Flushes new layers to disk and marks them, so they are trusted after a reboot. No launch
+    /// waits for this.
     pub fn sync(&self) -> io::Result<()> {
         let is_new =
-            |layer: &PathBuf| !layer.join(SYNCED).exists() && bytes_of_whole(layer).is_some();
+            |layer: &PathBuf| !layer.join(SYNCED).exists() && complete_layer_bytes(layer).is_some();
         let open = |layer: PathBuf| File::open(layer).ok();
-        // By descriptor, so that a layer which is made anew meanwhile is not marked.
+        // The mark goes through a descriptor, so it misses a layer that is replaced during the
+        // sync.
         let layers: Vec<File> =
             self.entries(LAYERS)?.into_iter().filter(is_new).filter_map(open).take(256).collect();
-        layers.first().map_or(Ok(()), rustix::fs::syncfs)?;
+        if let Some(any_layer) = layers.first() {
+            rustix::fs::syncfs(any_layer)?;
+        }
         for layer in layers {
-            // It fails if the layer has been deleted, which is as good.
-            super::root::create(std::os::fd::AsFd::as_fd(&layer), SYNCED.as_ref()).ok();
+            // This fails if the layer has been deleted, and then no mark is needed.
+            super::rootfs::create(layer.as_fd(), SYNCED.as_ref()).ok();
         }
         Ok(())
     }
@@ -144,9 +168,10 @@ fn modified(path: &Path) -> Option<SystemTime> {
     path.metadata().ok()?.modified().ok()
 }
 
-/// `None` if it is in use, or gone.
-fn seize(path: &Path) -> Option<File> {
-    use std::os::unix::fs::MetadataExt;
-    let file = File::open(path).ok().filter(|file| file.try_lock().is_ok())?;
-    (file.metadata().ok()?.ino() == path.metadata().ok()?.ino()).then_some(file)
+/// Takes an exclusive lock on a layer or scratch directory. `None` if it is in use, or gone.
+fn try_lock_exclusive(path: &Path) -> Option<File> {
+    let file = File::open(path).ok()?;
+    file.try_lock().ok()?;
+    let is_still_there = file.metadata().ok()?.ino() == path.metadata().ok()?.ino();
+    is_still_there.then_some(file)
 }

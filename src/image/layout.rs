@@ -1,4 +1,5 @@
-//! An image on this host, read with its user's rights: an OCI layout, or an archive.
+//! Reads an image from this host's files, with the rights of the task's user. It is an OCI layout
+//! or an archive.
 
 use std::{
     fs::File,
@@ -9,12 +10,12 @@ use std::{
 use rustix::fs::OFlags;
 
 use super::{
-    Config, about,
+    Config,
     archive::Archive,
     docker_archive::{self, DockerArchive},
-    invalid,
+    error::{invalid, with_context},
     manifest::{Descriptor, Document, parse},
-    source::{Source, checked, read_document},
+    source::{Source, read_document, verified},
 };
 use crate::{
     model::{Digest, User, printable},
@@ -24,27 +25,32 @@ use crate::{
 const INDEX: &str = "index.json";
 const TAG: &str = "org.opencontainers.image.ref.name";
 
-/// Tells the format by what is at `path`.
+/// Detects the format from what is at `path`.
 pub fn open<'a>(
     path: &'a Path,
     tag: Option<&'a str>,
     user: &'a User,
     config: &Config,
 ) -> io::Result<Box<dyn Source + 'a>> {
-    let found = accounts::open_as_user(user, path, OFlags::PATH).map_err(about(path.display()))?;
+    let found =
+        accounts::open_as_user(user, path, OFlags::PATH).map_err(with_context(path.display()))?;
     if File::from(found).metadata()?.is_dir() {
         return Ok(Box::new(Layout { files: Files::Directory { path, user }, tag }));
     }
     let archive = Archive::open(open_file(path, user)?, config)?;
-    // Since version 25, `docker save` writes an OCI layout too. Its own list comes first, since the
-    // layout may name platforms that it does not hold.
+    // Since version 25, `docker save` writes an OCI layout too. Try Docker's own manifest first,
+    // since that layout may list platforms whose layers it does not have.
     if archive.has(docker_archive::MANIFEST) {
         match docker_archive::find(&archive, tag) {
             Ok(image) => return Ok(Box::new(DockerArchive::new(archive, image)?)),
             Err(error) if tag.is_none() || !archive.has(INDEX) => return Err(error),
             Err(error) => {
                 let layout = Layout { files: Files::Archive(archive), tag };
-                return if layout.top().is_ok() { Ok(Box::new(layout)) } else { Err(error) };
+                return if layout.root_manifest().is_ok() {
+                    Ok(Box::new(layout))
+                } else {
+                    Err(error)
+                };
             }
         }
     }
@@ -55,12 +61,12 @@ fn open_file(path: &Path, user: &User) -> io::Result<File> {
     let open = || {
         let file =
             File::from(accounts::open_as_user(user, path, OFlags::RDONLY | OFlags::NONBLOCK)?);
-        file.metadata()?
-            .is_file()
-            .then_some(file)
-            .ok_or_else(|| invalid("it is not a regular file"))
+        if !file.metadata()?.is_file() {
+            return Err(invalid("it is not a regular file"));
+        }
+        Ok(file)
     };
-    open().map_err(about(path.display()))
+    open().map_err(with_context(path.display()))
 }
 
 enum Files<'a> {
@@ -83,7 +89,7 @@ struct Layout<'a> {
 }
 
 impl Source for Layout<'_> {
-    fn top(&self) -> io::Result<Vec<u8>> {
+    fn root_manifest(&self) -> io::Result<Vec<u8>> {
         let index = read_document(self.files.open(INDEX)?)?;
         let listed = parse::<Document>(INDEX, &index)?.manifests.unwrap_or_default();
         let tag_of = |entry: &Descriptor| entry.annotations.as_ref()?.get(TAG).cloned();
@@ -91,7 +97,7 @@ impl Source for Layout<'_> {
         let wanted = self.tag.unwrap_or("latest");
         let chosen = match (self.tag, listed.as_slice()) {
             (None, [only]) => Some(only),
-            // One image, for several platforms.
+            // With no tags, the index is that of one image for several platforms.
             (None, [_, ..]) if tags.is_empty() => return Ok(index),
             _ => listed.iter().find(|entry| tag_of(entry).is_some_and(|tag| tag == wanted)),
         };
@@ -99,7 +105,7 @@ impl Source for Layout<'_> {
             let tags = tags.join(", ");
             invalid(format!("the layout has no tag {wanted}; its tags are: {}", printable(&tags)))
         })?;
-        checked(&chosen.digest, self.manifest(&chosen.digest)?)
+        verified(&chosen.digest, self.manifest(&chosen.digest)?)
     }
 
     fn blob(&self, digest: &Digest, _: u64) -> io::Result<(Box<dyn Read>, u64)> {

@@ -1,22 +1,24 @@
-//! From a reference to the layers and the configuration for this host. OCI's documents and
-//! Docker's agree in every field that is read here.
+//! Resolves a reference to the layers and configuration for this host's platform. OCI's documents
+//! and Docker's agree in every field that is read here.
 
 use std::{cmp::Reverse, collections::BTreeMap, io};
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
-    digest_of, invalid,
+    Defaults,
+    digest::sha256,
+    error::invalid,
     overlay::MAX_LAYERS,
     platform::{Fit, Host, Platform},
     retry::Retry,
-    source::{Source, checked, read_document},
+    source::{Source, read_document, verified},
 };
 use crate::model::Digest;
 
 const MAX_NESTING: usize = 4;
 
-/// An index, or a manifest.
+/// An index, which has `manifests`, or a manifest, which has `config` and `layers`.
 #[derive(Deserialize)]
 pub struct Document {
     pub manifests: Option<Vec<Descriptor>>,
@@ -45,20 +47,10 @@ struct Configuration {
     config: Option<Defaults>,
 }
 
-/// What an image says of how it is run.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(rename_all = "PascalCase")]
-pub struct Defaults {
-    pub entrypoint: Option<Vec<String>>,
-    pub cmd: Option<Vec<String>>,
-    pub env: Option<Vec<String>>,
-    pub working_dir: Option<String>,
-}
-
 #[derive(Serialize, Deserialize)]
 pub struct Manifest {
     pub digest: Digest,
-    /// The base first.
+    /// The base layer comes first.
     pub layers: Vec<Blob>,
     pub defaults: Defaults,
 }
@@ -68,30 +60,33 @@ pub fn parse<T: DeserializeOwned>(what: &str, bytes: &[u8]) -> io::Result<T> {
         .map_err(|error| invalid(format!("its {what} cannot be read: {error}")))
 }
 
-/// Each document is tried again on its own, so that none is fetched twice.
+/// Each document is retried separately, so that a retry does not fetch the earlier ones again.
 pub fn resolve(source: &dyn Source, retry: &Retry<'_>) -> io::Result<Manifest> {
     let host = Host::detect();
-    let mut bytes = retry.run(|_| source.top())?;
+    let mut bytes = retry.run(|_| source.root_manifest())?;
     for _ in 0..MAX_NESTING {
         let Document { manifests, config, layers } = parse("manifest", &bytes)?;
         if let Some(choices) = manifests {
             let digest = &choose(&host, &choices)?.digest;
-            bytes = checked(digest, retry.run(|_| source.manifest(digest))?)?;
+            bytes = verified(digest, retry.run(|_| source.manifest(digest))?)?;
             continue;
         }
-        let digest = config
-            .ok_or_else(|| invalid("it is no OCI image, and no Docker image of schema 2"))?
-            .digest;
-        let config = checked(&digest, retry.run(|_| read_document(source.blob(&digest, 0)?.0))?)?;
-        let Configuration { platform, config } = parse("configuration", &config)?;
-        // Not its variant, which builders often copy from their own host.
+        let config =
+            config.ok_or_else(|| invalid("it is no OCI image, and no Docker image of schema 2"))?;
+        let config_bytes = retry.run(|_| {
+            let (body, _) = source.blob(&config.digest, 0)?;
+            read_document(body)
+        })?;
+        let config_bytes = verified(&config.digest, config_bytes)?;
+        let Configuration { platform, config } = parse("configuration", &config_bytes)?;
+        // The variant is not checked, because builders often copy it from their own host.
         if !host.has_architecture_of(&platform) {
             return Err(host.mismatch([&platform]));
         }
         let layers = layers.unwrap_or_default();
         check_layer_count(layers.len())?;
         return Ok(Manifest {
-            digest: digest_of(&bytes),
+            digest: sha256(&bytes),
             layers,
             defaults: config.unwrap_or_default(),
         });
@@ -99,16 +94,15 @@ pub fn resolve(source: &dyn Source, retry: &Retry<'_>) -> io::Result<Manifest> {
     Err(invalid(format!("its indexes are nested more than {MAX_NESTING} deep")))
 }
 
-/// The first of those that fit best.
+/// Picks the manifest that fits this host best. Of equals, it picks the first.
 fn choose<'a>(host: &Host, choices: &'a [Descriptor]) -> io::Result<&'a Descriptor> {
-    let fitting = choices.iter().filter_map(|choice| {
-        let fit =
-            choice.platform.as_ref().map_or(Some(Fit::Plain), |platform| host.fit(platform))?;
-        Some((Reverse(fit), choice))
-    });
-    let best = fitting.min_by(|(one, _), (other, _)| one.cmp(other));
-    best.map(|(_, choice)| choice)
-        .ok_or_else(|| host.mismatch(choices.iter().flat_map(|choice| &choice.platform)))
+    let fit_of = |choice: &Descriptor| match &choice.platform {
+        Some(platform) => host.fit(platform),
+        None => Some(Fit::Plain),
+    };
+    let runnable = choices.iter().filter(|choice| fit_of(choice).is_some());
+    let best = runnable.min_by_key(|choice| Reverse(fit_of(choice)));
+    best.ok_or_else(|| host.mismatch(choices.iter().flat_map(|choice| &choice.platform)))
 }
 
 pub fn check_layer_count(count: usize) -> io::Result<()> {

@@ -4,7 +4,7 @@ use std::{fmt, io};
 
 use serde::Deserialize;
 
-use super::invalid;
+use super::error::invalid;
 use crate::model::printable;
 
 #[derive(Clone, Deserialize)]
@@ -16,20 +16,21 @@ pub struct Platform {
     variant: Option<String>,
 }
 
-/// How well a platform suits the host, the worst first.
+/// How well a platform suits this host, from worst to best.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fit {
-    /// It may or may not run.
+    /// A variant that Berth does not know, which may or may not run.
     UnknownVariant,
     /// A level of x86-64 that the CPU has.
     Level(u8),
-    /// It runs on every host of the architecture, so a job's tasks all get the same image.
+    /// No variant. It runs on every host of the architecture, so all tasks of a job get the same
+    /// image.
     Plain,
 }
 
 pub struct Host {
     architecture: &'static str,
-    /// From 1 to 4, as the x86-64 psABI numbers them.
+    /// The CPU's x86-64 microarchitecture level, from 1 to 4. It is 0 on other architectures.
     level: u8,
 }
 
@@ -48,7 +49,7 @@ impl Host {
             && platform.architecture.eq_ignore_ascii_case(self.architecture)
     }
 
-    /// `None` if it cannot run here.
+    /// `None` if an image for that platform cannot run on this host.
     pub fn fit(&self, platform: &Platform) -> Option<Fit> {
         if !self.has_architecture_of(platform) {
             return None;
@@ -66,7 +67,7 @@ impl Host {
 
     /// The error for an image that has only those platforms.
     pub fn mismatch<'a>(&self, offered: impl IntoIterator<Item = &'a Platform>) -> io::Error {
-        // Attestations are listed as of an unknown platform.
+        // An index lists its attestations with the platform `unknown/unknown`.
         let offered: Vec<_> =
             offered.into_iter().filter(|platform| platform.os != "unknown").take(16).collect();
         let lacks_level = offered.iter().any(|platform| self.has_architecture_of(platform));
@@ -83,7 +84,10 @@ impl Host {
 impl fmt::Display for Platform {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.os, self.architecture)?;
-        self.variant.iter().try_for_each(|variant| write!(f, "/{variant}"))
+        if let Some(variant) = &self.variant {
+            write!(f, "/{variant}")?;
+        }
+        Ok(())
     }
 }
 

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use super::pull::News;
+use super::puller_event::PullerEvent;
 
 #[derive(Default)]
 pub struct Progress(Mutex<State>);
@@ -22,10 +22,10 @@ impl Progress {
         self.update(|state| state.stage = stage.into());
     }
 
-    /// Sleeps, and says why meanwhile.
-    pub fn wait_for_registry(&self, pause: Duration) {
+    /// Sleeps for `delay`. Meanwhile the progress line says that the registry is busy.
+    pub fn wait_for_registry(&self, delay: Duration) {
         self.update(|state| state.waiting_requests += 1);
-        thread::sleep(pause);
+        thread::sleep(delay);
         self.update(|state| state.waiting_requests -= 1);
     }
 
@@ -34,6 +34,6 @@ impl Progress {
         change(&mut state);
         let wait =
             if state.waiting_requests > 0 { "; waiting, as the registry is busy" } else { "" };
-        News::Progress(format!("{}{wait}", state.stage)).send();
+        PullerEvent::Progress(format!("{}{wait}", state.stage)).send();
     }
 }

@@ -1,11 +1,6 @@
-//! What a puller is asked, what it answers, and the asking.
+//! The executor's side of a pull: it looks in the cache, and otherwise runs a puller process.
 
-use std::{
-    io::{self, Write},
-    path::Path,
-    process::Stdio,
-    sync::LazyLock,
-};
+use std::{io, path::Path, process::Stdio, sync::LazyLock};
 
 use serde::{Deserialize, Serialize};
 use tokio::{
@@ -14,47 +9,31 @@ use tokio::{
 };
 use uuid::Uuid;
 
-use super::{Config, Mirror, PinnedImage, cache::Record};
+use super::{Config, Mirror, PinnedImage, puller_event::PullerEvent};
 use crate::{
     model::{Image, ImageSource, Launch, User},
     os,
 };
 
+/// Everything needed to pull one task's image. It is stored in the attempt's directory, so its
+/// field names are a format.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ImagePull {
     pub config: Config,
     pub image: Image,
     pub user: User,
-    /// The same for the tasks that may share a manifest. An older agent gives none.
+    /// Tasks with the same key share one resolution of the reference. An older agent writes none.
     #[serde(default)]
     pub(super) job_key: Option<String>,
-}
-
-/// One line of the puller's output.
-#[derive(Serialize, Deserialize)]
-pub(super) enum News {
-    /// Anyone may be shown it.
-    Progress(String),
-    Failed(String),
-    Ready(Box<Record>),
-}
-
-impl News {
-    pub fn send(&self) {
-        if let Ok(line) = serde_json::to_string(self) {
-            // If nobody listens, the puller's input is closed too, and it exits.
-            writeln!(io::stdout(), "{line}").ok();
-        }
-    }
 }
 
 impl ImagePull {
     /// `None` if the task has no image.
     pub fn new(config: &Config, launch: &Launch) -> Option<Self> {
-        // Job ids repeat under another master, and in each `run --local`.
+        // This makes keys unique: job ids repeat under another master, and in each `run --local`.
         static AGENT_PROCESS: LazyLock<Uuid> = LazyLock::new(Uuid::new_v4);
         let image = launch.spec.image.clone()?;
-        // With the attempt's number in the key, a task that is tried again asks again.
+        // The attempt's number is in the key, so that a retried task asks the registry again.
         let Launch { term, task, attempt, user, .. } = launch;
         let job_key = format!("{} {term:?} {} {attempt}", *AGENT_PROCESS, task.job);
         Some(Self { config: config.clone(), image, user: user.clone(), job_key: Some(job_key) })
@@ -67,7 +46,8 @@ impl ImagePull {
         }
     }
 
-    /// A layout can change at any time, and is always read again.
+    /// Returns the image from the cache, if that may be used. A layout is always read again, since
+    /// its files can change at any time.
     pub fn without_pulling(&self) -> Option<PinnedImage> {
         let registry = self.registry()?;
         let policy = &self.config.policy;
@@ -76,18 +56,18 @@ impl ImagePull {
         if self.image.pulls_anew || !is_allowed {
             return None;
         }
-        self.config.cache.recall(&self.image.source, self.user.uid)
+        self.config.cache.find_image(&self.image.source, self.user.uid)
     }
 
     /// Tries each mirror, and then the image's own source. Keeps the file `progress` up to date
-    /// meanwhile. The puller is killed if this is dropped.
+    /// meanwhile. Dropping the future kills the puller.
     pub async fn pull(&self, progress: &Path) -> io::Result<PinnedImage> {
         let mirrors =
             self.registry().into_iter().flat_map(|host| self.config.policy.mirrors_of(host));
         let mut notes = String::new();
         for mirror in mirrors {
             match self.run_puller(Some(mirror), progress).await {
-                Ok(held) => return Ok(held),
+                Ok(image) => return Ok(image),
                 Err(error) => {
                     tracing::warn!(
                         "cannot pull {} from the mirror {mirror}: {error}",
@@ -112,21 +92,25 @@ impl ImagePull {
         let mut command = Command::from(os::own_program("puller"));
         command.envs(self.config.environment.clone()).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut puller = command.kill_on_drop(true).spawn()?;
-        let (mut input, output) = puller.stdin.take().zip(puller.stdout.take()).ok_or_else(died)?;
-        input
-            .write_all(format!("{}\n", serde_json::to_string(&(self, mirror))?).as_bytes())
-            .await?;
+        let mut input = puller.stdin.take().ok_or_else(died)?;
+        let output = puller.stdout.take().ok_or_else(died)?;
+        let request = serde_json::to_string(&(self, mirror))? + "\n";
+        input.write_all(request.as_bytes()).await?;
         let mut lines = BufReader::new(output).lines();
-        let held = loop {
-            match serde_json::from_str(&lines.next_line().await?.ok_or_else(died)?)? {
-                // It is only for show.
-                News::Progress(text) => drop(std::fs::write(progress, text)),
-                News::Failed(why) => break Err(io::Error::other(why)),
-                // While the puller still lives, and holds the layers.
-                News::Ready(record) => break self.config.cache.hold_image(*record),
+        let result = loop {
+            let line = lines.next_line().await?.ok_or_else(died)?;
+            match serde_json::from_str(&line)? {
+                PullerEvent::Progress(text) => {
+                    // The pull does not depend on its progress being shown.
+                    std::fs::write(progress, text).ok();
+                }
+                PullerEvent::Failed(why) => break Err(io::Error::other(why)),
+                // Pin the layers before the puller exits, or they could be evicted in between.
+                PullerEvent::Ready(record) => break self.config.cache.pin_image(*record),
             }
         };
-        puller.kill().await.and(held)
+        puller.kill().await?;
+        result
     }
 }
 
@@ -135,7 +119,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_errand_that_an_older_agent_wrote_is_read() {
+    fn a_pull_that_an_older_agent_stored_can_be_read() {
         let written = r#"{
             "config": {
                 "cache": {"dir": "/images", "max_bytes": 1}, "max_image_bytes": 1,
@@ -145,7 +129,7 @@ mod tests {
             "image": {"source": "a:5000/b:c", "login": null, "entrypoint": null, "pulls_anew": false},
             "user": {"name": "ana", "uid": 1, "gid": 1, "groups": []}
         }"#;
-        let errand: ImagePull = serde_json::from_str(written).unwrap();
-        assert_eq!(errand.config.policy.insecure_registries, ["a:5000"]);
+        let request: ImagePull = serde_json::from_str(written).unwrap();
+        assert_eq!(request.config.policy.insecure_registries, ["a:5000"]);
     }
 }

@@ -1,7 +1,8 @@
-//! The process that pulls one image for one user.
+//! The hidden `berth puller` subcommand, which pulls one image for one user.
 //!
-//! It reads an [`ImagePull`] and the mirror to use from standard input, writes lines of [`News`], and
-//! keeps the image's layers until its input is closed. Then it exits, finished or not.
+//! It reads an [`ImagePull`] and the mirror to use from standard input, and writes a
+//! [`PullerEvent`] on each line of its output. It keeps the image's layers pinned until its input
+//! closes, and then exits, whether it has finished or not.
 
 use std::{
     convert::Infallible,
@@ -21,20 +22,21 @@ use nix::sched::{CloneFlags, unshare};
 use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
 
 use super::{
-    Config, Mirror, Root, about,
+    Config, Mirror, Rootfs,
     cache::{Layer, Record},
-    digest_of,
+    digest::sha256,
     download::download,
+    error::{too_large, with_context},
     layout,
     manifest::{self, Blob, Manifest},
     overlay,
     progress::Progress,
-    pull::{ImagePull, News},
+    pull::ImagePull,
+    puller_event::PullerEvent,
     registry::Registry,
     resolution::{Resolution, resolve_once},
     retry::Retry,
     source::Source,
-    too_large,
     unpack::Unpacker,
 };
 use crate::{
@@ -42,13 +44,14 @@ use crate::{
     os,
 };
 
-const DOWNLOADS_AT_ONCE: usize = 3;
-const TELL_EVERY: Duration = Duration::from_millis(500);
+const PARALLEL_DOWNLOADS: usize = 3;
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
 
 pub fn serve() -> io::Result<()> {
-    let (errand, mirror): (ImagePull, Option<Mirror>) =
-        serde_json::from_str(&io::stdin().lines().next().transpose()?.unwrap_or_default())?;
+    let line = io::stdin().lines().next().transpose()?.unwrap_or_default();
+    let (request, mirror): (ImagePull, Option<Mirror>) = serde_json::from_str(&line)?;
     os::allow_many_open_files()?;
+    // Unpacking mounts overlays. In a namespace of our own, they vanish when we exit.
     unshare(CloneFlags::CLONE_NEWNS)?;
     mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
     thread::scope(|scope| {
@@ -56,19 +59,21 @@ pub fn serve() -> io::Result<()> {
             io::copy(&mut io::stdin(), &mut io::sink()).ok();
             std::process::exit(0)
         });
-        let Err(error) = pull(&errand, mirror.as_ref());
+        let Err(error) = pull(&request, mirror.as_ref());
         fail(error)
     })
 }
 
-/// Waits for none of the other downloads.
+/// Reports the error and exits at once, without waiting for other downloads.
 fn fail(error: io::Error) -> ! {
-    News::Failed(error.to_string().chars().take(2000).collect()).send();
+    PullerEvent::Failed(error.to_string().chars().take(2000).collect()).send();
     std::process::exit(1)
 }
 
-fn pull(errand: &ImagePull, mirror: Option<&Mirror>) -> io::Result<Infallible> {
-    let ImagePull { config, image, user, job_key } = errand;
+/// Returns only on an error. After a success it waits, with the layers pinned, for the process to
+/// exit.
+fn pull(request: &ImagePull, mirror: Option<&Mirror>) -> io::Result<Infallible> {
+    let ImagePull { config, image, user, job_key } = request;
     config.cache.prepare()?;
     let progress = Progress::default();
     let deadline = Instant::now() + config.pull_timeout;
@@ -91,111 +96,131 @@ fn pull(errand: &ImagePull, mirror: Option<&Mirror>) -> io::Result<Infallible> {
         None => Resolution { manifest: resolve()?, shared_since: None },
     };
     let Manifest { digest, layers: blobs, defaults } = manifest;
-    let chain = |below: &mut String, blob: &Blob| {
-        let id = digest_of(format!("{below} {}", blob.digest));
-        *below = id.to_string();
-        Some(id)
-    };
-    let ids: Vec<Digest> = blobs.iter().scan(String::new(), chain).collect();
+    let ids = layer_ids(&blobs);
     let layers: Vec<Layer> =
-        ids.iter().map(|id| config.cache.hold(id)).collect::<Result<_, _>>()?;
+        ids.iter().map(|id| config.cache.pin_layer(id)).collect::<Result<_, _>>()?;
     let pull = Pull {
-        errand,
+        request,
         source: &*source,
         retry: &retry,
         blobs: &blobs,
         layers: &layers,
         reader: format!("uid {}", user.uid),
     };
-    pull.fetch(pull.find_needs()?)?;
+    pull.fetch(pull.plan_downloads()?)?;
 
     let user = User { groups: Vec::new(), ..user.clone() };
     let record = Record { source: image.source.clone(), user, digest, layers: ids, defaults };
-    // A later job may have pulled the tag again, and an old answer must not undo that.
+    // If we used an earlier task's resolution, a later job may have pulled the tag since. Keep its
+    // newer record.
     let uid = record.user.uid;
     if !shared_since.is_some_and(|at| config.cache.has_record_since(&image.source, uid, at)) {
-        config.cache.remember(&record)?;
+        config.cache.save_record(&record)?;
     }
-    News::Ready(Box::new(record)).send();
+    PullerEvent::Ready(Box::new(record)).send();
     loop {
         thread::park();
     }
 }
 
+/// The cache's ID for each layer: a hash of its digest and of the ID of the layer below.
+fn layer_ids(blobs: &[Blob]) -> Vec<Digest> {
+    let mut ids: Vec<Digest> = Vec::new();
+    for blob in blobs {
+        let below = ids.last().map(Digest::to_string).unwrap_or_default();
+        ids.push(sha256(format!("{below} {}", blob.digest)));
+    }
+    ids
+}
+
 struct Pull<'a> {
-    errand: &'a ImagePull,
+    request: &'a ImagePull,
     source: &'a dyn Source,
     retry: &'a Retry<'a>,
     blobs: &'a [Blob],
     layers: &'a [Layer],
+    /// The name under which the cache records that this user may use a layer.
     reader: String,
 }
 
-/// A layer whose blob must be fetched: to unpack it, or to show that this user can get it.
-struct Need {
+/// A blob that must be downloaded: either to unpack it, or to prove that this user has access to a
+/// layer that is already cached.
+struct Download {
     index: usize,
-    /// Held if it was missing.
-    turn: Option<File>,
+    /// The layer's download lock. `None` if the layer is cached, and need not be unpacked.
+    lock: Option<File>,
 }
 
 impl Pull<'_> {
-    /// Turns are taken from the base up, so two pulls never wait for each other.
-    fn find_needs(&self) -> io::Result<Vec<Need>> {
-        let mut needs = Vec::new();
+    /// Locks are taken from the base layer up, so two pulls cannot deadlock.
+    fn plan_downloads(&self) -> io::Result<Vec<Download>> {
+        let mut downloads = Vec::new();
         for (index, (layer, blob)) in self.layers.iter().zip(self.blobs).enumerate() {
             if layer.bytes().is_none() {
-                let turn =
-                    layer.turn_to_fetch(&self.source.name().unwrap_or(self.reader.clone()))?;
-                if turn.try_lock().is_err() {
-                    self.retry
-                        .progress
-                        .set_stage("waiting for another task's pull of the same layers");
-                    turn.lock()?;
-                }
+                let lock = self.lock_for_download(layer)?;
+                // The pull that had the lock before may have completed the layer.
                 if layer.bytes().is_none() {
-                    needs.push(Need { index, turn: Some(turn) });
+                    downloads.push(Download { index, lock: Some(lock) });
                     continue;
                 }
             }
-            let is_vouched_for = || {
-                self.source.name().is_some_and(|name| layer.has_reader(&name))
-                    && self.retry.run(|_| self.source.check_access(&blob.digest)).is_ok()
-            };
-            if !layer.has_reader(&self.reader) {
-                match is_vouched_for() {
-                    true => layer.add_reader(&self.reader)?,
-                    false => needs.push(Need { index, turn: None }),
-                }
+            if layer.has_reader(&self.reader) {
+                continue;
+            }
+            if self.source_confirms_access(layer, blob) {
+                layer.add_reader(&self.reader)?;
+            } else {
+                downloads.push(Download { index, lock: None });
             }
         }
-        Ok(needs)
+        Ok(downloads)
     }
 
-    /// Downloads side by side, and unpacks in order, each as soon as it has been checked.
-    fn fetch(&self, needs: Vec<Need>) -> io::Result<()> {
-        let Config { cache, max_image_bytes, .. } = &self.errand.config;
-        let total =
-            needs.iter().fold(0u64, |sum, need| sum.saturating_add(self.blobs[need.index].size));
-        if needs.is_empty() {
+    fn lock_for_download(&self, layer: &Layer) -> io::Result<File> {
+        let lock = layer.open_download_lock(&self.source.name().unwrap_or(self.reader.clone()))?;
+        if lock.try_lock().is_err() {
+            self.retry.progress.set_stage("waiting for another task's pull of the same layers");
+            lock.lock()?;
+        }
+        Ok(lock)
+    }
+
+    /// Whether the source says that this user may read the blob. Only a source that has itself sent
+    /// the blob is believed: a user's own registry could claim to have any digest.
+    fn source_confirms_access(&self, layer: &Layer, blob: &Blob) -> bool {
+        self.source.name().is_some_and(|name| layer.has_reader(&name))
+            && self.retry.run(|_| self.source.check_access(&blob.digest)).is_ok()
+    }
+
+    /// Downloads several blobs in parallel. Unpacks them in order, each as soon as it is verified.
+    fn fetch(&self, downloads: Vec<Download>) -> io::Result<()> {
+        if downloads.is_empty() {
             return Ok(());
-        } else if total > *max_image_bytes {
+        }
+        let Config { cache, max_image_bytes, .. } = &self.request.config;
+        let blobs: Vec<&Blob> =
+            downloads.iter().map(|download| &self.blobs[download.index]).collect();
+        let total_bytes = blobs.iter().map(|blob| blob.size).fold(0, u64::saturating_add);
+        if total_bytes > *max_image_bytes {
             return Err(too_large(*max_image_bytes));
         }
         cache.tidy()?;
-        let (senders, arrivals): (Vec<_>, Vec<_>) = needs.iter().map(|_| mpsc::channel()).unzip();
-        let queue: Vec<_> = needs.iter().map(|need| &self.blobs[need.index]).zip(senders).collect();
-        let queue = Mutex::new(queue.into_iter());
-        let received = &AtomicU64::new(0);
-        let done = &AtomicUsize::new(0);
-        let count = needs.len();
-        let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
-        let (is_at_work, ended) = mpsc::channel::<()>();
+
+        // Each blob has a channel, on which a download thread hands over its file.
+        let (senders, receivers): (Vec<_>, Vec<_>) = blobs.iter().map(|_| mpsc::channel()).unzip();
+        let queue = Mutex::new(blobs.into_iter().zip(senders));
+        let next_in_queue = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
+        let received_bytes = &AtomicU64::new(0);
+        let unpacked = &AtomicUsize::new(0);
+        let count = downloads.len();
+        // Dropping the sender stops the thread that reports progress.
+        let (stop_progress, stopped) = mpsc::channel::<()>();
         thread::scope(|scope| {
-            for _ in 0..DOWNLOADS_AT_ONCE {
+            for _ in 0..PARALLEL_DOWNLOADS {
                 scope.spawn(|| {
-                    while let Some((blob, arrival)) = next() {
-                        let file = download(self.source, blob, cache, self.retry, received);
-                        arrival.send(file.unwrap_or_else(|error| fail(error))).ok();
+                    while let Some((blob, sender)) = next_in_queue() {
+                        let file = download(self.source, blob, cache, self.retry, received_bytes);
+                        sender.send(file.unwrap_or_else(|error| fail(error))).ok();
                     }
                 });
             }
@@ -203,60 +228,72 @@ impl Pull<'_> {
                 loop {
                     self.retry.progress.set_stage(format!(
                         "pulling its image: {} of {} MiB fetched, {} of {count} layers unpacked",
-                        received.load(Relaxed).div_ceil(1 << 20),
-                        total.div_ceil(1 << 20),
-                        done.load(Relaxed)
+                        received_bytes.load(Relaxed).div_ceil(1 << 20),
+                        total_bytes.div_ceil(1 << 20),
+                        unpacked.load(Relaxed)
                     ));
-                    if ended.recv_timeout(TELL_EVERY) != Err(mpsc::RecvTimeoutError::Timeout) {
+                    if stopped.recv_timeout(PROGRESS_INTERVAL)
+                        != Err(mpsc::RecvTimeoutError::Timeout)
+                    {
                         break;
                     }
                 }
             });
-            for (need, arrival) in needs.into_iter().zip(arrivals) {
-                let settled = arrival
-                    .recv()
-                    .map_err(io::Error::other)
-                    .and_then(|blob| self.settle(need, blob));
-                settled.unwrap_or_else(|error| fail(error));
-                done.fetch_add(1, Relaxed);
+            for (download, receiver) in downloads.into_iter().zip(receivers) {
+                let file = receiver.recv().unwrap_or_else(|error| fail(io::Error::other(error)));
+                if let Err(error) = self.on_downloaded(download, file) {
+                    fail(error);
+                }
+                unpacked.fetch_add(1, Relaxed);
             }
-            drop(is_at_work);
+            drop(stop_progress);
         });
         Ok(())
     }
 
-    fn settle(&self, Need { index, turn }: Need, blob: File) -> io::Result<()> {
-        let mut readers = self.source.name().into_iter().chain([self.reader.clone()]);
-        readers.try_for_each(|reader| self.layers[index].add_reader(&reader))?;
-        let Some(_fetching) = turn else { return Ok(()) };
-        let _unpacking = self.layers[index].wait_for_turn_to_unpack()?;
-        match self.layers[index].bytes() {
-            None => self.unpack(index, blob).map_err(about(format!("layer {}", index + 1))),
-            // Another source was quicker.
-            Some(_) => Ok(()),
+    /// Records that the source and the user have the blob, and unpacks it if the layer is missing.
+    fn on_downloaded(&self, Download { index, lock }: Download, blob: File) -> io::Result<()> {
+        let layer = &self.layers[index];
+        if let Some(source) = self.source.name() {
+            layer.add_reader(&source)?;
         }
+        layer.add_reader(&self.reader)?;
+        let Some(_download_lock) = lock else { return Ok(()) };
+        let _unpack_lock = layer.lock_for_unpacking()?;
+        if layer.bytes().is_some() {
+            // A pull from another source has completed it meanwhile.
+            return Ok(());
+        }
+        self.unpack(index, blob).map_err(with_context(format!("layer {}", index + 1)))
     }
 
+    /// Unpacks onto an overlay of the layers below, whose upper directory then becomes the new
+    /// layer.
     fn unpack(&self, index: usize, blob: File) -> io::Result<()> {
-        let Config { cache, max_image_bytes, .. } = &self.errand.config;
-        let (below, scratch) = (&self.layers[..index], cache.scratch()?);
-        let merged = overlay::mount(
-            &below.iter().map(Layer::files).collect::<Vec<PathBuf>>(),
-            &scratch.path,
-        )?;
-        let (room, mut bytes) =
-            (max_image_bytes.saturating_sub(below.iter().filter_map(Layer::bytes).sum()), 0u64);
-        let charge = &mut |more: u64| {
+        let Config { cache, max_image_bytes, .. } = &self.request.config;
+        let below = &self.layers[..index];
+        let scratch = cache.scratch()?;
+        let lower_dirs: Vec<PathBuf> = below.iter().map(Layer::files).collect();
+        let merged = overlay::mount(&lower_dirs, &scratch.path)?;
+        let bytes_below: u64 = below.iter().filter_map(Layer::bytes).sum();
+        let max_bytes = max_image_bytes.saturating_sub(bytes_below);
+        let mut bytes = 0u64;
+        let reserve = &mut |more: u64| {
             bytes = bytes.saturating_add(more);
-            if bytes > room { Err(too_large(*max_image_bytes)) } else { cache.ensure_room(more) }
+            if bytes > max_bytes {
+                Err(too_large(*max_image_bytes))
+            } else {
+                cache.ensure_room(more)
+            }
         };
-        Unpacker {
-            tree: Root::at(&merged)?,
-            own: Root::at(&scratch.path.join(overlay::UPPER))?,
-            charge,
-        }
-        .apply(blob)?;
+        let mut unpacker = Unpacker {
+            merged: Rootfs::at(&merged)?,
+            upper: Rootfs::at(&scratch.path.join(overlay::UPPER))?,
+            reserve,
+        };
+        unpacker.apply(blob)?;
+        drop(unpacker);
         unmount(&merged, UnmountFlags::DETACH)?;
-        self.layers[index].fill(cache, &scratch, bytes)
+        self.layers[index].commit(cache, &scratch, bytes)
     }
 }

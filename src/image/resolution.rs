@@ -1,5 +1,5 @@
-//! Lets the tasks of one job share one request for their image's manifest. Registries count those
-//! requests, and the tasks then also agree on what a tag means.
+//! Lets the tasks of one job share one request for their image's manifest. Registries rate-limit
+//! those requests, and this way all tasks get the same image even if its tag moves.
 
 use std::{
     io::{self, Read, Seek, Write},
@@ -8,10 +8,11 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cache, cache::RESOLUTIONS, digest_of, manifest::Manifest};
+use super::{Cache, cache::RESOLUTIONS, digest::sha256, manifest::Manifest};
 use crate::model::Time;
 
-/// A failure is shared with the tasks that started together. Those that come later ask again.
+/// How long a failure is shared, so that tasks which start together ask only once. Its time is
+/// stored for other processes, and so is wall-clock time.
 const FAILURE_LIFETIME: Duration = Duration::from_secs(30);
 
 #[derive(Serialize, Deserialize)]
@@ -22,17 +23,18 @@ struct Stored {
 
 pub struct Resolution {
     pub manifest: Manifest,
-    /// When another task got this answer. `None` if we have just asked.
+    /// When another task got this manifest. `None` if we have just fetched it ourselves.
     pub shared_since: Option<Time>,
 }
 
-/// Calls `resolve`, unless a process has done so for the same `key`. Waits for one that is at it.
+/// Calls `resolve`, unless another process has done so for the same `key`. Waits for one that is
+/// doing so now.
 pub fn resolve_once(
     cache: &Cache,
     key: &str,
     resolve: impl FnOnce() -> io::Result<Manifest>,
 ) -> io::Result<Resolution> {
-    let path = cache.dir.join(RESOLUTIONS).join(digest_of(key).hex());
+    let path = cache.dir.join(RESOLUTIONS).join(sha256(key).hex());
     let mut file = fs_err::File::options().read(true).write(true).create(true).open(path)?;
     file.file().lock()?;
     let mut bytes = Vec::new();
@@ -44,7 +46,7 @@ pub fn resolve_once(
         Ok(Stored { at, outcome: Err(why) }) if Time::now().since(at) < FAILURE_LIFETIME => {
             return Err(io::Error::other(why));
         }
-        // Also if the file is new, or its writer was killed midway.
+        // The file is new, has an old failure, or its writer was killed midway.
         _ => {}
     }
     let outcome = resolve().map_err(|error| error.to_string());

@@ -1,4 +1,5 @@
-//! Tries a request again after a fault that may pass, within bounds, since the task holds its GPUs.
+//! Retries a request after a transient error, with exponential backoff. The total wait is limited,
+//! because the task holds its GPUs meanwhile.
 
 use std::{
     io, thread,
@@ -8,26 +9,28 @@ use std::{
 use super::progress::Progress;
 use crate::model::units::format_duration;
 
-/// Each pause is twice the last, up to `LONGEST_PAUSE`.
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-/// The sum of the pauses, with no byte gained, after which each kind of fault is final. A registry
-/// that has never answered is more likely misspelled than down.
-const MAX_WAIT_UNREACHABLE: Duration = Duration::from_secs(4);
-const MAX_WAIT: Duration = Duration::from_secs(60);
-const MAX_WAIT_RETRY_AFTER: Duration = Duration::from_secs(300);
+/// The delay between tries doubles from the first of these to the second.
+const MIN_RETRY_DELAY: Duration = Duration::from_millis(250);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(10);
+/// The total delay without progress after which the first connection is given up. It is short,
+/// since a registry that has never answered is more likely misspelled than down.
+const UNREACHABLE_TIMEOUT: Duration = Duration::from_secs(4);
+/// The same for any later fault. `--pull-timeout` may end the pull before any of these three.
+const RETRY_TIMEOUT: Duration = Duration::from_secs(60);
+/// The same for the delays that the registry asks for with `Retry-After`.
+const RETRY_AFTER_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
     /// The first connection failed.
     Unreachable,
-    /// A later one did.
+    /// A later connection failed or broke.
     Broken,
-    /// The answer was 408, 429 or 5xx.
+    /// The status was 408, 429 or 5xx.
     Busy { retry_after: Option<Duration> },
 }
 
-/// What an `io::Error` has in it if trying again may help.
+/// An error after which a retry may succeed. It travels inside an `io::Error`.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Transient {
@@ -55,34 +58,35 @@ pub struct Retry<'a> {
     pub progress: &'a Progress,
     /// When the agent's `--pull-timeout` ends the pull.
     pub deadline: Instant,
-    /// Another source has the image too, so waiting for this one is not worth it.
+    /// This is a mirror, and its registry can be tried next, so do not wait for it to recover.
     pub has_fallback: bool,
 }
 
 impl Retry<'_> {
-    /// `work` sets its argument when it has come further, which earns it the whole wait again.
+    /// Calls `work` until it succeeds or fails for good. It sets its argument to true when it has
+    /// made progress, which resets the backoff.
     pub fn run<T>(&self, mut work: impl FnMut(&mut bool) -> io::Result<T>) -> io::Result<T> {
         let mut backoff = Backoff::default();
         loop {
-            let mut has_gained = false;
-            let error = match work(&mut has_gained) {
+            let mut made_progress = false;
+            let error = match work(&mut made_progress) {
                 Ok(value) => return Ok(value),
                 Err(error) => error,
             };
             let Some(fault) = Transient::fault_of(&error) else { return Err(error) };
-            if has_gained {
+            if made_progress {
                 backoff = Backoff::default();
             } else if self.has_fallback {
                 return Err(error);
             }
             let give_up = |why: &str| io::Error::other(format!("{error}\n  note: {why}"));
-            let pause = backoff.next_pause(fault).map_err(|why| give_up(&why))?;
-            if Instant::now() + pause >= self.deadline {
+            let delay = backoff.next_delay(fault).map_err(|why| give_up(&why))?;
+            if Instant::now() + delay >= self.deadline {
                 return Err(give_up("the next try would be past the agent's --pull-timeout"));
             }
             match fault {
-                Fault::Busy { .. } => self.progress.wait_for_registry(pause),
-                Fault::Unreachable | Fault::Broken => thread::sleep(pause),
+                Fault::Busy { .. } => self.progress.wait_for_registry(delay),
+                Fault::Unreachable | Fault::Broken => thread::sleep(delay),
             }
         }
     }
@@ -91,37 +95,37 @@ impl Retry<'_> {
 #[derive(Default)]
 struct Backoff {
     failures: u32,
-    /// The sum of the pauses that the registry has asked for.
-    asked: Duration,
-    /// The sum of the others.
-    guessed: Duration,
+    /// The sum of the delays that the registry has asked for.
+    requested_total: Duration,
+    /// The sum of the other delays.
+    backoff_total: Duration,
 }
 
 impl Backoff {
-    /// The error says why it is time to give up.
-    fn next_pause(&mut self, fault: Fault) -> Result<Duration, String> {
-        let pause =
-            LONGEST_PAUSE.min(FIRST_PAUSE.saturating_mul(2u32.saturating_pow(self.failures)));
+    /// Returns the delay before the next try, or the reason to give up.
+    fn next_delay(&mut self, fault: Fault) -> Result<Duration, String> {
+        let delay =
+            MAX_RETRY_DELAY.min(MIN_RETRY_DELAY.saturating_mul(2u32.saturating_pow(self.failures)));
         self.failures += 1;
         if let Fault::Busy { retry_after: Some(asked) } = fault {
-            let pause = pause.max(asked);
-            self.asked = self.asked.saturating_add(pause);
-            if self.asked > MAX_WAIT_RETRY_AFTER {
+            let delay = delay.max(asked);
+            self.requested_total = self.requested_total.saturating_add(delay);
+            if self.requested_total > RETRY_AFTER_TIMEOUT {
                 return Err(format!(
                     "it asks for a wait of {}, and a pull waits {} in all",
                     format_duration(asked),
-                    format_duration(MAX_WAIT_RETRY_AFTER)
+                    format_duration(RETRY_AFTER_TIMEOUT)
                 ));
             }
-            return Ok(pause);
+            return Ok(delay);
         }
-        self.guessed += pause;
+        self.backoff_total += delay;
         let limit =
-            if matches!(fault, Fault::Unreachable) { MAX_WAIT_UNREACHABLE } else { MAX_WAIT };
-        if self.guessed > limit {
+            if matches!(fault, Fault::Unreachable) { UNREACHABLE_TIMEOUT } else { RETRY_TIMEOUT };
+        if self.backoff_total > limit {
             return Err(format!("it was tried {} times", self.failures));
         }
-        Ok(pause)
+        Ok(delay)
     }
 }
 
@@ -141,7 +145,7 @@ mod tests {
             (busy(u64::MAX), 0.0),
         ] {
             let mut backoff = Backoff::default();
-            let waited: Duration = std::iter::from_fn(|| backoff.next_pause(fault).ok()).sum();
+            let waited: Duration = std::iter::from_fn(|| backoff.next_delay(fault).ok()).sum();
             assert_eq!(waited.as_secs_f64(), seconds, "{fault:?}");
         }
     }

@@ -18,24 +18,25 @@ use std::{
 
 use tar::{Entry, EntryType};
 
-use super::{invalid, stream::TAR_BLOCK_BYTES};
+use super::{error::invalid, layer_stream::TAR_BLOCK_BYTES};
 
-/// The map is held in memory.
+/// A limit on the map, which is held in memory.
 const MAX_PARTS: u64 = 1 << 20;
 const MAX_DIGITS: usize = 20;
 
 pub struct Sparse {
-    /// The real name. The entry's own is made up, for readers that do not know the format.
+    /// The file's real name. The entry has a placeholder, for readers that do not know the format.
     pub name: Option<PathBuf>,
     size: u64,
-    /// Offsets and lengths in turn.
+    /// The offset and then the length of each part.
     map: Vec<u64>,
     /// The bytes of content that follow the map.
     stored_bytes: u64,
 }
 
 impl Sparse {
-    /// `None` for any other entry. Reads the map, if that is in the content.
+    /// `None` unless the entry is a sparse file. In format 1.0, this consumes the map from its
+    /// content.
     pub fn read(entry: &mut Entry<'_, impl Read>) -> io::Result<Option<Self>> {
         if !matches!(entry.header().entry_type(), EntryType::Regular | EntryType::Continuous) {
             return Ok(None);
@@ -83,14 +84,14 @@ impl Sparse {
         match version {
             [0, 0 | 1] => {}
             [1, 0] => {
-                let map_bytes;
-                (map, map_bytes) = read_map(entry)?;
+                let (content_map, map_bytes) = read_map(entry)?;
+                map = content_map;
                 stored_bytes = stored_bytes.saturating_sub(map_bytes);
             }
             [major, minor] => return Err(unsupported(&format!("is in format {major}.{minor}"))),
         }
         let sparse = Self { name, size: size.ok_or_else(damaged)?, map, stored_bytes };
-        sparse.is_consistent().then_some(Some(sparse)).ok_or_else(damaged)
+        if sparse.is_consistent() { Ok(Some(sparse)) } else { Err(damaged()) }
     }
 
     /// The offset and length of each part that is not a hole.
@@ -98,7 +99,7 @@ impl Sparse {
         self.map.as_chunks().0
     }
 
-    /// The parts are in order, lie within the file, and add up to what the entry holds.
+    /// Whether the parts are in order, lie within the file, and add up to the entry's content.
     fn is_consistent(&self) -> bool {
         let mut end = 0;
         let mut total = 0;
@@ -112,7 +113,7 @@ impl Sparse {
         self.map.len().is_multiple_of(2) && total == self.stored_bytes
     }
 
-    /// Leaves the holes as holes.
+    /// Copies each part to its offset in `file`, and leaves the holes unallocated.
     pub fn write(&self, content: &mut impl Read, file: &mut File) -> io::Result<()> {
         file.set_len(self.size)?;
         for &[offset, length] in self.parts() {
@@ -123,7 +124,7 @@ impl Sparse {
     }
 }
 
-/// The map of format 1.0, and the bytes that it takes with its padding.
+/// Reads the map of format 1.0. Also returns the bytes that it took, with its padding.
 fn read_map(content: &mut impl Read) -> io::Result<(Vec<u64>, u64)> {
     let mut count = None;
     let mut map = Vec::new();

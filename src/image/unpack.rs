@@ -1,4 +1,4 @@
-//! Applies one layer's archive to the tree of the layers below it.
+//! Unpacks one layer's tar archive on top of the layers below it, and applies its whiteouts.
 
 use std::{
     ffi::{OsStr, OsString},
@@ -20,70 +20,82 @@ use rustix::{
 use tar::{Entry, EntryType};
 
 use super::{
-    Root, about, invalid,
-    root::{create, names_in, path_of, remove},
+    Rootfs,
+    error::{invalid, with_context},
+    layer_stream::{BUFFER_BYTES, LayerStream, Position},
+    rootfs::{create, names_in, path_of, remove},
     sparse::Sparse,
-    stream::{BUFFER_BYTES, Position, Stream},
 };
 use crate::model::OsText;
 
-/// Each entry counts as a whole number of these, and as at least one.
+/// An entry's disk usage is estimated as a whole number of these blocks, and at least one.
 const BLOCK_BYTES: u64 = 4096;
-const WHITEOUT: &[u8] = b".wh.";
-const OPAQUE: &[u8] = b".wh..wh..opq";
-/// Others are the host's business, or overlayfs's.
+/// The entry `.wh.NAME` deletes `NAME` from the lower layers.
+const WHITEOUT_PREFIX: &[u8] = b".wh.";
+/// This entry deletes everything that the lower layers have in its directory.
+const OPAQUE_WHITEOUT: &[u8] = b".wh..wh..opq";
+/// The prefixes of the extended attributes that are unpacked. Others, such as `trusted.overlay.*`
+/// and SELinux labels, belong to overlayfs or to the host.
 const KEPT_ATTRIBUTES: [&[u8]; 3] = [b"user.", b"security.capability", b"system.posix_acl_"];
 
 pub struct Unpacker<'a> {
-    /// An overlay of the layers below.
-    pub tree: Root,
-    /// Its upper directory, which has what this layer has made so far.
-    pub own: Root,
-    /// Is told of all bytes before they are written, and may refuse them.
-    pub charge: &'a mut dyn FnMut(u64) -> io::Result<()>,
+    /// An overlay of the layers below, into which entries are unpacked.
+    pub merged: Rootfs,
+    /// The overlay's upper directory, which has what this layer has added so far.
+    pub upper: Rootfs,
+    /// Called with a number of bytes before they are written. It fails if there is no room.
+    pub reserve: &'a mut dyn FnMut(u64) -> io::Result<()>,
 }
 
 impl Unpacker<'_> {
     pub fn apply(&mut self, blob: impl Read) -> io::Result<()> {
         let position = Position::default();
-        let mut archive = tar::Archive::new(Stream::new(blob, &position)?);
-        let (mut parent, mut buffer): (Option<Parent>, _) = (None, vec![0; BUFFER_BYTES]);
+        let mut archive = tar::Archive::new(LayerStream::new(blob, &position)?);
+        // Entries of one directory usually come together, so the last one's parent stays open.
+        let mut open_parent: Option<Parent> = None;
+        let mut buffer = vec![0; BUFFER_BYTES];
         for entry in archive.entries()? {
             let mut entry = entry?;
             position.enter_content();
-            let path = confined(&entry.path()?);
-            let sparse = Sparse::read(&mut entry).map_err(about(shown(&path)))?;
+            let path = normalize_path(&entry.path()?);
+            let sparse = Sparse::read(&mut entry).map_err(with_context(printable_path(&path)))?;
             let real_name = sparse.as_ref().and_then(|sparse| sparse.name.as_deref());
-            let path = real_name.map_or(path, confined);
+            let path = real_name.map_or(path, normalize_path);
             // Each part of a sparse file may begin and end within a block.
             let parts = sparse.as_ref().map_or(0, |sparse| sparse.parts().len() as u64);
             let blocks = entry.size().div_ceil(BLOCK_BYTES).max(1) + 2 * parts;
-            (self.charge)(blocks.saturating_mul(BLOCK_BYTES))?;
+            (self.reserve)(blocks.saturating_mul(BLOCK_BYTES))?;
             if let Some((dir, name)) = path.parent().zip(path.file_name())
                 && entry.header().entry_type() != EntryType::XGlobalHeader
             {
-                let mut place = || {
-                    parent.take_if(|parent| parent.path != dir).map_or(Ok(()), Parent::leave)?;
-                    let parent = match &mut parent {
-                        Some(parent) => parent,
-                        none => {
-                            if !self.tree.is_dir(dir) {
-                                (self.charge)(dir.components().count() as u64 * BLOCK_BYTES)?;
-                            }
-                            none.insert(Parent::enter(&self.tree, dir)?)
-                        }
-                    };
-                    self.place(parent, name, &mut entry, sparse.as_ref(), &mut buffer)
-                };
-                place().map_err(about(shown(&path)))?;
+                let parent = self
+                    .switch_parent(open_parent, dir)
+                    .map_err(with_context(printable_path(&path)))?;
+                self.unpack_entry(&parent, name, &mut entry, sparse.as_ref(), &mut buffer)
+                    .map_err(with_context(printable_path(&path)))?;
+                open_parent = Some(parent);
             }
             io::copy(&mut entry, &mut io::sink())?;
             position.leave_content();
         }
-        parent.map_or(Ok(()), Parent::leave)
+        open_parent.map_or(Ok(()), Parent::leave)
     }
 
-    fn place(
+    /// Returns `current` if that is `dir`. Otherwise leaves it, and opens or creates `dir`.
+    fn switch_parent(&mut self, current: Option<Parent>, dir: &Path) -> io::Result<Parent> {
+        if let Some(current) = current {
+            if current.path == dir {
+                return Ok(current);
+            }
+            current.leave()?;
+        }
+        if !self.merged.is_dir(dir) {
+            (self.reserve)(dir.components().count() as u64 * BLOCK_BYTES)?;
+        }
+        Parent::enter(&self.merged, dir)
+    }
+
+    fn unpack_entry(
         &mut self,
         parent: &Parent,
         name: &OsStr,
@@ -91,42 +103,31 @@ impl Unpacker<'_> {
         sparse: Option<&Sparse>,
         buffer: &mut [u8],
     ) -> io::Result<()> {
-        let (dir, kind) = (parent.dir.as_fd(), entry.header().entry_type());
-        if name.as_bytes() == OPAQUE {
+        let dir = parent.dir.as_fd();
+        let kind = entry.header().entry_type();
+        if name.as_bytes() == OPAQUE_WHITEOUT {
             return self.remove_inherited(&parent.path, names_in(dir)?);
-        } else if let Some(hidden) = name.as_bytes().strip_prefix(WHITEOUT) {
+        } else if let Some(hidden) = name.as_bytes().strip_prefix(WHITEOUT_PREFIX) {
             return match hidden {
                 b"" | b"." | b".." => Err(invalid("it is a whiteout of nothing")),
                 _ => self.remove_inherited(&parent.path, vec![OsStr::from_bytes(hidden).into()]),
             };
         }
-        let stays = kind.is_dir() && is_dir(dir, name);
-        if !stays {
+        // A directory merges with an existing one. Anything else replaces what is there.
+        let merges = kind.is_dir() && is_dir(dir, name);
+        if !merges {
             remove(dir, name)?;
         }
-        let target = || {
-            Ok::<_, io::Error>(
-                entry.link_name()?.ok_or_else(|| invalid("it is a link to nothing"))?.into_owned(),
-            )
-        };
         match kind {
-            EntryType::Directory if stays => clear_attributes(&path_of(dir).join(name))?,
+            EntryType::Directory if merges => clear_attributes(&path_of(dir).join(name))?,
             EntryType::Directory => fs::mkdirat(dir, name, Mode::from(0o700))?,
-            EntryType::Symlink => fs::symlinkat(target()?, dir, name)?,
+            EntryType::Symlink => fs::symlinkat(link_target(entry)?, dir, name)?,
             EntryType::Fifo => fs::mknodat(dir, name, FileType::Fifo, Mode::empty(), 0)?,
+            // A hard link shares its target's metadata.
             EntryType::Link => {
-                let target = confined(&target()?);
-                let (its_dir, its_name) =
-                    target.parent().zip(target.file_name()).ok_or(Errno::ISDIR)?;
-                let its_dir = self.tree.open(its_dir, OFlags::PATH | OFlags::DIRECTORY)?;
-                if !self.is_own(&target) {
-                    // overlayfs first copies it from the layer below.
-                    let stat = fs::statat(&its_dir, its_name, AtFlags::SYMLINK_NOFOLLOW)?;
-                    (self.charge)(stat.st_size.unsigned_abs())?;
-                }
-                return Ok(fs::linkat(its_dir, its_name, dir, name, AtFlags::empty())?);
+                return self.hard_link(&normalize_path(&link_target(entry)?), dir, name);
             }
-            // A task's devices are Berth's to give.
+            // Device nodes are skipped: a task has only those that Berth gives it.
             EntryType::Char | EntryType::Block => return Ok(()),
             _ if let Some(sparse) = sparse => sparse.write(entry, &mut create(dir, name)?)?,
             _ => {
@@ -136,25 +137,39 @@ impl Unpacker<'_> {
                 }
             }
         }
-        describe(dir, name, entry)
+        set_metadata(dir, name, entry)
     }
 
-    fn is_own(&self, path: &Path) -> bool {
-        self.own.resolve(path, OFlags::PATH | OFlags::NOFOLLOW, ResolveFlags::NO_SYMLINKS).is_ok()
+    fn hard_link(&mut self, target: &Path, dir: BorrowedFd<'_>, name: &OsStr) -> io::Result<()> {
+        let target_dir = target.parent().ok_or(Errno::ISDIR)?;
+        let target_name = target.file_name().ok_or(Errno::ISDIR)?;
+        let target_dir = self.merged.open(target_dir, OFlags::PATH | OFlags::DIRECTORY)?;
+        if !self.is_in_this_layer(target) {
+            // overlayfs first copies the target up from its layer, which takes space.
+            let stat = fs::statat(&target_dir, target_name, AtFlags::SYMLINK_NOFOLLOW)?;
+            (self.reserve)(stat.st_size.unsigned_abs())?;
+        }
+        Ok(fs::linkat(target_dir, target_name, dir, name, AtFlags::empty())?)
     }
 
-    /// A whiteout hides only what lower layers have, wherever in its archive it comes.
+    fn is_in_this_layer(&self, path: &Path) -> bool {
+        self.upper.resolve(path, OFlags::PATH | OFlags::NOFOLLOW, ResolveFlags::NO_SYMLINKS).is_ok()
+    }
+
+    /// Removes what the lower layers have at `names` in `dir`. What this layer has added stays,
+    /// since a whiteout applies only to lower layers, wherever in the archive it comes.
     fn remove_inherited(&self, dir: &Path, names: Vec<OsString>) -> io::Result<()> {
-        let mut left = vec![(dir.to_owned(), Some(names))];
-        while let Some((path, names)) = left.pop() {
-            let parent = Parent::enter(&self.tree, &path)?;
+        // Each directory to visit, with the names to remove there. `None` means all of them.
+        let mut unvisited = vec![(dir.to_owned(), Some(names))];
+        while let Some((path, names)) = unvisited.pop() {
+            let parent = Parent::enter(&self.merged, &path)?;
             let dir = parent.dir.as_fd();
             for name in names.map_or_else(|| names_in(dir), Ok)? {
                 let child = path.join(&name);
-                if !self.is_own(&child) {
+                if !self.is_in_this_layer(&child) {
                     remove(dir, &name)?;
                 } else if is_dir(dir, &name) {
-                    left.push((child, None));
+                    unvisited.push((child, None));
                 }
             }
             parent.leave()?;
@@ -163,7 +178,7 @@ impl Unpacker<'_> {
     }
 }
 
-/// A directory that entries are being put in, which must not change its time.
+/// An open directory whose entries are being changed. `leave` restores its modification time.
 struct Parent {
     path: PathBuf,
     dir: OwnedFd,
@@ -171,7 +186,7 @@ struct Parent {
 }
 
 impl Parent {
-    fn enter(tree: &Root, path: &Path) -> io::Result<Self> {
+    fn enter(tree: &Rootfs, path: &Path) -> io::Result<Self> {
         let dir = tree.make_dirs(path)?;
         let stat = fs::fstat(&dir)?;
         Ok(Self {
@@ -189,36 +204,42 @@ impl Parent {
     }
 }
 
-/// In this order, since a change of owner clears setuid bits and capabilities.
-fn describe(dir: BorrowedFd<'_>, name: &OsStr, entry: &mut Entry<'_, impl Read>) -> io::Result<()> {
+fn link_target(entry: &Entry<'_, impl Read>) -> io::Result<PathBuf> {
+    let target = entry.link_name()?.ok_or_else(|| invalid("it is a link to nothing"))?;
+    Ok(target.into_owned())
+}
+
+/// Sets the owner, the mode, extended attributes and times. The owner comes first, because changing
+/// it clears setuid bits and file capabilities.
+fn set_metadata(
+    dir: BorrowedFd<'_>,
+    name: &OsStr,
+    entry: &mut Entry<'_, impl Read>,
+) -> io::Result<()> {
     let header = entry.header();
-    let id = |id: u64| {
-        u32::try_from(id)
-            .ok()
-            .filter(|&id| id != u32::MAX)
-            .ok_or_else(|| invalid("its owner's id is too large"))
+    // To `chown`, an id of `u32::MAX` means "leave it unchanged".
+    let valid_id = |id: u64| match u32::try_from(id) {
+        Ok(id) if id != u32::MAX => Ok(id),
+        _ => Err(invalid("its owner's id is too large")),
     };
-    let (uid, gid) = (Uid::from_raw(id(header.uid()?)?), Gid::from_raw(id(header.gid()?)?));
+    let uid = Uid::from_raw(valid_id(header.uid()?)?);
+    let gid = Gid::from_raw(valid_id(header.gid()?)?);
     fs::chownat(dir, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?;
     if !header.entry_type().is_symlink() {
         fs::chmodat(dir, name, Mode::from(header.mode()? & 0o7777), AtFlags::empty())?;
     }
     let time = Timespec { tv_sec: header.mtime()?.try_into().unwrap_or_default(), tv_nsec: 0 };
-    // Our reader cannot parse a value with a newline in it, and that attribute is left out.
+    // The tar reader cannot parse a value with a newline in it, so such an attribute is skipped.
     for extension in entry.pax_extensions()?.into_iter().flatten().flatten() {
-        if let Some(key) =
-            extension.key_bytes().strip_prefix(b"SCHILY.xattr.").filter(|key| is_kept(key))
-        {
-            match fs::lsetxattr(
-                path_of(dir).join(name),
-                key,
-                extension.value_bytes(),
-                XattrFlags::empty(),
-            ) {
-                // Not on this file system, or not on that kind of file.
-                Ok(()) | Err(Errno::NOTSUP | Errno::PERM) => {}
-                Err(error) => return Err(error.into()),
-            }
+        let Some(key) = extension.key_bytes().strip_prefix(b"SCHILY.xattr.") else { continue };
+        if !is_kept(key) {
+            continue;
+        }
+        let path = path_of(dir).join(name);
+        match fs::lsetxattr(path, key, extension.value_bytes(), XattrFlags::empty()) {
+            // The file system, or that kind of file, may not support the attribute.
+            Ok(()) | Err(Errno::NOTSUP | Errno::PERM) => {}
+            Err(error) => return Err(error.into()),
         }
     }
     let times = Timestamps { last_access: time, last_modification: time };
@@ -232,8 +253,10 @@ fn is_kept(attribute: &[u8]) -> bool {
 fn clear_attributes(path: &Path) -> io::Result<()> {
     let mut names = vec![0; fs::llistxattr_query(path).unwrap_or(0)];
     let length = fs::llistxattr(path, &mut names[..]).unwrap_or(0);
-    let mut kept = names[..length].split(|&byte| byte == 0).filter(|name| is_kept(name));
-    Ok(kept.try_for_each(|name| fs::lremovexattr(path, name))?)
+    for name in names[..length].split(|&byte| byte == 0).filter(|name| is_kept(name)) {
+        fs::lremovexattr(path, name)?;
+    }
+    Ok(())
 }
 
 fn is_dir(parent: BorrowedFd<'_>, name: &OsStr) -> bool {
@@ -241,18 +264,21 @@ fn is_dir(parent: BorrowedFd<'_>, name: &OsStr) -> bool {
     stat.is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode) == FileType::Directory)
 }
 
-fn shown(path: &Path) -> OsText {
+fn printable_path(path: &Path) -> OsText {
     OsText(path.as_os_str().as_bytes().into())
 }
 
-/// Absolute, and with no `.` or `..` left.
-pub fn confined(path: &Path) -> PathBuf {
-    path.components().fold(PathBuf::from("/"), |mut path, part| {
+/// Makes an archive's path absolute, and resolves `.` and `..` as text. `..` stops at the root.
+pub fn normalize_path(path: &Path) -> PathBuf {
+    let mut normalized = PathBuf::from("/");
+    for part in path.components() {
         match part {
-            Component::Normal(name) => path.push(name),
-            Component::ParentDir => drop(path.pop()),
+            Component::Normal(name) => normalized.push(name),
+            Component::ParentDir => {
+                normalized.pop();
+            }
             _ => {}
         }
-        path
-    })
+    }
+    normalized
 }

@@ -1,12 +1,15 @@
-//! Who gives way, and when, as a disk fills. Each step leaves room for those below it:
+//! Disk space and safe file writes.
 //!
-//! | free space below | what happens                        |
-//! |------------------|-------------------------------------|
-//! | 8 steps          | old output and unused layers go     |
-//! | 4 steps          | new output is dropped; pulls fail   |
-//! | 1 step           | the master refuses new jobs         |
+//! As a disk fills, Berth gives up the least important writes first, which keeps room for the rest:
 //!
-//! A step is 64 MiB, or 1/32 of a smaller disk. What remains is for the records of running tasks.
+//! | free space below | what happens                             |
+//! |------------------|------------------------------------------|
+//! | 8 units          | old output and unused layers are deleted |
+//! | 4 units          | new output is dropped, and pulls fail    |
+//! | 1 unit           | the master refuses new jobs              |
+//!
+//! A unit is 64 MiB, or 1/32 of the disk if that is less. The last is for the records of running
+//! tasks.
 
 use std::{
     fs::{DirBuilder, Permissions},
@@ -16,41 +19,43 @@ use std::{
 };
 
 pub fn has_room_for_old_output(dir: &Path) -> bool {
-    has_free_steps(dir, 8, 0)
+    has_free_units(dir, 8, 0)
 }
 
 pub fn has_room_for_output(dir: &Path) -> bool {
-    has_free_steps(dir, 4, 0)
+    has_free_units(dir, 4, 0)
 }
 
 pub fn has_room_for_image(dir: &Path, bytes: u64) -> bool {
-    has_free_steps(dir, 4, bytes)
+    has_free_units(dir, 4, bytes)
 }
 
 pub fn has_room_for_jobs(dir: &Path) -> bool {
-    has_free_steps(dir, 1, 0)
+    has_free_units(dir, 1, 0)
 }
 
-/// If the disk will not say, the write itself will.
-fn has_free_steps(dir: &Path, steps: u64, after_bytes: u64) -> bool {
-    rustix::fs::statvfs(dir).map_or(true, |disk| {
-        let step = (disk.f_blocks.saturating_mul(disk.f_frsize) / 32).min(64 << 20);
-        disk.f_bavail.saturating_mul(disk.f_frsize) >= after_bytes.saturating_add(steps * step)
-    })
+/// Whether that many units would be free after writing `bytes`. True if `statvfs` fails, since the
+/// write will then report any error itself.
+fn has_free_units(dir: &Path, units: u64, bytes: u64) -> bool {
+    let Ok(disk) = rustix::fs::statvfs(dir) else { return true };
+    let total = disk.f_blocks.saturating_mul(disk.f_frsize);
+    let free = disk.f_bavail.saturating_mul(disk.f_frsize);
+    let unit = (total / 32).min(64 << 20);
+    free >= bytes.saturating_add(units * unit)
 }
 
-/// Replaces the file in one step that lasts through a power cut. Only its owner can read it.
+/// Replaces the file atomically, and syncs it so that it survives a power cut. Its mode is 0600.
 pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let dir = path.parent().unwrap_or(path);
-    let mut draft = tempfile::NamedTempFile::new_in(dir)?;
-    draft.write_all(bytes)?;
-    draft.as_file().sync_all()?;
-    draft.persist(path)?;
+    let mut temp_file = tempfile::NamedTempFile::new_in(dir)?;
+    temp_file.write_all(bytes)?;
+    temp_file.as_file().sync_all()?;
+    temp_file.persist(path)?;
     fs_err::File::open(dir)?.sync_all()
 }
 
-/// Makes a directory that only we can enter. One that somebody else has put there is refused, and so
-/// is a link of theirs.
+/// Makes a directory with the mode 0700. Fails if another user owns it, or owns a symlink in its
+/// place.
 pub fn make_private_dir(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)?;
     let owners = [path.symlink_metadata()?.uid(), path.metadata()?.uid()];

@@ -1,4 +1,4 @@
-//! What every part needs of the operating system: users, disks, folders and this program itself.
+//! Helpers for the operating system: users, disks, directories, and this program itself.
 
 pub mod accounts;
 pub mod crash_point;
@@ -9,9 +9,10 @@ use std::{io, os::unix::process::CommandExt, process::Command};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-/// It leads to the program that we are even after an upgrade has replaced the file.
+/// The running binary. This path still works after an upgrade has replaced the file.
 pub const OWN_PROGRAM: &str = "/proc/self/exe";
 
+/// A command that runs this same binary with a hidden subcommand.
 pub fn own_program(subcommand: &str) -> Command {
     let mut command = Command::new(OWN_PROGRAM);
     command.arg0("berth").arg(subcommand);
@@ -22,13 +23,14 @@ pub fn boot_id() -> io::Result<String> {
     Ok(fs_err::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
 }
 
-/// Each client, task and layer takes a few descriptors, and the usual soft limit is 1024.
+/// Raises the soft limit on open files to the hard one. Each client, task and layer takes a few
+/// descriptors, and the usual soft limit is 1024.
 pub fn allow_many_open_files() -> io::Result<()> {
     let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
     Ok(setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?)
 }
 
-/// `None` if there is no such file.
+/// Turns a "not found" error into `None`.
 pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),

@@ -1,4 +1,4 @@
-//! A daemon's own folder beneath `--state-dir`: private to it, and locked while it runs.
+//! A daemon's own directory beneath `--state-dir`: private to it, and locked while it runs.
 
 use std::{
     fs::{DirBuilder, File},
@@ -39,7 +39,8 @@ impl StateDir {
         let path = root.join(daemon);
         let unusable = |cause| StateDirError::Unusable { path: path.clone(), cause };
         let lock = prepare(root, &path).map_err(unusable)?;
-        // Unlike `flock`, this kind of lock is not shared with a child that is being started.
+        // Unlike an `flock`, an `fcntl` lock is not inherited by a forked child, which could keep
+        // it.
         match fcntl_lock(&lock, FlockOperation::NonBlockingLockExclusive) {
             Ok(()) => Ok(Self { path: path.canonicalize().map_err(unusable)?, _lock: lock }),
             Err(Errno::AGAIN | Errno::ACCESS) => Err(StateDirError::Locked { daemon, path }),

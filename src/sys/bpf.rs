@@ -5,7 +5,7 @@ use std::{
     os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
 };
 
-use super::check;
+use super::errno::check;
 
 /// The kernel's `struct bpf_insn`, on a little-endian machine.
 #[repr(C)]
@@ -32,10 +32,13 @@ const PROG_QUERY: libc::c_int = 16;
 
 const PROG_TYPE_CGROUP_DEVICE: u32 = 15;
 const ATTACH_CGROUP_DEVICE: u32 = 6;
-/// Every program on the path to the root must agree, so none below can widen ours.
+/// `BPF_F_ALLOW_MULTI`: every program from a cgroup up to the root must allow an access, so a
+/// program on a child cgroup cannot override ours.
 const ALLOW_MULTI: u32 = 2;
-/// The most that the kernel lets one cgroup have.
+/// The most programs that the kernel lets one cgroup have.
 const MAX_ATTACHED: usize = 64;
+
+// Each of the next four structs is the start of `union bpf_attr`, as one command reads it.
 
 #[repr(C)]
 #[derive(Default)]
@@ -64,7 +67,7 @@ struct Query {
     flags: u64,
     prog_ids: u64,
     prog_cnt: u32,
-    /// Some kernels write the later fields whatever size they are told.
+    /// Some kernels write to the later fields whatever size they are given, so leave room for them.
     unused: [u32; 9],
 }
 
@@ -85,16 +88,18 @@ struct Info {
 
 /// # Safety
 ///
-/// `attributes` must begin `union bpf_attr` as `command` reads it, and each pointer in it must be
-/// good for what the kernel does with it.
+/// `attributes` must be laid out as the start of `union bpf_attr` for `command`. Each pointer in it
+/// must be valid for what the kernel reads or writes through it.
 unsafe fn bpf<T>(command: libc::c_int, attributes: &mut T) -> io::Result<RawFd> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `attributes` is valid for reads and writes of the size that is passed, and the caller
+    // vouches for its layout and the pointers in it.
     let result =
         unsafe { libc::syscall(libc::SYS_bpf, command, &raw mut *attributes, size_of::<T>()) };
     Ok(check(result)? as RawFd)
 }
 
-/// The program stays until it is detached or the cgroup is removed. A link would end with us.
+/// Loads `program` and attaches it to the cgroup, where it stays until it is detached or the cgroup
+/// is removed. A BPF link is not used, since it would be detached when this process exits.
 pub fn attach(cgroup: BorrowedFd<'_>, name: &str, program: &[Instruction]) -> io::Result<()> {
     let mut load = Load {
         prog_type: PROG_TYPE_CGROUP_DEVICE,
@@ -103,30 +108,38 @@ pub fn attach(cgroup: BorrowedFd<'_>, name: &str, program: &[Instruction]) -> io
         license: c"Apache-2.0".as_ptr() as u64,
         ..Load::default()
     };
-    load.prog_name[..15].iter_mut().zip(name.bytes()).for_each(|(place, byte)| *place = byte);
-    // SAFETY: the program and the licence outlive the call, which gives a new descriptor.
+    // The last byte stays NUL.
+    for (target, byte) in load.prog_name[..15].iter_mut().zip(name.bytes()) {
+        *target = byte;
+    }
+    // SAFETY: `insns` points to `insn_cnt` instructions and `license` to a C string, and both
+    // outlive the call. It returns a new descriptor, which nothing else owns.
     let loaded = unsafe { OwnedFd::from_raw_fd(bpf(PROG_LOAD, &mut load)?) };
-    link(PROG_ATTACH, cgroup, &loaded, ALLOW_MULTI)
+    attach_or_detach(PROG_ATTACH, cgroup, &loaded, ALLOW_MULTI)
 }
 
 pub fn detach(cgroup: BorrowedFd<'_>, program: &Program) -> io::Result<()> {
-    link(PROG_DETACH, cgroup, &program.fd, 0)
+    attach_or_detach(PROG_DETACH, cgroup, &program.fd, 0)
 }
 
-fn link(
+fn attach_or_detach(
     command: libc::c_int,
     cgroup: BorrowedFd<'_>,
     program: &OwnedFd,
     attach_flags: u32,
 ) -> io::Result<()> {
-    let (target_fd, attach_bpf_fd) = (cgroup.as_raw_fd() as u32, program.as_raw_fd() as u32);
-    let mut attach =
-        Attach { target_fd, attach_bpf_fd, attach_type: ATTACH_CGROUP_DEVICE, attach_flags };
-    // SAFETY: it has no pointers.
-    unsafe { bpf(command, &mut attach) }.map(drop)
+    let mut attach = Attach {
+        target_fd: cgroup.as_raw_fd() as u32,
+        attach_bpf_fd: program.as_raw_fd() as u32,
+        attach_type: ATTACH_CGROUP_DEVICE,
+        attach_flags,
+    };
+    // SAFETY: `Attach` is the layout for both commands, and has no pointers.
+    unsafe { bpf(command, &mut attach) }?;
+    Ok(())
 }
 
-/// Those on the cgroup itself, and not those that it inherits.
+/// The device programs on the cgroup itself, without those that it inherits.
 pub fn attached(cgroup: BorrowedFd<'_>) -> io::Result<Vec<Program>> {
     let mut ids = [0u32; MAX_ATTACHED];
     let mut query = Query {
@@ -136,22 +149,31 @@ pub fn attached(cgroup: BorrowedFd<'_>) -> io::Result<Vec<Program>> {
         prog_cnt: MAX_ATTACHED as u32,
         ..Query::default()
     };
-    // SAFETY: the kernel writes at most `prog_cnt` ids.
+    // SAFETY: `prog_ids` points to `ids`, and the kernel writes at most `prog_cnt` ids, its length.
     unsafe { bpf(PROG_QUERY, &mut query) }?;
-    let is_still_there = |opened: &io::Result<Program>| {
-        !opened.as_ref().is_err_and(|e| e.kind() == io::ErrorKind::NotFound)
-    };
-    ids.into_iter().take(query.prog_cnt as usize).map(open).filter(is_still_there).collect()
+    let mut programs = Vec::new();
+    for id in ids.into_iter().take(query.prog_cnt as usize) {
+        match open(id) {
+            // The program has been detached and freed since the query.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            opened => programs.push(opened?),
+        }
+    }
+    Ok(programs)
 }
 
 fn open(mut id: u32) -> io::Result<Program> {
-    // SAFETY: the id is all that this command needs, and it gives a new descriptor.
+    // SAFETY: this command's attributes begin with the id, and the kernel takes the rest as zero.
+    // It returns a new descriptor, which nothing else owns.
     let fd = unsafe { OwnedFd::from_raw_fd(bpf(PROG_GET_FD_BY_ID, &mut id)?) };
     let mut info = Info::default();
-    let (bpf_fd, info_len) = (fd.as_raw_fd() as u32, size_of::<Info>() as u32);
-    // SAFETY: the kernel writes at most `info_len` bytes, and the pointers in `info` are null.
-    unsafe {
-        bpf(OBJ_GET_INFO_BY_FD, &mut GetInfo { bpf_fd, info_len, info: &raw mut info as u64 })
-    }?;
+    let mut get_info = GetInfo {
+        bpf_fd: fd.as_raw_fd() as u32,
+        info_len: size_of::<Info>() as u32,
+        info: &raw mut info as u64,
+    };
+    // SAFETY: the kernel writes at most `info_len` bytes, the size of `info`. The pointers within
+    // `info` are null, so it writes through none of them.
+    unsafe { bpf(OBJ_GET_INFO_BY_FD, &mut get_info) }?;
     Ok(Program { name: String::from_utf8_lossy(&info.name).trim_end_matches('\0').to_owned(), fd })
 }

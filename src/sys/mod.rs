@@ -2,14 +2,13 @@
 #![allow(unsafe_code)]
 
 pub mod bpf;
+mod errno;
 mod mount;
 mod nvml;
 mod process;
 mod readiness;
 mod seccomp;
 mod socket;
-
-use std::io;
 
 pub use mount::make_tree_read_only;
 pub use nvml::{
@@ -22,7 +21,3 @@ pub use process::{
 pub use readiness::watch;
 pub use seccomp::install_seccomp_filter;
 pub use socket::peer_groups;
-
-fn check(result: libc::c_long) -> io::Result<libc::c_long> {
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
-}

@@ -1,14 +1,14 @@
-//! `mount_setattr`.
+//! Makes a tree of mounts read-only, with `mount_setattr`.
 
 use std::{
     io,
     os::fd::{AsRawFd, BorrowedFd},
 };
 
-use super::check;
+use super::errno::check;
 
-/// Makes that mount, and every mount beneath it, read-only in this namespace. What the host mounts
-/// there later would be writable, and so is kept out.
+/// Makes that mount, and every mount beneath it, read-only in this namespace. It also makes them
+/// private: a mount that propagated from the host later would be writable.
 pub fn make_tree_read_only(mount: BorrowedFd<'_>) -> io::Result<()> {
     let attributes = libc::mount_attr {
         attr_set: libc::MOUNT_ATTR_RDONLY,

@@ -9,27 +9,30 @@ use nvml_wrapper_sys::bindings::{
     NVML_GPU_FABRIC_STATE_NOT_STARTED, nvmlEventData_t, nvmlGpuFabricInfo_t,
 };
 
-/// Those of a MIG device's GPU instance and of its compute instance.
+/// Returns the ids of a MIG device's GPU instance and of its compute instance.
 pub fn instance_ids(device: &Device<'_>) -> Result<(u32, u32), NvmlError> {
     let library = device.nvml().lib();
-    let of_gpu = nvml_sym(library.nvmlDeviceGetGpuInstanceId.as_ref())?;
-    let of_compute = nvml_sym(library.nvmlDeviceGetComputeInstanceId.as_ref())?;
-    let (mut gpu, mut compute) = (0, 0);
-    // SAFETY: the handle lives as long as `device`, and each call writes one integer.
+    let get_gpu_id = nvml_sym(library.nvmlDeviceGetGpuInstanceId.as_ref())?;
+    let get_compute_id = nvml_sym(library.nvmlDeviceGetComputeInstanceId.as_ref())?;
+    let mut gpu = 0;
+    let mut compute = 0;
+    // SAFETY: the handle is valid as long as `device` is, and each call writes one integer.
     unsafe {
-        nvml_try(of_gpu(device.handle(), &mut gpu))?;
-        nvml_try(of_compute(device.handle(), &mut compute))?;
+        nvml_try(get_gpu_id(device.handle(), &mut gpu))?;
+        nvml_try(get_compute_id(device.handle(), &mut compute))?;
     }
     Ok((gpu, compute))
 }
 
 pub struct XidEvent<'a> {
-    /// `None` unless the event names another than the one that was listened to.
+    /// The device that the event names, unless that is the one which was registered.
     pub other_device: Option<Device<'a>>,
     pub number: u64,
     pub gpu_instance: Option<u32>,
 }
 
+/// Waits for the next XID event in `events`, for which `own` was registered. Fails with `Timeout`
+/// after a minute.
 pub fn wait_for_xid<'a>(
     own: &Device<'a>,
     events: &EventSet<'_>,
@@ -37,14 +40,14 @@ pub fn wait_for_xid<'a>(
     let nvml = own.nvml();
     const TIMEOUT_MS: u32 = 60_000;
     let wait = nvml_sym(nvml.lib().nvmlEventSetWait_v2.as_ref())?;
-    // SAFETY: zeros are a valid event, which the call fills in, and the set lives as long as `events`.
-    let event = unsafe {
-        let mut event: nvmlEventData_t = std::mem::zeroed();
-        nvml_try(wait(events.handle(), &mut event, TIMEOUT_MS)).map(|()| event)?
-    };
-    // SAFETY: the handle is only compared.
+    // SAFETY: the struct has only integers and a raw pointer, for which all zeros are valid.
+    let mut event: nvmlEventData_t = unsafe { std::mem::zeroed() };
+    // SAFETY: the set's handle is valid as long as `events` is, and the call writes one event.
+    nvml_try(unsafe { wait(events.handle(), &mut event, TIMEOUT_MS) })?;
+    // SAFETY: the raw handle is only compared, and never used or kept.
     let is_other = !event.device.is_null() && event.device != unsafe { own.handle() };
-    // SAFETY: NVML has just given this handle, and keeps it valid until it is shut down.
+    // SAFETY: the handle is not null. It comes from `nvml`, which keeps it valid until it is shut
+    // down, and the `Device` borrows `nvml`.
     let other_device = is_other.then(|| unsafe { Device::new(event.device, nvml) });
     let gpu_instance = Some(event.gpuInstanceId).filter(|&id| id != u32::MAX);
     Ok(XidEvent { other_device, number: event.eventData, gpu_instance })
@@ -55,13 +58,15 @@ pub enum ProcessList {
     Graphics,
 }
 
-/// Each pid, with the bytes that it uses. An entry takes 24 bytes, or 32 if `has_long_entries`.
+/// Returns each process's pid, and the bytes of GPU memory that it uses. NVML's entries take 24
+/// bytes, or 32 if `has_long_entries`.
 pub fn running_processes(
     device: &Device<'_>,
     which: ProcessList,
     has_long_entries: bool,
 ) -> Result<Vec<(u32, Option<u64>)>, NvmlError> {
     const LONG_ENTRY_WORDS: usize = 4;
+    const ENTRY_WORDS: usize = 3;
     const SPARE_ENTRIES: u32 = 32;
     /// The list can grow between the call that sizes it and the next.
     const TRIES: usize = 5;
@@ -80,7 +85,8 @@ pub fn running_processes(
             Err(NvmlError::InsufficientSize(_)) => continue,
             listed => listed?,
         }
-        let entries = words.chunks_exact(LONG_ENTRY_WORDS - usize::from(!has_long_entries));
+        let entries =
+            words.chunks_exact(if has_long_entries { LONG_ENTRY_WORDS } else { ENTRY_WORDS });
         // The pid is the low half of the first word. All ones stands for an unknown size.
         let read = |entry: &[u64]| (entry[0] as u32, Some(entry[1]).filter(|&n| n != u64::MAX));
         return Ok(entries.take(count as usize).map(read).collect());
@@ -88,17 +94,24 @@ pub fn running_processes(
     Err(NvmlError::InsufficientSize(None))
 }
 
+/// Whether the GPU has failed to remap a faulty row of its memory.
 pub fn has_remapping_failed(device: &Device<'_>) -> Result<bool, NvmlError> {
     let get = nvml_sym(device.nvml().lib().nvmlDeviceGetRemappedRows.as_ref())?;
-    let [correctable, uncorrectable, is_pending, has_failed] = &mut [0; 4];
-    // SAFETY: the handle lives as long as `device`, and the call writes four integers.
-    nvml_try(unsafe { get(device.handle(), correctable, uncorrectable, is_pending, has_failed) })?;
-    Ok(*has_failed != 0)
+    let mut correctable = 0;
+    let mut uncorrectable = 0;
+    let mut is_pending = 0;
+    let mut has_failed = 0;
+    // SAFETY: the handle is valid as long as `device` is, and the call writes one integer through
+    // each of the four pointers.
+    nvml_try(unsafe {
+        get(device.handle(), &mut correctable, &mut uncorrectable, &mut is_pending, &mut has_failed)
+    })?;
+    Ok(has_failed != 0)
 }
 
-/// Of a GPU's registration with the fabric manager.
+/// The state of a GPU's registration with the fabric manager.
 pub enum FabricState {
-    /// It needs none, or is too old to say.
+    /// The GPU needs no fabric manager, or is too old to report its state.
     Unknown,
     Waiting,
     Registered,
@@ -118,9 +131,10 @@ pub fn fabric_state(device: &Device<'_>) -> FabricState {
         NVML_GPU_FABRIC_STATE_NOT_STARTED | NVML_GPU_FABRIC_STATE_IN_PROGRESS => {
             FabricState::Waiting
         }
-        NVML_GPU_FABRIC_STATE_COMPLETED => {
-            nvml_try(info.status).map_or_else(FabricState::Refused, |()| FabricState::Registered)
-        }
+        NVML_GPU_FABRIC_STATE_COMPLETED => match nvml_try(info.status) {
+            Ok(()) => FabricState::Registered,
+            Err(error) => FabricState::Refused(error),
+        },
         _ => FabricState::Unknown,
     }
 }

@@ -16,7 +16,7 @@ use nix::{
     sys::signal::{SigHandler, SigSet, Signal},
 };
 
-use super::check;
+use super::errno::check;
 
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
@@ -37,17 +37,18 @@ struct CloneArgs {
     cgroup: u64,
 }
 
-/// Runs `body` in a copy of this process that is born in new `namespaces` and in the v2 `cgroup`.
+/// Runs `body` in a forked child that starts in new `namespaces` and in the v2 `cgroup`. Returns
+/// the child's pidfd. Fails unless this process has one thread.
 ///
-/// The copy has only the standard streams and the descriptors in `keep`; `body` must use no other.
-/// Gives its pidfd. Fails unless this process has one thread.
+/// The child has only the standard streams and the descriptors in `keep`, and `body` must use no
+/// other.
 pub fn clone_namespaced(
     namespaces: CloneFlags,
     cgroup: Option<BorrowedFd<'_>>,
     keep: &[RawFd],
     body: impl FnOnce() -> i32,
 ) -> io::Result<OwnedFd> {
-    check_alone()?;
+    ensure_single_threaded()?;
     let mut pidfd: RawFd = -1;
     let mut args = CloneArgs {
         flags: (namespaces.bits() | libc::CLONE_PIDFD) as u64,
@@ -59,11 +60,15 @@ pub fn clone_namespaced(
         args.flags |= CLONE_INTO_CGROUP;
         args.cgroup = cgroup.as_raw_fd() as u64;
     }
-    // SAFETY: without CLONE_VM this is a fork, and no other thread exists to hold a lock.
-    if check(unsafe { libc::syscall(libc::SYS_clone3, &args, size_of::<CloneArgs>()) })? != 0 {
+    // SAFETY: `args` has the size that is passed, and its one pointer is to `pidfd`. Without
+    // CLONE_VM this is a fork, and no other thread exists whose locks the child could inherit.
+    let child_pid =
+        check(unsafe { libc::syscall(libc::SYS_clone3, &args, size_of::<CloneArgs>()) })?;
+    if child_pid != 0 {
         // SAFETY: CLONE_PIDFD stored a new descriptor there, which nothing else owns.
         return Ok(unsafe { OwnedFd::from_raw_fd(pidfd) });
     }
+    // This is the child. A panic must not unwind into the parent's code, which it has a copy of.
     let code = match close_all_but(keep) {
         Ok(()) => catch_unwind(AssertUnwindSafe(body)).unwrap_or(1),
         Err(_) => 1,
@@ -77,31 +82,33 @@ pub enum Side {
     Child,
 }
 
-/// Forks a child that has `blocked` blocked from its start, and that nobody need wait for. From
-/// then on the kernel reaps all of this process's children. Fails unless it has one thread.
+/// Forks a child that nobody needs to wait for: from now on, the kernel reaps all of this process's
+/// children. The child starts with the signals in `blocked` blocked. Fails unless this process has
+/// one thread.
 pub fn fork_unwatched(blocked: SigSet) -> io::Result<Side> {
-    check_alone()?;
-    let reap_children = |handler: SigHandler| {
-        // SAFETY: both handlers that it is given run no code of ours.
-        unsafe { nix::sys::signal::signal(Signal::SIGCHLD, handler) }
-    };
-    reap_children(SigHandler::SigIgn)?;
+    ensure_single_threaded()?;
+    // SAFETY: ignoring a signal installs no handler, so no code of ours runs in signal context.
+    unsafe { nix::sys::signal::signal(Signal::SIGCHLD, SigHandler::SigIgn) }?;
     blocked.thread_block()?;
-    // SAFETY: no other thread exists to hold a lock.
+    // SAFETY: no other thread exists, so the child inherits no lock that is held.
     let forked = unsafe { nix::unistd::fork() };
     if forked.is_ok_and(|side| side.is_child()) {
-        return Ok(reap_children(SigHandler::SigDfl).map(|_| Side::Child)?);
+        // SAFETY: the default action installs no handler either.
+        unsafe { nix::sys::signal::signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
+        return Ok(Side::Child);
     }
     blocked.thread_unblock()?;
-    Ok(forked.map(|_| Side::Parent)?)
+    forked?;
+    Ok(Side::Parent)
 }
 
-/// This call does nothing in a process with one thread, and fails in any other.
-fn check_alone() -> nix::Result<()> {
+/// `unshare(CLONE_THREAD)` does nothing in a process with one thread, and fails in any other.
+fn ensure_single_threaded() -> nix::Result<()> {
     unshare(CloneFlags::CLONE_THREAD)
 }
 
-/// Closes what a careless parent left open. To be called before this process opens anything.
+/// Closes every inherited descriptor but the standard streams. Call it only before this process has
+/// opened anything.
 pub fn close_inherited_descriptors() -> io::Result<()> {
     close_all_but(&[])
 }
@@ -112,7 +119,9 @@ fn close_all_but(keep: &[RawFd]) -> io::Result<()> {
     let mut first = 3;
     for kept in keep.into_iter().chain([u32::MAX]) {
         if kept > first {
-            // SAFETY: both callers see to it that no owner of these descriptors uses them again.
+            // SAFETY: nothing uses these descriptors again. `close_inherited_descriptors` runs
+            // before any has an owner, and `clone_namespaced`'s child never returns to their
+            // owners.
             check(unsafe { libc::syscall(libc::SYS_close_range, first, kept - 1, 0) })?;
         }
         first = first.max(kept.saturating_add(1));
@@ -120,13 +129,13 @@ fn close_all_but(keep: &[RawFd]) -> io::Result<()> {
     Ok(())
 }
 
-/// Has the command start in a session of its own, with no signal ignored or blocked. With
-/// `has_terminal`, its standard input becomes that session's terminal.
+/// Makes the command start in a new session, with no signal ignored or blocked. With
+/// `has_terminal`, its standard input becomes the session's controlling terminal.
 pub fn start_clean(command: &mut Command, has_terminal: bool) -> &mut Command {
     const LAST_SIGNAL: libc::c_int = 64;
     let reset = move || {
-        // A `struct sigaction` of zeros is SIG_DFL. The raw call reaches the two signals that
-        // glibc keeps for itself, which its posix_spawn leaves ignored.
+        // A `struct sigaction` of zeros is SIG_DFL. Only the raw system call can reset the two
+        // signals that glibc reserves, which its `posix_spawn` leaves ignored.
         let default = [0u64; 4];
         for signal in (1..=LAST_SIGNAL).filter(|&s| s != libc::SIGKILL && s != libc::SIGSTOP) {
             // SAFETY: `default` is as large as the kernel's struct, and installs no handler.
@@ -140,13 +149,14 @@ pub fn start_clean(command: &mut Command, has_terminal: bool) -> &mut Command {
         }
         Ok(SigSet::empty().thread_set_mask()?)
     };
-    // SAFETY: `reset` makes only system calls, and neither allocates nor locks.
+    // SAFETY: `reset` runs between `fork` and `exec`. It only makes system calls, and neither
+    // allocates nor locks.
     unsafe { command.pre_exec(reset) }
 }
 
-/// Ends this process by `signal`, whatever handler it has.
+/// Kills this process with `signal`, whatever handler it has for that.
 pub fn die_by(signal: Signal) -> io::Result<()> {
-    // SAFETY: the default action runs no code of ours.
+    // SAFETY: the default action installs no handler, so no code of ours runs in signal context.
     unsafe { nix::sys::signal::signal(signal, SigHandler::SigDfl) }?;
     Ok(nix::sys::signal::raise(signal)?)
 }

@@ -1,4 +1,4 @@
-//! Waiting on a descriptor that tokio has no type for.
+//! Lets tokio wait for a descriptor that it has no type for, such as a pidfd or an eventfd.
 
 use std::{
     io,
@@ -7,7 +7,7 @@ use std::{
 
 use tokio::io::{Interest, unix::AsyncFd};
 
-/// A duplicate of `fd` that tells when it is readable.
+/// Duplicates `fd`, and registers the duplicate with tokio to wait until it is readable.
 pub fn watch(fd: impl AsFd) -> io::Result<AsyncFd<OwnedFd>> {
     let owned = fd.as_fd().try_clone_to_owned()?;
     // SAFETY: an `OwnedFd` stays open, and the same, for as long as the `AsyncFd` owns it.

@@ -1,11 +1,11 @@
-//! `SO_PEERGROUPS`.
+//! Reads the groups of a Unix socket's peer, with `SO_PEERGROUPS`.
 
 use std::{
     io,
     os::fd::{AsRawFd, BorrowedFd},
 };
 
-use super::check;
+use super::errno::check;
 
 /// The supplementary groups that the other end had when it connected.
 pub fn peer_groups(socket: BorrowedFd<'_>) -> io::Result<Vec<u32>> {
@@ -25,8 +25,10 @@ pub fn peer_groups(socket: BorrowedFd<'_>) -> io::Result<Vec<u32>> {
         let result = check(result.into());
         groups.resize(bytes as usize / size_of::<u32>(), 0);
         match result {
+            // The kernel has set `bytes` to the size that it needs.
             Err(error) if error.raw_os_error() == Some(libc::ERANGE) => continue,
-            result => return result.map(|_| groups),
+            Err(error) => return Err(error),
+            Ok(_) => return Ok(groups),
         }
     }
 }

@@ -10,26 +10,29 @@ use procfs_core::{
     process::{MountInfo, MountInfos},
 };
 
-use super::{Cgroups, Controller, DeviceControl, Directory, Version};
-use crate::containerizer::{Error, error::Context};
+use super::{Cgroups, Controller, Directory, Version};
+use crate::containerizer::{DeviceControl, Error, error::Context};
 
 pub struct Discovered {
+    /// The cgroup beneath which the agent makes its own.
     pub base: Cgroups,
-    /// Of every cgroup file system, used or not.
+    /// The mount point of every cgroup file system, whether Berth uses it or not.
     pub mount_points: Vec<PathBuf>,
 }
 
-/// `parent` is a path from the root of each hierarchy or, if relative, from our own cgroup.
+/// Picks a hierarchy for each controller. `parent` is a path from the root of each hierarchy or, if
+/// it is relative, from this process's cgroup.
 pub fn discover(
     control: Option<DeviceControl>,
     parent: Option<&Path>,
 ) -> Result<Discovered, Error> {
-    let (mounts, own) = survey()?;
-    let place = |controller| locate(&mounts, &own, controller, parent.unwrap_or(Path::new("")));
+    let (mounts, own) = read_mounts_and_cgroups()?;
+    let parent = parent.unwrap_or(Path::new(""));
 
     let mut base: Vec<Directory> = Vec::new();
     for controller in [Controller::Devices, Controller::Cpu, Controller::Memory, Controller::Pids] {
-        let (v1, v2) = (place(Some(controller)), place(None));
+        let v1 = locate(&mounts, &own, Some(controller), parent);
+        let v2 = locate(&mounts, &own, None, parent);
         let directory = choose(controller, control, v1, v2)?;
         match base.iter_mut().find(|known| known.path == directory.path) {
             Some(known) => known.controllers.push(controller),
@@ -40,24 +43,25 @@ pub fn discover(
     Ok(Discovered { base: Cgroups(base), mount_points })
 }
 
-/// The v2 cgroup at `path`, which need not exist. `None` if there is no v2 tree.
+/// The directory of the v2 cgroup `path`, which need not exist. `None` if v2 is not mounted.
 pub fn v2_directory(path: &Path) -> Result<Option<PathBuf>, Error> {
-    let (mounts, own) = survey()?;
+    let (mounts, own) = read_mounts_and_cgroups()?;
     Ok(locate(&mounts, &own, None, path).map(|directory| directory.path))
 }
 
-/// The cgroup at that absolute path, in each hierarchy that has it.
+/// The directory of the cgroup with that absolute path, in each hierarchy where it exists.
 pub fn directories_at(path: &Path) -> Result<Vec<(PathBuf, Version)>, Error> {
     let in_mount = |mount: MountInfo| {
         let directory = mount.mount_point.join(path.strip_prefix(&mount.root).ok()?);
         let version = if mount.fs_type == "cgroup2" { Version::V2 } else { Version::V1 };
         directory.is_dir().then_some((directory, version))
     };
-    Ok(survey()?.0.into_iter().filter_map(in_mount).collect())
+    let (mounts, _) = read_mounts_and_cgroups()?;
+    Ok(mounts.into_iter().filter_map(in_mount).collect())
 }
 
-/// The cgroup file systems, and our own place in each.
-fn survey() -> Result<(Vec<MountInfo>, Vec<ProcessCGroup>), Error> {
+/// Returns the mounted cgroup file systems, and this process's cgroup in each hierarchy.
+fn read_mounts_and_cgroups() -> Result<(Vec<MountInfo>, Vec<ProcessCGroup>), Error> {
     let mounts = MountInfos::from_file("/proc/self/mountinfo").map_err(io::Error::other);
     let mut mounts = mounts.context(|| "list mounts")?.0;
     mounts.retain(|mount| mount.fs_type.starts_with("cgroup") && is_visible(mount));
@@ -65,13 +69,14 @@ fn survey() -> Result<(Vec<MountInfo>, Vec<ProcessCGroup>), Error> {
     Ok((mounts, own.context(|| "find the agent's own cgroup")?.0))
 }
 
-/// The table of mounts also lists those that later ones have covered.
+/// False for a mount that a later one has covered, which `mountinfo` still lists.
 fn is_visible(mount: &MountInfo) -> bool {
     use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
     let found = statx(CWD, &mount.mount_point, AtFlags::empty(), StatxFlags::MNT_ID);
     found.is_ok_and(|found| i32::try_from(found.stx_mnt_id) == Ok(mount.mnt_id))
 }
 
+/// Prefers v1, unless `--device-control` decides, and checks that the controller is usable there.
 fn choose(
     controller: Controller,
     control: Option<DeviceControl>,
@@ -91,15 +96,16 @@ fn choose(
         return Err(Error::NoParent(directory.path));
     }
     if directory.version == Version::V2 && controller != Controller::Devices {
-        let offered = fs_err::read_to_string(directory.path.join("cgroup.controllers"));
-        if !offered.context(|| "list controllers")?.split_whitespace().any(|found| found == name) {
+        let available = fs_err::read_to_string(directory.path.join("cgroup.controllers"))
+            .context(|| "list controllers")?;
+        if !available.split_whitespace().any(|found| found == name) {
             return Err(Error::NoController(name));
         }
     }
     Ok(directory)
 }
 
-/// In the v1 hierarchy of that controller, or with `None` in the v2 one.
+/// Finds the cgroup `parent` in the v1 hierarchy of `controller` or, with `None`, in the v2 one.
 fn locate(
     mounts: &[MountInfo],
     own: &[ProcessCGroup],

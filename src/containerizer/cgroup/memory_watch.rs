@@ -1,4 +1,4 @@
-//! Tells whether the kernel has killed a task's process for want of memory.
+//! Detects that the kernel's OOM killer has killed one of a task's processes.
 
 use std::{
     fs::File,
@@ -9,33 +9,38 @@ use std::{
 
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::{Cgroups, Controller, Directory, Version, write};
+use super::{Cgroups, Controller, Directory, Version, cgroups::write};
 use crate::containerizer::{Error, error::Context};
 
 pub struct MemoryWatch {
+    /// The cgroup file that has the `oom_kill` counter.
     counters: PathBuf,
-    /// Readable just before the kernel picks a victim. Only v1 needs it: there the kernel kills one
-    /// process, and the rest is up to us. On v2, `memory.oom.group` has it kill them all.
+    /// An eventfd that becomes readable just before the OOM killer picks a process. Only v1 has
+    /// one: there the kernel kills a single process, and the executor must kill the rest. On v2,
+    /// `memory.oom.group` makes the kernel kill them all.
     pub alarm: Option<OwnedFd>,
 }
 
 impl MemoryWatch {
     pub(in crate::containerizer) fn new(cgroups: &Cgroups) -> Result<Self, Error> {
         let Directory { path, version, .. } = cgroups.directory_of(Controller::Memory)?;
-        let counters =
-            path.join(if *version == Version::V1 { "memory.oom_control" } else { "memory.events" });
-        let alarm = (*version == Version::V1).then(|| subscribe(path, &counters)).transpose();
-        let alarm = alarm.context(|| format!("watch {}", counters.display()))?;
-        Ok(Self { counters, alarm })
+        if *version == Version::V2 {
+            return Ok(Self { counters: path.join("memory.events"), alarm: None });
+        }
+        let counters = path.join("memory.oom_control");
+        let alarm = register_oom_eventfd(path, &counters)
+            .context(|| format!("watch {}", counters.display()))?;
+        Ok(Self { counters, alarm: Some(alarm) })
     }
 
     pub fn has_killed(&self) -> io::Result<bool> {
         let counters = fs_err::read_to_string(&self.counters)?;
-        Ok(counters.lines().filter_map(|line| line.strip_prefix("oom_kill ")).any(|n| n != "0"))
+        let mut kill_counts = counters.lines().filter_map(|line| line.strip_prefix("oom_kill "));
+        Ok(kill_counts.any(|count| count != "0"))
     }
 }
 
-fn subscribe(cgroup: &Path, counters: &Path) -> io::Result<OwnedFd> {
+fn register_oom_eventfd(cgroup: &Path, counters: &Path) -> io::Result<OwnedFd> {
     let alarm = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
     let counters = File::open(counters)?;
     let request = format!("{} {}", alarm.as_raw_fd(), counters.as_raw_fd());

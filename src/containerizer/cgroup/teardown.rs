@@ -1,4 +1,4 @@
-//! Emptying and removing cgroups. Every step is safe to repeat.
+//! Kills a cgroup's processes and removes it. Every step is safe to repeat.
 
 use std::{
     collections::BTreeSet,
@@ -14,23 +14,27 @@ use rustix::{
     process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal},
 };
 
-use super::Cgroups;
+use super::{Cgroups, Directory};
 use crate::containerizer::{Error, error::Context};
 
-/// How many processes are killed at a time: each takes a descriptor.
-const BATCH: usize = 64;
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// How many processes are killed at a time. Each needs a pidfd.
+const KILL_BATCH_SIZE: usize = 64;
+/// The wait between tries to remove an empty but busy cgroup doubles from the first to the second.
+const MIN_RETRY_DELAY: Duration = Duration::from_micros(100);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(1);
 
 impl Cgroups {
-    /// Kills what is inside, waits until it is gone, however long that takes, and removes the
-    /// directories. Taking a rule away closes no descriptor, so only after this is a GPU free.
+    /// Kills every process inside, waits with no timeout until all are gone, and removes the
+    /// directories. A GPU is free only after this: revoking a device rule closes no open
+    /// descriptor.
     pub fn destroy(&self) -> Result<(), Error> {
-        self.0.iter().rev().try_for_each(|dir| {
-            destroy(&dir.path).context(|| format!("remove the cgroup {}", dir.path.display()))
-        })
+        for Directory { path, .. } in self.0.iter().rev() {
+            destroy(path).context(|| format!("remove the cgroup {}", path.display()))?;
+        }
+        Ok(())
     }
 
-    /// The kernel refuses if anything is inside, which is then as it should be.
+    /// Removes the directories that are empty. The kernel refuses to remove the others.
     pub fn remove_if_unused(&self) {
         for dir in &self.0 {
             fs::remove_dir(&dir.path).ok();
@@ -51,35 +55,46 @@ impl Cgroups {
     pub fn child_names(&self) -> io::Result<BTreeSet<String>> {
         let mut names = BTreeSet::new();
         for dir in &self.0 {
-            let children = children(&dir.path)?;
-            names.extend(children.iter().filter_map(|c| Some(c.file_name()?.to_str()?.to_owned())));
+            for child in children(&dir.path)? {
+                if let Some(name) = child.file_name().and_then(|name| name.to_str()) {
+                    names.insert(name.to_owned());
+                }
+            }
         }
         Ok(names)
     }
 }
 
 fn destroy(path: &Path) -> io::Result<()> {
-    let mut pause = Duration::from_micros(100);
+    let mut delay = MIN_RETRY_DELAY;
     loop {
         match fs::remove_dir(path) {
             Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {}
-            removed => return or_gone(removed),
+            removed => return empty_if_removed(removed),
         }
-        let killed_any = kill_some(path)?;
-        children(path)?.iter().try_for_each(|child| destroy(child))?;
+        let killed_any = kill_batch(path)?;
+        for child in children(path)? {
+            destroy(&child)?;
+        }
         if !killed_any {
-            // A process that has exited is no longer listed, but may not have left yet, and v1
-            // has no event for that.
-            thread::sleep(pause);
-            pause = (pause * 2).min(LONGEST_PAUSE);
+            // An exited process is no longer listed, but can keep the cgroup busy for a moment. v1
+            // has no event for the end of that, so poll.
+            thread::sleep(delay);
+            delay = (delay * 2).min(MAX_RETRY_DELAY);
         }
     }
 }
 
-fn kill_some(path: &Path) -> io::Result<bool> {
-    let open = |pid: Pid| Some((pid, pidfd_open(pid, PidfdFlags::empty()).ok()?));
-    let mut victims: Vec<_> = processes(path)?.into_iter().take(BATCH).filter_map(open).collect();
-    // A pid may have passed to a stranger before we opened it. If it is still listed, it has not.
+/// Kills some of the cgroup's processes and waits for them. Returns whether there were any.
+fn kill_batch(path: &Path) -> io::Result<bool> {
+    let mut victims = Vec::new();
+    for pid in processes(path)?.into_iter().take(KILL_BATCH_SIZE) {
+        if let Ok(pidfd) = pidfd_open(pid, PidfdFlags::empty()) {
+            victims.push((pid, pidfd));
+        }
+    }
+    // A pid may have been reused outside the cgroup before `pidfd_open`. One that is still listed
+    // now has not been.
     let listed = processes(path)?;
     victims.retain(|(pid, _)| listed.contains(pid));
     for (_, pidfd) in &victims {
@@ -95,18 +110,19 @@ fn kill_some(path: &Path) -> io::Result<bool> {
 }
 
 pub(super) fn processes(path: &Path) -> io::Result<Vec<Pid>> {
-    let listed = or_gone(fs::read_to_string(path.join("cgroup.procs")))?;
+    let listed = empty_if_removed(fs::read_to_string(path.join("cgroup.procs")))?;
     Ok(listed.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)).collect())
 }
 
 pub fn children(path: &Path) -> io::Result<Vec<PathBuf>> {
-    let entries: Vec<fs::DirEntry> = or_gone(fs::read_dir(path).and_then(Iterator::collect))?;
+    let entries: Vec<fs::DirEntry> =
+        empty_if_removed(fs::read_dir(path).and_then(Iterator::collect))?;
     let is_cgroup = |entry: &&fs::DirEntry| entry.file_type().is_ok_and(|kind| kind.is_dir());
     Ok(entries.iter().filter(is_cgroup).map(fs::DirEntry::path).collect())
 }
 
-/// A cgroup that is gone, or going, has nothing in it.
-fn or_gone<T: Default>(result: io::Result<T>) -> io::Result<T> {
+/// Treats a cgroup that has been removed, or is being removed, as empty.
+fn empty_if_removed<T: Default>(result: io::Result<T>) -> io::Result<T> {
     match result {
         Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV)) => {
             Ok(T::default())

@@ -1,4 +1,4 @@
-//! What a cgroup's processes have used. `None` where the kernel does not say.
+//! Reads a cgroup's CPU and memory usage. A figure is `None` if the kernel does not provide it.
 
 use std::fs::read_to_string;
 
@@ -16,20 +16,29 @@ impl Cgroups {
     }
 
     pub fn cpu_ms(&self) -> Option<u64> {
-        let of_v2 = self.of_version(Version::V2).find_map(|dir| {
+        let v2_micros = self.of_version(Version::V2).find_map(|dir| {
             let stat = read_to_string(dir.path.join("cpu.stat")).ok()?;
             stat.lines().find_map(|line| line.strip_prefix("usage_usec ")?.parse::<u64>().ok())
         });
-        of_v2.map(|micros| micros / 1000).or_else(|| self.cpu_ms_of_processes())
+        match v2_micros {
+            Some(micros) => Some(micros / 1000),
+            None => self.cpu_ms_of_processes(),
+        }
     }
 
-    /// v1 counts in a hierarchy that we may not be in. Each process counts the children it has reaped.
+    /// Sums the CPU time of each process and of the children that it has reaped. v1 keeps its total
+    /// in the `cpuacct` hierarchy, which the task may not be in.
     fn cpu_ms_of_processes(&self) -> Option<u64> {
-        let pids = processes(&self.0.first()?.path).ok().filter(|pids| !pids.is_empty())?;
-        let stats =
-            pids.into_iter().filter_map(|pid| Stat::from_file(format!("/proc/{pid}/stat")).ok());
-        let ticks: u64 =
-            stats.map(|s| s.utime + s.stime + (s.cutime + s.cstime).unsigned_abs()).sum();
+        let pids = processes(&self.0.first()?.path).ok()?;
+        if pids.is_empty() {
+            return None;
+        }
+        let mut ticks = 0;
+        for pid in pids {
+            if let Ok(stat) = Stat::from_file(format!("/proc/{pid}/stat")) {
+                ticks += stat.utime + stat.stime + (stat.cutime + stat.cstime).unsigned_abs();
+            }
+        }
         Some(ticks * 1000 / rustix::param::clock_ticks_per_second())
     }
 }

@@ -18,7 +18,7 @@ use procfs_core::{
 
 use super::terminal;
 use crate::{
-    containerizer::{Error, Plan, Report, error::Context, plan::Process, report::Channel},
+    containerizer::{Error, Plan, Report, channel::Channel, error::Context, plan::Process},
     model::OsText,
     sys,
 };
@@ -26,6 +26,7 @@ use crate::{
 const NOT_EXECUTABLE: i32 = 126;
 const NOT_FOUND: i32 = 127;
 
+/// Why a command could not be started, with the exit code that a shell would give.
 pub struct NotStarted {
     pub message: String,
     pub exit_code: Option<i32>,
@@ -33,7 +34,7 @@ pub struct NotStarted {
 
 impl NotStarted {
     pub fn report(self, channel: &Channel) -> io::Result<()> {
-        // A path in it may be longer than a packet.
+        // The message may quote a path that is longer than one packet of the channel.
         let message = self.message.chars().take(2000).collect();
         channel.send(&Report::LaunchFailed { message, exit_code: self.exit_code }, None)
     }
@@ -45,11 +46,13 @@ impl From<Error> for NotStarted {
     }
 }
 
+/// Changes to the working directory. A task without an image also opens its `--output` file now.
 pub fn enter_directory(Plan { process, image, .. }: &Plan, channel: &Channel) -> Result<(), Error> {
     let workdir = &process.workdir;
     env::set_current_dir(workdir.as_path()).context(|| format!("enter the directory {workdir}"))?;
     match image {
-        // It was opened while the host's files could still be seen.
+        // `filesystem::build` has opened the output file, before the host's files went out of
+        // sight.
         Some(_) => Ok(()),
         None => send_output_file(process, channel, |path| {
             Ok(File::options().append(true).create(true).open(path)?.into())
@@ -57,6 +60,7 @@ pub fn enter_directory(Plan { process, image, .. }: &Plan, channel: &Channel) ->
     }
 }
 
+/// Opens the `--output` file, if there is one, and passes its descriptor to the executor.
 pub fn send_output_file(
     process: &Process,
     channel: &Channel,
@@ -68,7 +72,8 @@ pub fn send_output_file(
     sent.context(|| format!("open the output file {path}"))
 }
 
-/// Without `pipes` it makes its own, and sends their far ends.
+/// Spawns the command and reports `Running`. With neither a terminal nor `pipes`, it makes new
+/// pipes and passes their other ends to the executor.
 pub fn start(
     process: &Process,
     pipes: Option<[OwnedFd; 3]>,
@@ -88,7 +93,7 @@ pub fn start(
     command.env_clear().envs(process.environment.iter().filter_map(OsText::as_variable));
     // `spawn` returns when its close-on-exec pipe closes, with the error if `execve` failed.
     let spawned = sys::start_clean(&mut command, process.terminal.is_some()).spawn();
-    let mut child = spawned.map_err(|error| explain(error, program, process))?;
+    let mut child = spawned.map_err(|error| explain_spawn_error(error, program, process))?;
     let pid = child.id();
     if died_before_execve(pid).context(|| "see whether the command started")? {
         let end = child.wait().context(|| "see how the command ended")?;
@@ -100,22 +105,23 @@ pub fn start(
 }
 
 fn open_pipes(channel: &Channel) -> io::Result<[OwnedFd; 3]> {
-    let ((stdin, feed), (output, stdout), (errors, stderr)) =
-        (io::pipe()?, io::pipe()?, io::pipe()?);
-    for far_end in [feed.as_fd(), output.as_fd(), errors.as_fd()] {
-        channel.send(&Report::Pipe, Some(far_end))?;
+    let (stdin, stdin_writer) = io::pipe()?;
+    let (stdout_reader, stdout) = io::pipe()?;
+    let (stderr_reader, stderr) = io::pipe()?;
+    for executor_end in [stdin_writer.as_fd(), stdout_reader.as_fd(), stderr_reader.as_fd()] {
+        channel.send(&Report::Pipe, Some(executor_end))?;
     }
     Ok([stdin.into(), stdout.into(), stderr.into()])
 }
 
-/// The pipe also closes when the child is killed on the way, as under a tiny memory limit.
+/// `spawn` also succeeds if the child is killed before `execve`, as under a tiny memory limit.
 fn died_before_execve(pid: u32) -> io::Result<bool> {
     let stat = Stat::from_file(format!("/proc/{pid}/stat")).map_err(io::Error::other)?;
     Ok(StatFlags::from_bits_retain(stat.flags)
         .contains(StatFlags::PF_FORKNOEXEC | StatFlags::PF_EXITING))
 }
 
-fn explain(error: io::Error, program: &OsText, process: &Process) -> NotStarted {
+fn explain_spawn_error(error: io::Error, program: &OsText, process: &Process) -> NotStarted {
     let is_searched_for = !program.0.contains(&b'/');
     let exists = match process.variable("PATH").filter(|_| is_searched_for) {
         Some(path) => env::split_paths(path).any(|dir| dir.join(program.as_path()).is_file()),
@@ -126,7 +132,7 @@ fn explain(error: io::Error, program: &OsText, process: &Process) -> NotStarted 
             NOT_EXECUTABLE,
             "its interpreter does not exist; check its #! line, also for a CR".into(),
         ),
-        // A folder in PATH that the user cannot enter turns "not found" into "denied".
+        // A directory in PATH that the user cannot enter turns "not found" into "denied".
         io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied if is_searched_for && !exists => {
             (NOT_FOUND, "command not found in PATH".into())
         }

@@ -1,17 +1,17 @@
-//! Process 1 of a container. It finishes the fence from inside, gives up its privileges, starts
-//! the user's command, and then reaps and forwards signals.
+//! PID 1 of a container. It completes the isolation from inside, drops its privileges, starts the
+//! user's command, and then reaps children and forwards signals.
 
-mod access;
+mod bind_mounts;
 mod command;
 mod driver;
-mod furnishing;
+mod filesystem;
+mod image_permissions;
 mod mounts;
 mod privileges;
 mod reaper;
-mod root;
+mod rootfs_setup;
 mod seccomp;
 mod terminal;
-mod trees;
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 
@@ -21,12 +21,12 @@ use nix::{
 };
 
 pub use self::{
-    mounts::build_dev, privileges::keep_capabilities, terminal::resize as resize_terminal,
-    trees::read_only_copy,
+    bind_mounts::read_only_copy, mounts::build_dev, privileges::keep_capabilities,
+    terminal::resize as resize_terminal,
 };
-use super::{Error, Plan, Report, error::Context, report::Channel};
+use super::{Error, Plan, Report, channel::Channel, error::Context};
 
-/// All that init inherits.
+/// The only descriptors that init inherits from the executor.
 pub struct Handles {
     pub channel: Channel,
     /// The private `/dev`, not yet attached.
@@ -41,7 +41,7 @@ impl Handles {
     }
 }
 
-/// Gives init's exit code. What became of the command travels in reports.
+/// Returns init's own exit code. The command's is sent to the executor as a [`Report`].
 pub fn run(plan: &Plan, Handles { channel, dev, stdio }: Handles) -> i32 {
     let started = enter_fence(plan, dev, &channel)
         .and_then(|()| command::enter_directory(plan, &channel))
@@ -56,20 +56,20 @@ pub fn run(plan: &Plan, Handles { channel, dev, stdio }: Handles) -> i32 {
 
 fn enter_fence(plan: &Plan, dev: OwnedFd, channel: &Channel) -> Result<(), Error> {
     plan.cgroups.join_v1()?;
-    // Only now, so that the task's own cgroups are the root of what it sees.
+    // This follows the join, so that the task's own cgroups become the root of its namespace.
     unshare(CloneFlags::CLONE_NEWCGROUP).context(|| "make a cgroup namespace")?;
     nix::unistd::setsid().context(|| "leave the agent's terminal")?;
     SigSet::all().thread_block().context(|| "block signals")?;
     nix::sys::prctl::set_name(c"init").context(|| "name init")?;
     raise_oom_score(plan.oom_score).context(|| "set the OOM score")?;
-    root::build(plan, dev, channel)?;
+    filesystem::build(plan, dev, channel)?;
     privileges::drop_to(&plan.process)?;
     seccomp::install().context(|| "install the seccomp filter")?;
     // This fails if the executor died before the parent-death signal was set.
     channel.send(&Report::Fenced, None).context(|| "reach the executor")
 }
 
-/// Never to below the agent's own, which may not be allowed.
+/// Never goes below the inherited score, since lowering it may need CAP_SYS_RESOURCE.
 fn raise_oom_score(wanted: i32) -> std::io::Result<()> {
     const FILE: &str = "/proc/self/oom_score_adj";
     let own: i32 = fs_err::read_to_string(FILE)?.trim().parse().map_err(std::io::Error::other)?;

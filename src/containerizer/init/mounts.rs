@@ -1,4 +1,4 @@
-//! Carries out a plan's mounts, in the container's own namespace.
+//! Builds the private `/dev`, and performs a plan's mounts in the container's mount namespace.
 
 use std::{
     io,
@@ -17,7 +17,7 @@ use rustix::{
     },
 };
 
-use super::trees;
+use super::bind_mounts;
 use crate::{
     containerizer::{Error, error::Context, plan::Mount},
     gpu::DeviceNode,
@@ -25,7 +25,7 @@ use crate::{
     sys,
 };
 
-const DEV_FOLDERS: [&str; 3] = ["pts", "shm", "mqueue"];
+const DEV_DIRS: [&str; 3] = ["pts", "shm", "mqueue"];
 const DEV_LINKS: [(&str, &str); 5] = [
     ("fd", "/proc/self/fd"),
     ("stdin", "/proc/self/fd/0"),
@@ -34,7 +34,7 @@ const DEV_LINKS: [(&str, &str); 5] = [
     ("ptmx", "pts/ptmx"),
 ];
 
-/// A `/dev` that is mounted nowhere yet, and vanishes if its descriptor is dropped.
+/// Builds a `/dev` as a detached mount, which vanishes if its descriptor is closed first.
 pub fn build_dev(nodes: &[DeviceNode]) -> Result<OwnedFd, Error> {
     let dev = empty_dev().context(|| "make a private /dev")?;
     for node in nodes {
@@ -49,8 +49,8 @@ fn empty_dev() -> io::Result<OwnedFd> {
     fsconfig_set_string(&tmpfs, "size", "1m")?;
     fsconfig_create(&tmpfs)?;
     let dev = fsmount(&tmpfs, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_NOSUID)?;
-    for folder in DEV_FOLDERS {
-        make_folder(&dev, Path::new(folder))?;
+    for dir in DEV_DIRS {
+        make_dir(&dev, Path::new(dir))?;
     }
     for (name, target) in DEV_LINKS {
         fs::symlinkat(target, &dev, name)?;
@@ -58,45 +58,55 @@ fn empty_dev() -> io::Result<OwnedFd> {
     Ok(dev)
 }
 
-fn make_folder(dev: &OwnedFd, folder: &Path) -> io::Result<()> {
-    match fs::mkdirat(dev, folder, Mode::empty()) {
-        Ok(()) => Ok(fs::chmodat(dev, folder, Mode::from(0o755), AtFlags::empty())?),
+fn make_dir(dev: &OwnedFd, dir: &Path) -> io::Result<()> {
+    match fs::mkdirat(dev, dir, Mode::empty()) {
+        Ok(()) => Ok(fs::chmodat(dev, dir, Mode::from(0o755), AtFlags::empty())?),
         Err(Errno::EXIST) => Ok(()),
         Err(error) => Err(error.into()),
     }
 }
 
-/// Open to everyone by its mode: the cgroup decides.
+/// The node's mode lets everyone open it. The cgroup's device rules decide who really can.
 fn make_node(dev: &OwnedFd, node: &DeviceNode) -> io::Result<()> {
-    let folders: Vec<&Path> =
-        node.name.ancestors().skip(1).filter(|folder| *folder != Path::new("")).collect();
-    folders.into_iter().rev().try_for_each(|folder| make_folder(dev, folder))?;
+    let dirs: Vec<&Path> =
+        node.name.ancestors().skip(1).filter(|dir| *dir != Path::new("")).collect();
+    dirs.into_iter().rev().try_for_each(|dir| make_dir(dev, dir))?;
     let number = fs::makedev(node.major, node.minor);
     fs::mknodat(dev, &node.name, FileType::CharacterDevice, Mode::empty(), number)?;
     Ok(fs::chmodat(dev, &node.name, Mode::from(0o666), AtFlags::empty())?)
 }
 
-/// Nothing leaks out, and what the host mounts later, such as a home directory, comes in.
-pub fn detach() -> Result<(), Error> {
+/// Makes every mount a slave of the host's. No mount of ours propagates to the host, while the
+/// host's later mounts, such as an automounted home, still appear here.
+pub fn stop_propagation_to_host() -> Result<(), Error> {
     let one_way = MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC;
     mount_change("/", one_way).context(|| "detach the mount namespace from the host's")
 }
 
+/// Attaches `dev` at `/dev`, and then performs `mounts` in order.
 pub fn apply(dev: OwnedFd, mounts: &[Mount]) -> Result<(), Error> {
     let attached = move_mount(&dev, "", CWD, "/dev", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH);
     attached.context(|| "mount /dev")?;
-    mounts.iter().try_for_each(|mount| match mount {
-        Mount::New { kind, target, options } => mount_new(kind, target, MsFlags::empty(), options)
-            .context(|| format!("mount {}", target.display())),
-        Mount::Bind { source, target } => mount_bind(source, target)
-            .context(|| format!("mount {} on {}", source.display(), target.display())),
-        Mount::ReadOnly(path) => if_present(make_read_only(path))
-            .map(drop)
-            .context(|| format!("make {} read-only", path.display())),
-        Mount::Hide(path) => {
-            if_present(hide(path)).map(drop).context(|| format!("hide {}", path.display()))
+    for mount in mounts {
+        match mount {
+            Mount::New { kind, target, options } => {
+                mount_new(kind, target, MsFlags::empty(), options)
+                    .context(|| format!("mount {}", target.display()))?;
+            }
+            Mount::Bind { source, target } => {
+                mount_bind(source, target)
+                    .context(|| format!("mount {} on {}", source.display(), target.display()))?;
+            }
+            Mount::ReadOnly(path) => {
+                if_present(make_read_only(path))
+                    .context(|| format!("make {} read-only", path.display()))?;
+            }
+            Mount::Hide(path) => {
+                if_present(hide(path)).context(|| format!("hide {}", path.display()))?;
+            }
         }
-    })
+    }
+    Ok(())
 }
 
 fn mount_new(kind: &str, target: &Path, flags: MsFlags, options: &str) -> io::Result<()> {
@@ -104,9 +114,9 @@ fn mount_new(kind: &str, target: &Path, flags: MsFlags, options: &str) -> io::Re
 }
 
 fn make_read_only(path: &Path) -> io::Result<()> {
-    let attempt = || sys::make_tree_read_only(trees::open(path)?.as_fd());
+    let attempt = || sys::make_tree_read_only(bind_mounts::open(path)?.as_fd());
     match attempt() {
-        // Not a mount point yet.
+        // EINVAL means that `path` is not a mount point, so make it one.
         Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
             mount_bind_recursive(path, path)?;
             attempt()

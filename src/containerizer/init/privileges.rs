@@ -1,4 +1,4 @@
-//! Turns init from root into the task's user, for good.
+//! Changes init from root to the task's user, irreversibly.
 
 use std::io;
 
@@ -18,9 +18,10 @@ use crate::{
     model::{OpenFiles, User},
 };
 
-/// Enough to own and install files and to change user. SYS_ADMIN and MKNOD would open the fence,
-/// SYS_PTRACE would reach init, and DAC_READ_SEARCH would open hidden files by handle.
-const ROOT_KEEPS: CapabilitySet = CapabilitySet::CHOWN
+/// The capabilities of a task that runs as root: enough to install files and to change user.
+/// SYS_ADMIN and MKNOD would defeat the device rules, SYS_PTRACE would give control of init, and
+/// DAC_READ_SEARCH would open hidden files by handle.
+const ROOT_CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::DAC_OVERRIDE)
     .union(CapabilitySet::FOWNER)
     .union(CapabilitySet::FSETID)
@@ -35,7 +36,7 @@ const ROOT_KEEPS: CapabilitySet = CapabilitySet::CHOWN
 
 pub fn drop_to(process: &Process) -> Result<(), Error> {
     let user = &process.user;
-    let kept = if user.uid == 0 { ROOT_KEEPS } else { CapabilitySet::empty() };
+    let kept = if user.uid == 0 { ROOT_CAPABILITIES } else { CapabilitySet::empty() };
     umask(Mode::from_bits_truncate(process.umask));
     if let Some(wanted) = process.open_files {
         limit_open_files(wanted).context(|| "set the limit on open files")?;
@@ -50,13 +51,15 @@ pub fn drop_to(process: &Process) -> Result<(), Error> {
     prctl::set_pdeathsig(Signal::SIGKILL).context(|| "tie init to the executor")
 }
 
-/// The request comes from the user, so it is never let past our own hard limit.
+/// The user chooses `wanted`, so it is capped at the hard limit that init has inherited.
 fn limit_open_files(wanted: OpenFiles) -> nix::Result<()> {
-    let hard = wanted.hard.min(getrlimit(Resource::RLIMIT_NOFILE)?.1);
+    let (_, own_hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    let hard = wanted.hard.min(own_hard);
     setrlimit(Resource::RLIMIT_NOFILE, wanted.soft.min(hard), hard)
 }
 
-/// NCCL pins its buffers. Without CAP_SYS_RESOURCE, our own hard limit is the most there is.
+/// Raises the limit on locked memory, since NCCL pins its buffers. Without CAP_SYS_RESOURCE it can
+/// go only as far as the inherited hard limit.
 fn allow_locked_memory() -> nix::Result<()> {
     setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY).or_else(|_| {
         let (_, hard) = getrlimit(Resource::RLIMIT_MEMLOCK)?;
@@ -64,11 +67,12 @@ fn allow_locked_memory() -> nix::Result<()> {
     })
 }
 
+/// Removes every capability but `kept` from the bounding set.
 fn bound_capabilities(kept: CapabilitySet) -> io::Result<()> {
-    let each = (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit));
-    for capability in each.filter(|capability| !kept.contains(*capability)) {
+    let all = (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit));
+    for capability in all.filter(|capability| !kept.contains(*capability)) {
         match thread::remove_capability_from_bounding_set(capability) {
-            // Past the last one that this kernel has.
+            // This kernel has no capability with so high a number.
             Err(rustix::io::Errno::INVAL) => break,
             removed => removed?,
         }
@@ -77,13 +81,15 @@ fn bound_capabilities(kept: CapabilitySet) -> io::Result<()> {
 }
 
 fn become_user(user: &User) -> nix::Result<()> {
-    let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
-    unistd::setgroups(&user.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
+    let uid = Uid::from_raw(user.uid);
+    let gid = Gid::from_raw(user.gid);
+    let groups: Vec<Gid> = user.groups.iter().copied().map(Gid::from_raw).collect();
+    unistd::setgroups(&groups)?;
     unistd::setresgid(gid, gid, gid)?;
     unistd::setresuid(uid, uid, uid)
 }
 
-/// Gives up every other capability of this thread, and of those that it starts.
+/// Drops every capability but `kept`, for this thread and for those that it starts later.
 pub fn keep_capabilities(kept: CapabilitySet) -> io::Result<()> {
     let kept = kept & thread::capabilities(None)?.permitted;
     let sets =

@@ -1,5 +1,6 @@
-//! Refuses the system calls that no task needs. Most need a capability that a task lacks, but a
-//! user namespace would give it. `ptrace` and `perf_event_open` stay, for debuggers and profilers.
+//! A seccomp filter that denies system calls which no task needs. Most also need a capability that
+//! a task lacks, but it could gain that in a user namespace. `ptrace` and `perf_event_open` stay
+//! allowed, for debuggers and profilers.
 
 use std::{io, mem::offset_of};
 
@@ -10,7 +11,7 @@ use libc::{
 
 use crate::sys;
 
-const REFUSED: [i64; 21] = [
+const DENIED_CALLS: [i64; 21] = [
     libc::SYS_init_module,
     libc::SYS_finit_module,
     libc::SYS_delete_module,
@@ -34,11 +35,11 @@ const REFUSED: [i64; 21] = [
     libc::SYS_acct,
 ];
 
-/// The x32 ABI reaches the same calls with this bit set.
-const X32: u32 = 0x4000_0000;
+/// The x32 ABI reaches the same calls with this bit set in their numbers.
+const X32_SYSCALL_BIT: u32 = 0x4000_0000;
 
-/// The machine's number in ELF, marked as 64-bit and little-endian.
-const OUR_ABI: u32 = 0xc000_0000 | MACHINE as u32;
+/// The kernel's `AUDIT_ARCH_*` value: the ELF machine number, marked 64-bit and little-endian.
+const NATIVE_ARCH: u32 = 0xc000_0000 | MACHINE as u32;
 #[cfg(target_arch = "x86_64")]
 const MACHINE: u16 = libc::EM_X86_64;
 #[cfg(target_arch = "aarch64")]
@@ -48,27 +49,28 @@ pub fn install() -> io::Result<()> {
     sys::install_seccomp_filter(&program())
 }
 
-/// One instruction a call. The kernel runs a new filter on every call number, and for the longer
-/// program of a general compiler that takes half a millisecond of each launch.
+/// Written by hand, with one instruction for each denied call. The kernel evaluates a new filter
+/// for every call number, and a compiler's longer program would add 0.5 ms to each launch.
 fn program() -> Vec<sock_filter> {
-    let plain = |code: u32, k: u32| sock_filter { code: code as u16, jt: 0, jf: 0, k };
-    let load = |offset: usize| plain(BPF_LD | BPF_W | BPF_ABS, offset as u32);
-    let skip_if =
-        |value: u32, jt: u8| sock_filter { jt, ..plain(BPF_JMP | BPF_JEQ | BPF_K, value) };
-    let answer = |action: u32| plain(BPF_RET | BPF_K, action);
+    let statement = |code: u32, k: u32| sock_filter { code: code as u16, jt: 0, jf: 0, k };
+    let load = |offset: usize| statement(BPF_LD | BPF_W | BPF_ABS, offset as u32);
+    let skip_if_equal =
+        |value: u32, jt: u8| sock_filter { jt, ..statement(BPF_JMP | BPF_JEQ | BPF_K, value) };
+    let return_action = |action: u32| statement(BPF_RET | BPF_K, action);
     let mut program = vec![
         load(offset_of!(seccomp_data, arch)),
-        skip_if(OUR_ABI, 1),
-        // Another ABI numbers its calls otherwise.
-        answer(libc::SECCOMP_RET_KILL_PROCESS),
+        skip_if_equal(NATIVE_ARCH, 1),
+        // Another ABI has other call numbers, which the list would not catch.
+        return_action(libc::SECCOMP_RET_KILL_PROCESS),
         load(offset_of!(seccomp_data, nr)),
-        plain(BPF_ALU | BPF_AND | BPF_K, !X32),
+        statement(BPF_ALU | BPF_AND | BPF_K, !X32_SYSCALL_BIT),
     ];
-    let to_refusal = (1..=REFUSED.len() as u8).rev();
-    program
-        .extend(REFUSED.into_iter().zip(to_refusal).map(|(call, far)| skip_if(call as u32, far)));
-    program.extend(
-        [libc::SECCOMP_RET_ALLOW, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32].map(answer),
-    );
+    for (index, call) in DENIED_CALLS.into_iter().enumerate() {
+        // A match skips the remaining comparisons and the "allow", and lands on the EPERM.
+        let skipped = DENIED_CALLS.len() - index;
+        program.push(skip_if_equal(call as u32, skipped as u8));
+    }
+    program.push(return_action(libc::SECCOMP_RET_ALLOW));
+    program.push(return_action(libc::SECCOMP_RET_ERRNO | libc::EPERM as u32));
     program
 }

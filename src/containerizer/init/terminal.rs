@@ -1,4 +1,4 @@
-//! Terminals, from the container's own `/dev/pts`.
+//! Pseudoterminals, from the container's own `/dev/pts`.
 
 use std::{
     io,
@@ -15,24 +15,25 @@ use crate::{
     model::WindowSize,
 };
 
-/// Gives the command's three streams, and sends the far side.
+/// Opens a pty, and passes its master side to the executor. Returns the slave side three times, as
+/// the command's standard streams.
 pub fn open(size: WindowSize, channel: &Channel) -> io::Result<[OwnedFd; 3]> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let far_side = openpt(flags)?;
-    unlockpt(&far_side)?;
-    resize(&far_side, size)?;
-    let terminal = ioctl_tiocgptpeer(&far_side, flags)?;
-    // So that erasing takes back a whole character.
-    let mut modes = termios::tcgetattr(&terminal)?;
+    let master = openpt(flags)?;
+    unlockpt(&master)?;
+    resize(&master, size)?;
+    let slave = ioctl_tiocgptpeer(&master, flags)?;
+    // With IUTF8, backspace erases a whole multi-byte character.
+    let mut modes = termios::tcgetattr(&slave)?;
     modes.input_modes |= InputModes::IUTF8;
-    termios::tcsetattr(&terminal, OptionalActions::Now, &modes)?;
-    channel.send(&Report::Terminal, Some(far_side.as_fd()))?;
-    Ok([terminal.try_clone()?, terminal.try_clone()?, terminal])
+    termios::tcsetattr(&slave, OptionalActions::Now, &modes)?;
+    channel.send(&Report::Terminal, Some(master.as_fd()))?;
+    Ok([slave.try_clone()?, slave.try_clone()?, slave])
 }
 
-pub fn resize(terminal: impl AsFd, WindowSize { rows, columns }: WindowSize) -> io::Result<()> {
+pub fn resize(pty: impl AsFd, WindowSize { rows, columns }: WindowSize) -> io::Result<()> {
     Ok(termios::tcsetwinsize(
-        terminal,
+        pty,
         Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 },
     )?)
 }

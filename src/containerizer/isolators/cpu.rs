@@ -1,4 +1,4 @@
-//! A weight in proportion to the CPUs that the task reserved, and a cap if it asked for one.
+//! CPU: a weight in proportion to the CPUs that the task reserved, and a quota if it asked for one.
 
 use super::{Host, Request};
 use crate::{
@@ -10,14 +10,14 @@ use crate::{
 };
 
 const PERIOD_MICROS: u64 = 100_000;
-/// More than any host has, and less than the kernel's largest quota.
+/// The cap on a limit, in thousandths of a CPU: more than any host has, yet a valid quota.
 const MAX_THOUSANDTHS: u64 = 100_000_000;
 
 pub fn isolate(_: &Host, request: &Request<'_>, plan: &mut Plan) {
     let spec = &request.launch.spec;
     let reserved = spec.resources.get(CPUS).thousandths();
     let version = plan.cgroups.version_of(Cpu);
-    // Weights count only among tasks. Both scales stay in proportion up to 250 CPUs.
+    // Weights only rank tasks against each other. Both scales are proportional up to 250 CPUs.
     plan.settings.push(match version {
         Version::V1 => Setting::new(Cpu, "cpu.shares", (reserved * 1024 / 1000).clamp(2, 1 << 18)),
         Version::V2 => Setting::new(Cpu, "cpu.weight", (reserved / 25).clamp(1, 10_000)),

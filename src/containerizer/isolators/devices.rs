@@ -15,7 +15,7 @@ const NODES: [(&str, u32, u32); 6] = [
     ("tty", 5, 0),
 ];
 
-/// `ptmx` and `pts/*`, whose nodes come with the task's own devpts.
+/// `/dev/ptmx` and `/dev/pts/*`. They need only rules: the task's own devpts has the nodes.
 const TERMINALS: [DeviceRule; 2] =
     [DeviceRule { major: 5, minor: Some(2) }, DeviceRule { major: 136, minor: None }];
 
@@ -26,6 +26,7 @@ pub fn isolate(_: &Host, _: &Request<'_>, plan: &mut Plan) {
     plan.allowed_devices.extend(TERMINALS);
 }
 
+/// Gives the task the node in its `/dev`, and a rule that lets it open it.
 pub fn allow(plan: &mut Plan, node: DeviceNode) {
     plan.allowed_devices.push(DeviceRule { major: node.major, minor: Some(node.minor) });
     if !plan.nodes.iter().any(|present| present.name == node.name) {

@@ -1,4 +1,5 @@
-//! What tells a task which task it is.
+//! The environment variables that tell a task its job, index, ports and peers. Also expands the
+//! `--output` pattern.
 
 use super::{Host, Request};
 use crate::{
@@ -14,12 +15,10 @@ pub fn isolate(_: &Host, request: &Request<'_>, plan: &mut Plan) {
     process.set_variable("BERTH_TASK_INDEX", task.index);
     process.set_variable("BERTH_TASK_COUNT", task_count);
     process.set_variable("BERTH_ATTEMPT", attempt);
-    process.set_variable(
-        "BERTH_PORTS",
-        ports.iter().map(u16::to_string).collect::<Vec<_>>().join(","),
-    );
+    let ports: Vec<String> = ports.iter().map(u16::to_string).collect();
+    process.set_variable("BERTH_PORTS", ports.join(","));
     if let Some(Rendezvous { host, port }) = rendezvous {
-        // torchrun takes the default of each flag from PET_ and the flag's name.
+        // torchrun reads the default of each of its flags from `PET_<FLAG>`.
         for prefix in ["", "PET_"] {
             process.set_variable(
                 &format!("{prefix}MASTER_ADDR"),
@@ -40,6 +39,7 @@ pub fn isolate(_: &Host, request: &Request<'_>, plan: &mut Plan) {
     process.output_file = spec.output_file.as_ref().map(|pattern| expand(pattern, *task));
 }
 
+/// Replaces `%j` with the job's id, `%t` with the task's index, and `%%` with `%`.
 fn expand(pattern: &OsText, task: TaskId) -> OsText {
     let mut path = Vec::new();
     let mut rest = pattern.0.as_slice();

@@ -1,6 +1,4 @@
-//! The host's files, less what would let a task out of its fence.
-
-use std::path::PathBuf;
+//! The task's mounts: the host's files, without those that would let it escape its isolation.
 
 use super::{Host, Request};
 use crate::{
@@ -10,7 +8,7 @@ use crate::{
 
 const READ_ONLY: [&str; 5] = ["/sys", "/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus"];
 
-/// Through these a task could have the host start a process that is not fenced.
+/// Through these sockets a task could ask a daemon to start a process outside its container.
 const HIDDEN: [&str; 17] = [
     "/run/user",
     "/run/dbus",
@@ -33,9 +31,10 @@ const HIDDEN: [&str; 17] = [
 
 pub fn isolate(host: &Host, request: &Request<'_>, plan: &mut Plan) {
     let spec = &request.launch.spec;
-    // Docker's 64 MiB would kill PyTorch's data loaders.
+    // The default is the memory limit, or half the host's memory. Docker's 64 MiB would crash
+    // PyTorch's data loaders.
     let shm_bytes = spec.shm_bytes.unwrap_or(match spec.resources.get(MEM) {
-        Scalar::ZERO => host.memory_mib << 19,
+        Scalar::ZERO => (host.memory_mib << 20) / 2,
         limit => bytes_of(limit),
     });
     let new = |kind: &str, target: &str, options: &str| Mount::New {
@@ -49,17 +48,19 @@ pub fn isolate(host: &Host, request: &Request<'_>, plan: &mut Plan) {
         new("tmpfs", "/dev/shm", &format!("mode=1777,size={shm_bytes}")),
         new("mqueue", "/dev/mqueue", ""),
     ]);
-    // Runtimes size their heaps and thread pools by what they find at the root.
+    // Show the task's own cgroup as the root of each hierarchy. Language runtimes size their heaps
+    // and thread pools by the limits that they find there.
     plan.mounts.extend(plan.cgroups.0.iter().map(|cgroup| Mount::Bind {
         source: cgroup.path.clone(),
         target: cgroup.mount_point.clone(),
     }));
-    let elsewhere =
-        host.cgroup_mount_points.iter().filter(|path| !path.starts_with("/sys")).cloned();
-    plan.mounts
-        .extend(READ_ONLY.map(PathBuf::from).into_iter().chain(elsewhere).map(Mount::ReadOnly));
-    let hidden = HIDDEN.map(PathBuf::from).into_iter().chain(host.private.iter().cloned());
-    plan.mounts.extend(hidden.map(Mount::Hide));
+    plan.mounts.extend(READ_ONLY.map(|path| Mount::ReadOnly(path.into())));
+    let cgroups_outside_sys =
+        host.cgroup_mount_points.iter().filter(|path| !path.starts_with("/sys"));
+    plan.mounts.extend(cgroups_outside_sys.cloned().map(Mount::ReadOnly));
+    plan.mounts.extend(HIDDEN.map(|path| Mount::Hide(path.into())));
+    plan.mounts.extend(host.hidden_dirs.iter().cloned().map(Mount::Hide));
+    // A volume must be mounted before those inside it.
     plan.volumes = spec.volumes.clone();
     plan.volumes.sort_by_key(|volume| volume.target.as_path().components().count());
 }

@@ -1,9 +1,11 @@
-//! The task's GPUs. No variable of the user's ever widens a grant.
+//! The task's GPUs: their device nodes, and CUDA's variables. Access is decided by device rules, so
+//! no variable that the user sets can widen it.
 
 use super::{Host, Request, devices};
 use crate::containerizer::Plan;
 
-/// Each task has its own `/dev/shm`, and the MPS daemon makes these when it starts.
+/// The directories of CUDA's Multi-Process Service (MPS), whose daemon creates them. They are
+/// private, since each task has its own `/dev/shm`.
 const MPS_PIPES: &str = "/dev/shm/nvidia-mps";
 const MPS_LOGS: &str = "/dev/shm/nvidia-mps-log";
 
@@ -14,7 +16,7 @@ pub fn isolate(_: &Host, request: &Request<'_>, plan: &mut Plan) {
     plan.nodes.extend_from_slice(&request.nodes.denied);
     plan.driver = request.driver.clone().filter(|_| !request.gpus.is_empty());
 
-    // Inside the fence CUDA numbers the GPUs that it can open from 0. The host's indexes would
+    // In the container, CUDA numbers the GPUs that it can open from 0. The host's indexes would
     // name the wrong ones, and UUIDs crash programs that expect integers.
     let ordinals: Vec<String> = (0..request.gpus.len()).map(|n| n.to_string()).collect();
     plan.process.set_variable("CUDA_VISIBLE_DEVICES", ordinals.join(","));

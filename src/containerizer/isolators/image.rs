@@ -1,11 +1,11 @@
-//! An image's entrypoint, command, environment and directory, which mean what they do in Docker.
+//! Applies an image's entrypoint, command, environment and working directory, by Docker's rules.
 
 use std::path::{Path, PathBuf};
 
 use crate::{
     containerizer::{
         Plan,
-        plan::{DRIVER_LIBRARIES, ImageRoot},
+        plan::{DRIVER_LIBRARIES, ImageRoot, Process},
     },
     image::Defaults,
     model::{OsText, User},
@@ -13,7 +13,7 @@ use crate::{
 
 const DEFAULT_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// `entrypoint` is the user's own.
+/// Completes the plan once the image has been pulled. `entrypoint` is the user's `--entrypoint`.
 pub fn use_image(
     plan: &mut Plan,
     defaults: &Defaults,
@@ -22,44 +22,65 @@ pub fn use_image(
     scratch: PathBuf,
 ) {
     let process = &mut plan.process;
-    let words = |list: &Option<Vec<String>>| -> Vec<OsText> {
-        list.iter().flatten().map(|word| word.as_str().into()).collect()
-    };
-    if process.command.is_empty() && entrypoint.is_none() {
-        process.command = words(&defaults.cmd);
-    }
-    let mut first = entrypoint.map_or_else(|| words(&defaults.entrypoint), |own| vec![own.clone()]);
-    if matches!(&first[..], [only] if only.0.is_empty()) {
-        first.clear();
-    }
-    process.command.splice(..0, first);
-
+    set_command(process, defaults, entrypoint);
     let login = login_of(&process.user);
-    let usual = if process.user.uid == 0 { "/root".to_owned() } else { format!("/home/{login}") };
-    let images_own =
-        defaults.env.iter().flatten().rev().find_map(|variable| variable.strip_prefix("HOME="));
-    let home = images_own.filter(|home| home.starts_with('/')).map_or(usual, str::to_owned);
-    let lowest = [DEFAULT_PATH, &format!("HOME={home}")].map(OsText::from);
-    process.environment.splice(..0, lowest.into_iter().chain(words(&defaults.env)));
+    let home = home_of(&process.user, &login, defaults);
+
+    // Later entries win: the user's variables override the image's, and those override ours.
+    let fallbacks = [DEFAULT_PATH, &format!("HOME={home}")].map(OsText::from);
+    process.environment.splice(..0, fallbacks.into_iter().chain(to_os_texts(&defaults.env)));
     if plan.driver.is_some() {
-        let others = process.variable("LD_LIBRARY_PATH").unwrap_or_default().as_encoded_bytes();
-        if !others.split(|&byte| byte == b':').any(|folder| folder == DRIVER_LIBRARIES.as_bytes()) {
-            let colon = if others.is_empty() { "" } else { ":" }.as_bytes();
-            let variable =
-                [b"LD_LIBRARY_PATH=", others, colon, DRIVER_LIBRARIES.as_bytes()].concat();
-            process.environment.push(OsText(variable));
-        }
+        append_driver_to_library_path(process);
     }
     if process.workdir.0.is_empty() {
-        let own = Path::new("/").join(defaults.working_dir.as_deref().unwrap_or_default());
-        process.workdir = OsText(own.into_os_string().into_encoded_bytes());
+        let workdir = Path::new("/").join(defaults.working_dir.as_deref().unwrap_or_default());
+        process.workdir = OsText(workdir.into_os_string().into_encoded_bytes());
     }
     plan.image = Some(ImageRoot { layers, scratch, login, home: home.into() });
 }
 
-/// It goes into a path, and into `/etc/passwd`.
+fn set_command(process: &mut Process, defaults: &Defaults, entrypoint: Option<&OsText>) {
+    if process.command.is_empty() && entrypoint.is_none() {
+        process.command = to_os_texts(&defaults.cmd);
+    }
+    let prefix = match entrypoint {
+        Some(entrypoint) => vec![entrypoint.clone()],
+        None => to_os_texts(&defaults.entrypoint),
+    };
+    // An entrypoint of `""` means none.
+    if !matches!(&prefix[..], [only] if only.0.is_empty()) {
+        process.command.splice(..0, prefix);
+    }
+}
+
+/// The image's `HOME` if that is an absolute path, and otherwise the usual one for the user.
+fn home_of(user: &User, login: &str, defaults: &Defaults) -> String {
+    let mut last_first = defaults.env.iter().flatten().rev();
+    match last_first.find_map(|variable| variable.strip_prefix("HOME=")) {
+        Some(home) if home.starts_with('/') => home.to_owned(),
+        _ if user.uid == 0 => "/root".to_owned(),
+        _ => format!("/home/{login}"),
+    }
+}
+
+fn append_driver_to_library_path(process: &mut Process) {
+    let current = process.variable("LD_LIBRARY_PATH").unwrap_or_default().as_encoded_bytes();
+    let driver_dir = DRIVER_LIBRARIES.as_bytes();
+    if current.split(|&byte| byte == b':').any(|dir| dir == driver_dir) {
+        return;
+    }
+    let separator: &[u8] = if current.is_empty() { b"" } else { b":" };
+    let variable = [b"LD_LIBRARY_PATH=", current, separator, driver_dir].concat();
+    process.environment.push(OsText(variable));
+}
+
+fn to_os_texts(list: &Option<Vec<String>>) -> Vec<OsText> {
+    list.iter().flatten().map(|text| text.as_str().into()).collect()
+}
+
+/// The user's name if it is safe in a path and in `/etc/passwd`, and otherwise their uid.
 fn login_of(user: &User) -> String {
-    let is_plain = user.name.starts_with(|c: char| c.is_alphanumeric() || c == '_')
+    let is_safe = user.name.starts_with(|c: char| c.is_alphanumeric() || c == '_')
         && user.name.chars().all(|c| c.is_alphanumeric() || "._-@".contains(c));
-    if is_plain { user.name.clone() } else { user.uid.to_string() }
+    if is_safe { user.name.clone() } else { user.uid.to_string() }
 }

@@ -1,4 +1,4 @@
-//! A hard limit that covers swap. Running out ends the whole task.
+//! Memory: a hard limit that includes swap. A task that passes it is killed as a whole.
 
 use super::{Host, Request};
 use crate::{
@@ -9,7 +9,8 @@ use crate::{
     model::{MEM, Scalar, units::bytes_of},
 };
 
-/// When the host runs out, tasks that reserved nothing go first, then the others, and daemons last.
+/// Values of `oom_score_adj`. When the host runs out of memory, the kernel first kills tasks that
+/// reserved none, then other tasks, and the daemons last.
 pub const OOM_SCORE: i32 = 1000;
 const OOM_SCORE_IF_RESERVED: i32 = 100;
 
@@ -31,7 +32,7 @@ pub fn isolate(_: &Host, request: &Request<'_>, plan: &mut Plan) {
     }
 }
 
-/// For the cgroup above all tasks, so that together they leave the host some room.
+/// The limit on all tasks together, which leaves some memory for the host.
 pub fn shared_limit(host: &Host) -> Setting {
     hard_limit(host.parent.version_of(Memory), host.memory_mib << 20)
 }

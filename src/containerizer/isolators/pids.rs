@@ -6,11 +6,11 @@ use crate::containerizer::{
     cgroup::{Controller, Setting},
 };
 
-/// For the cgroup above all tasks, so that together they leave the host able to fork.
+/// The limit on all tasks together, which leaves the host able to fork.
 pub fn shared_limit(host: &Host) -> Setting {
-    Setting::new(Controller::Pids, "pids.max", host.processes / 4 * 3)
+    Setting::new(Controller::Pids, "pids.max", host.kernel_max_processes / 4 * 3)
 }
 
 pub fn isolate(host: &Host, _: &Request<'_>, plan: &mut Plan) {
-    plan.settings.push(Setting::new(Controller::Pids, "pids.max", host.max_processes));
+    plan.settings.push(Setting::new(Controller::Pids, "pids.max", host.task_max_processes));
 }

@@ -3,10 +3,10 @@ use std::sync::Arc;
 use super::*;
 use crate::{
     containerizer::{
-        cgroup::{Controller::*, DeviceRule, Directory, Version},
+        cgroup::{Cgroups, Controller::*, DeviceRule, Directory, Version},
         plan::Mount,
     },
-    gpu::DeviceNode,
+    gpu::{DeviceNode, Nodes},
     model::{AttemptId, Resources, TaskId, TaskSpec, Term, User},
 };
 
@@ -27,10 +27,10 @@ fn planned(version: Version, spec: TaskSpec) -> Plan {
             controllers: vec![Devices, Cpu, Memory, Pids],
         }]),
         cgroup_mount_points: vec!["/sys/fs/cgroup".into(), "/mnt/cgroup".into()],
-        private: vec!["/state/agent".into()],
+        hidden_dirs: vec!["/state/agent".into()],
         memory_mib: 4096,
-        processes: 2000,
-        max_processes: 500,
+        kernel_max_processes: 2000,
+        task_max_processes: 500,
     };
     let launch = Launch {
         id: AttemptId(uuid::Uuid::nil()),

@@ -1,18 +1,20 @@
-//! Finds how the open GPUs are linked. Only a process that has two open can tell, so one is started
-//! for that, and ends at once.
+//! Finds how the open GPUs are connected. Only a process that has both GPUs of a pair open can
+//! tell, so a short-lived child is started for that.
 
 use std::collections::BTreeSet;
 
 use tokio::{task::JoinSet, time::timeout};
 
 use super::{
-    process::{Job, Links, NvmlProcess, Report},
-    slot::Slot,
+    process::NvmlProcess,
+    protocol::{Links, Mode, Report},
+    tracked_gpu::TrackedGpu,
 };
 use crate::gpu::{Config, Topology};
 
-/// In a row. Each failure may leave a child stuck in the driver.
-const MOST_FAILURES: u32 = 3;
+/// Queries stop after this many failures in a row, since each may leave a child stuck in the
+/// driver.
+const MAX_FAILURES: u32 = 3;
 
 #[derive(Default)]
 pub struct LinkFinder {
@@ -28,27 +30,28 @@ impl LinkFinder {
         !self.query.is_empty()
     }
 
-    /// Ends a query that has a GPU open which is to be closed.
-    pub fn release_closed(&mut self, slots: &[Slot]) {
-        let is_closed =
-            |slot: &Slot| slot.worker.is_none() && self.covered.contains(&slot.card.minor);
-        if self.is_busy() && slots.iter().any(is_closed) {
+    /// Cancels the running query if it has a GPU open that must be closed.
+    pub fn cancel_if_gpu_closed(&mut self, gpus: &[TrackedGpu]) {
+        let is_closed = |tracked: &TrackedGpu| {
+            tracked.worker.is_none() && self.covered.contains(&tracked.identity.minor)
+        };
+        if self.is_busy() && gpus.iter().any(is_closed) {
             self.query = JoinSet::new();
             self.covered.clear();
         }
     }
 
-    /// Starts a query if an open GPU is not covered.
-    pub fn cover(&mut self, slots: &[Slot], config: &Config) {
-        let open = slots.iter().filter(|slot| slot.is_open());
-        let minors: Vec<u32> = open.map(|slot| slot.card.minor).collect();
+    /// Starts a query if there is an open GPU whose links are not known.
+    pub fn query_if_needed(&mut self, gpus: &[TrackedGpu], config: &Config) {
+        let open = gpus.iter().filter(|tracked| tracked.is_open());
+        let minors: Vec<u32> = open.map(|tracked| tracked.identity.minor).collect();
         if self.is_busy() || minors.len() < 2 || minors.iter().all(|m| self.covered.contains(m)) {
             return;
         }
         self.covered = minors.iter().copied().collect();
         let config = config.clone();
         self.query.spawn(async move {
-            let mut process = NvmlProcess::spawn(&config, Job::Links { minors }).ok()?;
+            let mut process = NvmlProcess::spawn(&config, Mode::Links { minors }).ok()?;
             match timeout(config.nvml_timeout, process.next_report()).await {
                 Ok(Ok(Report::Links(links))) => Some(links),
                 _ => None,
@@ -56,14 +59,14 @@ impl LinkFinder {
         });
     }
 
-    /// Has the next `cover` repeat a query that failed.
+    /// If the last query failed, lets the next `query_if_needed` repeat it.
     pub fn allow_retry(&mut self) {
-        if !self.is_busy() && (1..MOST_FAILURES).contains(&self.failures) {
+        if !self.is_busy() && (1..MAX_FAILURES).contains(&self.failures) {
             self.covered.clear();
         }
     }
 
-    /// Returns when a query ends, or with `None` at once if there is none. Safe to cancel.
+    /// Waits for the running query to end. Returns `None` at once if there is none. Cancel safe.
     pub async fn query_ended(&mut self) -> Option<()> {
         match self.query.join_next().await? {
             Ok(Some(links)) => {
@@ -78,9 +81,11 @@ impl LinkFinder {
         Some(())
     }
 
-    pub fn topology(&self, slots: &[Slot]) -> Topology {
+    pub fn topology(&self, gpus: &[TrackedGpu]) -> Topology {
         let index_of = |minor: u32| {
-            slots.iter().find(|slot| slot.card.minor == minor).map(|slot| slot.card.index)
+            gpus.iter()
+                .find(|tracked| tracked.identity.minor == minor)
+                .map(|tracked| tracked.identity.index)
         };
         let mut topology = Topology::default();
         for &(a, b, link) in &self.links {

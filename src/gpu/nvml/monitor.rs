@@ -1,40 +1,18 @@
-//! The agent's handle on the NVML children.
-
-use std::collections::BTreeMap;
+//! The agent's handle on the NVML supervisor and its children.
 
 use tokio::{
     sync::{mpsc, watch},
     task::JoinSet,
 };
 
-use super::{Failure, Listing, Readings, Xid, supervisor::Supervisor};
+use super::{NvmlEvent, Quarantined, Xid, events::DesiredState, supervisor::Supervisor};
 use crate::gpu::Config;
 
-/// The GPUs that no child may have open: the UUID of each, and its PCI address.
-pub type Quarantined = BTreeMap<String, Option<String>>;
-
-pub enum NvmlEvent {
-    /// Comes at every change, and ends what `Down` began.
-    Listed(Listing),
-    /// A new process cannot use the driver. The GPUs that are open are still surveyed.
-    Down(Failure),
-    Surveyed(Readings),
-    Xid(Xid),
-}
-
-#[derive(Clone, Default)]
-pub(super) struct Orders {
-    pub is_paused: bool,
-    /// Counted, so that even the shortest pause closes the driver.
-    pub pauses: u64,
-    pub quarantined: Quarantined,
-}
-
-/// The children end when this is dropped.
+/// Dropping it kills the children.
 pub struct Monitor {
-    orders: watch::Sender<Orders>,
-    surveys: watch::Sender<()>,
-    news: mpsc::UnboundedSender<NvmlEvent>,
+    desired: watch::Sender<DesiredState>,
+    sample_requests: watch::Sender<()>,
+    events: mpsc::UnboundedSender<NvmlEvent>,
     _task: JoinSet<Option<()>>,
 }
 
@@ -43,34 +21,39 @@ impl Monitor {
         config: &Config,
         quarantined: Quarantined,
     ) -> (Self, mpsc::UnboundedReceiver<NvmlEvent>) {
-        let orders = watch::Sender::new(Orders { quarantined, ..Orders::default() });
-        let surveys = watch::Sender::default();
-        let (news, receiver) = mpsc::unbounded_channel();
-        let task =
-            Supervisor::run(config.clone(), orders.subscribe(), surveys.subscribe(), news.clone());
-        (Self { orders, surveys, news, _task: JoinSet::from_iter([task]) }, receiver)
+        let desired = watch::Sender::new(DesiredState { quarantined, ..DesiredState::default() });
+        let sample_requests = watch::Sender::default();
+        let (events, receiver) = mpsc::unbounded_channel();
+        let task = Supervisor::run(
+            config.clone(),
+            desired.subscribe(),
+            sample_requests.subscribe(),
+            events.clone(),
+        );
+        (Self { desired, sample_requests, events, _task: JoinSet::from_iter([task]) }, receiver)
     }
 
-    /// For one that was taken from the news before anything could act on it.
-    pub fn put_back(&self, xid: Xid) {
-        self.news.send(NvmlEvent::Xid(xid)).ok();
+    /// Queues an XID again that was received before the agent was ready to handle it.
+    pub fn requeue(&self, xid: Xid) {
+        self.events.send(NvmlEvent::Xid(xid)).ok();
     }
 
-    /// It is answered by `Surveyed`, unless the monitor is paused.
+    /// Asks for fresh readings of the open GPUs. They come as an event, unless the monitor is
+    /// paused.
     pub fn survey(&self) {
-        self.surveys.send_replace(());
+        self.sample_requests.send_replace(());
     }
 
-    /// While paused, no process has the driver open. Going on lists the GPUs anew.
+    /// While paused, no child has the driver open. Resuming lists the GPUs again.
     pub fn set_paused(&self, is_paused: bool) {
-        self.orders.send_modify(|orders| {
-            orders.is_paused = is_paused;
-            orders.pauses += u64::from(is_paused);
+        self.desired.send_modify(|desired| {
+            desired.is_paused = is_paused;
+            desired.pauses += u64::from(is_paused);
         });
     }
 
-    /// Closes these GPUs, and opens those that are no longer among them.
+    /// Closes these GPUs, and reopens those that are no longer quarantined.
     pub fn set_quarantined(&self, gpus: Quarantined) {
-        self.orders.send_modify(|orders| orders.quarantined = gpus);
+        self.desired.send_modify(|desired| desired.quarantined = gpus);
     }
 }

@@ -1,7 +1,8 @@
-//! Tries the driver from a new process every few seconds.
+//! Tests the driver from a new process every few seconds.
 //!
-//! After an upgrade with no reboot, a process that has loaded the old library works on, while every
-//! new one fails. Tasks are new processes, so only a new process can tell whether they would start.
+//! After a driver upgrade with no reboot, a process that has the old library loaded keeps working,
+//! while every new one fails. Tasks are new processes, so only a new process can tell whether they
+//! would start.
 
 use std::{sync::Arc, time::Duration};
 
@@ -11,27 +12,29 @@ use tokio::{
 };
 
 use super::{
-    FIRST_RETRY_PAUSE, Failure, LONGEST_RETRY_PAUSE,
-    process::{Job, NvmlProcess, Probe, Report, no_answer},
+    Failure,
+    process::{NvmlProcess, no_answer},
+    protocol::{Mode, Probe, Report},
+    timeouts::{MAX_RETRY_DELAY, MIN_RETRY_DELAY},
 };
 use crate::gpu::Config;
 
-/// An upgrade is noticed within this time, and that of one probe.
+/// The time between probes while all is well. After a failure, the retry delays apply.
 const PROBE_INTERVAL: Duration = Duration::from_secs(10);
 
-/// `probe_now` cuts the wait for the next probe short.
+/// Probes for ever, and sends each result. `probe_now` starts the next probe early.
 pub async fn run(
     config: Config,
     probe_now: Arc<Notify>,
     results: UnboundedSender<Result<Probe, Failure>>,
 ) {
-    let mut retry_pause = FIRST_RETRY_PAUSE;
+    let mut retry_delay = MIN_RETRY_DELAY;
     let mut knows_all_gpus = false;
     loop {
         let mut process =
-            NvmlProcess::spawn(&config, Job::Probe { may_open_gpus: !knows_all_gpus });
+            NvmlProcess::spawn(&config, Mode::Probe { may_open_gpus: !knows_all_gpus });
         let result = match &mut process {
-            Ok(process) => answer(process, config.nvml_timeout).await,
+            Ok(process) => wait_for_result(process, config.nvml_timeout).await,
             Err(failure) => Err(failure.clone()),
         };
         knows_all_gpus = result.as_ref().is_ok_and(|probe| probe.unidentified.is_empty());
@@ -39,17 +42,22 @@ pub async fn run(
         if let Ok(process) = process {
             process.kill_and_wait().await;
         }
-        let pause = if knows_all_gpus { PROBE_INTERVAL } else { retry_pause };
-        retry_pause =
-            if knows_all_gpus { FIRST_RETRY_PAUSE } else { LONGEST_RETRY_PAUSE.min(pause * 2) };
-        timeout(pause, probe_now.notified()).await.ok();
+        let delay;
+        if knows_all_gpus {
+            delay = PROBE_INTERVAL;
+            retry_delay = MIN_RETRY_DELAY;
+        } else {
+            delay = retry_delay;
+            retry_delay = MAX_RETRY_DELAY.min(retry_delay * 2);
+        }
+        timeout(delay, probe_now.notified()).await.ok();
     }
 }
 
-async fn answer(process: &mut NvmlProcess, patience: Duration) -> Result<Probe, Failure> {
-    match timeout(patience, process.next_report()).await {
+async fn wait_for_result(process: &mut NvmlProcess, limit: Duration) -> Result<Probe, Failure> {
+    match timeout(limit, process.next_report()).await {
         Ok(Ok(Report::Probed(probe))) => Ok(probe),
         Ok(Err(failure)) => Err(failure),
-        Ok(Ok(_)) | Err(_) => Err(no_answer(patience)),
+        Ok(Ok(_)) | Err(_) => Err(no_answer(limit)),
     }
 }

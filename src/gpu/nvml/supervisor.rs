@@ -1,4 +1,4 @@
-//! Decides which GPUs have a child, and turns the children's reports into the agent's news.
+//! Decides which GPUs have an NVML child, and turns the children's reports into the agent's events.
 
 use std::{mem, sync::Arc, time::Duration};
 
@@ -13,128 +13,140 @@ use tokio::{
 };
 
 use super::{
-    Failure, HealthProblem, Listing, NvmlEvent, Quarantined, Readings, SURVEY_TIMEOUT, Xid,
-    library_folder::LibraryFolder,
+    Failure, HealthProblem, Listing, NvmlEvent, Quarantined, Readings, Xid,
+    events::DesiredState,
+    failure::HANG_MESSAGE,
+    library_dir::LibraryDir,
     links::LinkFinder,
-    monitor::Orders,
     prober,
-    process::{Probe, Report},
-    slot::{self, HANGS, Slot, State},
+    protocol::{Probe, Report},
+    timeouts::SAMPLE_TIMEOUT,
+    tracked_gpu::{self, State, TrackedGpu},
     worker::{Reports, Worker},
 };
 use crate::gpu::{Config, selection};
 
-/// The first listing waits this long for all GPUs, so that a healthy host is listed once, whole.
-const FIRST_LISTING_WAIT: Duration = Duration::from_secs(2);
+/// The first listing waits up to this long for every GPU to open, so that a healthy host is listed
+/// once and completely. A slower GPU has the rest of `--nvml-timeout`, and comes in a later
+/// listing.
+const FIRST_LISTING_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// It lasts from one pause to the next.
+/// A new one is made each time the monitor resumes from a pause.
 pub struct Supervisor {
     config: Config,
-    news: UnboundedSender<NvmlEvent>,
+    events: UnboundedSender<NvmlEvent>,
     reports: Reports,
     probe_now: Arc<Notify>,
     quarantined: Quarantined,
-    /// In the order of their indexes.
-    slots: Vec<Slot>,
+    /// Sorted by index.
+    gpus: Vec<TrackedGpu>,
+    /// The failures of GPUs of which only the index is known.
     unidentified: Vec<Failure>,
     driver_version: Option<String>,
-    /// As the last probe saw it, if that succeeded.
-    library_folder: Option<LibraryFolder>,
+    /// NVML's directory as the last probe saw it. `None` if that probe failed.
+    library_dir: Option<LibraryDir>,
     /// Whether the last probe succeeded. Only then are children started and listings sent.
     is_driver_up: bool,
     last_worker_id: u64,
-    /// Those that are still opening then count as hung. The driver may wake one GPU at a time, so
-    /// this moves whenever one has opened.
+    /// A GPU that is still opening at this time counts as hung. The driver may wake one GPU at a
+    /// time, so the deadline is renewed whenever one has opened.
     opening_deadline: Instant,
     links: LinkFinder,
-    /// They wait for the listing that has their GPUs.
+    /// XIDs that are held back until the first listing, which introduces their GPUs.
     xids: Vec<Xid>,
+    /// Whether there is anything for a new listing to report.
     has_changed: bool,
     first_readings: Readings,
+    /// `Some` while the first listing is held back: see `FIRST_LISTING_TIMEOUT`.
     first_listing_deadline: Option<Instant>,
-    /// Whether a listing or a failure has been sent. No survey is answered before.
+    /// Whether a listing or a failure has been sent. No sample is taken before that.
     has_reported: bool,
-    survey: Option<Survey>,
-    last_survey_number: u64,
+    sample: Option<Sample>,
+    last_sample_number: u64,
 }
 
-struct Survey {
+/// A request for readings that is being answered.
+struct Sample {
     deadline: Instant,
     readings: Readings,
-    /// The driver may have been upgraded, and no task must start before that is known.
+    /// The driver may have been upgraded. No task may start until a probe has tested it.
     awaits_probe: bool,
 }
 
 impl Supervisor {
+    /// Runs until the [`Monitor`](super::Monitor) is dropped.
     pub async fn run(
         config: Config,
-        mut orders: watch::Receiver<Orders>,
-        mut surveys: watch::Receiver<()>,
-        news: UnboundedSender<NvmlEvent>,
+        mut desired: watch::Receiver<DesiredState>,
+        mut sample_requests: watch::Receiver<()>,
+        events: UnboundedSender<NvmlEvent>,
     ) -> Option<()> {
-        // Kept through a pause, so that a GPU which fails after it is still known by its UUID.
-        let mut slots = Vec::new();
+        // Kept across a pause, so that a GPU which fails afterwards is still known by its UUID.
+        let mut gpus = Vec::new();
         loop {
-            let Orders { pauses, quarantined, .. } =
-                orders.wait_for(|orders| !orders.is_paused).await.ok()?.clone();
+            let DesiredState { pauses, quarantined, .. } =
+                desired.wait_for(|desired| !desired.is_paused).await.ok()?.clone();
             let (reports, mut worker_reports) = unbounded_channel();
             let (probe_results, mut probes) = unbounded_channel();
-            let mut this = Self::new(config.clone(), news.clone(), reports, quarantined, slots);
-            let prober = prober::run(config.clone(), this.probe_now.clone(), probe_results);
+            let mut supervisor =
+                Self::new(config.clone(), events.clone(), reports, quarantined, gpus);
+            let prober = prober::run(config.clone(), supervisor.probe_now.clone(), probe_results);
             let _prober = JoinSet::from_iter([prober]);
             loop {
-                let deadline = this.next_deadline();
+                let deadline = supervisor.next_deadline();
+                let wake_at = deadline.unwrap_or_else(Instant::now);
+                let can_sample = supervisor.has_reported && supervisor.sample.is_none();
                 tokio::select! {
                     biased;
-                    changed = orders.changed() => {
+                    changed = desired.changed() => {
                         changed.ok()?;
-                        let orders = orders.borrow_and_update().clone();
-                        if orders.pauses != pauses {
+                        let desired = desired.borrow_and_update().clone();
+                        if desired.pauses != pauses {
                             break;
                         }
-                        this.quarantined = orders.quarantined;
-                        this.has_changed = true;
+                        supervisor.quarantined = desired.quarantined;
+                        supervisor.has_changed = true;
                     }
                     Some(result) = probes.recv() => {
-                        this.on_probe(result);
-                        this.probe_if_upgraded();
+                        supervisor.on_probe(result);
+                        supervisor.probe_if_upgraded();
                     }
-                    Some((worker, report)) = worker_reports.recv() => this.on_report(worker, report),
-                    Some(()) = this.links.query_ended() => this.has_changed = true,
-                    Ok(()) = surveys.changed(), if this.has_reported && this.survey.is_none() => {
-                        this.begin_survey();
+                    Some((worker, report)) = worker_reports.recv() => {
+                        supervisor.on_report(worker, report);
                     }
-                    () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => {}
+                    Some(()) = supervisor.links.query_ended() => supervisor.has_changed = true,
+                    Ok(()) = sample_requests.changed(), if can_sample => supervisor.begin_sample(),
+                    () = sleep_until(wake_at), if deadline.is_some() => {}
                 }
-                this.open_and_close();
-                this.give_up_on_hung();
-                this.query_links();
-                this.send_listing();
-                this.send_xids();
-                this.send_survey();
+                supervisor.reconcile_workers();
+                supervisor.mark_hung_gpus();
+                supervisor.query_links();
+                supervisor.send_listing();
+                supervisor.send_xids();
+                supervisor.send_sample();
             }
-            slots = this.slots;
-            slots.iter_mut().for_each(Slot::close);
+            gpus = supervisor.gpus;
+            gpus.iter_mut().for_each(TrackedGpu::close);
         }
     }
 
     fn new(
         config: Config,
-        news: UnboundedSender<NvmlEvent>,
+        events: UnboundedSender<NvmlEvent>,
         reports: Reports,
         quarantined: Quarantined,
-        slots: Vec<Slot>,
+        gpus: Vec<TrackedGpu>,
     ) -> Self {
         Self {
             config,
-            news,
+            events,
             reports,
             probe_now: Arc::default(),
             quarantined,
-            slots,
+            gpus,
             unidentified: Vec::new(),
             driver_version: None,
-            library_folder: None,
+            library_dir: None,
             is_driver_up: false,
             last_worker_id: 0,
             opening_deadline: Instant::now(),
@@ -144,135 +156,139 @@ impl Supervisor {
             first_readings: Readings::new(),
             first_listing_deadline: None,
             has_reported: false,
-            survey: None,
-            last_survey_number: 0,
+            sample: None,
+            last_sample_number: 0,
         }
     }
 
-    fn send(&self, news: NvmlEvent) {
-        self.news.send(news).ok();
+    fn send(&self, event: NvmlEvent) {
+        self.events.send(event).ok();
     }
 
     fn is_any_opening(&self) -> bool {
-        self.slots.iter().any(|slot| slot.state == State::Opening)
+        self.gpus.iter().any(|tracked| tracked.state == State::Opening)
     }
 
     fn next_deadline(&self) -> Option<Instant> {
         let opening = self.is_any_opening().then_some(self.opening_deadline);
-        let survey = self.survey.as_ref().map(|survey| survey.deadline);
-        [opening, survey, self.first_listing_deadline].into_iter().flatten().min()
+        let sample = self.sample.as_ref().map(|sample| sample.deadline);
+        [opening, sample, self.first_listing_deadline].into_iter().flatten().min()
     }
 
     fn on_probe(&mut self, result: Result<Probe, Failure>) {
-        let Probe { library_folder, driver_version, cards, unidentified } = match result {
+        let Probe { library_dir, driver_version, identities, unidentified } = match result {
             Ok(probe) => probe,
             Err(failure) => {
                 self.is_driver_up = false;
-                self.library_folder = None;
+                self.library_dir = None;
                 self.first_listing_deadline = None;
                 self.has_reported = true;
                 return self.send(NvmlEvent::Down(failure));
             }
         };
-        self.library_folder = library_folder;
+        self.library_dir = library_dir;
         if !self.is_driver_up {
             self.is_driver_up = true;
             self.has_changed = true;
-            self.first_listing_deadline = Some(Instant::now() + FIRST_LISTING_WAIT);
-            // They need not sit out their pause before the next try.
-            self.slots.iter_mut().filter(|slot| !slot.is_open()).for_each(Slot::close);
+            self.first_listing_deadline = Some(Instant::now() + FIRST_LISTING_TIMEOUT);
+            // Restart the workers of failed GPUs now, without their retry delay.
+            self.gpus.iter_mut().filter(|tracked| !tracked.is_open()).for_each(TrackedGpu::close);
         }
         if self.driver_version != driver_version {
             self.driver_version = driver_version;
-            self.slots.iter_mut().for_each(Slot::close);
+            self.gpus.iter_mut().for_each(TrackedGpu::close);
         }
         self.links.allow_retry();
-        let Some(cards) = cards else { return };
-        let before: Vec<_> = self.slots.iter().map(|slot| slot.card.clone()).collect();
-        let unidentified = slot::update(&mut self.slots, cards, unidentified);
+        let Some(identities) = identities else { return };
+        let before: Vec<_> = self.gpus.iter().map(|tracked| tracked.identity.clone()).collect();
+        let unidentified = tracked_gpu::merge_probe(&mut self.gpus, identities, unidentified);
         let were_unidentified = mem::replace(&mut self.unidentified, unidentified);
         self.has_changed |= self.unidentified != were_unidentified
-            || !self.slots.iter().map(|slot| &slot.card).eq(&before);
+            || !self.gpus.iter().map(|tracked| &tracked.identity).eq(&before);
     }
 
     fn on_report(&mut self, worker: u64, report: Report) {
-        let is_its_slot = |slot: &&mut Slot| slot.worker.as_ref().is_some_and(|w| w.id == worker);
-        let Some(slot) = self.slots.iter_mut().find(is_its_slot) else { return };
+        let has_worker =
+            |tracked: &&mut TrackedGpu| tracked.worker.as_ref().is_some_and(|own| own.id == worker);
+        let Some(tracked) = self.gpus.iter_mut().find(has_worker) else { return };
         match report {
             Report::Opened(opened) => {
-                if !slot.is_open() {
+                if !tracked.is_open() {
                     self.opening_deadline = Instant::now() + self.config.nvml_timeout;
                 }
-                self.first_readings.extend(slot.on_opened(*opened));
+                self.first_readings.extend(tracked.on_opened(*opened));
                 self.has_changed = true;
             }
-            Report::Surveyed(readings) => {
-                let answered = mem::replace(&mut slot.state, State::Open);
+            Report::Sampled(readings) => {
+                let is_current = tracked.state == State::Sampling(self.last_sample_number);
+                tracked.state = State::Open;
                 let fault = readings.values().find_map(|reading| match &reading.trouble {
                     Some(HealthProblem::Fault(why)) => Some(why.clone()),
                     _ => None,
                 });
-                match (&mut self.survey, fault) {
-                    (Some(survey), _) if answered == State::Surveying(self.last_survey_number) => {
-                        survey.readings.extend(readings);
-                    }
-                    // The answer is late, and of use only if it tells of a fault.
+                match (&mut self.sample, fault) {
+                    (Some(sample), _) if is_current => sample.readings.extend(readings),
+                    // This answers an earlier sample, so only a fault in it still matters.
                     (_, Some(cause)) => {
-                        slot.state = State::Failed { cause, is_lost: true };
+                        tracked.state = State::Failed { cause, is_lost: true };
                         self.has_changed = true;
                     }
-                    (Some(_), None) => Self::ask(slot, self.last_survey_number),
+                    (Some(_), None) => Self::request_sample(tracked, self.last_sample_number),
                     (None, None) => {}
                 }
             }
             Report::Failed(failure) => {
-                if self.is_driver_up && slot.is_open() && failure.index().is_none() {
+                // A failure that names no GPU may be the whole driver's, so test that now.
+                if self.is_driver_up && tracked.is_open() && failure.index().is_none() {
                     self.probe_now.notify_one();
                 }
-                let before = slot.problem();
-                slot.on_failed(failure);
-                self.has_changed |= slot.problem() != before;
+                let before = tracked.problem();
+                tracked.on_failed(failure);
+                self.has_changed |= tracked.problem() != before;
             }
             Report::Xid(xid) => self.xids.push(xid),
             Report::Probed(_) | Report::Links(_) => {}
         }
     }
 
-    fn open_and_close(&mut self) {
+    /// Gives a worker to each GPU that is selected and not quarantined, and closes the others.
+    fn reconcile_workers(&mut self) {
         let Config { devices, count, nvml_timeout, .. } = &self.config;
-        for slot in &mut self.slots {
-            slot.recognise(&self.quarantined);
-            let is_wanted = selection::may_include(&slot.card, devices.as_ref(), *count)
-                && !self.quarantined.contains_key(&slot.found.gpu.uuid);
-            if !is_wanted && slot.worker.is_some() {
-                slot.close();
+        for tracked in &mut self.gpus {
+            tracked.adopt_quarantined_uuid(&self.quarantined);
+            let is_wanted = selection::may_include(&tracked.identity, devices.as_ref(), *count)
+                && !self.quarantined.contains_key(&tracked.found.gpu.uuid);
+            if !is_wanted && tracked.worker.is_some() {
+                tracked.close();
                 self.has_changed = true;
-            } else if is_wanted && slot.worker.is_none() && self.is_driver_up {
+            } else if is_wanted && tracked.worker.is_none() && self.is_driver_up {
                 self.last_worker_id += 1;
                 let id = self.last_worker_id;
-                slot.worker = Some(Worker::start(id, &self.config, slot.card.minor, &self.reports));
-                slot.state = State::Opening;
+                tracked.worker =
+                    Some(Worker::start(id, &self.config, tracked.identity.minor, &self.reports));
+                tracked.state = State::Opening;
                 self.opening_deadline = Instant::now() + *nvml_timeout;
                 self.has_changed = true;
             }
         }
     }
 
-    /// Their children go on waiting, and the GPUs serve as soon as they answer.
-    fn give_up_on_hung(&mut self) {
+    /// Reports the GPUs that have not opened in time. Their children keep waiting, and each GPU
+    /// becomes usable as soon as it answers.
+    fn mark_hung_gpus(&mut self) {
         if Instant::now() >= self.opening_deadline {
-            for slot in self.slots.iter_mut().filter(|slot| slot.state == State::Opening) {
-                slot.state = State::Failed { cause: HANGS.to_owned(), is_lost: false };
+            for tracked in self.gpus.iter_mut().filter(|tracked| tracked.state == State::Opening) {
+                tracked.state = State::Failed { cause: HANG_MESSAGE.to_owned(), is_lost: false };
                 self.has_changed = true;
             }
         }
     }
 
     fn query_links(&mut self) {
-        self.links.release_closed(&self.slots);
+        self.links.cancel_if_gpu_closed(&self.gpus);
         let waits_for_all = self.first_listing_deadline.is_some() && self.is_any_opening();
         if self.is_driver_up && !waits_for_all {
-            self.links.cover(&self.slots, &self.config);
+            self.links.query_if_needed(&self.gpus, &self.config);
         }
     }
 
@@ -286,61 +302,67 @@ impl Supervisor {
 
     fn send_listing(&mut self) {
         let is_complete = !self.is_any_opening() && !self.links.is_busy();
-        self.first_listing_deadline.take_if(|deadline| is_complete || Instant::now() >= *deadline);
+        if let Some(deadline) = self.first_listing_deadline
+            && (is_complete || Instant::now() >= deadline)
+        {
+            self.first_listing_deadline = None;
+        }
         if !self.has_changed || !self.is_driver_up || self.first_listing_deadline.is_some() {
             return;
         }
         self.has_changed = false;
         self.has_reported = true;
-        let problems = self.slots.iter().filter_map(Slot::problem);
-        let sleepers = self.slots.iter().filter(|slot| slot.sleeps);
+        let problems = self.gpus.iter().filter_map(TrackedGpu::problem);
+        let sleepers = self.gpus.iter().filter(|tracked| tracked.sleeps);
         let listing = Listing {
-            found: self.slots.iter().map(|slot| slot.found.clone()).collect(),
-            topology: self.links.topology(&self.slots),
+            found: self.gpus.iter().map(|tracked| tracked.found.clone()).collect(),
+            topology: self.links.topology(&self.gpus),
             problems: problems.chain(self.unidentified.clone()).collect(),
             driver_version: self.driver_version.clone(),
             readings: mem::take(&mut self.first_readings),
-            sleeping: sleepers.map(|slot| slot.card.index).collect(),
+            sleeping: sleepers.map(|tracked| tracked.identity.index).collect(),
             is_complete,
         };
         self.send(NvmlEvent::Listed(listing));
     }
 
-    fn ask(slot: &mut Slot, survey_number: u64) {
-        if let Some(worker) = &slot.worker {
-            worker.survey();
-            slot.state = State::Surveying(survey_number);
+    fn request_sample(tracked: &mut TrackedGpu, sample_number: u64) {
+        if let Some(worker) = &tracked.worker {
+            worker.request_sample();
+            tracked.state = State::Sampling(sample_number);
         }
     }
 
-    /// A GPU that has yet to answer an earlier survey is neither asked nor waited for.
-    fn begin_survey(&mut self) {
-        self.last_survey_number += 1;
-        let deadline = Instant::now() + SURVEY_TIMEOUT.min(self.config.nvml_timeout / 2);
-        self.survey = Some(Survey { deadline, readings: Readings::new(), awaits_probe: false });
+    /// A GPU that still owes the answer to an earlier sample is neither asked nor waited for.
+    fn begin_sample(&mut self) {
+        self.last_sample_number += 1;
+        let deadline = Instant::now() + SAMPLE_TIMEOUT.min(self.config.nvml_timeout / 2);
+        self.sample = Some(Sample { deadline, readings: Readings::new(), awaits_probe: false });
         self.probe_if_upgraded();
-        for slot in self.slots.iter_mut().filter(|slot| slot.state == State::Open) {
-            Self::ask(slot, self.last_survey_number);
+        for tracked in self.gpus.iter_mut().filter(|tracked| tracked.state == State::Open) {
+            Self::request_sample(tracked, self.last_sample_number);
         }
     }
 
     fn probe_if_upgraded(&mut self) {
-        let Some(survey) = &mut self.survey else { return };
-        survey.awaits_probe = self.library_folder.as_ref().is_some_and(LibraryFolder::has_changed);
-        if survey.awaits_probe {
+        let Some(sample) = &mut self.sample else { return };
+        sample.awaits_probe = self.library_dir.as_ref().is_some_and(LibraryDir::has_changed);
+        if sample.awaits_probe {
             self.probe_now.notify_one();
         }
     }
 
-    fn send_survey(&mut self) {
-        let awaited = State::Surveying(self.last_survey_number);
-        let have_all_answered = self.slots.iter().all(|slot| slot.state != awaited);
-        let is_over = |survey: &mut Survey| {
-            (have_all_answered && !survey.awaits_probe) || Instant::now() >= survey.deadline
+    fn send_sample(&mut self) {
+        let awaited = State::Sampling(self.last_sample_number);
+        let have_all_answered = self.gpus.iter().all(|tracked| tracked.state != awaited);
+        let is_over = |sample: &mut Sample| {
+            (have_all_answered && !sample.awaits_probe) || Instant::now() >= sample.deadline
         };
-        let Some(Survey { mut readings, .. }) = self.survey.take_if(is_over) else { return };
-        for slot in self.slots.iter().filter(|slot| matches!(slot.state, State::Surveying(_))) {
-            readings.extend(slot.late_readings());
+        let Some(Sample { mut readings, .. }) = self.sample.take_if(is_over) else { return };
+        for tracked in &self.gpus {
+            if matches!(tracked.state, State::Sampling(_)) {
+                readings.extend(tracked.late_readings());
+            }
         }
         self.send(NvmlEvent::Surveyed(readings));
     }

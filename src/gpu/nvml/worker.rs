@@ -1,4 +1,4 @@
-//! Keeps the child of one GPU running, and starts it again when it fails.
+//! Keeps the NVML child of one GPU running, and restarts it when it fails.
 
 use std::time::Duration;
 
@@ -9,39 +9,42 @@ use tokio::{
 };
 
 use super::{
-    FIRST_RETRY_PAUSE, Failure, HealthProblem, LONGEST_RETRY_PAUSE,
-    process::{Job, NvmlProcess, Report, no_answer},
+    Failure, HealthProblem, Readings,
+    process::{NvmlProcess, no_answer},
+    protocol::{Mode, Report},
+    timeouts::{MAX_RETRY_DELAY, MIN_RETRY_DELAY},
 };
 use crate::gpu::Config;
 
-/// How often a GPU is reopened while it has a trouble that only a new child can see pass.
+/// How often a GPU is reopened while it is [`HealthProblem::UnfitUntilReopened`].
 const REOPEN_INTERVAL: Duration = Duration::from_secs(10);
 
-/// The worker's id, and what its child has said.
+/// Carries a worker's id, and a report from its child.
 pub type Reports = UnboundedSender<(u64, Report)>;
 
-/// Its child is killed when this is dropped.
+/// Dropping it kills the child.
 pub struct Worker {
-    /// Tells its reports from those of an earlier worker for the same GPU.
+    /// Distinguishes its reports from those of an earlier worker for the same GPU.
     pub id: u64,
-    surveys: watch::Sender<()>,
+    sample_requests: watch::Sender<()>,
     _task: JoinSet<()>,
 }
 
 impl Worker {
     pub fn start(id: u64, config: &Config, minor: u32, reports: &Reports) -> Self {
-        let (surveys, requests) = watch::channel(());
-        let task = Task { id, config: config.clone(), minor, requests, reports: reports.clone() };
-        Self { id, surveys, _task: JoinSet::from_iter([task.run()]) }
+        let (sample_requests, requests) = watch::channel(());
+        let task =
+            RestartLoop { id, config: config.clone(), minor, requests, reports: reports.clone() };
+        Self { id, sample_requests, _task: JoinSet::from_iter([task.run()]) }
     }
 
-    /// Once the GPU is open, this is answered by `Surveyed` or `Failed`.
-    pub fn survey(&self) {
-        self.surveys.send_replace(());
+    /// Once the GPU is open, the answer is `Report::Sampled` or `Report::Failed`.
+    pub fn request_sample(&self) {
+        self.sample_requests.send_replace(());
     }
 }
 
-struct Task {
+struct RestartLoop {
     id: u64,
     config: Config,
     minor: u32,
@@ -49,12 +52,12 @@ struct Task {
     reports: Reports,
 }
 
-impl Task {
+impl RestartLoop {
     async fn run(mut self) {
-        let mut pause = FIRST_RETRY_PAUSE;
+        let mut delay = MIN_RETRY_DELAY;
         loop {
-            let began = Instant::now();
-            match NvmlProcess::spawn(&self.config, Job::Watch { minor: self.minor }) {
+            let started = Instant::now();
+            match NvmlProcess::spawn(&self.config, Mode::Watch { minor: self.minor }) {
                 Ok(mut process) => {
                     let ended = self.relay(&mut process).await;
                     if let Err(failure) = &ended {
@@ -67,11 +70,11 @@ impl Task {
                 }
                 Err(failure) => self.report(Report::Failed(failure)),
             }
-            if began.elapsed() > LONGEST_RETRY_PAUSE {
-                pause = FIRST_RETRY_PAUSE;
+            if started.elapsed() > MAX_RETRY_DELAY {
+                delay = MIN_RETRY_DELAY;
             }
-            sleep(pause).await;
-            pause = LONGEST_RETRY_PAUSE.min(pause * 2);
+            sleep(delay).await;
+            delay = MAX_RETRY_DELAY.min(delay * 2);
         }
     }
 
@@ -79,45 +82,53 @@ impl Task {
         self.reports.send((self.id, report)).ok();
     }
 
-    /// `Ok` if the next child should start at once.
+    /// Passes requests to the child and its reports to the supervisor, until the child must be
+    /// replaced. Returns `Ok` if the next one should start with no delay.
     ///
-    /// Opening has no deadline here: to kill a child whose GPU is slow to wake would only begin the
-    /// wait anew.
+    /// Opening has no deadline here, because killing a child whose GPU is slow to wake would only
+    /// restart the wait.
     async fn relay(&mut self, process: &mut NvmlProcess) -> Result<(), Failure> {
         let timeout = self.config.nvml_timeout;
-        let began = Instant::now();
-        let mut survey_deadline = None;
+        let started = Instant::now();
+        let mut sample_deadline = None;
         self.requests.mark_unchanged();
         loop {
-            let deadline = survey_deadline.unwrap_or_else(Instant::now);
+            let deadline = sample_deadline.unwrap_or_else(Instant::now);
             tokio::select! {
                 biased;
                 report = process.next_report() => {
                     let report = report?;
                     let mut must_reopen = false;
-                    if let Report::Surveyed(readings) = &report {
-                        survey_deadline = None;
-                        for trouble in readings.values().flat_map(|reading| &reading.trouble) {
-                            match trouble {
-                                HealthProblem::Driver(cause) => return Err(Failure::Driver(cause.clone())),
-                                HealthProblem::UnfitUntilReopened(_) => must_reopen = true,
-                                HealthProblem::Fault(_) | HealthProblem::Unfit(_) => {}
-                            }
-                        }
+                    if let Report::Sampled(readings) = &report {
+                        sample_deadline = None;
+                        must_reopen = needs_reopening(readings)?;
                     }
                     self.report(report);
-                    if must_reopen && began.elapsed() > REOPEN_INTERVAL {
+                    if must_reopen && started.elapsed() > REOPEN_INTERVAL {
                         return Ok(());
                     }
                 }
                 Ok(()) = self.requests.changed() => {
-                    process.ask_for_survey().await?;
-                    survey_deadline = Some(Instant::now() + timeout);
+                    process.request_sample().await?;
+                    sample_deadline = Some(Instant::now() + timeout);
                 }
-                () = sleep_until(deadline), if survey_deadline.is_some() => {
+                () = sleep_until(deadline), if sample_deadline.is_some() => {
                     return Err(no_answer(timeout));
                 }
             }
         }
     }
+}
+
+/// Whether only a new child could see the GPU recover. Fails if the child has lost the driver.
+fn needs_reopening(readings: &Readings) -> Result<bool, Failure> {
+    let mut must_reopen = false;
+    for problem in readings.values().flat_map(|reading| &reading.trouble) {
+        match problem {
+            HealthProblem::Driver(cause) => return Err(Failure::Driver(cause.clone())),
+            HealthProblem::UnfitUntilReopened(_) => must_reopen = true,
+            HealthProblem::Fault(_) | HealthProblem::Unfit(_) => {}
+        }
+    }
+    Ok(must_reopen)
 }

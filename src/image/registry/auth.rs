@@ -1,4 +1,4 @@
-//! Answers a registry's challenge, with a password or with a token that is kept fresh.
+//! Authenticates to a registry: with a password (Basic), or with a token that it renews (Bearer).
 
 use std::{
     io,
@@ -18,13 +18,13 @@ use super::{
     status::{self, Server},
 };
 use crate::{
-    image::{invalid, source::read_document},
+    image::{error::invalid, source::read_document},
     model::Login,
 };
 
-/// Of a token without `expires_in`, by the token specification.
-const DEFAULT_LIFETIME: Duration = Duration::from_secs(60);
-/// For one request. Other downloads share each new token, and may use it up.
+/// The lifetime of a token without `expires_in`, as the token specification sets it.
+const DEFAULT_TOKEN_LIFETIME: Duration = Duration::from_secs(60);
+/// The most new tokens for one request. Parallel downloads share each token, and may use it up.
 const MAX_RENEWALS: usize = 3;
 
 #[derive(Clone, PartialEq, Eq)]
@@ -34,11 +34,12 @@ pub enum Challenge {
 }
 
 impl Challenge {
-    pub fn of(answer: &Response) -> Option<Self> {
-        if answer.status() != StatusCode::UNAUTHORIZED {
+    /// Parses the `WWW-Authenticate` header of a 401 response.
+    pub fn of(response: &Response) -> Option<Self> {
+        if response.status() != StatusCode::UNAUTHORIZED {
             return None;
         }
-        let headers = answer.headers().get_all(header::WWW_AUTHENTICATE);
+        let headers = response.headers().get_all(header::WWW_AUTHENTICATE);
         let texts = headers.iter().filter_map(|value| value.to_str().ok());
         let all: Vec<_> =
             texts.flat_map(|text| http_auth::parse_challenges(text).unwrap_or_default()).collect();
@@ -62,7 +63,8 @@ struct Token {
 }
 
 impl Token {
-    /// The last quarter of its life is left for the request's way to the registry.
+    /// False in the last quarter of its lifetime, so that it does not expire while a request is
+    /// sent.
     fn is_fresh(&self) -> bool {
         self.requested_at.elapsed() < self.lifetime / 4 * 3
     }
@@ -72,6 +74,7 @@ impl Token {
 struct State {
     challenge: Option<Challenge>,
     token: Option<Token>,
+    /// Whether a request has succeeded under this challenge.
     has_been_accepted: bool,
 }
 
@@ -92,8 +95,8 @@ impl<'a> Authenticator<'a> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Sends what `request` makes for `url`, again with new credentials if need be. Any answer but
-    /// a success is an error.
+    /// Sends the request that `request` builds for `url`, and repeats it with new credentials if
+    /// necessary. Any status but a success is an error.
     pub fn send(
         &self,
         connection: &Connection<'_>,
@@ -105,43 +108,47 @@ impl<'a> Authenticator<'a> {
         loop {
             let started = Instant::now();
             let used = self.credentials(connection)?;
-            let answer = connection.send(match (&used.token, &used.challenge) {
+            let response = connection.send(match (&used.token, &used.challenge) {
                 (Some(token), _) => request().bearer_auth(&token.text),
                 (None, Some(Challenge::Basic)) => self.with_password(request()),
                 (None, _) => request(),
             })?;
-            if answer.status().is_success() {
+            if response.status().is_success() {
                 self.state().has_been_accepted = true;
-                return Ok(answer);
+                return Ok(response);
             }
-            // A challenge from wherever a redirect has led gets nothing of the user's.
-            if answer.url().origin() != url.origin() || answer.url().path() != url.path() {
-                return Err(status::error(answer, Server::RedirectTarget, None, None));
+            // Never answer a challenge from a redirect's target: it would get the user's
+            // credentials.
+            if response.url().origin() != url.origin() || response.url().path() != url.path() {
+                return Err(status::error(response, Server::RedirectTarget, None, None));
             }
 
-            // Registries refuse an expired token with 400, 401 or 403, with no challenge or even
-            // a wrong one. So the token service that has served before is asked first.
-            let may_have_expired = matches!(answer.status().as_u16(), 400 | 401 | 403)
-                && used
-                    .token
-                    .as_ref()
-                    .is_some_and(|token| used.has_been_accepted || token.requested_at < started);
+            // Registries refuse an expired token with 400, 401 or 403, and with no challenge or
+            // even a wrong one. So first get a new token from the service that has worked before.
+            let is_refusal = matches!(response.status().as_u16(), 400 | 401 | 403);
+            let is_old = |token: &Token| used.has_been_accepted || token.requested_at < started;
+            let may_have_expired = is_refusal && used.token.as_ref().is_some_and(is_old);
             if may_have_expired && renewals < MAX_RENEWALS {
                 renewals += 1;
-                self.state().token.take_if(|token| Some(&*token) == used.token.as_ref());
+                // Another download may have replaced the token already.
+                let mut state = self.state();
+                if state.token == used.token {
+                    state.token = None;
+                }
                 continue;
             }
 
             let is_first_refusal =
-                used.challenge.is_none() && answer.status() == StatusCode::UNAUTHORIZED;
-            let challenge = Challenge::of(&answer).or(is_first_refusal.then_some(Challenge::Basic));
+                used.challenge.is_none() && response.status() == StatusCode::UNAUTHORIZED;
+            let challenge =
+                Challenge::of(&response).or(is_first_refusal.then_some(Challenge::Basic));
             if challenge.is_some() && challenge != used.challenge && !has_followed_challenge {
                 has_followed_challenge = true;
                 *self.state() = State { challenge, token: None, has_been_accepted: false };
                 continue;
             }
             let token = used.token.as_ref().map(|token| token.text.as_str());
-            return Err(status::error(answer, Server::Registry, self.login, token));
+            return Err(status::error(response, Server::Registry, self.login, token));
         }
     }
 
@@ -185,22 +192,23 @@ impl<'a> Authenticator<'a> {
             _ => self.with_password(connection.client.get(realm).query(&fields)),
         };
         let requested_at = Instant::now();
-        let answer = connection.send(request)?;
-        if !answer.status().is_success() {
-            return Err(status::error(answer, Server::TokenService, self.login, None));
+        let response = connection.send(request)?;
+        if !response.status().is_success() {
+            return Err(status::error(response, Server::TokenService, self.login, None));
         }
 
-        // The parser's complaint could quote the token, so it is dropped.
+        // A parse error is discarded, because its message could quote the token.
         let grant: Value =
-            serde_json::from_slice(&read_document(Body(answer))?).unwrap_or_default();
+            serde_json::from_slice(&read_document(Body(response))?).unwrap_or_default();
         let text = ["token", "access_token"]
             .into_iter()
             .find_map(|key| grant[key].as_str().filter(|text| !text.is_empty()))
             .ok_or_else(|| invalid("the registry's token service gave no token"))?;
         let expires_in = &grant["expires_in"];
         let seconds = expires_in.as_u64().or_else(|| expires_in.as_str()?.parse().ok());
-        let lifetime =
-            seconds.filter(|&seconds| seconds > 0).map_or(DEFAULT_LIFETIME, Duration::from_secs);
+        let lifetime = seconds
+            .filter(|&seconds| seconds > 0)
+            .map_or(DEFAULT_TOKEN_LIFETIME, Duration::from_secs);
         Ok(Token { text: text.to_owned(), requested_at, lifetime })
     }
 }

@@ -9,19 +9,20 @@ use crate::model::DOCKER_HUB;
 
 /// Where `docker.io` serves the registry API.
 pub const DOCKER_HUB_API: &str = "registry-1.docker.io";
-/// All that `docker.io` stands for in a flag: its other name, its API and its token service.
+/// The hosts that `docker.io` stands for in a flag: its two names, its API and its token service.
 const DOCKER_HUB_HOSTS: [&str; 4] =
     [DOCKER_HUB, "index.docker.io", DOCKER_HUB_API, "auth.docker.io"];
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Policy {
-    /// These may have any certificate, or no TLS. An entry that is no [`HostPattern`] matches nothing.
+    /// Registries that may have any certificate, or no TLS. An entry that does not parse as a
+    /// [`HostPattern`] matches nothing.
     pub insecure_registries: Vec<String>,
-    /// The only hosts that get requests, besides the mirrors. Empty for all.
+    /// The only hosts that may get requests, besides the mirrors. If it is empty, all may.
     pub allowed_hosts: Vec<HostPattern>,
     pub mirrors: Vec<Mirror>,
-    /// Each has a folder of certificates for each registry, as Docker's `certs.d` has.
+    /// Directories like Docker's `certs.d`, with a subdirectory of certificates for each registry.
     pub cert_dirs: Vec<PathBuf>,
 }
 
@@ -39,7 +40,7 @@ impl Policy {
         patterns.any(|pattern: HostPattern| pattern.matches(url))
     }
 
-    /// In the order in which they are tried.
+    /// The registry's mirrors, in the order in which they are tried.
     pub fn mirrors_of<'a>(&'a self, registry: &'a str) -> impl Iterator<Item = &'a Mirror> {
         self.mirrors.iter().filter(move |mirror| mirror.registry == registry)
     }
@@ -76,7 +77,7 @@ impl FromStr for HostPattern {
         let domain = text.strip_prefix("*.");
         let (host, port, path) = split_address(domain.unwrap_or(text)).ok_or(FORM)?;
         let pattern = Self { host, port, matches_subdomains: domain.is_some() };
-        path.is_empty().then_some(pattern).ok_or(FORM)
+        if path.is_empty() { Ok(pattern) } else { Err(FORM) }
     }
 }
 
@@ -84,7 +85,7 @@ impl FromStr for HostPattern {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mirror {
     registry: String,
-    /// With its port, if it has one.
+    /// `HOST[:PORT]`.
     pub host: String,
     /// What comes before each repository's name there: empty, or a path that ends with a slash.
     pub prefix: String,
@@ -106,9 +107,9 @@ impl FromStr for Mirror {
             return Err(FORM);
         }
         let is_docker_hub = DOCKER_HUB_HOSTS.contains(&registry.as_str());
-        // Other runtimes take the API's own `/v2` as part of the address.
-        let folders = path.split('/').filter(|folder| !folder.is_empty());
-        let prefix = folders.skip_while(|folder| *folder == "v2").flat_map(|folder| [folder, "/"]);
+        // Other runtimes accept a mirror's address with `/v2` in it, so drop that.
+        let dirs = path.split('/').filter(|dir| !dir.is_empty());
+        let prefix = dirs.skip_while(|dir| *dir == "v2").flat_map(|dir| [dir, "/"]);
         Ok(Self {
             registry: with_port(if is_docker_hub { DOCKER_HUB } else { &registry }, registry_port),
             host: with_port(&host, port),
@@ -129,7 +130,8 @@ fn split_address(text: &str) -> Option<(String, Option<u16>, String)> {
     if !text.chars().all(|c| c.is_ascii_alphanumeric() || "._-:/[]".contains(c)) {
         return None;
     }
-    // A URL forgets a port that is its scheme's default, and these two schemes differ in that.
+    // `Url` drops a port that is its scheme's default, so parse with both schemes to keep 80 and
+    // 443.
     let http = Url::parse(&format!("http://{text}")).ok()?;
     let https = Url::parse(&format!("https://{text}")).ok()?;
     let path = http.path().trim_matches('/').to_owned();

@@ -1,4 +1,4 @@
-//! Turns an HTTP error into a message, with the server's own text and a remedy.
+//! Turns an HTTP error status into an error, with the server's own text and a remedy.
 
 use std::{
     io::{self, Read},
@@ -31,24 +31,25 @@ pub enum Server {
     RedirectTarget,
 }
 
-/// `login` and `token` are what the request was made with.
+/// The error for a response that is not a success. `login` and `token` are the request's
+/// credentials, which are redacted from the server's text.
 pub fn error(
-    answer: Response,
+    response: Response,
     server: Server,
     login: Option<&Login>,
     token: Option<&str>,
 ) -> io::Error {
     use io::ErrorKind::{InvalidData, NotFound, PermissionDenied};
-    let status = answer.status();
-    let retry_after = retry_after(answer.headers());
+    let status = response.status();
+    let retry_after = retry_after(response.headers());
     let subject = match server {
         Server::Registry => "the registry".to_owned(),
         Server::TokenService => "the registry's token service".to_owned(),
         Server::RedirectTarget => {
-            format!("{}, to which the registry redirects,", address(answer.url()))
+            format!("{}, to which the registry redirects,", address(response.url()))
         }
     };
-    let text = server_text(answer, server).map(|text| sanitize(&text, &secrets(login, token)));
+    let text = server_text(response, server).map(|text| sanitize(&text, &secrets(login, token)));
     let quote = text.map(|text| format!("\n  it says: {text}")).unwrap_or_default();
     let message =
         |meaning: &str, help: &str| format!("{status}: {subject} {meaning}{quote}\n  help: {help}");
@@ -77,7 +78,7 @@ pub fn error(
     }
 }
 
-/// What a refusal means, and the remedy.
+/// Returns what a refusal of access means, and the remedy.
 fn refusal(server: Server, login: Option<&Login>) -> (String, String) {
     let Some(login) = login else {
         let help = "check its name; if it is private, run `docker login` or `skopeo login` first";
@@ -99,14 +100,15 @@ fn refusal(server: Server, login: Option<&Login>) -> (String, String) {
     }
 }
 
-/// Short-lived logins are often JSON Web Tokens, which carry their end.
+/// Short-lived logins are often JSON Web Tokens, which state when they expire.
 fn jwt_expiry(secret: &str) -> Option<Timestamp> {
     let claims = BASE64_URL_SAFE_NO_PAD.decode(secret.split('.').nth(1)?).ok()?;
     let claims: Value = serde_json::from_slice(&claims).ok()?;
     Timestamp::from_second(claims["exp"].as_i64()?).ok()
 }
 
-/// The header has seconds or a date. A date is by the server's clock, which may differ from ours.
+/// Parses `Retry-After`, which has seconds or a date. A date is compared with the server's own
+/// `Date`, since its clock may differ from ours.
 fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     let text = |name| headers.get(name)?.to_str().ok().map(str::trim);
     let date = |text| DateTimeParser::new().parse_timestamp(text).ok();
@@ -118,12 +120,13 @@ fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     Some(date(value)?.duration_since(now).try_into().unwrap_or_default())
 }
 
-/// A user's own registry can name any URL as its token service or in a redirect. So that this is no
-/// way to read pages of the agent's network, only an error in JSON is quoted from those.
-fn server_text(answer: Response, server: Server) -> Option<String> {
+/// The part of a response's body that is safe to quote. A user's own registry can name any URL as
+/// its token service or in a redirect. From those only a JSON error is quoted, or the user could
+/// read pages on the agent's network.
+fn server_text(response: Response, server: Server) -> Option<String> {
     let mut body = Vec::new();
-    // What has arrived will do.
-    answer.take(MAX_BODY_BYTES).read_to_end(&mut body).ok();
+    // After a read error, use what has arrived.
+    response.take(MAX_BODY_BYTES).read_to_end(&mut body).ok();
     let body = String::from_utf8_lossy(&body);
     let body = body.trim_start_matches('\u{feff}').trim();
     let from_json = serde_json::from_str(body).ok().and_then(|json| json_text(&json));
@@ -156,7 +159,7 @@ fn html_title(page: &str) -> Option<&str> {
     page[start..].split('<').next()
 }
 
-/// A server may echo these, and the message is stored with the job.
+/// The strings to redact. A server may echo them, and the error is stored with the job.
 fn secrets(login: Option<&Login>, token: Option<&str>) -> Vec<String> {
     let mut secrets: Vec<String> = token.map(str::to_owned).into_iter().collect();
     if let Some(Login { username, secret }) = login {
@@ -168,9 +171,12 @@ fn secrets(login: Option<&Login>, token: Option<&str>) -> Vec<String> {
     secrets
 }
 
-/// One short line, with no secret and nothing that a terminal would obey.
+/// Makes one short line, with the secrets redacted and no terminal control characters.
 fn sanitize(text: &str, secrets: &[String]) -> String {
-    let text = secrets.iter().fold(text.to_owned(), |text, secret| text.replace(secret, "***"));
+    let mut text = text.to_owned();
+    for secret in secrets {
+        text = text.replace(secret, "***");
+    }
     let line = text.split_whitespace().collect::<Vec<_>>().join(" ");
     let line = printable(&line);
     match line.char_indices().nth(MAX_TEXT_CHARS) {

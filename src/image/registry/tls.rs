@@ -13,9 +13,10 @@ use tokio_rustls::rustls::{
     server::ParsedCertificate,
 };
 
-use crate::{image::invalid, os::if_present};
+use crate::{image::error::invalid, os::if_present};
 
-/// Trusts the host's root certificates, and each `*.crt` in `dirs`. Those need not exist.
+/// Trusts the host's root certificates, and each `*.crt` in `dirs`, which need not exist. With
+/// `trusts_any`, no certificate is verified.
 pub fn client_config(dirs: &[PathBuf], trusts_any: bool) -> io::Result<ClientConfig> {
     let provider = Arc::new(crypto::aws_lc_rs::default_provider());
     let mut verifier = Verifier {
@@ -43,8 +44,9 @@ pub fn client_config(dirs: &[PathBuf], trusts_any: bool) -> io::Result<ClientCon
 #[derive(Debug)]
 struct Verifier {
     roots: RootCertStore,
-    /// A server may present one of these as its own. `openssl req -x509` marks a self-signed
-    /// certificate as an authority's, which rustls alone would refuse in a server.
+    /// The certificates from `*.crt` files, which a server may also present as its own. `openssl
+    /// req -x509` marks a self-signed certificate as a CA, and rustls would refuse that in a
+    /// server.
     pinned: Vec<CertificateDer<'static>>,
     trusts_any: bool,
     algorithms: WebPkiSupportedAlgorithms,
@@ -108,7 +110,7 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        // This check also refuses X.509 version 1, which old self-signed certificates have.
+        // Skip this too, since it refuses X.509 version 1, which old self-signed certificates have.
         if self.trusts_any {
             return Ok(HandshakeSignatureValid::assertion());
         }

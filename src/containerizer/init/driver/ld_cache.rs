@@ -10,10 +10,10 @@
 
 use std::{collections::BTreeSet, io};
 
-use crate::image::Root;
+use crate::image::Rootfs;
 
 const PATH: &str = "/etc/ld.so.cache";
-/// That of a large system has about 200 KiB.
+/// The cache of a large system takes about 200 KiB.
 const MAX_BYTES: u64 = 16 << 20;
 const MAX_NAME_BYTES: usize = 255;
 
@@ -35,11 +35,12 @@ const NATIVE_FLAGS: u32 = if cfg!(target_arch = "aarch64") { 0x0a03 } else { 0x0
 
 #[derive(Default)]
 struct Cache {
-    /// In the order of [`sort_key`], highest first, since the loader bisects them.
+    /// Sorted by [`sort_key`], highest first, since the loader does a binary search.
     entries: Vec<Entry>,
-    /// The names of the `glibc-hwcaps` subfolders, to which entries refer by index.
+    /// The names of the `glibc-hwcaps` subdirectories, as offsets. Entries refer to them by index.
     hwcaps: Vec<u32>,
-    /// What the offsets point into. Strings may overlap, so the image's are kept as one block.
+    /// The string table that all offsets point into. Strings may overlap, so the image's table is
+    /// kept whole and only added to.
     strings: Vec<u8>,
 }
 
@@ -47,19 +48,19 @@ struct Entry {
     flags: u32,
     name: u32,
     path: u32,
-    /// Which kernels and CPUs it is for. All zero means any.
+    /// The kernels and CPUs that the library is for. All zero means any.
     requirements: [u8; 12],
 }
 
-/// Makes each name lead into `folder`, and nowhere else. A cache that is missing or damaged is of
-/// no use to the loader either, and counts as empty.
+/// Rewrites the cache so that each of `names` resolves only to its file in `dir`. A missing or
+/// damaged cache is useless to the loader too, and counts as empty.
 pub fn update<'a>(
-    root: &Root,
+    root: &Rootfs,
     names: impl Iterator<Item = &'a str>,
-    folder: &str,
+    dir: &str,
 ) -> io::Result<()> {
     let mut cache = Cache::parse(&root.read_whole(PATH, MAX_BYTES)?).unwrap_or_default();
-    cache.redirect(names.collect(), folder);
+    cache.redirect(names.collect(), dir);
     root.write(PATH, &cache.to_bytes())
 }
 
@@ -68,34 +69,44 @@ impl Cache {
         if !bytes.starts_with(OLD_MAGIC) {
             return Self::parse_new(bytes, 0);
         }
-        let table = table_at(bytes, OLD_HEADER_BYTES, word(bytes, OLD_COUNT_AT)?, OLD_ENTRY_BYTES)?;
+        let table =
+            table_at(bytes, OLD_HEADER_BYTES, read_u32(bytes, OLD_COUNT_AT)?, OLD_ENTRY_BYTES)?;
         let end = OLD_HEADER_BYTES + table.len();
         Self::parse_new(bytes, end.next_multiple_of(8))
             .or_else(|| Self::from_table(table, OLD_ENTRY_BYTES, bytes.get(end..)?))
     }
 
-    /// Strings are counted from `start`, but extensions from the start of the file.
+    /// Parses the new format at `start`. Offsets of strings count from there, but those of
+    /// extensions from the start of the file.
     fn parse_new(file: &[u8], start: usize) -> Option<Self> {
         let bytes = file.get(start..).filter(|bytes| bytes.starts_with(MAGIC))?;
-        let table = table_at(bytes, HEADER_BYTES, word(bytes, COUNT_AT)?, ENTRY_BYTES)?;
-        let hwcaps = parse_hwcaps(file, word(bytes, EXTENSIONS_AT)? as usize).unwrap_or_default();
+        let table = table_at(bytes, HEADER_BYTES, read_u32(bytes, COUNT_AT)?, ENTRY_BYTES)?;
+        let hwcaps =
+            parse_hwcaps(file, read_u32(bytes, EXTENSIONS_AT)? as usize).unwrap_or_default();
         let cache = Self { hwcaps, ..Self::from_table(table, ENTRY_BYTES, bytes)? };
         cache.hwcaps.iter().all(|&name| (name as usize) < bytes.len()).then_some(cache)
     }
 
     fn from_table(table: &[u8], entry_bytes: usize, strings: &[u8]) -> Option<Self> {
         let parse_entry = |bytes: &[u8]| {
-            let offset = |at| word(bytes, at).filter(|&offset| (offset as usize) < strings.len());
-            // The old format has none.
+            let offset =
+                |at| read_u32(bytes, at).filter(|&offset| (offset as usize) < strings.len());
+            // An entry in the old format has no requirements.
             let requirements = bytes.get(OLD_ENTRY_BYTES..)?.try_into().unwrap_or_default();
-            Some(Entry { flags: word(bytes, 0)?, name: offset(4)?, path: offset(8)?, requirements })
+            Some(Entry {
+                flags: read_u32(bytes, 0)?,
+                name: offset(4)?,
+                path: offset(8)?,
+                requirements,
+            })
         };
         let entries = table.chunks_exact(entry_bytes).filter_map(parse_entry).collect();
-        // The last string may lack its end.
+        // The last string may lack its terminating NUL.
         Some(Self { entries, hwcaps: Vec::new(), strings: [strings, b"\0"].concat() })
     }
 
-    fn redirect(&mut self, names: BTreeSet<&str>, folder: &str) {
+    /// Replaces all entries for `names` with entries that point into `dir`.
+    fn redirect(&mut self, names: BTreeSet<&str>, dir: &str) {
         let is_replaced = |name| str::from_utf8(name).is_ok_and(|name| names.contains(name));
         let strings = &self.strings;
         self.entries.retain(|entry| !is_replaced(name_at(strings, entry.name)));
@@ -106,7 +117,7 @@ impl Cache {
             let entry = Entry {
                 flags: NATIVE_FLAGS,
                 name: self.add_string(name),
-                path: self.add_string(&format!("{folder}/{name}")),
+                path: self.add_string(&format!("{dir}/{name}")),
                 requirements: [0; 12],
             };
             self.entries.insert(index, entry);
@@ -124,53 +135,55 @@ impl Cache {
         let strings_at = (HEADER_BYTES + self.entries.len() * ENTRY_BYTES) as u32;
         let extensions_at = (strings_at + self.strings.len() as u32).next_multiple_of(4);
         let mut bytes = MAGIC.to_vec();
-        push_words(&mut bytes, [self.entries.len() as u32, self.strings.len() as u32]);
+        push_u32s(&mut bytes, [self.entries.len() as u32, self.strings.len() as u32]);
         bytes.resize(EXTENSIONS_AT, 0);
-        push_words(&mut bytes, [if self.hwcaps.is_empty() { 0 } else { extensions_at }]);
+        push_u32s(&mut bytes, [if self.hwcaps.is_empty() { 0 } else { extensions_at }]);
         bytes.resize(HEADER_BYTES, 0);
         for entry in &self.entries {
-            push_words(&mut bytes, [entry.flags, strings_at + entry.name, strings_at + entry.path]);
+            push_u32s(&mut bytes, [entry.flags, strings_at + entry.name, strings_at + entry.path]);
             bytes.extend(entry.requirements);
         }
         bytes.extend(&self.strings);
         if !self.hwcaps.is_empty() {
             bytes.resize(extensions_at as usize, 0);
-            push_words(&mut bytes, [EXTENSIONS_MAGIC, 1]);
+            push_u32s(&mut bytes, [EXTENSIONS_MAGIC, 1]);
             let names_at = (bytes.len() + EXTENSION_BYTES) as u32;
-            push_words(&mut bytes, [HWCAPS_TAG, 0, names_at, 4 * self.hwcaps.len() as u32]);
-            push_words(&mut bytes, self.hwcaps.iter().map(|name| strings_at + name));
+            push_u32s(&mut bytes, [HWCAPS_TAG, 0, names_at, 4 * self.hwcaps.len() as u32]);
+            push_u32s(&mut bytes, self.hwcaps.iter().map(|name| strings_at + name));
         }
         bytes
     }
 }
 
-/// At `at` are a magic number and a count, and then each extension's tag, flags, offset and size.
+/// Reads the extension table at `at`: a magic number, a count, and then each extension's tag,
+/// flags, offset and size.
 fn parse_hwcaps(file: &[u8], at: usize) -> Option<Vec<u32>> {
-    if word(file, at)? != EXTENSIONS_MAGIC {
+    if read_u32(file, at)? != EXTENSIONS_MAGIC {
         return None;
     }
-    let table = table_at(file, at + 8, word(file, at + 4)?, EXTENSION_BYTES)?;
+    let table = table_at(file, at + 8, read_u32(file, at + 4)?, EXTENSION_BYTES)?;
     let mut extensions = table.chunks_exact(EXTENSION_BYTES);
-    let hwcaps = extensions.find(|extension| word(extension, 0) == Some(HWCAPS_TAG))?;
-    let names = table_at(file, word(hwcaps, 8)? as usize, word(hwcaps, 12)? / 4, 4)?;
-    names.chunks_exact(4).map(|name| word(name, 0)).collect()
+    let hwcaps = extensions.find(|extension| read_u32(extension, 0) == Some(HWCAPS_TAG))?;
+    let names = table_at(file, read_u32(hwcaps, 8)? as usize, read_u32(hwcaps, 12)? / 4, 4)?;
+    names.chunks_exact(4).map(|name| read_u32(name, 0)).collect()
 }
 
 fn table_at(bytes: &[u8], at: usize, count: u32, entry_bytes: usize) -> Option<&[u8]> {
     bytes.get(at..)?.get(..(count as usize).checked_mul(entry_bytes)?)
 }
 
-fn word(bytes: &[u8], at: usize) -> Option<u32> {
+fn read_u32(bytes: &[u8], at: usize) -> Option<u32> {
     bytes.get(at..)?.first_chunk().copied().map(u32::from_ne_bytes)
 }
 
-fn push_words(bytes: &mut Vec<u8>, words: impl IntoIterator<Item = u32>) {
-    bytes.extend(words.into_iter().flat_map(u32::to_ne_bytes));
+fn push_u32s(bytes: &mut Vec<u8>, values: impl IntoIterator<Item = u32>) {
+    bytes.extend(values.into_iter().flat_map(u32::to_ne_bytes));
 }
 
 fn name_at(strings: &[u8], offset: u32) -> &[u8] {
     let rest = strings.get(offset as usize..).unwrap_or_default();
-    &rest[..rest.iter().take(MAX_NAME_BYTES).take_while(|&&byte| byte != 0).count()]
+    let length = rest.iter().take(MAX_NAME_BYTES).take_while(|&&byte| byte != 0).count();
+    &rest[..length]
 }
 
 #[derive(PartialEq, PartialOrd)]

@@ -1,46 +1,46 @@
-//! Puts the host's driver in an image. Nothing of the image's is run for that, not even `ldconfig`.
+//! Injects the host's NVIDIA driver into an image. It runs none of the image's code, not even
+//! `ldconfig`.
 
 mod compat;
 mod ld_cache;
+mod symlinks;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
     io,
     path::{Path, PathBuf},
 };
 
-use super::trees;
+use self::symlinks::{Links, link_into, links_to};
+use super::bind_mounts;
 use crate::{
     containerizer::plan::{DRIVER_LIBRARIES, Process},
-    gpu::{Driver, IcdFile, Library, system_library_folders},
-    image::Root,
+    gpu::{Driver, IcdFile, system_library_dirs},
+    image::Rootfs,
 };
 
 const LD_CONFIG: &str = "/etc/ld.so.conf";
 const MAX_LD_CONFIG_BYTES: u64 = 1 << 20;
 
-/// Each name by which a library of the driver goes, and the file in the image that it leads to.
-type Links = BTreeMap<String, PathBuf>;
-
-pub fn inject(root: &Root, driver: &Driver, process: &Process) -> io::Result<()> {
-    let own = Path::new(DRIVER_LIBRARIES);
+pub fn inject(root: &Rootfs, driver: &Driver, process: &Process) -> io::Result<()> {
+    let driver_dir = Path::new(DRIVER_LIBRARIES);
     let libraries = driver.libraries()?;
     let mut links = links_to(&libraries);
     links.extend(compat::use_or_remove(root, driver)?);
 
-    // The loader looks here whatever LD_LIBRARY_PATH says, and whatever its cache lacks.
-    let [debian, red_hat, plain] = system_library_folders();
-    let system = [debian, red_hat].into_iter().find(|folder| root.is_dir(folder)).unwrap_or(plain);
+    // The loader falls back to the system directory, whatever LD_LIBRARY_PATH and its cache say.
+    let [debian, red_hat, plain] = system_library_dirs();
+    let system = [debian, red_hat].into_iter().find(|dir| root.is_dir(dir)).unwrap_or(plain);
     let system = Path::new("/").join(system);
-    for folder in shadowing_folders(root, driver, process, &links).iter().chain([&system]) {
-        link_into(root, folder, &links)?;
+    for dir in shadowing_dirs(root, driver, process, &links).iter().chain([&system]) {
+        link_into(root, dir, &links)?;
     }
-    // Last, since a folder above may be a link to this one.
-    link_into(root, own, &links)?;
+    // This comes last, since one of the directories above may be a symlink to this one.
+    link_into(root, driver_dir, &links)?;
     for library in &libraries {
-        let place = own.join(&library.name);
-        if links.get(&library.name) == Some(&place) {
-            bind(root, &library.path, &place)?;
+        let target = driver_dir.join(&library.name);
+        // Otherwise one of the image's compat libraries has taken its name.
+        if links.get(&library.name) == Some(&target) {
+            bind(root, &library.path, &target)?;
         }
     }
     ld_cache::update(root, links.keys().map(String::as_str), DRIVER_LIBRARIES)?;
@@ -49,67 +49,45 @@ pub fn inject(root: &Root, driver: &Driver, process: &Process) -> io::Result<()>
     for file in driver.icd_files(&libraries) {
         write_icd_file(root, &file)?;
     }
-    driver.other_files(&libraries).iter().try_for_each(|(source, place)| bind(root, source, place))
-}
-
-fn links_to(libraries: &[Library]) -> Links {
-    let mut links = Links::new();
-    for library in libraries {
-        for name in library.aliases.iter().chain([&library.name]) {
-            links.insert(name.clone(), Path::new(DRIVER_LIBRARIES).join(&library.name));
-        }
+    for (source, target) in driver.other_files(&libraries) {
+        bind(root, &source, &target)?;
     }
-    links
+    Ok(())
 }
 
-/// Those in LD_LIBRARY_PATH where the loader would find a stub, or a driver that does not suit.
-fn shadowing_folders(
-    root: &Root,
+/// The directories in LD_LIBRARY_PATH where the loader would find a stub or a mismatched driver.
+fn shadowing_dirs(
+    root: &Rootfs,
     driver: &Driver,
     process: &Process,
     links: &Links,
 ) -> Vec<PathBuf> {
     // Only linkers ask for a name that ends with `.so`.
     let loaded: Vec<&String> = links.keys().filter(|name| !name.ends_with(".so")).collect();
-    let shadows = |folder: &PathBuf| {
-        loaded.iter().any(|name| root.is_file(&folder.join(name)))
-            && compat::usable_libcuda(root, driver, folder).is_none()
+    let shadows = |dir: &PathBuf| {
+        loaded.iter().any(|name| root.is_file(&dir.join(name)))
+            && compat::usable_libcuda(root, driver, dir).is_none()
     };
-    process.folders_in("LD_LIBRARY_PATH").filter(shadows).collect()
+    process.dirs_in("LD_LIBRARY_PATH").filter(shadows).collect()
 }
 
-/// Other versions of these libraries go, since `ldconfig` would link to the highest that it finds.
-fn link_into(root: &Root, folder: &Path, links: &Links) -> io::Result<()> {
-    let stems: BTreeSet<&str> = links.keys().filter_map(|name| stem_of(name)).collect();
-    for name in root.names_in(folder).unwrap_or_default() {
-        if name.to_str().and_then(stem_of).is_some_and(|stem| stems.contains(stem)) {
-            root.make_room(&folder.join(name))?;
-        }
-    }
-    links.iter().try_for_each(|(name, file)| root.link(&folder.join(name), file))
+/// Mounts the host's file `source` read-only at `target` in the image.
+fn bind(root: &Rootfs, source: &Path, target: &Path) -> io::Result<()> {
+    root.clear_path(target)?;
+    bind_mounts::attach(bind_mounts::read_only_copy(source)?, root.make_file(target)?)
 }
 
-/// `libcuda` for `libcuda.so.1`, and nothing for `libcuda.so`.
-fn stem_of(name: &str) -> Option<&str> {
-    name.split_once(".so.").map(|(stem, _)| stem)
-}
-
-fn bind(root: &Root, source: &Path, place: &Path) -> io::Result<()> {
-    root.make_room(place)?;
-    trees::attach(trees::read_only_copy(source)?, root.make_file(place)?)
-}
-
-/// The driver then stays first in the cache if the task runs `ldconfig`, as `apt install` does.
-fn put_first_in_ld_config(root: &Root) -> io::Result<()> {
+/// Keeps the driver first in the cache even if the task runs `ldconfig`, as `apt install` does.
+fn put_first_in_ld_config(root: &Rootfs) -> io::Result<()> {
     let others = root.read_whole(LD_CONFIG, MAX_LD_CONFIG_BYTES)?;
     root.write(LD_CONFIG, &[DRIVER_LIBRARIES.as_bytes(), b"\n", &others].concat())
 }
 
-/// It replaces the image's own, if there is one: with two, a loader lists each GPU twice.
-fn write_icd_file(root: &Root, IcdFile { places, text }: &IcdFile) -> io::Result<()> {
-    let mut targets: Vec<&PathBuf> = places.iter().filter(|place| root.is_file(place)).collect();
+/// Overwrites the image's own ICD file if it has one: with two, a loader lists each GPU twice.
+fn write_icd_file(root: &Rootfs, IcdFile { paths, text }: &IcdFile) -> io::Result<()> {
+    let mut targets: Vec<&PathBuf> = paths.iter().filter(|path| root.is_file(path)).collect();
     if targets.is_empty() {
-        targets.extend(places.first());
+        targets.extend(paths.first());
     }
-    targets.into_iter().try_for_each(|place| root.write(place, text.as_bytes()))
+    targets.into_iter().try_for_each(|target| root.write(target, text.as_bytes()))
 }

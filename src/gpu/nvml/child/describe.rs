@@ -2,20 +2,21 @@
 
 use nvml_wrapper::{Device, Nvml, error::NvmlError};
 
-use super::is_unsupported;
+use super::library::is_unsupported;
 use crate::{
     gpu::{DetectedGpu, Instance},
     model::Gpu,
     sys,
 };
 
-/// Goes through the indexes, because a look-up by UUID can fail for another GPU's fault.
+/// Finds the GPU with that minor number. It tries each index, because a look-up by UUID can fail
+/// when another GPU is faulty.
 pub fn find_device(nvml: &Nvml, minor: u32) -> Result<Device<'_>, NvmlError> {
     let mut last_error = NvmlError::NotFound;
     for index in 0..nvml.device_count()? {
         let device = nvml.device_by_index(index);
         match device.and_then(|device| Ok((device.minor_number()?, device))) {
-            Ok((its_minor, device)) if its_minor == minor => return Ok(device),
+            Ok((found_minor, device)) if found_minor == minor => return Ok(device),
             Ok(_) | Err(NvmlError::NoPermission) => {}
             Err(error) => last_error = error,
         }
@@ -23,7 +24,8 @@ pub fn find_device(nvml: &Nvml, minor: u32) -> Result<Device<'_>, NvmlError> {
     Err(last_error)
 }
 
-/// Also gives the handle of each instance, in the order of `DetectedGpu::instances`. The index is left 0.
+/// Also returns the handle of each MIG instance, in the order of `DetectedGpu::instances`. The
+/// GPU's index is left 0, for the supervisor to set.
 pub fn describe<'a>(device: &Device<'a>) -> Result<(DetectedGpu, Vec<Device<'a>>), NvmlError> {
     let gpu = Gpu {
         uuid: device.uuid()?,
@@ -35,10 +37,11 @@ pub fn describe<'a>(device: &Device<'a>) -> Result<(DetectedGpu, Vec<Device<'a>>
         mig_profile: None,
     };
     let handles = instance_handles(device)?;
-    let describe_all = |handles: &Vec<Device<'a>>| {
-        handles.iter().map(|handle| describe_instance(handle, &gpu)).collect()
-    };
-    let instances = handles.as_ref().map(describe_all).transpose()?;
+    let mut instances = None;
+    if let Some(handles) = &handles {
+        let described = handles.iter().map(|handle| describe_instance(handle, &gpu));
+        instances = Some(described.collect::<Result<_, _>>()?);
+    }
     Ok((DetectedGpu { gpu, bus_id: bus_id(device), instances }, handles.unwrap_or_default()))
 }
 
@@ -51,14 +54,18 @@ pub fn instance_handles<'a>(device: &Device<'a>) -> Result<Option<Vec<Device<'a>
     if !is_mig_on {
         return Ok(None);
     }
-    let handles = (0..device.mig_device_count()?).map(|place| device.mig_device_by_index(place));
-    handles
-        .filter(|handle| !matches!(handle, Err(NvmlError::NotFound)))
-        .collect::<Result<_, _>>()
-        .map(Some)
+    let mut handles = Vec::new();
+    for index in 0..device.mig_device_count()? {
+        match device.mig_device_by_index(index) {
+            // The count is a maximum, and not every index is in use.
+            Err(NvmlError::NotFound) => {}
+            handle => handles.push(handle?),
+        }
+    }
+    Ok(Some(handles))
 }
 
-/// As sysfs writes it, with four digits for the domain where NVML has eight.
+/// The PCI address as sysfs writes it, with four digits for the domain where NVML has eight.
 pub fn bus_id(device: &Device<'_>) -> Option<String> {
     let pci = device.pci_info().ok()?;
     let function = pci.bus_id.rsplit('.').next().unwrap_or("0");

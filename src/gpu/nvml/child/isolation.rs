@@ -1,7 +1,8 @@
-//! Keeps a child from the GPUs that are not its own.
+//! Stops an NVML child from opening any GPU but its own.
 //!
-//! In a private mount namespace, each of their nodes is mounted on itself with `nodev`. Opening it
-//! then fails, and NVML passes over it. Unlike a cgroup, that leaves nothing behind after a crash.
+//! In a private mount namespace, each other GPU's node is bind-mounted on itself with `nodev`.
+//! Opening it then fails, and NVML skips that GPU. Unlike a cgroup, this leaves nothing behind
+//! after a crash.
 
 use std::{io, path::Path};
 
@@ -13,7 +14,7 @@ use rustix::mount::{MountFlags, MountPropagationFlags, mount_bind, mount_change,
 
 use crate::gpu::nodes;
 
-/// It holds for the calling thread, and for those that it starts.
+/// Applies to the calling thread, and to the threads that it starts later.
 pub fn deny_other_gpus(dev_root: &Path, own_minors: &[u32]) -> io::Result<()> {
     match unshare(CloneFlags::CLONE_NEWNS) {
         // `berth doctor` also runs without privileges. Its children then open every GPU, and read
@@ -22,11 +23,11 @@ pub fn deny_other_gpus(dev_root: &Path, own_minors: &[u32]) -> io::Result<()> {
         unshared => unshared?,
     }
     mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
-    // NVML looks in /dev, whatever the agent was told.
-    for folder in [dev_root, Path::new("/dev")] {
-        for node in nodes::scan(folder, "", "nvidia")? {
+    // NVML always looks in /dev, even if `--dev-root` is elsewhere.
+    for dir in [dev_root, Path::new("/dev")] {
+        for node in nodes::scan(dir, "", "nvidia")? {
             if node.is_gpu() && !own_minors.contains(&node.minor) {
-                let path = folder.join(node.name);
+                let path = dir.join(node.name);
                 mount_bind(&path, &path)?;
                 mount_remount(&path, MountFlags::BIND | MountFlags::NODEV, "")?;
             }

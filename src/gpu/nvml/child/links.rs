@@ -6,13 +6,13 @@ use nvml_wrapper::{
 };
 
 use super::describe::find_device;
-use crate::gpu::{nvml::process::Links, topology::Link};
+use crate::gpu::{nvml::protocol::Links, topology::Link};
 
 pub fn among(nvml: &Nvml, minors: &[u32]) -> Links {
     let device = |minor: u32| find_device(nvml, minor).ok();
     let mut links = Links::new();
-    for (place, &a) in minors.iter().enumerate() {
-        for &b in &minors[..place] {
+    for (position, &a) in minors.iter().enumerate() {
+        for &b in &minors[..position] {
             if let Some(link) = device(a).zip(device(b)).and_then(|(a, b)| link(&a, b)) {
                 links.push((a, b, link));
             }

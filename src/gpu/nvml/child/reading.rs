@@ -1,21 +1,21 @@
-//! Asks NVML how one GPU is doing.
+//! Reads one GPU's utilization, memory, processes and health from NVML.
 
 use nvml_wrapper::{
     Device, enums::device::SampleValue, error::NvmlError, structs::device::FieldId,
 };
 
-use super::{describe::instance_handles, is_unsupported};
+use super::{describe::instance_handles, library::is_unsupported};
 use crate::{
     gpu::{
         DetectedGpu, Roots,
-        fabric::FabricManager,
+        fabric_manager::FabricManager,
         nodes,
         nvml::{GpuProcess, HealthProblem, Reading, Readings},
     },
     sys::{self, FabricState, ProcessList},
 };
 
-/// NVML_FI_DEV_GET_GPU_RECOVERY_ACTION: the driver's own verdict, on newer drivers.
+/// `NVML_FI_DEV_GET_GPU_RECOVERY_ACTION`: what newer drivers say must be done to recover a GPU.
 const RECOVERY_ACTION: FieldId = FieldId(230);
 const FABRIC_HELP: &str =
     "help: run `systemctl start nvidia-fabricmanager`; its version must be the driver's";
@@ -26,7 +26,7 @@ pub struct Reader<'a> {
     device: Device<'a>,
     instances: Vec<Device<'a>>,
     has_long_process_entries: bool,
-    /// `None` on a host that needs none.
+    /// `None` on a host that needs no fabric manager.
     fabric_manager: Option<FabricManager>,
 }
 
@@ -48,19 +48,26 @@ impl<'a> Reader<'a> {
         }
     }
 
+    /// Returns a reading for the GPU or, in MIG mode, for each of its instances.
     pub fn read(&mut self) -> Readings {
-        let of_whole = self.recovery_action().or_else(|| self.failed_remapping());
-        let of_whole = of_whole.or_else(|| self.mig_change()).or_else(|| self.fabric_trouble());
-        let is_whole = self.found.instances.is_none();
-        let handles = is_whole.then_some(&self.device).into_iter().chain(&self.instances);
+        let gpu_problem = self
+            .recovery_action()
+            .or_else(|| self.failed_remapping())
+            .or_else(|| self.mig_change())
+            .or_else(|| self.fabric_problem());
+        let handles = match self.found.instances {
+            Some(_) => self.instances.as_slice(),
+            None => std::slice::from_ref(&self.device),
+        };
         let mut readings = Readings::new();
         for (unit, device) in self.found.units().zip(handles) {
             let mut reading = self.read_unit(device);
-            if !matches!(reading.trouble, Some(HealthProblem::Fault(_) | HealthProblem::Driver(_)))
-            {
+            let is_fatal =
+                matches!(reading.trouble, Some(HealthProblem::Fault(_) | HealthProblem::Driver(_)));
+            if !is_fatal {
                 let nodes = nodes::required(self.roots, self.found, &unit.uuid);
                 let missing_node = nodes.err().map(|error| HealthProblem::Unfit(error.to_string()));
-                reading.trouble = of_whole.clone().or(reading.trouble).or(missing_node);
+                reading.trouble = gpu_problem.clone().or(reading.trouble).or(missing_node);
             }
             readings.insert(unit.uuid.clone(), reading);
         }
@@ -77,7 +84,7 @@ impl<'a> Reader<'a> {
         match action {
             1 => Some(HealthProblem::Fault("the driver says that it needs a reset".into())),
             2 => Some(HealthProblem::Fault("the driver says that the host needs a reboot".into())),
-            // A drain does not end what runs.
+            // The two kinds of drain, which let running tasks finish.
             3 | 4 => Some(HealthProblem::Unfit("the driver asks for it to be drained".into())),
             _ => None,
         }
@@ -87,24 +94,24 @@ impl<'a> Reader<'a> {
         let uuids =
             |handles: Vec<Device<'_>>| handles.iter().flat_map(Device::uuid).collect::<Vec<_>>();
         let now = instance_handles(&self.device).ok()?.map(uuids);
-        let before = self
-            .found
-            .instances
-            .as_ref()
-            .map(|all| all.iter().map(|i| i.gpu.uuid.clone()).collect());
+        let before =
+            self.found.instances.as_ref().map(|instances| {
+                instances.iter().map(|instance| instance.gpu.uuid.clone()).collect()
+            });
         (now != before)
             .then(|| HealthProblem::UnfitUntilReopened("its MIG instances have changed".into()))
     }
 
-    /// It outlasts its XID, a reset and a reboot.
+    /// A failed row remapping is permanent: it stays after its XID, a reset and a reboot.
     fn failed_remapping(&self) -> Option<HealthProblem> {
         let why = "a row remapping has failed, so its memory has a fault that it cannot mend\n  \
                    help: see `nvidia-smi -q -d ROW_REMAPPER`, and have the GPU replaced";
         sys::has_remapping_failed(&self.device).ok()?.then(|| HealthProblem::Unfit(why.into()))
     }
 
-    /// Behind NVSwitches, NVML lists every GPU while CUDA fails with error 802.
-    fn fabric_trouble(&mut self) -> Option<HealthProblem> {
+    /// On a host with NVSwitches and no working fabric manager, NVML lists every GPU as usual, but
+    /// CUDA fails with error 802.
+    fn fabric_problem(&mut self) -> Option<HealthProblem> {
         let cause = match sys::fabric_state(&self.device) {
             FabricState::Registered => return None,
             FabricState::Waiting => "the fabric manager has not registered it".to_owned(),
@@ -112,7 +119,7 @@ impl<'a> Reader<'a> {
                 let why = format!("the fabric manager has refused it: {error}\n  {FABRIC_HELP}");
                 return Some(HealthProblem::UnfitUntilReopened(why));
             }
-            // Before Hopper, NVML does not tell. MIG instances use no NVLink.
+            // Before Hopper, NVML does not report the state. MIG instances use no NVLink.
             FabricState::Unknown => {
                 let manager = self.fabric_manager.as_mut()?;
                 if self.found.instances.is_some() || manager.is_running() {
@@ -130,35 +137,39 @@ impl<'a> Reader<'a> {
         let rates = device.utilization_rates();
         let memory = device.memory_info();
         let errors = [processes.as_ref().err(), rates.as_ref().err(), memory.as_ref().err()];
-        let grave = errors.into_iter().flatten().find_map(|error| match error {
+        let fatal = errors.into_iter().flatten().find_map(|error| match error {
             GpuLost | ResetRequired => Some(HealthProblem::Fault(error.to_string())),
             Uninitialized | DriverNotLoaded | LibRmVersionMismatch => {
                 Some(HealthProblem::Driver(error.to_string()))
             }
             _ => None,
         });
-        let unlisted = processes.as_ref().err().filter(|error| !is_unsupported(error));
-        let unlisted = unlisted
-            .map(|error| HealthProblem::Unfit(format!("its processes cannot be listed: {error}")));
+        let cannot_list = match &processes {
+            Err(error) if !is_unsupported(error) => {
+                Some(HealthProblem::Unfit(format!("its processes cannot be listed: {error}")))
+            }
+            _ => None,
+        };
         Reading {
             utilization: rates.ok().map(|rates| rates.gpu.min(100)),
             memory_used_mib: memory.ok().map(|memory| memory.used >> 20),
             processes: processes.unwrap_or_default(),
-            trouble: grave.or(unlisted),
+            trouble: fatal.or(cannot_list),
         }
     }
 
     fn processes(&self, device: &Device<'_>) -> Result<Vec<GpuProcess>, NvmlError> {
         let list = |which| sys::running_processes(device, which, self.has_long_process_entries);
         let compute = list(ProcessList::Compute)?;
-        let graphics = match compute.is_empty() {
-            true => Vec::new(),
-            false => list(ProcessList::Graphics).unwrap_or_default(),
+        let graphics = if compute.is_empty() {
+            Vec::new()
+        } else {
+            list(ProcessList::Graphics).unwrap_or_default()
         };
         let describe = |(pid, bytes): (u32, Option<u64>)| GpuProcess {
             pid,
             memory_mib: bytes.map(|bytes| bytes >> 20),
-            draws: graphics.iter().any(|(drawer, _)| *drawer == pid),
+            has_graphics_context: graphics.iter().any(|(graphics_pid, _)| *graphics_pid == pid),
         };
         Ok(compute.into_iter().map(describe).collect())
     }

@@ -1,4 +1,4 @@
-//! Holds one GPU open, reports its XIDs, and reads it when asked.
+//! Keeps one GPU open, reports its XID errors, and samples it on request.
 
 use std::{
     fs::File,
@@ -11,49 +11,48 @@ use nvml_wrapper::{Device, EventSet, Nvml, bitmasks::event::EventTypes, error::N
 
 use super::{
     describe::{describe, find_device},
-    gpu_failure, open_only,
+    library::{gpu_failure, open_only},
     reading::Reader,
-    say,
 };
 use crate::{
     gpu::{
         nodes,
         nvml::{
             Failure, Xid,
-            process::{Opened, Report, Request},
+            protocol::{Opened, Report, Request},
         },
     },
     sys,
 };
 
-/// A GPU that is awake opens in well under a second.
-const SLOW_OPEN: Duration = Duration::from_secs(6);
+/// A GPU that takes longer than this to open was asleep. One that is awake takes under a second.
+const SLOW_OPEN_THRESHOLD: Duration = Duration::from_secs(6);
 
-pub fn watch(request: &Request, minor: u32, surveys: &Receiver<()>) -> Result<(), Failure> {
-    let began = Instant::now();
+pub fn watch(request: &Request, minor: u32, sample_requests: &Receiver<()>) -> Result<(), Failure> {
+    let started = Instant::now();
     let nvml = open_only(request, &[minor])?;
-    let device = find_device(nvml, minor).map_err(|error| explain(request, minor, &error))?;
-    let was_slow = began.elapsed() > SLOW_OPEN;
+    let device = find_device(nvml, minor).map_err(|error| open_failure(request, minor, &error))?;
+    let was_slow = started.elapsed() > SLOW_OPEN_THRESHOLD;
     let sleeps = device.is_in_persistent_mode().is_ok_and(|is_on| !is_on || was_slow);
     let (found, instances) = describe(&device).map_err(|error| gpu_failure(0, &error))?;
     nodes::make_capability_nodes(&request.roots, &found);
     let xids = register_for_xids(nvml, minor);
     let mut reader = Reader::new(&request.roots, &found, device, instances);
     let opened = Opened { readings: reader.read(), found: found.clone(), sleeps };
-    say(&Report::Opened(Box::new(opened)));
-    // Only now, so that the agent knows the UUID that they name.
+    Report::Opened(Box::new(opened)).print();
+    // XIDs are reported only after `Opened`, so that the agent knows the UUID in them.
     if let Some((device, events)) = xids {
         let uuid = found.gpu.uuid.clone();
         thread::spawn(move || report_xids(&device, &events, &uuid));
     }
-    for () in surveys {
-        say(&Report::Surveyed(reader.read()));
+    for () in sample_requests {
+        Report::Sampled(reader.read()).print();
     }
     Ok(())
 }
 
-/// NVML passes over a GPU whose node does not open, and only the kernel's error says why.
-fn explain(request: &Request, minor: u32, error: &NvmlError) -> Failure {
+/// NVML silently skips a GPU whose node does not open, so open the node to get the kernel's error.
+fn open_failure(request: &Request, minor: u32, error: &NvmlError) -> Failure {
     if !matches!(error, NvmlError::NotFound) {
         return gpu_failure(0, error);
     }
@@ -65,7 +64,7 @@ fn explain(request: &Request, minor: u32, error: &NvmlError) -> Failure {
     Failure::Gpu { index: 0, cause, is_lost: false }
 }
 
-/// `None` for a card that has no events. It is still surveyed.
+/// `None` for a GPU that does not support events. It can still be sampled.
 fn register_for_xids(
     nvml: &'static Nvml,
     minor: u32,
@@ -83,7 +82,7 @@ fn report_xids(device: &Device<'_>, events: &EventSet<'_>, own_uuid: &str) {
                 // Our own GPU is not asked for its UUID: it may have just stopped answering.
                 let other = other_device.and_then(|other| other.uuid().ok());
                 let gpu = other.unwrap_or_else(|| own_uuid.to_owned());
-                say(&Report::Xid(Xid { gpu, number, gpu_instance }));
+                Report::Xid(Xid { gpu, number, gpu_instance }).print();
             }
             Err(NvmlError::Timeout) => {}
             Err(_) => thread::sleep(Duration::from_secs(1)),

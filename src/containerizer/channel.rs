@@ -1,4 +1,5 @@
-//! What init and the executor tell each other, one message to a packet.
+//! The socket between the executor and init, and their messages. Each message is one packet of
+//! JSON, and may carry one descriptor.
 
 use std::{
     fs::File,
@@ -18,16 +19,17 @@ use crate::model::{OsText, WindowSize};
 
 const MAX_PACKET: usize = 16 << 10;
 
-/// From init, in this order. Init exits once the container has no other process.
+/// What init tells the executor, in this order. Init exits once the container has no other process.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
-    /// Init is inside the fence, has dropped its privileges, and dies if the executor does.
+    /// Init is fully isolated, has dropped its privileges, and dies if the executor does.
     Fenced,
     /// Comes with the descriptor of the `--output` file.
     OutputFile,
-    /// Comes with the far side of the command's terminal.
+    /// Comes with the master side of the command's pty.
     Terminal,
-    /// Comes with the far end of a guest's pipe: for its input, its output, and then its errors.
+    /// Comes with one end of a pipe to a `berth exec` command. It is sent three times: for standard
+    /// input, output and error.
     Pipe,
     /// `execve` has succeeded.
     Running,
@@ -44,34 +46,35 @@ pub enum Report {
     },
 }
 
-/// To init.
+/// What the executor tells init.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
     /// Send SIGTERM to every process.
     Terminate,
-    /// Comes with the channel of an [`ExecCommand`].
-    Admit,
+    /// Start a command for `berth exec`. Comes with a channel that has the [`ExecCommand`] waiting.
+    Exec,
 }
 
-/// A further command for a running container.
+/// A command that `berth exec` runs in a task's container.
 #[derive(Serialize, Deserialize)]
 pub struct ExecCommand {
     pub command: Vec<OsText>,
-    /// Adds to the task's.
+    /// Added to the task's environment.
     pub environment: Vec<OsText>,
     pub terminal: Option<WindowSize>,
 }
 
 impl ExecCommand {
-    /// Gives a channel on which init reports on it. When that is dropped, the guest is killed.
+    /// Asks init to start the command. Returns the channel on which init reports on it. Dropping
+    /// that channel kills the command.
     pub fn send_to(&self, init: &Channel) -> io::Result<Channel> {
         let (ours, theirs) = Channel::pair()?;
-        // It may be too large for a packet.
+        // The command may be too large for a packet, so it travels in a memfd.
         let mut file = File::from(memfd_create("guest", MemfdFlags::CLOEXEC)?);
         file.write_all(&serde_json::to_vec(self)?)?;
         file.rewind()?;
         ours.send(&(), Some(file.as_fd()))?;
-        init.send(&Order::Admit, Some(theirs.as_fd()))?;
+        init.send(&Order::Exec, Some(theirs.as_fd()))?;
         Ok(ours)
     }
 
@@ -82,16 +85,21 @@ impl ExecCommand {
     }
 }
 
+/// One end of a `SOCK_SEQPACKET` socket pair.
 pub struct Channel(pub OwnedFd);
 
 impl Channel {
     pub fn pair() -> io::Result<(Self, Self)> {
-        let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
-        let (ours, theirs) = net::socketpair(family, kind, SocketFlags::CLOEXEC, None)?;
+        let (ours, theirs) = net::socketpair(
+            AddressFamily::UNIX,
+            SocketType::SEQPACKET,
+            SocketFlags::CLOEXEC,
+            None,
+        )?;
         Ok((Self(ours), Self(theirs)))
     }
 
-    /// Never waits.
+    /// Sends one message, with `file` if given. Never blocks.
     pub fn send(&self, message: &impl Serialize, file: Option<BorrowedFd<'_>>) -> io::Result<()> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
@@ -108,7 +116,7 @@ impl Channel {
         Ok(())
     }
 
-    /// Never waits. `None` once the other end is closed.
+    /// Receives one message, or fails with `WouldBlock`. Returns `None` once the peer has closed.
     pub fn receive<T: DeserializeOwned>(&self) -> io::Result<Option<(T, Option<OwnedFd>)>> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -116,7 +124,8 @@ impl Channel {
         let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
         let length = loop {
             match net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut packet)], &mut control, flags) {
-                // The other end closed without reading ours. Its own last words still follow.
+                // The peer closed with messages of ours unread. Those that it sent can still be
+                // read.
                 Err(rustix::io::Errno::CONNRESET) => continue,
                 received => break received?.bytes,
             }

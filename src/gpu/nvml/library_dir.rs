@@ -1,5 +1,5 @@
-//! The folder that NVML was loaded from. An upgrade of the driver's packages changes it, and to look
-//! at that costs far less than a probe.
+//! Detects a driver upgrade by the modification time of the directory that NVML was loaded from.
+//! That costs far less than a probe.
 
 use std::{
     fs,
@@ -10,13 +10,13 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
-pub struct LibraryFolder {
+pub struct LibraryDir {
     path: PathBuf,
     modified: SystemTime,
 }
 
-impl LibraryFolder {
-    /// That of the library which this process has loaded.
+impl LibraryDir {
+    /// The directory of the NVML library that this process has loaded.
     pub fn of_loaded() -> Option<Self> {
         let maps = fs::read_to_string("/proc/self/maps").ok()?;
         let line = maps.lines().find(|line| line.contains("/libnvidia-ml.so"))?;

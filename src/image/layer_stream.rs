@@ -1,4 +1,5 @@
-//! The bytes of a layer's archive, as the tar reader gets them.
+//! Decompresses a layer for the tar reader. It also limits the size of headers, and detects a
+//! truncated archive.
 
 use std::{
     cell::Cell,
@@ -7,10 +8,10 @@ use std::{
     os::unix::fs::FileExt,
 };
 
-use super::invalid;
+use super::error::invalid;
 
 pub const BUFFER_BYTES: usize = 256 << 10;
-/// What an entry's names and attributes may take. The tar reader holds them in memory.
+/// The limit on one entry's names and attributes, which the tar reader holds in memory.
 const MAX_HEADER_BYTES: usize = 1 << 20;
 pub const TAR_BLOCK_BYTES: usize = 512;
 
@@ -23,13 +24,13 @@ impl Compression {
     fn of(first_bytes: &[u8]) -> Option<Self> {
         match first_bytes {
             [0x1f, 0x8b, ..] => Some(Self::Gzip),
-            // A frame, or a frame that is to be skipped.
+            // A zstd frame, or a skippable frame.
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Some(Self::Zstd),
             _ => None,
         }
     }
 
-    /// Of what begins at that offset.
+    /// Detects the compression of the data at `offset`. `None` if it is not compressed.
     pub fn at(file: &File, offset: u64) -> io::Result<Option<Self>> {
         let mut first_bytes = [0; 4];
         let count = file.read_at(&mut first_bytes, offset)?;
@@ -37,7 +38,8 @@ impl Compression {
     }
 }
 
-/// Goes by the first bytes and not by the manifest's word, so that one digest has only one meaning.
+/// Detects the compression from the first bytes, and ignores the manifest's media type. Otherwise
+/// two manifests could unpack one digest into different files.
 pub fn decompress<'a>(blob: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     let mut blob = BufReader::with_capacity(BUFFER_BYTES, blob);
     Ok(match Compression::of(blob.fill_buf()?) {
@@ -47,7 +49,8 @@ pub fn decompress<'a>(blob: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     })
 }
 
-/// Where in an entry the tar reader is, which only its caller knows.
+/// Whether the tar reader is in an entry's header or its content. Its caller keeps this up to date
+/// for the [`LayerStream`], which cannot tell.
 #[derive(Default)]
 pub struct Position {
     is_in_content: Cell<bool>,
@@ -65,19 +68,19 @@ impl Position {
     }
 }
 
-pub struct Stream<'a> {
+pub struct LayerStream<'a> {
     inner: Box<dyn Read + 'a>,
     position: &'a Position,
-    into_block: usize,
+    offset_in_block: usize,
 }
 
-impl<'a> Stream<'a> {
+impl<'a> LayerStream<'a> {
     pub fn new(blob: impl Read + 'a, position: &'a Position) -> io::Result<Self> {
-        Ok(Self { inner: decompress(blob)?, position, into_block: 0 })
+        Ok(Self { inner: decompress(blob)?, position, offset_in_block: 0 })
     }
 }
 
-impl Read for Stream<'_> {
+impl Read for LayerStream<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let Position { is_in_content, header_bytes } = self.position;
         let mut length = self.inner.read(buffer)?;
@@ -86,16 +89,16 @@ impl Read for Stream<'_> {
                 return Err(invalid("the archive ends in the middle of it"));
             }
             // `umoci insert` does not pad its last file, and other runtimes accept that.
-            length = buffer.len().min((TAR_BLOCK_BYTES - self.into_block) % TAR_BLOCK_BYTES);
+            length = buffer.len().min((TAR_BLOCK_BYTES - self.offset_in_block) % TAR_BLOCK_BYTES);
             buffer[..length].fill(0);
         }
-        self.into_block = (self.into_block + length) % TAR_BLOCK_BYTES;
+        self.offset_in_block = (self.offset_in_block + length) % TAR_BLOCK_BYTES;
         if !is_in_content.get() {
             header_bytes.set(header_bytes.get() + length);
         }
-        match header_bytes.get() > MAX_HEADER_BYTES {
-            true => Err(invalid("an entry's name and attributes take more than 1 MiB")),
-            false => Ok(length),
+        if header_bytes.get() > MAX_HEADER_BYTES {
+            return Err(invalid("an entry's name and attributes take more than 1 MiB"));
         }
+        Ok(length)
     }
 }

@@ -1,5 +1,5 @@
-//! A directory tree that an image controls. Every path is resolved by the kernel as if that tree
-//! were all there is, so no link and no `..` leads out of it.
+//! Safe file operations in a tree whose content an image controls. The kernel resolves every path
+//! with `RESOLVE_IN_ROOT`, so no symlink and no `..` can lead out of the tree.
 
 use std::{
     ffi::{OsStr, OsString},
@@ -17,29 +17,31 @@ use rustix::{
     io::Errno,
 };
 
-/// The kernel's own limit.
+/// The most symlinks to follow in one path, as in the kernel.
 const MAX_LINKS: u32 = 40;
 
-pub struct Root {
+pub struct Rootfs {
     dir: OwnedFd,
+    /// `NO_XDEV`, unless paths may cross into mounts inside the tree.
     mounts: ResolveFlags,
 }
 
-impl AsFd for Root {
+impl AsFd for Rootfs {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.dir.as_fd()
     }
 }
 
-impl Root {
-    /// It never enters what is mounted in the tree.
+impl Rootfs {
+    /// Opens the tree at `path`. A path that crosses a mount point inside it fails with EXDEV.
     pub fn at(path: &Path) -> io::Result<Self> {
         let dir =
             fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
         Ok(Self { dir, mounts: ResolveFlags::NO_XDEV })
     }
 
-    /// Those may be the host's files, so this is for use with a user's rights.
+    /// The same tree, in which paths may cross mount points. Those can hold the host's files, so
+    /// use it only with the rights of the task's user.
     pub fn with_mounts(&self) -> io::Result<Self> {
         Ok(Self { dir: self.dir.try_clone()?, mounts: ResolveFlags::empty() })
     }
@@ -53,7 +55,7 @@ impl Root {
         let path = if path.as_os_str().is_empty() { Path::new(".") } else { path };
         loop {
             match fs::openat2(&self.dir, path, flags | OFlags::CLOEXEC, Mode::empty(), how) {
-                // Any rename or mount on the host makes the kernel unsure of a `..`.
+                // The kernel asks for a retry if any rename or mount on the host raced with a `..`.
                 Err(Errno::AGAIN) => {}
                 opened => return Ok(opened?),
             }
@@ -64,9 +66,11 @@ impl Root {
         self.open(path.as_ref(), OFlags::PATH | OFlags::DIRECTORY).is_ok()
     }
 
-    /// Opens a directory, and first makes whatever is missing on the way to it.
+    /// Opens a directory, after creating any that is missing on the way, like `mkdir -p`. For a
+    /// dangling symlink it creates the target.
     pub fn make_dirs(&self, path: &Path) -> io::Result<OwnedFd> {
-        self.make_dirs_within(path, &mut { MAX_LINKS })
+        let mut links_left = MAX_LINKS;
+        self.make_dirs_within(path, &mut links_left)
     }
 
     fn make_dirs_within(&self, path: &Path, links_left: &mut u32) -> io::Result<OwnedFd> {
@@ -74,11 +78,12 @@ impl Root {
         let is_missing = |opened: &io::Result<OwnedFd>| {
             opened.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
         };
-        let whole = open(path);
-        if !is_missing(&whole) {
-            return whole;
+        let opened = open(path);
+        if !is_missing(&opened) {
+            return opened;
         }
-        let (mut walked, mut parent) = (PathBuf::from("/"), open(Path::new("/"))?);
+        let mut walked = PathBuf::from("/");
+        let mut parent = open(&walked)?;
         for part in path {
             let next = walked.join(part);
             if is_missing(&open(&next)) {
@@ -93,31 +98,35 @@ impl Root {
                     fs::fchmod(open(&next)?, Mode::from(0o755))?;
                 }
             }
-            (parent, walked) = (open(&next)?, next);
+            parent = open(&next)?;
+            walked = next;
         }
         Ok(parent)
     }
 
-    /// Clears the way for a new entry. Gives its directory, and its name in that.
-    pub fn make_room<'a>(&self, path: &'a Path) -> io::Result<(OwnedFd, &'a OsStr)> {
-        let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
+    /// Removes whatever is at `path`, and creates its parents. Returns the parent and the file
+    /// name.
+    pub fn clear_path<'a>(&self, path: &'a Path) -> io::Result<(OwnedFd, &'a OsStr)> {
+        let parent = path.parent().ok_or(Errno::INVAL)?;
+        let name = path.file_name().ok_or(Errno::INVAL)?;
         let parent = self.make_dirs(parent)?;
-        remove(parent.as_fd(), name).map(|()| (parent, name))
+        remove(parent.as_fd(), name)?;
+        Ok((parent, name))
     }
 
-    /// Replaces what is at `path`, and follows no link there.
+    /// Replaces whatever is at `path` with a new file. A symlink there is replaced, not followed.
     pub fn write(&self, path: impl AsRef<Path>, bytes: &[u8]) -> io::Result<()> {
-        let (parent, name) = self.make_room(path.as_ref())?;
+        let (parent, name) = self.clear_path(path.as_ref())?;
         let mut file = create(parent.as_fd(), name)?;
         fs::fchmod(&file, Mode::from(0o644))?;
         file.write_all(bytes)
     }
 
-    /// Opens what is there, or else a new empty file.
+    /// Opens whatever is at `path`, or else creates an empty file there.
     pub fn make_file(&self, path: &Path) -> io::Result<OwnedFd> {
         match self.open(path, OFlags::PATH) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                let (parent, name) = self.make_room(path)?;
+                let (parent, name) = self.clear_path(path)?;
                 create(parent.as_fd(), name).map(Into::into)
             }
             opened => opened,
@@ -128,8 +137,9 @@ impl Root {
         names_in(self.open(path, OFlags::PATH | OFlags::DIRECTORY)?.as_fd())
     }
 
+    /// Replaces whatever is at `path` with a symlink to `target`.
     pub fn link(&self, path: &Path, target: &Path) -> io::Result<()> {
-        let (parent, name) = self.make_room(path)?;
+        let (parent, name) = self.clear_path(path)?;
         Ok(fs::symlinkat(target, parent, name)?)
     }
 
@@ -138,7 +148,7 @@ impl Root {
         found.is_ok_and(|found| found.is_file())
     }
 
-    /// The names of the directories in a directory, without links to any.
+    /// The names of the subdirectories of `path`. Symlinks to directories are left out.
     pub fn dirs_in(&self, path: &Path) -> io::Result<Vec<OsString>> {
         let dir = self.open(path, OFlags::PATH | OFlags::DIRECTORY)?;
         let mut names = Vec::new();
@@ -151,17 +161,18 @@ impl Root {
         Ok(names)
     }
 
-    /// The first `limit` bytes of a regular file.
+    /// The first `limit` bytes of a regular file. Any other kind of file reads as empty.
     pub fn read(&self, path: impl AsRef<Path>, limit: u64) -> io::Result<Vec<u8>> {
-        let (file, mut bytes) =
-            (File::from(self.open(path.as_ref(), OFlags::RDONLY | OFlags::NONBLOCK)?), Vec::new());
+        // Without NONBLOCK, opening a FIFO would hang.
+        let file = File::from(self.open(path.as_ref(), OFlags::RDONLY | OFlags::NONBLOCK)?);
+        let mut bytes = Vec::new();
         if file.metadata()?.is_file() {
             file.take(limit).read_to_end(&mut bytes)?;
         }
         Ok(bytes)
     }
 
-    /// Empty if there is no such file, and an error if it has more than `limit` bytes.
+    /// Reads a whole file. A missing one reads as empty, and one above `limit` bytes is an error.
     pub fn read_whole(&self, path: &str, limit: u64) -> io::Result<Vec<u8>> {
         if !self.is_file(Path::new(path)) {
             return Ok(Vec::new());
@@ -182,7 +193,7 @@ pub fn create(parent: BorrowedFd<'_>, name: &OsStr) -> io::Result<File> {
     Ok(fs::openat(parent, name, flags, Mode::from(0o600))?.into())
 }
 
-/// Whatever it is, if it is there. `name` is one component, and is not followed.
+/// Removes a file or a whole tree, if it exists. `name` is one component, and is not followed.
 pub fn remove(parent: BorrowedFd<'_>, name: &OsStr) -> io::Result<()> {
     match fs::unlinkat(parent, name, AtFlags::empty()) {
         Ok(()) | Err(Errno::NOENT) => Ok(()),
@@ -191,7 +202,7 @@ pub fn remove(parent: BorrowedFd<'_>, name: &OsStr) -> io::Result<()> {
     }
 }
 
-/// For calls that take no descriptor.
+/// A path to an open directory, for calls that take no descriptor.
 pub fn path_of(dir: BorrowedFd<'_>) -> PathBuf {
     format!("/proc/self/fd/{}", dir.as_raw_fd()).into()
 }

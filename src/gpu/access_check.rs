@@ -1,4 +1,4 @@
-//! Shows the fence from wherever this process runs, by trying to open each NVIDIA node.
+//! Finds out which NVIDIA device nodes this process may open, for `berth gpus` and `berth doctor`.
 
 use std::{
     fs::File,
@@ -14,13 +14,14 @@ use serde::Serialize;
 
 use super::{nodes, simulated};
 
+/// The result of trying to open one node.
 #[derive(Debug, Serialize)]
 pub struct Probe {
     pub node: PathBuf,
     /// `allowed` or `denied`.
     pub access: &'static str,
     pub simulated: bool,
-    /// Why a node that the fence allows did not open.
+    /// Why the node did not open, although the cgroup allows it.
     pub message: Option<String>,
 }
 
@@ -32,6 +33,7 @@ pub fn is_fenced(dev_root: &Path) -> bool {
     nodes::scan(dev_root, "", "nvidia").is_ok_and(|nodes| nodes.iter().any(is_denied))
 }
 
+/// Tries to open each NVIDIA node. Only EPERM means that a cgroup denies it.
 pub fn probe(dev_root: &Path) -> io::Result<Vec<Probe>> {
     let mut nodes = nodes::scan(dev_root, "", "nvidia")?;
     nodes.sort_by_key(|node| (!node.is_gpu(), node.minor, node.name.clone()));

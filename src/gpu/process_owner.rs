@@ -1,11 +1,11 @@
-//! Whose a process on a GPU is.
+//! Finds out who owns a process that uses a GPU, and whether it makes the GPU busy.
 
 use std::os::unix::fs::MetadataExt;
 
 use super::nvml::GpuProcess;
 use crate::model::AttemptId;
 
-/// As the kernel cuts their names. They draw, and some also keep a compute context.
+/// Their names as `/proc/PID/comm` truncates them. Some keep a compute context, but none is a job.
 const DISPLAY_SERVERS: [&str; 9] = [
     "X",
     "Xorg",
@@ -18,31 +18,31 @@ const DISPLAY_SERVERS: [&str; 9] = [
     "weston",
 ];
 
-/// Browsers and editors draw, and keep a small compute context. A process that draws and takes more
-/// than this, such as a simulator, is at work on the GPU.
-const MOST_DESKTOP_MIB: u64 = 2048;
-/// The kernel keeps this much of a process's name.
-const NAME_BYTES: usize = 15;
+/// Browsers and editors have a graphics context and a small compute context. A graphical process
+/// that uses more memory than this, such as a simulator, makes the GPU busy.
+const MAX_DESKTOP_MIB: u64 = 2048;
+/// The length to which `/proc/PID/comm` truncates a name.
+const COMM_BYTES: usize = 15;
 
 #[derive(Debug, PartialEq)]
 pub enum Owner {
     Attempt(AttemptId),
+    /// A process outside any Berth task.
     Stranger {
         uid: u32,
     },
-    /// It has ended, or is outside our PID namespace.
+    /// The process has ended, or is outside our PID namespace.
     Unseen,
 }
 
 pub fn owner_of(pid: u32) -> Owner {
-    let (Ok(cgroups), Ok(folder)) =
-        (read_proc(pid, "cgroup"), std::fs::metadata(format!("/proc/{pid}")))
-    else {
-        return Owner::Unseen;
-    };
+    let cgroups = read_proc(pid, "cgroup");
+    let metadata = std::fs::metadata(format!("/proc/{pid}"));
+    let Ok(cgroups) = cgroups else { return Owner::Unseen };
+    let Ok(metadata) = metadata else { return Owner::Unseen };
     match cgroups.lines().find_map(attempt_in) {
         Some(attempt) => Owner::Attempt(attempt),
-        None => Owner::Stranger { uid: folder.uid() },
+        None => Owner::Stranger { uid: metadata.uid() },
     }
 }
 
@@ -50,22 +50,24 @@ fn read_proc(pid: u32, file: &str) -> std::io::Result<String> {
     Ok(String::from_utf8_lossy(&std::fs::read(format!("/proc/{pid}/{file}"))?).into_owned())
 }
 
-/// Whether a process outside Berth leaves its GPU fit to be granted. `ignored` are programs' names.
+/// Whether a GPU can be granted although this process from outside Berth uses it. `ignored` has the
+/// names of more programs to tolerate.
 pub fn is_harmless(process: &GpuProcess, ignored: &[String]) -> bool {
-    if process.draws && process.memory_mib.is_none_or(|mib| mib <= MOST_DESKTOP_MIB) {
+    if process.has_graphics_context && process.memory_mib.is_none_or(|mib| mib <= MAX_DESKTOP_MIB) {
         return true;
     }
     let name = read_proc(process.pid, "comm").unwrap_or_default();
     let program = std::fs::read_link(format!("/proc/{}/exe", process.pid)).unwrap_or_default();
     let is_named = |wanted: &str| {
-        let cut = &wanted[..wanted.floor_char_boundary(NAME_BYTES)];
-        name.strip_suffix('\n').is_some_and(|name| name.eq_ignore_ascii_case(cut))
+        let truncated = &wanted[..wanted.floor_char_boundary(COMM_BYTES)];
+        name.strip_suffix('\n').is_some_and(|name| name.eq_ignore_ascii_case(truncated))
             || program.ends_with(wanted)
     };
     DISPLAY_SERVERS.into_iter().chain(ignored.iter().map(String::as_str)).any(is_named)
 }
 
-/// Other programs name cgroups by UUIDs too, but not beneath an agent's.
+/// Finds `berth-AGENT/UUID` in a line of `/proc/PID/cgroup`. A UUID alone is not enough, since
+/// other programs name cgroups by UUIDs too.
 fn attempt_in(cgroup: &str) -> Option<AttemptId> {
     let mut beneath_agents = cgroup.split("/berth-").skip(1);
     beneath_agents.find_map(|rest| rest.split('/').nth(1)?.parse().ok())

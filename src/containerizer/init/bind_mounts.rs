@@ -1,4 +1,4 @@
-//! Bind mounts by descriptor, so that no path is resolved twice.
+//! Bind mounts by descriptor. Each path is resolved once, so nobody can swap it after a check.
 
 use std::{
     io,
@@ -13,13 +13,14 @@ use rustix::{
 
 use crate::sys;
 
-/// For a path that no user and no image controls.
+/// Follows symlinks with init's own rights. Use it only for a path that no user or image controls.
 pub fn open(path: &Path) -> io::Result<OwnedFd> {
     Ok(fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?)
 }
 
-/// With all that is mounted beneath it, so that what is hidden there stays hidden.
-pub fn copy(source: impl AsFd, is_read_only: bool) -> io::Result<OwnedFd> {
+/// Makes a detached bind mount of `source`. It is recursive, so that what a mount hides beneath
+/// `source` stays hidden.
+pub fn clone_tree(source: impl AsFd, is_read_only: bool) -> io::Result<OwnedFd> {
     let how = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
     let tree =
         open_tree(source, "", how | OpenTreeFlags::AT_RECURSIVE | OpenTreeFlags::AT_EMPTY_PATH)?;
@@ -29,11 +30,12 @@ pub fn copy(source: impl AsFd, is_read_only: bool) -> io::Result<OwnedFd> {
     Ok(tree)
 }
 
-/// It is mounted nowhere.
+/// Makes a detached, read-only bind mount of `path`.
 pub fn read_only_copy(path: &Path) -> io::Result<OwnedFd> {
-    copy(open(path)?, true)
+    clone_tree(open(path)?, true)
 }
 
+/// Mounts the detached `tree` on `target`.
 pub fn attach(tree: OwnedFd, target: OwnedFd) -> io::Result<()> {
     let by_descriptor =
         MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
