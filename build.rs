@@ -21,6 +21,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         .bytes(".berth.v1.OutputPiece.data")
         .bytes(".berth.v1.InputChunk.data")
         .bytes(".berth.v1.ExecInput.data")
+        .bytes(".berth.v1.TunnelFrame.message")
+        .bytes(".berth.v1.TunnelReply.message")
+        .bytes(".berth.v1.AcceptTunnelRequest.message")
         .boxed(".berth.v1.MasterMessage.kind.launch")
         .compile_fds(descriptors)?;
     let etcd = protox::compile(["etcd/etcd.proto"], ["proto"])?;

@@ -101,10 +101,17 @@ fn ROOT_CGROUPS_EachCallIsTriedAsEachKindOfCaller(s: &Sandbox) {
     let start = pb::ExecStart { task, command: vec![b"true".into()], ..Default::default() };
     let exec = pb::ExecInput { start: Some(start), ..Default::default() };
     try_call!("/berth.v1.ClientService/Exec", exec.clone(), owner, Code::FailedPrecondition);
+    let method = "/berth.v1.OutputService/Read".to_owned();
+    let tunnel = pb::TunnelRequest {
+        target: Some(pb::TunnelTarget { task, method, ..Default::default() }),
+        frame: Some(pb::TunnelFrame { message: Some(Default::default()), is_last: true }),
+    };
+    try_call!("/berth.v1.ClientService/Tunnel", tunnel.clone(), owner);
     try_call!("/berth.v1.ClientService/ListImages", (), anyone);
     try_call!("/berth.v1.ClientService/PruneImages", (), operators);
     try_call!("/berth.v1.ClientService/ChangeAgent", resume.clone(), operators);
     try_call!("/berth.v1.AgentService/Session", (), operators);
+    try_call!("/berth.v1.AgentService/AcceptTunnel", (), operators, Code::InvalidArgument);
     try_call!("/berth.v1.AgentService/RelayOutput", (), operators, Code::InvalidArgument);
     try_call!("/berth.v1.AgentService/RelayInput", (), operators, Code::InvalidArgument);
     try_call!("/berth.v1.AgentService/RelayExec", (), operators, Code::InvalidArgument);
@@ -135,6 +142,10 @@ fn ROOT_CGROUPS_EachCallIsTriedAsEachKindOfCaller(s: &Sandbox) {
         for service in &file.service {
             for method in &service.method {
                 let path = format!("/{}.{}/{}", file.package(), service.name(), method.name());
+                // The master does not serve these either. They are reached through a tunnel.
+                if ["TaskService", "OutputService", "ImageService"].contains(&service.name()) {
+                    try_call!(path.as_str(), (), anyone[..0]);
+                }
                 assert!(tried.contains(&path), "{path} has no line in this test");
             }
         }

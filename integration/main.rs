@@ -40,6 +40,7 @@ mod silence;
 mod stored;
 mod support;
 mod systemd;
+mod tunnel;
 
 fn main() -> std::process::ExitCode {
     let suites = [
@@ -77,6 +78,7 @@ fn main() -> std::process::ExitCode {
         silence::tests(),
         stored::tests(),
         systemd::tests(),
+        tunnel::tests(),
     ];
     support::run(suites.into_iter().flatten())
 }

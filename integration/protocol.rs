@@ -76,7 +76,7 @@ fn ROOT_CGROUPS_MasterAndExecutorOfferHealthAndReflection(s: &Sandbox) {
     s.shell(ROOT, "ln -s state/agent/live/*/executor.sock executor.sock").succeeds();
     assert_eq!(
         grpc::block_on(healthy_services(s.path("executor.sock"))),
-        ["berth.v1.ExecutorService"]
+        ["berth.v1.ExecutorService", "berth.v1.TaskService"]
     );
     run.finish();
 }

@@ -1,17 +1,19 @@
-//! One task from start to end. An executor runs outside the task's limits, and outlives the
-//! agent that asked for it.
+//! The executor: the process that runs one attempt from its launch to its last update. It is
+//! outside the task's limits, and outlives the agent that asked for it.
 
-mod guests;
-mod holds;
-mod input;
-mod outcome;
-mod outlet;
-mod output;
-mod service;
+mod backpressure;
+mod exec_sessions;
+mod executor_service;
+mod final_status;
+mod grpc_server;
+mod launch;
+mod output_capture;
+mod pipe_reader;
 mod spawner;
-mod start;
+mod status_updates;
+mod stdin_writer;
 mod supervisor;
-mod updates;
+mod task_service;
 
 use std::{
     io,
@@ -25,8 +27,9 @@ use rustix::thread::CapabilitySet;
 use tokio::sync::mpsc;
 
 use self::{
-    guests::Guests, input::Input, outcome::Facts, output::Output, service::Service, spawner::Birth,
-    start::Started, updates::Updates,
+    exec_sessions::ExecSessions, executor_service::ExecutorHandlers, final_status::Observations,
+    launch::LaunchResult, output_capture::OutputCapture, spawner::ForkedExecutor,
+    status_updates::StatusUpdates, stdin_writer::StdinWriter, task_service::TaskHandlers,
 };
 use crate::{
     containerizer::{self, Channel},
@@ -34,112 +37,132 @@ use crate::{
     spool::{self, ExecutorConfig, OpenDir},
 };
 
-/// For the last output of `berth exec` to leave, once the task has ended.
-const GUEST_PATIENCE: Duration = Duration::from_secs(2);
+/// How long each `berth exec` has to get its last output. It starts after the task's final update,
+/// and so delays only the executor's exit.
+const EXEC_DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// `homes` are the cgroups that executors belong in, if not the agent's.
-pub fn serve(homes: &[PathBuf]) -> io::Result<()> {
-    spawner::fork_on_demand(homes)?.map_or(Ok(()), run)
+/// Runs the spawner, and an executor in each of its forks. `executor_cgroups` are the cgroups that
+/// executors belong in, if those are not the agent's.
+pub fn serve(executor_cgroups: &[PathBuf]) -> io::Result<()> {
+    match spawner::fork_on_demand(executor_cgroups)? {
+        Some(executor) => run(executor),
+        None => Ok(()),
+    }
 }
 
-fn run(Birth { dir, listener, tether }: Birth) -> io::Result<()> {
-    let mut brief = ExecutorConfig::read(&dir)?;
-    // While the brief is there, an executor that dies has done nothing and is simply started again.
+fn run(ForkedExecutor { dir, listener, agent_channel }: ForkedExecutor) -> io::Result<()> {
+    let mut config = ExecutorConfig::read(&dir)?;
+    // If an executor dies while this file exists, it has done nothing, and the agent starts another.
     fs_err::remove_file(dir.join(spool::EXECUTOR_CONFIG))?;
-    // Nothing is started until this is on disk: an empty journal means "never ran".
-    let updates = Updates::begin(&dir, &brief)?;
-    let started = start::at_once(&mut brief);
+    // Nothing is started until this is on disk, so an empty journal means that the task never ran.
+    let updates = StatusUpdates::begin(&dir, &config)?;
+    let launched = launch::without_pull(&mut config);
 
-    let leash = brief.ends_with_agent.then_some(&tether);
+    let watched_agent = config.ends_with_agent.then_some(&agent_channel);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let done = runtime.block_on(attend(&dir, brief, listener, leash, updates, started));
-    // A write to a hung `--output` file must not keep us.
+    let result =
+        runtime.block_on(run_task(&dir, config, listener, watched_agent, updates, launched));
+    // A write to a hung `--output` file must not keep the executor from exiting.
     runtime.shutdown_background();
-    // The kernel closes it, once we are past doing anything.
-    std::mem::forget(tether);
-    done
+    // The agent takes its closing to mean that this process has exited, so the kernel closes it.
+    std::mem::forget(agent_channel);
+    result
 }
 
-/// With a `leash`, the task ends when that closes.
-async fn attend(
+/// With an `agent_channel`, the task is killed when that closes. `launched` is `None` if the image
+/// has yet to be pulled.
+async fn run_task(
     dir: &Path,
-    mut brief: ExecutorConfig,
+    mut config: ExecutorConfig,
     listener: UnixListener,
-    leash: Option<&Channel>,
-    updates: Updates,
-    started: Option<Started>,
+    agent_channel: Option<&Channel>,
+    updates: StatusUpdates,
+    launched: Option<LaunchResult>,
 ) -> io::Result<()> {
-    let (updates, guests) = (Arc::new(updates), Arc::new(Guests::new()));
-    let output = Arc::new(Output::new(OpenDir::open(dir)?, &brief));
-    let ((input, plug), (kill, mut kills)) = (Input::new().await, mpsc::unbounded_channel());
-    let service = Service {
+    let updates = Arc::new(updates);
+    let exec_sessions = Arc::new(ExecSessions::new());
+    let output = Arc::new(OutputCapture::new(OpenDir::open(dir)?, &config));
+    let (stdin, pending_stdin) = StdinWriter::new().await;
+    let (kill_sender, mut kills) = mpsc::unbounded_channel();
+    let for_clients = TaskHandlers { stdin, exec_sessions: exec_sessions.clone() };
+    let for_agent = ExecutorHandlers {
         updates: updates.clone(),
         output: output.clone(),
-        input,
-        guests: guests.clone(),
-        kill,
+        kills: kill_sender,
+        task: for_clients.clone(),
     };
-    service.serve(listener).await?;
+    grpc_server::spawn(listener, for_agent, for_clients).await?;
 
-    let started = match started {
-        Some(started) => Ok(started),
-        None => pull_and_start(dir, &mut brief, &mut kills, leash).await,
+    let launched = match launched {
+        Some(launched) => Ok(launched),
+        None => pull_and_launch(dir, &mut config, &mut kills, agent_channel).await,
     };
-    let before = reaped_cpu_ms();
-    // From here on we handle the task's bytes, and must not write past its user's quota.
+    let pull_cpu_ms = reaped_children_cpu_ms();
+    // Without CAP_SYS_RESOURCE, writing the task's output cannot exceed its user's disk quota.
     containerizer::keep_capabilities(
         CapabilitySet::KILL | CapabilitySet::DAC_OVERRIDE | CapabilitySet::SETUID,
     )?;
-    let (state, outcome) = match started {
-        Ok(Ok((container, _image))) => {
-            guests.init.set(Channel(container.channel.0.try_clone()?)).ok();
-            supervisor::supervise(&brief, container, plug, kills, leash, &updates, &output).await?
+    let (state, outcome) = match launched {
+        Ok(Ok((container, _image_root))) => {
+            exec_sessions.init.set(Channel(container.channel.0.try_clone()?)).ok();
+            supervisor::supervise(
+                &config,
+                container,
+                pending_stdin,
+                kills,
+                agent_channel,
+                &updates,
+                &output,
+            )
+            .await?
         }
-        unstarted => {
-            drop(plug);
-            let (stopped_for, launch_failure) = match unstarted {
-                Ok(started) => (None, started.err().map(|why| (why, None))),
-                Err(reason) => (Some(reason), None),
-            };
-            outcome::judge(Facts { stopped_for, launch_failure, ..Facts::default() }, None)
+        Ok(Err(message)) => {
+            drop(pending_stdin);
+            let launch_failure = Some((message, None));
+            final_status::decide(Observations { launch_failure, ..Default::default() }, None)
+        }
+        Err(reason) => {
+            drop(pending_stdin);
+            let stop_reason = Some(reason);
+            final_status::decide(Observations { stop_reason, ..Default::default() }, None)
         }
     };
     output.close();
-    updates.set_usage(usage(&brief, before));
-    if let Err(error) = brief.plan.cgroups.destroy() {
+    updates.set_usage(measure_usage(&config, pull_cpu_ms));
+    if let Err(error) = config.plan.cgroups.destroy() {
         // The agent tries again, and frees no GPU until it has succeeded.
         tracing::warn!("{error}");
     }
     updates.publish(state, outcome);
-    tokio::time::timeout(GUEST_PATIENCE, guests.until_none()).await.ok();
-    if let Some(errand) = brief.image.take()
-        && let Err(error) = tokio::task::spawn_blocking(move || errand.config.cache.tidy()).await?
+    tokio::time::timeout(EXEC_DRAIN_TIMEOUT, exec_sessions.until_all_ended()).await.ok();
+    if let Some(pull) = config.image.take()
+        && let Err(error) = tokio::task::spawn_blocking(move || pull.config.cache.tidy()).await?
     {
         tracing::warn!("cannot tidy the cache of images: {error}");
     }
-    // No agent will come for an attempt that is archived, or for that of a `run --local`.
-    updates.until_safe_to_exit(|| leash.is_some() || !dir.exists()).await;
+    // No agent will come for the attempt of a `run --local`, or for one that has been archived.
+    updates.until_safe_to_exit(|| agent_channel.is_some() || !dir.exists()).await;
     Ok(())
 }
 
-/// The error is why the task was stopped meanwhile.
-async fn pull_and_start(
+/// The error is the reason for which the task was stopped during the pull.
+async fn pull_and_launch(
     dir: &Path,
-    brief: &mut ExecutorConfig,
+    config: &mut ExecutorConfig,
     kills: &mut mpsc::UnboundedReceiver<Kill>,
-    leash: Option<&Channel>,
-) -> Result<Started, Reason> {
-    let Some(errand) = &brief.image else { return Ok(start::launch(brief, None)) };
+    agent_channel: Option<&Channel>,
+) -> Result<LaunchResult, Reason> {
+    let Some(pull) = &config.image else { return Ok(launch::start_container(config, None)) };
     let pulled = tokio::select! {
         biased;
         Some(kill) = kills.recv() => return Err(kill.reason),
-        () = supervisor::until_closed(leash) => return Err(Reason::KilledByUser),
-        pulled = start::pull(errand, dir) => pulled,
+        () = supervisor::until_closed(agent_channel) => return Err(Reason::KilledByUser),
+        pulled = launch::pull_image(pull, dir) => pulled,
     };
-    Ok(pulled.and_then(|held| start::launch(brief, Some(held))))
+    Ok(pulled.and_then(|image| launch::start_container(config, Some(image))))
 }
 
-fn reaped_cpu_ms() -> Option<u64> {
+fn reaped_children_cpu_ms() -> Option<u64> {
     use nix::sys::{
         resource::{UsageWho, getrusage},
         time::TimeValLike,
@@ -148,10 +171,12 @@ fn reaped_cpu_ms() -> Option<u64> {
     Some((used.user_time() + used.system_time()).num_milliseconds().unsigned_abs())
 }
 
-/// Init has reaped the task's processes, unless it was killed. `before` is what the puller used.
-fn usage(brief: &ExecutorConfig, before: Option<u64>) -> Usage {
-    let reaped = reaped_cpu_ms().zip(before).map(|(now, before)| now.saturating_sub(before));
-    let cgroups = &brief.plan.cgroups;
+/// If no cgroup counts CPU time, the time of reaped children stands in, less that of the image's
+/// pull. It includes the task's processes, which init has reaped unless it was killed.
+fn measure_usage(config: &ExecutorConfig, pull_cpu_ms: Option<u64>) -> Usage {
+    let reaped =
+        reaped_children_cpu_ms().zip(pull_cpu_ms).map(|(total, pull)| total.saturating_sub(pull));
+    let cgroups = &config.plan.cgroups;
     Usage {
         cpu_ms: cgroups.cpu_ms().or(reaped),
         peak_memory_bytes: cgroups.peak_memory_bytes(),

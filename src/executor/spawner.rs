@@ -1,5 +1,5 @@
-//! The process of which each executor is a fork. That spares a launch the start of a program, and
-//! under systemd a move between cgroups, for which the kernel waits for every CPU.
+//! The spawner is a small process that forks each executor. A launch then needs no `execve`, and
+//! under systemd no move between cgroups, which is slow because the kernel waits for every CPU.
 
 use std::{
     fs::File,
@@ -23,34 +23,42 @@ use crate::{
     spool, sys,
 };
 
-/// What a new executor begins with.
-pub struct Birth {
+/// What a newly forked executor inherits.
+pub struct ForkedExecutor {
     pub dir: PathBuf,
     /// The agent has bound it, and may have connected already.
     pub listener: UnixListener,
-    /// Closes when the agent that asked for this executor exits, and tells it of our own exit.
-    pub tether: Channel,
+    /// A socket pair with the agent that asked for this executor. Nothing more is sent on it: each
+    /// side sees it close when the other exits.
+    pub agent_channel: Channel,
 }
 
-/// Takes orders on standard input: each is an attempt's directory, with a tether on which its
-/// listener waits. Returns in each new executor, and in the spawner once the agent has gone.
-pub fn fork_on_demand(homes: &[PathBuf]) -> io::Result<Option<Birth>> {
+/// Reads requests from standard input. Each has an attempt's directory and a socket, on which the
+/// agent has sent the executor's listener. Returns `Some` in each new executor, and `None` in the
+/// spawner once the agent has gone.
+pub fn fork_on_demand(executor_cgroups: &[PathBuf]) -> io::Result<Option<ForkedExecutor>> {
     sys::close_inherited_descriptors()?;
-    let orders = Channel(io::stdin().as_fd().try_clone_to_owned()?);
+    let requests = Channel(io::stdin().as_fd().try_clone_to_owned()?);
     dup2_stdin(File::open("/dev/null")?)?;
     set_name(c"berth-spawner")?;
-    let mut is_home = false;
+    let mut has_joined_cgroups = false;
     loop {
-        retry_on_intr(|| poll(&mut [PollFd::new(&orders, PollFlags::IN)], None))?;
-        let Some((dir, Some(tether))) = orders.receive::<PathBuf>()? else { return Ok(None) };
-        let joined = if is_home { Ok(()) } else { containerizer::join_executors(homes) };
-        is_home = joined.is_ok();
+        retry_on_intr(|| poll(&mut [PollFd::new(&requests, PollFlags::IN)], None))?;
+        let Some((dir, Some(agent_channel))) = requests.receive::<PathBuf>()? else {
+            return Ok(None);
+        };
+        let joined = if has_joined_cgroups {
+            Ok(())
+        } else {
+            containerizer::join_executors(executor_cgroups)
+        };
+        has_joined_cgroups = joined.is_ok();
         // `pkill berth` is meant for the daemons. A task is ended by `berth kill`.
         let ignored = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
         match joined.map_err(io::Error::from).and_then(|()| sys::fork_unwatched(ignored)) {
-            Ok(sys::Side::Child) => return come_to_life(dir, Channel(tether)).map(Some),
+            Ok(sys::Side::Child) => return set_up_executor(dir, Channel(agent_channel)).map(Some),
             Ok(sys::Side::Parent) => {}
-            // The agent finds the listener closed, and reads why.
+            // The agent finds the listener closed, and then reads the cause from the log.
             Err(error) => {
                 std::fs::write(dir.join(spool::LOG), format!("it could not start: {error}")).ok();
             }
@@ -58,10 +66,14 @@ pub fn fork_on_demand(homes: &[PathBuf]) -> io::Result<Option<Birth>> {
     }
 }
 
-fn come_to_life(dir: PathBuf, tether: Channel) -> io::Result<Birth> {
+fn set_up_executor(dir: PathBuf, agent_channel: Channel) -> io::Result<ForkedExecutor> {
     dup2_stderr(fs_err::File::create(dir.join(spool::LOG))?)?;
     rustix::process::setpgid(None, None)?;
     set_name(c"berth-executor")?;
-    let listener = tether.receive::<()>()?.and_then(|((), listener)| listener);
-    Ok(Birth { dir, listener: listener.ok_or(io::ErrorKind::UnexpectedEof)?.into(), tether })
+    let listener = agent_channel.receive::<()>()?.and_then(|((), listener)| listener);
+    Ok(ForkedExecutor {
+        dir,
+        listener: listener.ok_or(io::ErrorKind::UnexpectedEof)?.into(),
+        agent_channel,
+    })
 }

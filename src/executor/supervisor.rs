@@ -1,4 +1,5 @@
-//! Watches a container until its last process is gone.
+//! Watches a container until its last process is gone, and enforces its time limit and grace
+//! period. Every deadline is an `Instant`, so a step of the wall clock moves none.
 
 use std::{future::pending, io, os::fd::OwnedFd, sync::Arc, time::Duration};
 
@@ -10,10 +11,10 @@ use tokio::{
 };
 
 use super::{
-    input::Plug,
-    outcome::{self, Facts, OutOfMemory},
-    output::Output,
-    updates::Updates,
+    final_status::{self, Observations, OutOfMemory},
+    output_capture::OutputCapture,
+    status_updates::StatusUpdates,
+    stdin_writer::PendingStdin,
 };
 use crate::{
     containerizer::{Channel, Container, MemoryWatch, Order, Report},
@@ -22,78 +23,84 @@ use crate::{
     sys,
 };
 
-/// After the command ends, what it left behind has this long to finish by itself, as the `tee` of
-/// `exec > >(tee log)` does. Then it gets SIGTERM, and after `LEFTOVER_GRACE` SIGKILL.
-const LEFTOVER_PATIENCE: Duration = Duration::from_millis(500);
+/// After the command ends, the processes that it has left get this long to exit by themselves, as
+/// the `tee` of `exec > >(tee log)` does. Then they get SIGTERM.
+const LEFTOVER_EXIT_TIMEOUT: Duration = Duration::from_millis(500);
+/// From that SIGTERM to SIGKILL, unless the task's own grace period is shorter.
 const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
-/// The time limit counts from `execve`. A launch that is stuck gets this, if it is longer.
-const LAUNCH_PATIENCE: Duration = Duration::from_secs(60);
-/// For the last writes to an `--output` file.
-const DRAIN_PATIENCE: Duration = Duration::from_secs(30);
+/// A time limit counts from `execve`. Before that, a stuck launch is stopped after the time limit
+/// or after this, whichever is longer.
+const MIN_LAUNCH_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long the last writes to an `--output` file may delay the task's final update.
+const OUTPUT_DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
 
 struct Supervisor<'a> {
-    brief: &'a ExecutorConfig,
-    updates: &'a Updates,
-    output: &'a Arc<Output>,
-    facts: Facts,
+    config: &'a ExecutorConfig,
+    updates: &'a StatusUpdates,
+    output: &'a Arc<OutputCapture>,
+    observed: Observations,
+    /// The command's stdout and stderr, until their capture starts.
     pipes: Option<[OwnedFd; 2]>,
-    /// Until the terminal comes, if there is to be one.
-    plug: Option<Plug>,
+    /// For a task with a terminal, until init has sent that terminal.
+    pending_stdin: Option<PendingStdin>,
     captures: JoinSet<io::Result<()>>,
     time_limit_at: Option<Instant>,
     terminate_at: Option<Instant>,
     kill_at: Option<Instant>,
-    /// Announced once it is known whether the command started, to keep the updates in order.
+    /// The reason for a TASK_KILLING that is held back, since it must not come before TASK_RUNNING.
     unannounced_stop: Option<Reason>,
 }
 
+/// With an `agent_channel`, the task is killed when that closes.
 pub async fn supervise(
-    brief: &ExecutorConfig,
+    config: &ExecutorConfig,
     container: Container,
-    plug: Plug,
+    pending_stdin: PendingStdin,
     mut kills: mpsc::UnboundedReceiver<Kill>,
-    leash: Option<&Channel>,
-    updates: &Updates,
-    output: &Arc<Output>,
+    agent_channel: Option<&Channel>,
+    updates: &StatusUpdates,
+    output: &Arc<OutputCapture>,
 ) -> io::Result<(TaskState, Outcome)> {
     let Container { init, channel, mut memory, stdin, output: pipes } = container;
-    let (init_exit, reports) = (sys::watch(&init)?, sys::watch(&channel)?);
+    let init_exit = sys::watch(&init)?;
+    let reports = sys::watch(&channel)?;
     let alarm = memory.alarm.take().map(sys::watch).transpose()?;
     let mut out_of_memory = Box::pin(until_out_of_memory(alarm, &memory));
-    let mut agent_gone = Box::pin(until_closed(leash));
-    let mut task = Supervisor::new(brief, updates, output, pipes);
+    let mut agent_gone = Box::pin(until_closed(agent_channel));
+    let mut task = Supervisor::new(config, updates, output, pipes);
     match stdin {
-        _ if brief.plan.process.terminal.is_some() => task.plug = Some(plug),
-        Some(stdin) => plug.connect(stdin)?,
-        None => drop(plug),
+        _ if config.plan.process.terminal.is_some() => task.pending_stdin = Some(pending_stdin),
+        Some(stdin) => pending_stdin.connect(stdin)?,
+        None => drop(pending_stdin),
     }
-    let (mut is_channel_open, mut is_killed) = (true, false);
+    let mut is_channel_open = true;
+    let mut is_killed = false;
     loop {
         let next_report = reports.async_io(Interest::READABLE, |_| channel.receive());
         let must_kill = tokio::select! {
             biased;
             report = next_report, if is_channel_open => {
                 match report? {
-                    Some((report, file)) => task.hear(report, file)?,
+                    Some((report, file)) => task.on_report(report, file)?,
                     None => is_channel_open = false,
                 }
                 false
             }
             _ = init_exit.readable(), if !is_channel_open => break,
             Some(kill) = kills.recv() => {
-                task.stop(kill.reason, kill.grace.unwrap_or(brief.grace));
+                task.stop(kill.reason, kill.grace.unwrap_or(config.grace));
                 false
             }
-            () = when(&mut task.time_limit_at) => {
-                task.stop(Reason::TimeLimit, brief.grace);
+            () = until_deadline(&mut task.time_limit_at) => {
+                task.stop(Reason::TimeLimit, config.grace);
                 false
             }
-            () = when(&mut task.terminate_at) => {
-                // This fails only if init has gone, which is what we want of it.
+            () = until_deadline(&mut task.terminate_at) => {
+                // This fails only if init has exited already.
                 channel.send(&Order::Terminate, None).ok();
                 false
             }
-            () = when(&mut task.kill_at) => true,
+            () = until_deadline(&mut task.kill_at) => true,
             result = &mut out_of_memory, if !is_killed => result.map(|()| true)?,
             () = &mut agent_gone, if !is_killed => true,
         };
@@ -103,79 +110,83 @@ pub async fn supervise(
         }
     }
     let init_signal = init.reap()?;
-    if task.facts.has_run && task.facts.exit_code.is_none() {
-        task.facts.signal = task.facts.signal.or(init_signal);
+    if task.observed.has_run && task.observed.exit_code.is_none() {
+        task.observed.signal = task.observed.signal.or(init_signal);
     }
     if memory.has_killed()? {
-        let (limit_mib, peak_bytes) =
-            (brief.plan.memory_limit, brief.plan.cgroups.peak_memory_bytes());
-        task.facts.out_of_memory = Some(OutOfMemory { limit_mib, peak_bytes });
+        let limit_mib = config.plan.memory_limit;
+        let peak_bytes = config.plan.cgroups.peak_memory_bytes();
+        task.observed.out_of_memory = Some(OutOfMemory { limit_mib, peak_bytes });
     }
-    Ok(task.conclude().await)
+    Ok(task.finish().await)
 }
 
 impl<'a> Supervisor<'a> {
     fn new(
-        brief: &'a ExecutorConfig,
-        updates: &'a Updates,
-        output: &'a Arc<Output>,
+        config: &'a ExecutorConfig,
+        updates: &'a StatusUpdates,
+        output: &'a Arc<OutputCapture>,
         pipes: [OwnedFd; 2],
     ) -> Self {
         Self {
-            brief,
+            config,
             updates,
             output,
-            facts: Facts::default(),
+            observed: Observations::default(),
             pipes: Some(pipes),
-            plug: None,
+            pending_stdin: None,
             captures: JoinSet::new(),
-            time_limit_at: brief
+            time_limit_at: config
                 .time_limit
-                .map(|limit| Instant::now() + limit.max(LAUNCH_PATIENCE)),
+                .map(|limit| Instant::now() + limit.max(MIN_LAUNCH_TIMEOUT)),
             terminate_at: None,
             kill_at: None,
             unannounced_stop: None,
         }
     }
 
-    fn hear(&mut self, report: Report, file: Option<OwnedFd>) -> io::Result<()> {
+    fn on_report(&mut self, report: Report, file: Option<OwnedFd>) -> io::Result<()> {
         match report {
             Report::Fenced | Report::Pipe => {}
             Report::Terminal => {
-                if let (Some(terminal), Some(plug), Some([stdout, _])) =
-                    (file, self.plug.take(), &mut self.pipes)
+                if let (Some(terminal), Some(pending_stdin), Some([stdout, _])) =
+                    (file, self.pending_stdin.take(), &mut self.pipes)
                 {
-                    plug.connect(terminal.try_clone()?)?;
+                    pending_stdin.connect(terminal.try_clone()?)?;
                     *stdout = terminal;
                 }
             }
-            Report::OutputFile => file.into_iter().for_each(|file| self.output.copy_to(file)),
+            Report::OutputFile => {
+                if let Some(file) = file {
+                    self.output.set_output_file(file);
+                }
+            }
             Report::Running => {
-                self.facts.has_run = true;
-                self.time_limit_at = self
-                    .time_limit_at
-                    .and(self.brief.time_limit)
-                    .map(|limit| Instant::now() + limit);
+                self.observed.has_run = true;
+                // The time limit starts anew, unless the task is being stopped already.
+                if self.time_limit_at.is_some() {
+                    self.time_limit_at = self.config.time_limit.map(|limit| Instant::now() + limit);
+                }
                 self.updates.publish(TaskState::Running, Outcome::default());
                 self.announce_stop();
                 self.start_capture();
             }
             Report::LaunchFailed { message, exit_code } => {
-                self.facts.launch_failure = Some((message, exit_code));
+                self.observed.launch_failure = Some((message, exit_code));
             }
             Report::Exited { code } => {
-                self.facts.exit_code = Some(code);
-                self.clear_leftovers();
+                self.observed.exit_code = Some(code);
+                self.stop_leftover_processes();
             }
             Report::Signalled { signal } => {
-                self.facts.signal = Some(signal);
-                self.clear_leftovers();
+                self.observed.signal = Some(signal);
+                self.stop_leftover_processes();
             }
         }
         Ok(())
     }
 
-    /// Not before the command runs, so that the `--output` file misses nothing.
+    /// Called once the command runs. By then init has sent the `--output` file, which so misses nothing.
     fn start_capture(&mut self) {
         for (stream, pipe) in Stream::BOTH.into_iter().zip(self.pipes.take().into_iter().flatten())
         {
@@ -184,49 +195,53 @@ impl<'a> Supervisor<'a> {
     }
 
     fn stop(&mut self, reason: Reason, grace: Duration) {
-        let has_ended = self.facts.exit_code.is_some() || self.facts.signal.is_some();
-        if !has_ended && self.facts.stopped_for.is_none() {
-            self.facts.stopped_for = Some(reason);
+        let has_ended = self.observed.exit_code.is_some() || self.observed.signal.is_some();
+        if !has_ended && self.observed.stop_reason.is_none() {
+            self.observed.stop_reason = Some(reason);
             self.unannounced_stop = Some(reason);
-            (self.time_limit_at, self.terminate_at) = (None, Some(Instant::now()));
+            self.time_limit_at = None;
+            self.terminate_at = Some(Instant::now());
         }
-        if self.facts.has_run {
+        if self.observed.has_run {
             self.announce_stop();
         }
-        // A launch may be stuck on a file server, and has nothing to save.
-        self.kill_within(if self.facts.has_run { grace } else { Duration::ZERO });
+        // A command that has not started gets no grace: its launch may be stuck on a file server.
+        self.kill_within(if self.observed.has_run { grace } else { Duration::ZERO });
     }
 
     fn announce_stop(&mut self) {
         if let Some(reason) = self.unannounced_stop.take() {
-            self.updates
-                .publish(TaskState::Killing, outcome::stopping(reason, self.brief.time_limit));
+            self.updates.publish(
+                TaskState::Killing,
+                final_status::stop_outcome(reason, self.config.time_limit),
+            );
         }
     }
 
-    /// When the task is being stopped, they have had SIGTERM and get the whole grace period.
-    fn clear_leftovers(&mut self) {
-        if self.facts.stopped_for.is_none() {
-            self.terminate_at = Some(Instant::now() + LEFTOVER_PATIENCE);
-            self.kill_within(LEFTOVER_PATIENCE + LEFTOVER_GRACE.min(self.brief.grace));
+    /// If the task is being stopped, they have had SIGTERM already, and keep the whole grace period.
+    fn stop_leftover_processes(&mut self) {
+        if self.observed.stop_reason.is_none() {
+            self.terminate_at = Some(Instant::now() + LEFTOVER_EXIT_TIMEOUT);
+            self.kill_within(LEFTOVER_EXIT_TIMEOUT + LEFTOVER_GRACE.min(self.config.grace));
         }
     }
 
-    fn kill_within(&mut self, patience: Duration) {
-        let at = Instant::now() + patience;
+    fn kill_within(&mut self, delay: Duration) {
+        let at = Instant::now() + delay;
         self.kill_at = Some(self.kill_at.map_or(at, |earlier| earlier.min(at)));
     }
 
-    async fn conclude(mut self) -> (TaskState, Outcome) {
+    async fn finish(mut self) -> (TaskState, Outcome) {
         self.start_capture();
-        self.output.container_ended();
-        let drained: io::Result<()> = match timeout(DRAIN_PATIENCE, self.captures.join_all()).await
-        {
-            Ok(captures) => captures.into_iter().collect(),
-            Err(_) => Err(io::Error::other("a write does not return")),
-        };
-        let (state, mut outcome) = outcome::judge(self.facts, self.brief.time_limit);
-        let problem = drained.err().map(|e| e.to_string()).or(self.output.copy_error().cloned());
+        self.output.on_container_ended();
+        let drained: io::Result<()> =
+            match timeout(OUTPUT_DRAIN_TIMEOUT, self.captures.join_all()).await {
+                Ok(captures) => captures.into_iter().collect(),
+                Err(_) => Err(io::Error::other("a write does not return")),
+            };
+        let (state, mut outcome) = final_status::decide(self.observed, self.config.time_limit);
+        let problem =
+            drained.err().map(|e| e.to_string()).or(self.output.output_file_error().cloned());
         if let Some(problem) = problem {
             let before = outcome.message.map(|message| message + "; ").unwrap_or_default();
             outcome.message = Some(format!("{before}some output could not be written: {problem}"));
@@ -236,7 +251,7 @@ impl<'a> Supervisor<'a> {
 }
 
 /// Waits for the deadline, if there is one, and clears it.
-async fn when(deadline: &mut Option<Instant>) {
+async fn until_deadline(deadline: &mut Option<Instant>) {
     match *deadline {
         Some(at) => sleep_until(at).await,
         None => pending().await,
@@ -251,8 +266,8 @@ async fn until_out_of_memory(
     let Some(alarm) = alarm else { return pending().await };
     loop {
         alarm.async_io(Interest::READABLE, |fd| Ok(rustix::io::read(fd, &mut [0; 8])?)).await?;
-        // The alarm rings before the victim is chosen, and also when the victim will be another
-        // task's. No event follows the choice, so look at the count for a few seconds.
+        // Under cgroup v1, the event comes before the OOM killer has chosen a process, which may be
+        // another task's. No event follows its choice, so poll the count of kills for 4 seconds.
         for step in 0..12 {
             if memory.has_killed()? {
                 return Ok(());
@@ -262,7 +277,7 @@ async fn until_out_of_memory(
     }
 }
 
-/// For a channel on which nothing more is sent.
+/// Waits until `channel` closes, or for ever if there is none. Nothing may be sent on it.
 pub async fn until_closed(channel: Option<&Channel>) {
     let Some(channel) = channel else { return pending().await };
     if let Ok(watched) = sys::watch(channel) {

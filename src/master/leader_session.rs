@@ -78,7 +78,7 @@ impl LeaderSession {
             engine: handle,
             reader,
             streams: Arc::new(Quota::per_user()),
-            relays: Arc::default(),
+            tunnels: Arc::default(),
             authority: authority.map(Authority::new).transpose()?,
             certificate_lifetime,
         };

@@ -52,7 +52,7 @@ pub enum MasterMessage {
     },
     Recall(AttemptId),
     Heartbeat,
-    Relay(Relay),
+    OpenTunnel(OpenTunnel),
     Drain(bool),
     ResumeGpu(String),
 }
@@ -189,19 +189,14 @@ pub struct Update {
     pub usage: Option<Usage>,
 }
 
-/// A request for the agent to make a call that carries something for a client.
+/// Asks an agent to dial back, and to serve one call that the master has authorized.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Relay {
+pub struct OpenTunnel {
     pub id: String,
-    pub kind: RelayKind,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum RelayKind {
-    Output(AttemptId, OutputRange),
-    Input(AttemptId),
-    Exec(AttemptId),
-    Images { prunes: bool },
+    pub attempt: Option<AttemptId>,
+    pub method: String,
+    pub caller_uid: Option<u32>,
+    pub only_request: Option<Vec<u8>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -25,8 +25,8 @@ pub use ids::{AttemptId, JobId, Target, TaskId};
 pub use image::{DOCKER_HUB, Digest, Image, ImageSource, Login, Version, Volume};
 pub use job::{Event, Job, Outcome, Restart, Run, Subject, Task};
 pub use messages::{
-    AgentInfo, AgentMessage, AttemptReport, Kill, Launch, MasterMessage, Offsets, OutputRange,
-    Registration, Relay, RelayKind, Stream, Term, Update,
+    AgentInfo, AgentMessage, AttemptReport, Kill, Launch, MasterMessage, Offsets, OpenTunnel,
+    OutputRange, Registration, Stream, Term, Update,
 };
 pub use placement::{Gang, Placement, Rendezvous};
 pub use ports::Ports;

@@ -13,11 +13,11 @@ use super::{
 };
 use crate::model::{
     AgentInfo, AgentMessage, AttemptId, AttemptReport, DEFAULT_QUEUE, GPUS, Launch, MasterMessage,
-    Quantities, Registration, Relay, RelayKind, Rendezvous, Scalar, Term, User, full_queue_name,
+    OpenTunnel, Quantities, Registration, Rendezvous, Scalar, Term, User, full_queue_name,
     is_identifier,
 };
 
-/// These keep each stored record within what etcd takes.
+/// These two limits keep each record that the master stores within the size that etcd accepts.
 const MAX_DESCRIPTION_BYTES: usize = 128 << 10;
 const MAX_REPORT_BYTES: usize = 32 << 10;
 
@@ -78,6 +78,7 @@ impl From<Registration> for pb::Register {
             busy_gpus: Some(busy_gpus.into()),
             gpu_problem: info.gpu_problem.unwrap_or_default(),
             attempts: attempts.into_iter().map(report).collect(),
+            accepts_tunnels: true,
         }
     }
 }
@@ -114,7 +115,7 @@ impl TryFrom<pb::Register> for Registration {
     }
 }
 
-/// The attempt is running whatever its report lacks, so only a bad id is an error.
+/// The attempt runs even if its report is incomplete, so only a malformed id is an error.
 fn decode_report(report: pb::AttemptReport) -> Result<AttemptReport, WireError> {
     if report.encoded_len() > MAX_REPORT_BYTES {
         return Ok(AttemptReport {
@@ -123,11 +124,11 @@ fn decode_report(report: pb::AttemptReport) -> Result<AttemptReport, WireError> 
         });
     }
     let mut resources = Quantities::try_from(&report.resources).unwrap_or_default();
-    let wholes = report.gpus.iter().filter(|uuid| !uuid.starts_with("MIG-")).count() as u64;
-    let is_share = wholes <= 1 && (1..1000).contains(&resources.get(GPUS).thousandths());
+    let whole_gpus = report.gpus.iter().filter(|uuid| !uuid.starts_with("MIG-")).count() as u64;
+    let is_share = whole_gpus <= 1 && (1..1000).contains(&resources.get(GPUS).thousandths());
     let share_group = report.share_group.filter(|_| is_share);
     if share_group.is_none() {
-        resources.set(GPUS, resources.get(GPUS).max(Scalar::whole(wholes)));
+        resources.set(GPUS, resources.get(GPUS).max(Scalar::whole(whole_gpus)));
     }
     Ok(AttemptReport {
         id: attempt_id(&report.attempt_id)?,
@@ -184,22 +185,13 @@ impl From<MasterMessage> for pb::MasterMessage {
             MasterMessage::Drain(draining) => FromMaster::Drain(pb::Drain { draining }),
             MasterMessage::ResumeGpu(uuid) => FromMaster::ResumeGpu(pb::ResumeGpu { uuid }),
             MasterMessage::Heartbeat => FromMaster::Heartbeat(pb::Heartbeat {}),
-            MasterMessage::Relay(Relay { id: relay_id, kind }) => match kind {
-                RelayKind::Output(attempt, range) => {
-                    let (attempt_id, range) = (attempt.to_string(), Some(range.into()));
-                    FromMaster::OpenOutput(pb::OpenOutput { relay_id, attempt_id, range })
-                }
-                RelayKind::Input(attempt) => FromMaster::OpenInput(pb::OpenInput {
-                    relay_id,
-                    attempt_id: attempt.to_string(),
-                }),
-                RelayKind::Exec(attempt) => {
-                    FromMaster::OpenExec(pb::OpenExec { relay_id, attempt_id: attempt.to_string() })
-                }
-                RelayKind::Images { prunes } => {
-                    FromMaster::AskImages(pb::AskImages { relay_id, prune: prunes })
-                }
-            },
+            MasterMessage::OpenTunnel(open) => FromMaster::OpenTunnel(pb::OpenTunnel {
+                tunnel_id: open.id,
+                attempt_id: open.attempt.map(|id| id.to_string()).unwrap_or_default(),
+                method: open.method,
+                caller_uid: open.caller_uid,
+                only_request: open.only_request,
+            }),
         };
         Self { kind: Some(kind) }
     }
@@ -209,7 +201,6 @@ impl TryFrom<pb::MasterMessage> for MasterMessage {
     type Error = WireError;
 
     fn try_from(message: pb::MasterMessage) -> Result<Self, WireError> {
-        let relay = |id, kind| Self::Relay(Relay { id, kind });
         Ok(match message.kind.ok_or(WireError::UnknownKind)? {
             FromMaster::Registered(pb::Registered { cluster_id, epoch, timeout_ms }) => {
                 let timeout = (timeout_ms > 0).then(|| decode_duration(timeout_ms));
@@ -234,19 +225,18 @@ impl TryFrom<pb::MasterMessage> for MasterMessage {
             FromMaster::Drain(drain) => Self::Drain(drain.draining),
             FromMaster::ResumeGpu(resume) => Self::ResumeGpu(resume.uuid),
             FromMaster::Heartbeat(_) => Self::Heartbeat,
-            FromMaster::OpenOutput(open) => {
-                let range = open.range.unwrap_or_default().into();
-                relay(open.relay_id, RelayKind::Output(attempt_id(&open.attempt_id)?, range))
-            }
-            FromMaster::OpenInput(open) => {
-                relay(open.relay_id, RelayKind::Input(attempt_id(&open.attempt_id)?))
-            }
-            FromMaster::OpenExec(open) => {
-                relay(open.relay_id, RelayKind::Exec(attempt_id(&open.attempt_id)?))
-            }
-            FromMaster::AskImages(ask) => {
-                relay(ask.relay_id, RelayKind::Images { prunes: ask.prune })
-            }
+            FromMaster::OpenTunnel(open) => Self::OpenTunnel(OpenTunnel {
+                id: open.tunnel_id,
+                attempt: non_empty(open.attempt_id).map(|id| attempt_id(&id)).transpose()?,
+                method: open.method,
+                caller_uid: open.caller_uid,
+                only_request: open.only_request,
+            }),
+            // The agent has answered these already, unless their attempt id is malformed.
+            FromMaster::OpenOutput(_)
+            | FromMaster::OpenInput(_)
+            | FromMaster::OpenExec(_)
+            | FromMaster::AskImages(_) => return Err(invalid("attempt_id")("expected a UUID")),
         })
     }
 }

@@ -14,6 +14,7 @@ mod spec;
 pub mod tls;
 mod token;
 pub mod transport;
+pub mod tunnel;
 
 #[allow(clippy::enum_variant_names)]
 pub mod pb {

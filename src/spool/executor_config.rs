@@ -4,9 +4,8 @@ use std::{io, path::Path, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+use super::layout::EXECUTOR_CONFIG;
 use crate::{containerizer::Plan, image::ImagePull, model::AttemptId};
-
-pub const FILE: &str = "brief.json";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ExecutorConfig {
@@ -15,23 +14,24 @@ pub struct ExecutorConfig {
     pub plan: Plan,
     /// How to get the image, if there is one.
     pub image: Option<ImagePull>,
-    /// The plan's user is as another host knows them, and must be looked up on this one.
+    /// The job may come from another host, so the executor looks the plan's user up on this one.
     pub checks_user: bool,
     pub time_limit: Option<Duration>,
     pub grace: Duration,
-    /// Bytes stored of each stream.
+    /// How many bytes of each output stream are stored.
     pub output_cap: u64,
+    /// A client is about to attach, and no output may be dropped before it has.
     pub expects_reader: bool,
-    /// As under `run --local`.
+    /// The task is killed when the agent exits, as under `run --local`.
     pub ends_with_agent: bool,
 }
 
 impl ExecutorConfig {
     pub fn write(&self, dir: &Path) -> io::Result<()> {
-        fs_err::write(dir.join(FILE), serde_json::to_vec(self)?)
+        fs_err::write(dir.join(EXECUTOR_CONFIG), serde_json::to_vec(self)?)
     }
 
     pub fn read(dir: &Path) -> io::Result<Self> {
-        Ok(serde_json::from_slice(&fs_err::read(dir.join(FILE))?)?)
+        Ok(serde_json::from_slice(&fs_err::read(dir.join(EXECUTOR_CONFIG))?)?)
     }
 }

@@ -4,9 +4,8 @@ use std::{io, os::unix::fs::FileExt, path::Path};
 
 use rustix::fs::{FallocateFlags, fallocate};
 
+use super::layout::JOURNAL;
 use crate::{model::Update, os::if_present};
-
-pub const FILE: &str = "updates.jsonl";
 
 /// Room for all of an attempt's updates, set aside so that a full disk cannot lose the last.
 const RESERVED_BYTES: u64 = 4 << 10;
@@ -17,12 +16,12 @@ pub struct Journal {
 }
 
 impl Journal {
-    /// Goes on after the last whole line, over a torn one.
+    /// The next update goes after the last whole line, and overwrites a line that was half written.
     pub fn open(dir: &Path) -> io::Result<Self> {
         let length = whole_lines(dir)?.len() as u64;
         let mut options = fs_err::OpenOptions::new();
-        let file = options.write(true).create(true).truncate(false).open(dir.join(FILE))?;
-        // Where this is not supported, or there is no room, `append` still says what happens.
+        let file = options.write(true).create(true).truncate(false).open(dir.join(JOURNAL))?;
+        // If this fails, `append` may still succeed, and reports its own error if not.
         fallocate(&file, FallocateFlags::KEEP_SIZE, 0, RESERVED_BYTES).ok();
         Ok(Self { file, length })
     }
@@ -36,18 +35,18 @@ impl Journal {
     }
 }
 
-/// A torn last line was never sent, and is left out. Any other damage is an error.
+/// A half-written last line was never sent, and is left out. Any other damage is an error.
 pub fn read(dir: &Path) -> io::Result<Vec<Update>> {
     let lines = whole_lines(dir)?;
     let updates: Result<_, _> = serde_json::Deserializer::from_slice(&lines).into_iter().collect();
     updates.map_err(|error| {
-        let problem = format!("{} is damaged: {error}", dir.join(FILE).display());
+        let problem = format!("{} is damaged: {error}", dir.join(JOURNAL).display());
         io::Error::new(io::ErrorKind::InvalidData, problem)
     })
 }
 
 fn whole_lines(dir: &Path) -> io::Result<Vec<u8>> {
-    let mut bytes = if_present(fs_err::read(dir.join(FILE)))?.unwrap_or_default();
+    let mut bytes = if_present(fs_err::read(dir.join(JOURNAL)))?.unwrap_or_default();
     bytes.truncate(bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1));
     Ok(bytes)
 }

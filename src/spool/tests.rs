@@ -1,18 +1,18 @@
-use std::io::Write;
+use std::{fs::File, io::Write, path::Path};
 
-use super::{journal::Journal, *};
-use crate::model::{AttemptId, Outcome, TaskState, Time, Update};
+use super::{journal::Journal, layout::JOURNAL, *};
+use crate::model::{AttemptId, Outcome, Stream, TaskState, Time, Update};
 
 fn store(bytes: &[u8], cap: u64) -> tempfile::TempDir {
     let dir = tempfile::tempdir().unwrap();
     let mut writer = SegmentWriter::new(dir.path(), Stream::Stdout, cap);
     let mut rest = bytes;
     while !rest.is_empty() {
-        while writer.surplus().is_some() {
-            writer.retire_surplus();
+        while writer.surplus_segment_end().is_some() {
+            writer.retire_surplus_segment();
             writer.delete_retired(u64::MAX);
         }
-        let (now, later) = rest.split_at(rest.len().min(writer.room()).min(3));
+        let (now, later) = rest.split_at(rest.len().min(writer.room_in_segment()).min(3));
         writer.write(now);
         rest = later;
     }
@@ -65,10 +65,9 @@ fn the_last_lines_are_those_that_tail_would_print() {
 }
 
 fn update(state: TaskState) -> Update {
-    let (uuid, attempt) = (uuid::Uuid::new_v4(), AttemptId(uuid::Uuid::nil()));
     Update {
-        uuid,
-        attempt,
+        uuid: uuid::Uuid::new_v4(),
+        attempt: AttemptId(uuid::Uuid::nil()),
         state,
         time: Time(1),
         outcome: Outcome::default(),
@@ -77,17 +76,18 @@ fn update(state: TaskState) -> Update {
     }
 }
 
-fn scribble(dir: &Path, text: &str) {
-    let mut file = File::options().append(true).open(dir.join(journal::FILE)).unwrap();
+fn append_to_journal(dir: &Path, text: &str) {
+    let mut file = File::options().append(true).open(dir.join(JOURNAL)).unwrap();
     file.write_all(text.as_bytes()).unwrap();
 }
 
 #[test]
 fn a_torn_last_update_is_dropped_and_written_over() {
     let dir = tempfile::tempdir().unwrap();
-    let (first, last) = (update(TaskState::Starting), update(TaskState::Failed));
+    let first = update(TaskState::Starting);
+    let last = update(TaskState::Failed);
     Journal::open(dir.path()).unwrap().append(&first).unwrap();
-    scribble(dir.path(), &format!("{{\"uuid\":\"{}", "f".repeat(500)));
+    append_to_journal(dir.path(), &format!("{{\"uuid\":\"{}", "f".repeat(500)));
     assert_eq!(journal::read(dir.path()).unwrap(), std::slice::from_ref(&first));
     Journal::open(dir.path()).unwrap().append(&last).unwrap();
     assert_eq!(journal::read(dir.path()).unwrap(), [first, last]);
@@ -97,7 +97,7 @@ fn a_torn_last_update_is_dropped_and_written_over() {
 fn a_damaged_update_is_reported_by_file_name() {
     let dir = tempfile::tempdir().unwrap();
     Journal::open(dir.path()).unwrap().append(&update(TaskState::Starting)).unwrap();
-    scribble(dir.path(), "nonsense\n");
+    append_to_journal(dir.path(), "nonsense\n");
     let error = journal::read(dir.path()).unwrap_err().to_string();
     assert!(error.contains("updates.jsonl is damaged"), "{error}");
 }

@@ -21,10 +21,15 @@ use crate::{
 
 /// `None` if the executor is gone.
 pub async fn connect(dir: &OpenDir) -> Option<ExecutorServiceClient<Channel>> {
+    dial(dir).await.map(ExecutorServiceClient::new)
+}
+
+/// `None` if the executor is gone.
+pub async fn dial(dir: &OpenDir) -> Option<Channel> {
     let mut backoff = Backoff::default();
     for tries in 0.. {
         match transport::dial(dir.socket()).await {
-            Ok(channel) => return Some(ExecutorServiceClient::new(channel)),
+            Ok(channel) => return Some(channel),
             Err(error) if spool::proves_executor_gone(&error) => break,
             // One that is exiting resets the first try, and refuses the second.
             Err(_) if tries == 0 => {}

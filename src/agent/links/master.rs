@@ -96,14 +96,16 @@ impl MasterLink {
         let mut inbox = opened.map_err(|status| transport::describe(&status))?.into_inner();
 
         // Dropped with the session, so that a master that is gone holds no task back.
-        let mut relays = JoinSet::new();
+        let mut tunnels = JoinSet::new();
+        let services =
+            tunnel::Services { storage: self.storage.clone(), cache: self.cache.clone() };
         let mut pulse = Pulse::default();
         loop {
             let message = tokio::select! {
                 biased;
                 message = inbox.message() => message.map_err(|status| transport::describe(&status))?,
                 () = self.register_anew.notified() => return Err("its GPUs have changed".into()),
-                Some(_) = relays.join_next() => continue,
+                Some(_) = tunnels.join_next() => continue,
                 () = sleep_until(pulse.next_beat), if pulse.period.is_some() => {
                     pulse.beat()?;
                     outbox.send(AgentMessage::Heartbeat.into()).ok();
@@ -111,15 +113,15 @@ impl MasterLink {
                 }
             };
             pulse.unanswered = 0;
-            match MasterMessage::try_from(message.ok_or("it ended the session")?) {
+            let message = message.ok_or("it ended the session")?;
+            if let Some(relay) = tunnel::Relay::requested_by(&message) {
+                tunnels.spawn(relay.serve(bulk.clone(), services.clone()));
+                continue;
+            }
+            match MasterMessage::try_from(message) {
                 Err(error) => tracing::warn!("ignoring a message from the master: {error}"),
-                Ok(MasterMessage::Relay(request)) => {
-                    relays.spawn(tunnel::serve(
-                        request,
-                        bulk.clone(),
-                        self.storage.clone(),
-                        self.cache.clone(),
-                    ));
+                Ok(MasterMessage::OpenTunnel(open)) => {
+                    tunnels.spawn(tunnel::accept(open, bulk.clone(), services.clone()));
                 }
                 Ok(MasterMessage::Refused { message, removed: false }) => {
                     return Err(format!("it refused this agent: {}", printable(&message)));

@@ -32,7 +32,7 @@ impl<H: Host> Machine<H> {
             }
             // What is around the machine sees to these.
             MasterMessage::Heartbeat
-            | MasterMessage::Relay(_)
+            | MasterMessage::OpenTunnel(_)
             | MasterMessage::Drain(_)
             | MasterMessage::ResumeGpu(_) => {}
         }

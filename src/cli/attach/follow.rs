@@ -8,7 +8,7 @@ use tokio::{
     task::JoinSet,
 };
 
-use super::{pulls::Pulls, reader::Reader, stdin};
+use super::{output_reader::OutputReader, pull_progress::PullProgress, stdin};
 use crate::{
     cli::{
         client::{Client, EventFeed},
@@ -21,16 +21,18 @@ use crate::{
     },
 };
 
-/// How many ended attempts may still be printing before we stop taking on more.
+/// While this many attempts have ended and are still being printed, no further events are read.
 const MAX_BACKLOG: usize = 64;
-/// An attempt that is gone may have output on a host that never answers.
-const GONE_PATIENCE: Duration = Duration::from_secs(5);
+/// How long to wait for the rest of the output after TASK_GONE, since its host may never answer.
+const GONE_OUTPUT_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// Which changes of a task's state are printed on stderr.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Narration {
     None,
     /// Only what the task could not say itself, such as that it ran out of memory.
     Errors,
+    /// Every change that has a message. TASK_STAGING is printed only if the job has had to wait.
     Progress {
         has_waited: bool,
     },
@@ -40,8 +42,10 @@ pub struct Follower {
     pub client: Client,
     pub target: Target,
     pub only_attempt: Option<u32>,
-    /// How many lines to begin with, for each task that has output already, in which attempt.
+    /// For `--tail`: the number of lines, and by task index the attempt to which that applies.
+    /// Earlier attempts are skipped.
     pub tail: Option<(u64, BTreeMap<u32, u32>)>,
+    /// Make the task wait for this reader, rather than drop output that is unread.
     pub hold: bool,
     pub narration: Narration,
     pub takes_input: bool,
@@ -51,37 +55,34 @@ pub struct Follower {
 
 impl Follower {
     pub fn new(client: Client, target: Target) -> Self {
-        let narration = Narration::None;
         Self {
             client,
             target,
             only_attempt: None,
             tail: None,
             hold: false,
-            narration,
+            narration: Narration::None,
             takes_input: false,
             has_terminal: false,
             shows_pulls: false,
         }
     }
 
-    /// Gives the event that ended the target, once all output has been written.
+    /// Returns the event that ended the target, once all output has been written.
     pub async fn until_end(self) -> Result<pb::Event> {
         let mut events = EventFeed::of_job(self.client.clone(), self.target.job);
         events.is_quiet = self.narration == Narration::Errors;
-        let (mut readers, mut input) = (JoinSet::new(), JoinSet::new());
-        let mut running: BTreeMap<u32, oneshot::Sender<pb::Event>> = BTreeMap::new();
-        // Keeps each task's attempts in order.
-        let mut turns: BTreeMap<u32, Arc<Mutex<()>>> = BTreeMap::new();
-        let (mut pulls, mut _raw) = (Pulls::new(self.client.clone(), self.target.job), None);
+        let mut printers = Printers::new(self.narration);
+        let mut input = Input::default();
+        let mut pulls = PullProgress::new(self.client.clone(), self.target.job);
         let end = loop {
-            let has_room = readers.len() < running.len() + MAX_BACKLOG;
+            let has_room = printers.has_room();
             let event = tokio::select! {
-                Some(done) = readers.join_next() => {
+                Some(done) = printers.running.join_next() => {
                     done??;
                     continue;
                 }
-                () = pulls.show(), if self.shows_pulls => continue,
+                () = pulls.poll_and_print(), if self.shows_pulls => continue,
                 event = events.next_of_job(), if has_room => event?,
             };
             let task = match event.change {
@@ -89,66 +90,65 @@ impl Follower {
                 Some(Change::JobState(_)) if ends(&event, self.target) => break event,
                 _ => continue,
             };
-            let id = TaskId { job: event.job, index: task.index };
-            pulls.follow(task.index, task.state() == pb::TaskState::TaskStarting);
-            // Until then, Ctrl-C is for us.
-            if self.has_terminal && task.state() == pb::TaskState::TaskRunning && input.is_empty() {
-                _raw = tty::Raw::enter()?;
-                input.spawn(stdin::forward(self.client.clone(), id, stdin::chunks(true)?));
-            }
-            // A terminal's output has its own line ends, so it waits for ours to be raw.
-            let first_read = match self.has_terminal {
-                true => pb::TaskState::TaskRunning,
-                false => pb::TaskState::TaskStarting,
-            };
-            if task.state() == first_read
-                && !running.contains_key(&task.index)
-                && let Some(reader) = self.reader(id, task.attempt)
+            pulls.on_task_state(task.index, task.state() == pb::TaskState::TaskStarting);
+            self.attach_if_due(task, &mut printers, &mut input)?;
+            printers.on_task_event(task, &event);
+            if ends(&event, self.target)
+                || (task.attempt_ended && self.is_last_wanted_attempt(task.attempt))
             {
-                let (ended, end) = oneshot::channel();
-                running.insert(task.index, ended);
-                let turn = turns.entry(task.index).or_default().clone();
-                readers.spawn(read_attempt(reader, turn, end, self.narration));
-                if self.takes_input && !self.has_terminal && task.attempt == 1 && input.is_empty() {
-                    input.spawn(stdin::forward(self.client.clone(), id, stdin::chunks(false)?));
-                } else if self.takes_input && task.attempt == 2 {
-                    say("berth: standard input went to the first attempt; later ones get none");
-                }
-            }
-            match task.attempt_ended.then(|| running.remove(&task.index)).flatten() {
-                Some(ended) => drop(ended.send(event.clone())),
-                None => match turns
-                    .get(&task.index)
-                    .cloned()
-                    .filter(|_| !running.contains_key(&task.index))
-                {
-                    // After the last words of the attempt before.
-                    Some(turn) => {
-                        let (event, narration) = (event.clone(), self.narration);
-                        readers.spawn(async move {
-                            let _turn = turn.lock().await;
-                            narrate(&event, narration);
-                            Ok(())
-                        });
-                    }
-                    None => narrate(&event, self.narration),
-                },
-            }
-            if ends(&event, self.target) || (task.attempt_ended && self.is_only(task.attempt)) {
                 break event;
             }
         };
-        while let Some(done) = readers.join_next().await {
+        while let Some(done) = printers.running.join_next().await {
             done??;
         }
         Ok(end)
     }
 
-    fn is_only(&self, attempt: u32) -> bool {
+    /// Starts to copy an attempt's output and input, if this change of its state is the time to.
+    fn attach_if_due(
+        &self,
+        task: pb::TaskChange,
+        printers: &mut Printers,
+        input: &mut Input,
+    ) -> Result<()> {
+        // A terminal becomes raw only once the command runs, so that Ctrl-C still ends the wait for
+        // it. The output waits too, since it has its own carriage returns.
+        let due_state = match self.has_terminal {
+            true => pb::TaskState::TaskRunning,
+            false => pb::TaskState::TaskStarting,
+        };
+        if task.state() != due_state {
+            return Ok(());
+        }
+        let id = TaskId { job: self.target.job, index: task.index };
+        if self.has_terminal && input.forwarder.is_empty() {
+            input.raw_mode = tty::Raw::enter()?;
+            input.forwarder.spawn(stdin::forward(self.client.clone(), id, stdin::chunks(true)?));
+        }
+        if !printers.live_attempts.contains_key(&task.index)
+            && let Some(reader) = self.reader(id, task.attempt)
+        {
+            printers.start(reader);
+            if self.takes_input && task.attempt == 1 && input.forwarder.is_empty() {
+                input.forwarder.spawn(stdin::forward(
+                    self.client.clone(),
+                    id,
+                    stdin::chunks(false)?,
+                ));
+            } else if self.takes_input && task.attempt == 2 {
+                say("berth: standard input went to the first attempt; later ones get none");
+            }
+        }
+        Ok(())
+    }
+
+    fn is_last_wanted_attempt(&self, attempt: u32) -> bool {
         self.target.index.is_some() && self.only_attempt == Some(attempt)
     }
 
-    fn reader(&self, task: TaskId, attempt: u32) -> Option<Reader> {
+    /// `None` if that attempt's output is not wanted.
+    fn reader(&self, task: TaskId, attempt: u32) -> Option<OutputReader> {
         let tail = self
             .tail
             .as_ref()
@@ -158,10 +158,71 @@ impl Follower {
         let tail_lines = tail.filter(|(_, latest)| attempt == *latest).map(|(lines, _)| lines);
         let range =
             OutputRange { tail_lines, follow: true, hold: self.hold, ..OutputRange::default() };
-        is_wanted.then(|| Reader { client: self.client.clone(), task, attempt, range })
+        is_wanted.then(|| OutputReader { client: self.client.clone(), task, attempt, range })
     }
 }
 
+/// The forwarding of standard input, which lasts until this is dropped.
+#[derive(Default)]
+struct Input {
+    forwarder: JoinSet<()>,
+    raw_mode: Option<tty::Raw>,
+}
+
+/// Prints each task's output and changes of state, in the order in which they happened.
+struct Printers {
+    narration: Narration,
+    running: JoinSet<Result<()>>,
+    /// By task index: where to send the event that ends the attempt that is being printed.
+    live_attempts: BTreeMap<u32, oneshot::Sender<pb::Event>>,
+    /// By task index: a first-come, first-served lock that each printer holds while it prints.
+    locks: BTreeMap<u32, Arc<Mutex<()>>>,
+}
+
+impl Printers {
+    fn new(narration: Narration) -> Self {
+        Self {
+            narration,
+            running: JoinSet::new(),
+            live_attempts: BTreeMap::new(),
+            locks: BTreeMap::new(),
+        }
+    }
+
+    fn has_room(&self) -> bool {
+        self.running.len() < self.live_attempts.len() + MAX_BACKLOG
+    }
+
+    fn start(&mut self, reader: OutputReader) {
+        let (end_sender, end) = oneshot::channel();
+        self.live_attempts.insert(reader.task.index, end_sender);
+        let lock = self.locks.entry(reader.task.index).or_default().clone();
+        self.running.spawn(print_attempt(reader, lock, end, self.narration));
+    }
+
+    fn on_task_event(&mut self, task: pb::TaskChange, event: &pb::Event) {
+        let narration = self.narration;
+        if task.attempt_ended
+            && let Some(end_sender) = self.live_attempts.remove(&task.index)
+        {
+            end_sender.send(event.clone()).ok();
+        } else if !self.live_attempts.contains_key(&task.index)
+            && let Some(lock) = self.locks.get(&task.index).cloned()
+        {
+            // The output of the task's previous attempt may still be printing.
+            let event = event.clone();
+            self.running.spawn(async move {
+                let _guard = lock.lock().await;
+                narrate(&event, narration);
+                Ok(())
+            });
+        } else {
+            narrate(event, narration);
+        }
+    }
+}
+
+/// Whether `event` is the end of that job or task.
 pub fn ends(event: &pb::Event, target: Target) -> bool {
     match (event.change, target.index) {
         (Some(Change::JobState(state)), _) => {
@@ -172,30 +233,30 @@ pub fn ends(event: &pb::Event, target: Target) -> bool {
     }
 }
 
-/// Tells how the attempt ended only after its output, as a shell would.
-async fn read_attempt(
-    reader: Reader,
-    turn: Arc<Mutex<()>>,
+/// Prints an attempt's output, and only then how it ended, as a shell would.
+async fn print_attempt(
+    reader: OutputReader,
+    lock: Arc<Mutex<()>>,
     mut end: oneshot::Receiver<pb::Event>,
     narration: Narration,
 ) -> Result<()> {
-    let _turn = turn.lock().await;
+    let _guard = lock.lock().await;
     let task = reader.task;
     let mut copy = Box::pin(reader.copy());
-    let (end, is_whole) = tokio::select! {
+    let (end, completeness) = tokio::select! {
         copied = &mut copy => {
-            let is_whole = copied?;
-            (end.await?, is_whole)
+            let completeness = copied?;
+            (end.await?, completeness)
         }
         end = &mut end => {
             let end = end?;
             let is_gone = matches!(end.change, Some(Change::Task(task)) if task.state() == pb::TaskState::TaskGone);
-            let patience = if is_gone { GONE_PATIENCE } else { MAX_DURATION };
-            let copied = tokio::time::timeout(patience, copy).await;
+            let timeout = if is_gone { GONE_OUTPUT_TIMEOUT } else { MAX_DURATION };
+            let copied = tokio::time::timeout(timeout, copy).await;
             (end, copied.unwrap_or_else(|_| Ok(Err("its agent does not answer".to_owned())))?)
         }
     };
-    if let Err(why) = is_whole {
+    if let Err(why) = completeness {
         say(format_args!("berth: output of task {task} is missing: {why}"));
     }
     narrate(&end, narration);
@@ -208,7 +269,7 @@ fn narrate(event: &pb::Event, narration: Narration) {
     let is_error = (matches!(task.state(), TaskFailed | TaskGone)
         && event.reason() != pb::Reason::ExitCode)
         || (task.attempt_ended && event.reason() == pb::Reason::Preempted);
-    let is_told = match (narration, task.state()) {
+    let is_printed = match (narration, task.state()) {
         (Narration::None, _) => false,
         (Narration::Errors, _) => {
             is_error || (task.state() == TaskFinished && !event.message.is_empty())
@@ -217,7 +278,7 @@ fn narrate(event: &pb::Event, narration: Narration) {
         (Narration::Progress { .. }, TaskKilling) => false,
         (Narration::Progress { .. }, _) => !event.message.is_empty(),
     };
-    if is_told {
+    if is_printed {
         let attempt =
             if task.attempt > 1 { format!(", attempt {},", task.attempt) } else { String::new() };
         let json::Event { task, state, reason, message, .. } = event.into();

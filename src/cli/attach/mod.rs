@@ -1,7 +1,9 @@
-//! Ties this process's streams and signals to a task far away.
+//! Attaches this process to a task: its standard streams, its terminal and its signals.
 
 pub mod follow;
-pub mod pulls;
-pub mod reader;
+mod legacy_master;
+pub mod output_reader;
+mod pull_progress;
 pub mod signals;
 pub mod stdin;
+pub mod tunnel;

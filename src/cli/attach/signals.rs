@@ -5,34 +5,36 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-/// `timeout` signals its child and then their whole group, which is not a second Ctrl-C.
-const ECHO: Duration = Duration::from_millis(200);
+/// A SIGINT this soon after another is not a second Ctrl-C: `timeout` signals its child, and then
+/// the whole process group.
+const DUPLICATE_INTERRUPT_WINDOW: Duration = Duration::from_millis(200);
 
 pub struct Signals {
     interrupt: Signal,
     last_interrupt: Option<Instant>,
     terminate: Signal,
-    /// Never under `nohup`.
+    /// `None` under `nohup`, or if the caller does not handle SIGHUP.
     hangup: Option<Signal>,
 }
 
 impl Signals {
-    pub fn new(heeds_hangup: bool) -> Result<Self> {
+    pub fn new(handles_hangup: bool) -> Result<Self> {
         Ok(Self {
             interrupt: signal(SignalKind::interrupt())?,
             last_interrupt: None,
             terminate: signal(SignalKind::terminate())?,
-            hangup: (heeds_hangup && !ignores_hangup()?)
+            hangup: (handles_hangup && !ignores_hangup()?)
                 .then(|| signal(SignalKind::hangup()))
                 .transpose()?,
         })
     }
 
+    /// Waits for a signal, and returns its number.
     pub async fn next(&mut self) -> u8 {
         let hangup = async { self.hangup.as_mut()?.recv().await };
         let interrupt = async {
             self.interrupt.recv().await;
-            while is_echo(&mut self.last_interrupt, Instant::now()) {
+            while is_duplicate(&mut self.last_interrupt, Instant::now()) {
                 self.interrupt.recv().await;
             }
         };
@@ -44,12 +46,12 @@ impl Signals {
     }
 }
 
-fn is_echo(last: &mut Option<Instant>, now: Instant) -> bool {
-    let is_echo = last.is_some_and(|last| now < last + ECHO);
-    if !is_echo {
+fn is_duplicate(last: &mut Option<Instant>, now: Instant) -> bool {
+    let is_duplicate = last.is_some_and(|last| now < last + DUPLICATE_INTERRUPT_WINDOW);
+    if !is_duplicate {
         *last = Some(now);
     }
-    is_echo
+    is_duplicate
 }
 
 fn ignores_hangup() -> Result<bool> {
@@ -63,9 +65,10 @@ mod tests {
 
     #[test]
     fn an_interrupt_sent_twice_counts_once_and_a_held_key_still_counts_again() {
-        let (start, mut last) = (Instant::now(), None);
-        let echoes =
-            [0, 1, 150, 210, 211].map(|ms| is_echo(&mut last, start + Duration::from_millis(ms)));
-        assert_eq!(echoes, [false, true, true, false, true]);
+        let start = Instant::now();
+        let mut last = None;
+        let duplicates = [0, 1, 150, 210, 211]
+            .map(|ms| is_duplicate(&mut last, start + Duration::from_millis(ms)));
+        assert_eq!(duplicates, [false, true, true, false, true]);
     }
 }

@@ -1,4 +1,4 @@
-//! Forwards our standard input to a task.
+//! Forwards this process's standard input to a task.
 
 use std::{
     io::{self, Read},
@@ -15,8 +15,9 @@ use tokio_stream::{
     Stream, StreamExt, once,
     wrappers::{ReceiverStream, SignalStream},
 };
-use tonic::{Status, Streaming};
+use tonic::Status;
 
+use super::tunnel::{Tunnel, TunnelReplies};
 use crate::{
     cli::{
         client::Client,
@@ -26,18 +27,22 @@ use crate::{
         },
     },
     model::TaskId,
-    rpc::{Backoff, pb, transport},
+    rpc::{
+        Backoff, pb, transport,
+        tunnel::{FEED_INPUT, TASK_ENDED},
+    },
 };
 
 const CHUNK_BYTES: usize = 256 << 10;
 
-/// False if it is `/dev/null`, which the task can as well open itself.
+/// False if standard input is `/dev/null`, which then need not be forwarded.
 pub fn may_have_data() -> bool {
     let null = std::fs::metadata("/dev/null").map(|null| null.rdev());
     rustix::fs::fstat(io::stdin().as_fd()).is_ok_and(|own| null.ok() != Some(own.st_rdev))
 }
 
-/// What we read and, for a command with a terminal, each size of our own. The chunks have no offsets.
+/// Standard input and, for a command with a terminal, each new size of this process's terminal.
+/// The chunks have no offsets yet.
 pub fn chunks(
     has_terminal: bool,
 ) -> io::Result<impl Stream<Item = pb::InputChunk> + Unpin + use<>> {
@@ -45,28 +50,29 @@ pub fn chunks(
     let data =
         data.map(|data| pb::InputChunk { last: data.is_empty(), data, ..Default::default() });
     let changes = SignalStream::new(signal(SignalKind::window_change())?);
-    // It may have changed while the job waited.
+    // The size is sent once at first, since it may have changed while the job waited.
     let sizes = once(()).chain(changes).filter(move |()| has_terminal);
     Ok(sizes
         .map(|()| pb::InputChunk { resize: Some(tty::size().into()), ..Default::default() })
         .merge(data))
 }
 
-/// One chunk is under way at a time, and is sent again until the task has it.
+/// Sends one chunk at a time, and sends it again until the task has acknowledged it.
 pub async fn forward(
     client: Client,
     task: TaskId,
     mut chunks: impl Stream<Item = pb::InputChunk> + Unpin,
 ) {
-    let mut link = Link { client, task, open: None };
+    let mut call = InputCall { client, task, open: None };
     let mut offset = 0;
     while let Some(chunk) = chunks.next().await {
         let chunk = pb::InputChunk { offset, ..chunk };
         let mut backoff = Backoff::default();
         loop {
-            match link.deliver(chunk.clone()).await {
+            match call.deliver(chunk.clone()).await {
                 Ok(receipt) if receipt.closed => return,
                 Ok(_) => break,
+                Err(status) if status.code() == TASK_ENDED => return,
                 Err(status) if transport::is_transient(&status) => backoff.pause().await,
                 Err(status) => {
                     return say(format_args!("berth: cannot forward input: {}", status.message()));
@@ -80,7 +86,7 @@ pub async fn forward(
 fn read_in_background() -> mpsc::Receiver<Bytes> {
     let (sender, chunks) = mpsc::channel(1);
     std::thread::spawn(move || {
-        // In the background of a terminal, reading then fails, and does not stop us.
+        // A background job that reads its terminal then gets an error, and is not suspended.
         SigSet::from(Signal::SIGTTIN).thread_block().ok();
         let mut buffer = vec![0; CHUNK_BYTES];
         loop {
@@ -103,29 +109,30 @@ fn read_in_background() -> mpsc::Receiver<Bytes> {
     chunks
 }
 
-struct Link {
+/// A call to `FeedInput`, which is made again whenever it breaks.
+struct InputCall {
     client: Client,
     task: TaskId,
-    open: Option<(mpsc::Sender<pb::WriteInputRequest>, Streaming<pb::InputReceipt>)>,
+    open: Option<(mpsc::Sender<pb::InputChunk>, TunnelReplies<pb::InputReceipt>)>,
 }
 
-impl Link {
+impl InputCall {
     async fn deliver(&mut self, chunk: pb::InputChunk) -> Result<pb::InputReceipt, Status> {
         let broken = || Status::unavailable("the stream ended");
-        let request = pb::WriteInputRequest { task: Some(self.task.into()), chunk: Some(chunk) };
-        let (requests, mut receipts) = match self.open.take() {
-            Some((requests, receipts)) => {
-                requests.send(request).await.map_err(|_| broken())?;
-                (requests, receipts)
+        let (chunks, mut receipts) = match self.open.take() {
+            Some((chunks, receipts)) => {
+                chunks.send(chunk).await.map_err(|_| broken())?;
+                (chunks, receipts)
             }
             None => {
-                let (requests, stream) = mpsc::channel(1);
-                requests.send(request).await.map_err(|_| broken())?;
-                (requests, self.client.write_input(ReceiverStream::new(stream)).await?.into_inner())
+                let (chunks, rest) = mpsc::channel(1);
+                // Only a task's first attempt gets input.
+                let tunnel = Tunnel::to_attempt(self.client.clone(), self.task, 1, FEED_INPUT);
+                (chunks, tunnel.call_streaming(chunk, ReceiverStream::new(rest)).await?)
             }
         };
         let receipt = receipts.message().await?.ok_or_else(broken)?;
-        self.open = Some((requests, receipts));
+        self.open = Some((chunks, receipts));
         Ok(receipt)
     }
 }

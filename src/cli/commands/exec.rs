@@ -1,4 +1,4 @@
-//! `berth exec`.
+//! `berth exec`: runs a further command in a task's container, attached to this process.
 
 use std::{ffi::OsString, os::unix::ffi::OsStringExt};
 
@@ -8,15 +8,15 @@ use tokio_stream::StreamExt;
 use crate::{
     cli::{
         RUN_FAILED,
-        attach::{signals::Signals, stdin},
-        client::{MasterFlag, answer, failure},
+        attach::{signals::Signals, stdin, tunnel::Tunnel},
+        client::{MasterFlag, failure},
         output::{
             print::{say, write_through},
             tty::{self, TerminalFlags},
         },
     },
     model::{Stream, Target, TaskId},
-    rpc::pb,
+    rpc::{pb, tunnel::EXEC},
 };
 
 #[derive(clap::Args)]
@@ -33,23 +33,25 @@ pub struct Args {
 }
 
 pub async fn run(Args { master, terminal, task, command }: Args) -> Result<u8> {
-    let (mut client, mut signals) = (master.connect().await?, Signals::new(true)?);
+    let client = master.connect().await?;
+    let mut signals = Signals::new(true)?;
+    let task = TaskId { job: task.job, index: task.index.unwrap_or(0) };
     let start = pb::ExecStart {
-        task: Some(TaskId { job: task.job, index: task.index.unwrap_or(0) }.into()),
+        task: None,
         command: command.into_iter().map(OsString::into_vec).collect(),
         environment: terminal.tty.then(|| tty::term_variable().0).into_iter().collect(),
         terminal: terminal.tty.then(|| tty::size().into()),
     };
-    let _raw = if terminal.tty { tty::Raw::enter()? } else { None };
+    let _raw_mode = if terminal.tty { tty::Raw::enter()? } else { None };
     let rest = stdin::chunks(terminal.tty)?.map(|pb::InputChunk { data, last, resize, .. }| {
         pb::ExecInput { start: None, data, last, resize }
     });
-    let inputs =
-        tokio_stream::once(pb::ExecInput { start: Some(start), ..Default::default() }).chain(rest);
-    let attend = async {
-        let mut outputs = answer(client.exec(inputs).await)?;
+    let first = pb::ExecInput { start: Some(start), ..Default::default() };
+    let copy_output = async {
+        let tunnel = Tunnel::to_running_task(client, task, EXEC);
+        let mut outputs = tunnel.call_streaming(first, rest).await.map_err(failure)?;
         loop {
-            let output = outputs
+            let output: pb::ExecOutput = outputs
                 .message()
                 .await
                 .map_err(failure)?
@@ -62,7 +64,7 @@ pub async fn run(Args { master, terminal, task, command }: Args) -> Result<u8> {
         }
     };
     tokio::select! {
-        code = attend => code,
+        code = copy_output => code,
         number = signals.next() => Ok(128 + number),
     }
 }

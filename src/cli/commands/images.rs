@@ -1,4 +1,4 @@
-//! `berth images`.
+//! `berth images`: lists or prunes the images in each agent's cache.
 
 use anyhow::Result;
 use serde::Serialize;
@@ -46,8 +46,8 @@ struct Image {
 }
 
 pub async fn run(Args { action, on, json, master }: Args) -> Result<u8> {
-    let (mut client, request) =
-        (master.connect().await?, pb::ImagesRequest { agent: on.unwrap_or_default() });
+    let mut client = master.connect().await?;
+    let request = pb::ImagesRequest { agent: on.unwrap_or_default() };
     let mut caches = match action {
         Some(Action::Prune) => collect(client.prune_images(request).await).await?,
         None => collect(client.list_images(request).await).await?,
@@ -55,7 +55,9 @@ pub async fn run(Args { action, on, json, master }: Args) -> Result<u8> {
     caches.sort_by(|a, b| a.agent.cmp(&b.agent));
     let (failed, caches): (Vec<_>, Vec<_>) =
         caches.into_iter().partition(|cache| !cache.error.is_empty());
-    failed.iter().for_each(|cache| say(format_args!("error: {}: {}", cache.agent, cache.error)));
+    for cache in &failed {
+        say(format_args!("error: {}: {}", cache.agent, cache.error));
+    }
     let images: Vec<Image> = caches
         .iter()
         .flat_map(|cache| cache.images.iter().map(|image| describe(&cache.agent, image)))

@@ -1,10 +1,10 @@
-//! `berth logs`.
+//! `berth logs`: prints a job's stored output, or follows it.
 
 use anyhow::{Result, bail, ensure};
 
 use crate::{
     cli::{
-        attach::{follow::Follower, reader::Reader},
+        attach::{follow::Follower, output_reader::OutputReader},
         client::{MasterFlag, answer},
         output::print::say,
     },
@@ -62,9 +62,8 @@ pub async fn run(Args { target, follow, tail, attempt, master }: Args) -> Result
         let first = if attempt.is_some() || tail.is_some() { latest(task) } else { 1 };
         for attempt in first..=latest(task).min(task.attempt) {
             let range = OutputRange { tail_lines: tail, ..OutputRange::default() };
-            if let Err(why) =
-                (Reader { client: client.clone(), task: id, attempt, range }).copy().await?
-            {
+            let reader = OutputReader { client: client.clone(), task: id, attempt, range };
+            if let Err(why) = reader.copy().await? {
                 say(format_args!(
                     "error: output of task {id}, attempt {attempt}, is missing: {why}"
                 ));

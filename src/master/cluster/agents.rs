@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, time::Duration};
 
 use super::{AgentRecord, Change, Cluster, SessionId, gpus::Observed};
 use crate::model::{
-    AgentMessage, AttemptId, BusyGpus, MasterMessage, Outcome, Quantities, Reason, Relay, TaskId,
-    TaskState, units::format_duration,
+    AgentMessage, AttemptId, BusyGpus, MasterMessage, OpenTunnel, Outcome, Quantities, Reason,
+    TaskId, TaskState, units::format_duration,
 };
 
 pub struct Agent {
@@ -184,12 +184,12 @@ impl Cluster {
         tasks
     }
 
-    pub fn open_relay(&mut self, name: &str, relay: Relay) -> Result<(), AgentError> {
+    pub fn open_tunnel(&mut self, name: &str, open: OpenTunnel) -> Result<(), AgentError> {
         match self.agents.get(name) {
             None => Err(AgentError::Unknown(name.to_owned())),
             Some(agent) if agent.session.is_none() => Err(AgentError::Away(name.to_owned())),
             Some(_) => {
-                self.send(name, MasterMessage::Relay(relay));
+                self.send(name, MasterMessage::OpenTunnel(open));
                 Ok(())
             }
         }

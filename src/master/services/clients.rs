@@ -2,22 +2,21 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use tokio::sync::mpsc;
-use tokio_stream::{StreamExt, wrappers::ReceiverStream};
+use tokio_stream::StreamExt;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{
-    Answer, Master, Sender, history, no_such, relay, submission::submit_once, usage, views,
+    Answer, Master, Sender, history, images, legacy_clients, no_such, submission::submit_once,
+    tunnel, usage, views,
 };
 use crate::{
     master::{
         access::Caller,
         cluster::{AgentChange, Explanation},
         engine::Core,
-        quota::PER_USER,
         store::{JobDetail, JobFilter},
     },
-    model::{JobId, JobSpec, JobState, Run, Target, Task, TaskId, TaskState, Time},
+    model::{JobId, JobSpec, JobState, Target, Task, Time},
     rpc::{
         WireEnum, WireError, decode_duration, non_empty,
         pb::{self, change_agent_request::Change, client_service_server::ClientService},
@@ -29,6 +28,7 @@ use crate::{
 impl ClientService for Master {
     type ListJobsStream = Replies<pb::Job>;
     type WatchEventsStream = Replies<pb::Event>;
+    type TunnelStream = Replies<pb::TunnelReply>;
     type ReadOutputStream = Replies<pb::OutputPiece>;
     type WriteInputStream = Replies<pb::InputReceipt>;
     type ExecStream = Replies<pb::ExecOutput>;
@@ -106,81 +106,43 @@ impl ClientService for Master {
         self.engine.change(kill).await
     }
 
+    async fn tunnel(
+        &self,
+        request: Request<Streaming<pb::TunnelRequest>>,
+    ) -> Answer<Self::TunnelStream> {
+        tunnel::serve(self, request).await
+    }
+
     async fn read_output(
         &self,
         request: Request<pb::ReadOutputRequest>,
     ) -> Answer<Self::ReadOutputStream> {
-        let (master, caller, request) = (self.clone(), Caller::of(&request)?, request.into_inner());
-        let task = self.own_task(&caller, request.task).await?;
-        let attempt = if request.attempt == 0 { task.attempt } else { request.attempt };
-        if attempt > task.attempt {
-            let (id, last) = (task.id, task.attempt);
-            return Err(Status::not_found(format!(
-                "task {id} has no attempt {attempt}; its latest is {last}"
-            )));
-        }
-        let (run, range) = (started_run(&task, attempt), request.range.unwrap_or_default().into());
-        self.stream(caller.identity.uid(), |client| async move {
-            match run {
-                Some(run) => relay::output(&master, run, range, &client).await,
-                None => Ok(()),
-            }
-        })
+        legacy_clients::read_output(self, request).await
     }
 
     async fn write_input(
         &self,
         request: Request<Streaming<pb::WriteInputRequest>>,
     ) -> Answer<Self::WriteInputStream> {
-        let (master, caller, mut messages) =
-            (self.clone(), Caller::of(&request)?, request.into_inner());
-        let first = messages.message().await?.unwrap_or_default();
-        let task = self.own_task(&caller, first.task).await?;
-        let run = started_run(&task, 1)
-            .ok_or_else(|| Status::failed_precondition("the task has not started"))?;
-        let messages = tokio_stream::once(first).chain(messages.map_while(Result::ok));
-        let chunks = messages.filter_map(|message| message.chunk);
-        self.stream(caller.identity.uid(), |client| async move {
-            relay::input(&master, run, chunks, &client).await
-        })
+        legacy_clients::write_input(self, request).await
     }
 
     async fn exec(&self, request: Request<Streaming<pb::ExecInput>>) -> Answer<Self::ExecStream> {
-        let (master, caller, mut inputs) =
-            (self.clone(), Caller::of(&request)?, request.into_inner());
-        let first = inputs.message().await?.unwrap_or_default();
-        let task =
-            self.own_task(&caller, first.start.as_ref().and_then(|start| start.task)).await?;
-        let run = task
-            .current_run()
-            .filter(|_| matches!(task.state, TaskState::Running | TaskState::Killing));
-        let not_running = || {
-            Status::failed_precondition(format!(
-                "task {} is not running: it is {}",
-                task.id, task.state
-            ))
-        };
-        let (run, inputs) = (
-            run.ok_or_else(not_running)?.clone(),
-            tokio_stream::once(first).chain(inputs.map_while(Result::ok)),
-        );
-        self.stream(caller.identity.uid(), |client| async move {
-            relay::exec(&master, run, inputs, &client).await
-        })
+        legacy_clients::exec(self, request).await
     }
 
     async fn list_images(
         &self,
         request: Request<pb::ImagesRequest>,
     ) -> Answer<Self::ListImagesStream> {
-        self.images(request, false)
+        images::describe(self, request, pb::DescribeImagesRequest { prune: false })
     }
 
     async fn prune_images(
         &self,
         request: Request<pb::ImagesRequest>,
     ) -> Answer<Self::PruneImagesStream> {
-        self.images(request, true)
+        images::describe(self, request, pb::DescribeImagesRequest { prune: true })
     }
 
     async fn list_agents(
@@ -271,52 +233,9 @@ impl Master {
         })
     }
 
-    /// Streams what `produce` sends, and then its error if it has one.
-    fn stream<T, F>(
-        &self,
-        uid: Option<u32>,
-        produce: impl FnOnce(Sender<T>) -> F,
-    ) -> Answer<Replies<T>>
-    where
-        T: Send + 'static,
-        F: Future<Output = Result<(), Status>> + Send + 'static,
-    {
-        let too_many = || Status::unavailable(format!("one user may have {PER_USER} streams open"));
-        let share = uid.and_then(|uid| self.streams.take(uid)).ok_or_else(too_many)?;
-        let (client, replies) = mpsc::channel(4);
-        let work = produce(client.clone());
-        tokio::spawn(async move {
-            if let Err(status) = work.await {
-                client.send(Err(status)).await.ok();
-            }
-            drop(share);
-        });
-        Ok(Response::new(Box::pin(ReceiverStream::new(replies))))
-    }
-
-    fn images(
-        &self,
-        request: Request<pb::ImagesRequest>,
-        prunes: bool,
-    ) -> Answer<Replies<pb::ImageCache>> {
-        let (master, caller, only) =
-            (self.clone(), Caller::of(&request)?, non_empty(request.into_inner().agent));
-        self.stream(caller.identity.uid(), |client| async move {
-            relay::images(&master, &caller, only, prunes, &client).await
-        })
-    }
-
     /// A courtesy: a listing does not fail for want of it.
     async fn explain(&self, jobs: BTreeSet<JobId>) -> BTreeMap<JobId, Explanation> {
         self.engine.call(move |core| Ok(core.cluster.explain(&jobs))).await.unwrap_or_default()
-    }
-
-    async fn own_task(&self, caller: &Caller, id: Option<pb::TaskId>) -> Result<Task, Status> {
-        let id: TaskId = id.ok_or(WireError::Missing("task"))?.into();
-        let found = self.read(move |store| Ok(store.job(id.job)?.zip(store.task(id)?))).await?;
-        let (job, task) =
-            found.ok_or_else(|| no_such(Target { job: id.job, index: Some(id.index) }))?;
-        caller.must_own(&job).map(|()| task)
     }
 
     async fn send_jobs(
@@ -340,8 +259,4 @@ impl Master {
             }
         }
     }
-}
-
-fn started_run(task: &Task, attempt: u32) -> Option<Run> {
-    task.run_of(attempt).filter(|run| run.started).cloned()
 }

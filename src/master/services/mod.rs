@@ -4,8 +4,13 @@ mod agents;
 mod clients;
 mod history;
 mod identity;
-pub mod relay;
+mod images;
+mod legacy_agents;
+mod legacy_clients;
+mod pending_tunnels;
+mod reply_stream;
 mod submission;
+mod tunnel;
 mod usage;
 pub mod views;
 
@@ -17,7 +22,7 @@ use std::{
 use tokio::{sync::mpsc, task::spawn_blocking};
 use tonic::Status;
 
-use self::relay::Relays;
+use self::pending_tunnels::PendingTunnels;
 use super::{
     authority::Authority,
     engine::Handle,
@@ -36,7 +41,7 @@ pub(super) struct Master {
     /// Queries have a connection of their own, so that they never hold up the engine.
     pub reader: Arc<Mutex<Store>>,
     pub streams: Arc<Quota<u32>>,
-    pub relays: Arc<Relays>,
+    pub tunnels: Arc<PendingTunnels>,
     /// `None` without `--listen`.
     pub authority: Option<Arc<Authority>>,
     pub certificate_lifetime: Duration,

@@ -1,4 +1,4 @@
-//! The executor's updates: written to the journal, then offered to whichever agent attaches.
+//! The task's status updates. Each is written to the journal, and then sent to any attached agent.
 
 use std::{
     io,
@@ -14,7 +14,7 @@ use crate::{
     spool::{ExecutorConfig, journal::Journal},
 };
 
-pub struct Updates {
+pub struct StatusUpdates {
     attempt: AttemptId,
     gpus: Vec<String>,
     /// Known just before the last update.
@@ -24,19 +24,20 @@ pub struct Updates {
 }
 
 #[derive(Default)]
-pub struct State {
-    pub updates: Vec<Update>,
-    is_off_disk: bool,
+struct State {
+    updates: Vec<Update>,
+    /// An update could not be written to the journal.
+    is_journal_incomplete: bool,
     acknowledged: Option<Uuid>,
-    agents: usize,
+    attached_agents: usize,
 }
 
-impl Updates {
+impl StatusUpdates {
     /// Publishes TASK_STARTING, and fails if that cannot be written.
-    pub fn begin(dir: &Path, brief: &ExecutorConfig) -> io::Result<Self> {
+    pub fn begin(dir: &Path, config: &ExecutorConfig) -> io::Result<Self> {
         let updates = Self {
-            attempt: brief.attempt,
-            gpus: brief.gpus.clone(),
+            attempt: config.attempt,
+            gpus: config.gpus.clone(),
             usage: OnceLock::new(),
             journal: Mutex::new(Journal::open(dir)?),
             state: watch::Sender::default(),
@@ -49,23 +50,22 @@ impl Updates {
         self.usage.get_or_init(|| usage);
     }
 
-    /// If the disk fails us, the update stays in memory until it is acknowledged.
+    /// If the journal cannot be written, the executor lives on until the update is acknowledged.
     pub fn publish(&self, state: TaskState, outcome: Outcome) {
         if let Err(error) = self.record(state, outcome) {
             tracing::warn!("cannot write {state} to the journal: {error}");
-            self.state.send_modify(|state| state.is_off_disk = true);
+            self.state.send_modify(|state| state.is_journal_incomplete = true);
         }
     }
 
     fn record(&self, state: TaskState, outcome: Outcome) -> io::Result<()> {
-        let (uuid, time, gpus) = (Uuid::new_v4(), Time::now(), self.gpus.clone());
         let update = Update {
-            uuid,
+            uuid: Uuid::new_v4(),
             attempt: self.attempt,
             state,
-            time,
+            time: Time::now(),
             outcome,
-            gpus,
+            gpus: self.gpus.clone(),
             usage: self.usage.get().copied(),
         };
         let written = self.journal.lock().expect("only this thread uses it").append(&update);
@@ -73,28 +73,33 @@ impl Updates {
         written
     }
 
-    pub fn subscribe(&self) -> watch::Receiver<State> {
-        self.state.subscribe()
+    /// `index` counts the task's updates from 0.
+    pub async fn wait_for_update(&self, index: usize) -> Option<Update> {
+        let mut changes = self.state.subscribe();
+        let state = changes.wait_for(|state| state.updates.len() > index).await.ok()?;
+        state.updates.get(index).cloned()
     }
 
-    pub fn acknowledge(&self, uuid: Uuid) {
+    pub fn on_acknowledgement(&self, uuid: Uuid) {
         self.state.send_modify(|state| state.acknowledged = Some(uuid));
     }
 
-    pub fn agent_attached(&self) {
-        self.state.send_modify(|state| state.agents += 1);
+    pub fn on_agent_attached(&self) {
+        self.state.send_modify(|state| state.attached_agents += 1);
     }
 
-    pub fn agent_left(&self) {
-        self.state.send_modify(|state| state.agents -= 1);
+    pub fn on_agent_detached(&self) {
+        self.state.send_modify(|state| state.attached_agents -= 1);
     }
 
-    /// To be called after the last update.
+    /// Waits until the last update is acknowledged, or until no agent is attached and the next one
+    /// can read it from the journal. `is_abandoned` says whether no agent will ever come for it.
     pub async fn until_safe_to_exit(&self, is_abandoned: impl Fn() -> bool) {
         let is_safe = |state: &State| {
             let is_acknowledged = state.acknowledged == state.updates.last().map(|last| last.uuid);
-            is_acknowledged || (state.agents == 0 && (!state.is_off_disk || is_abandoned()))
+            is_acknowledged
+                || (state.attached_agents == 0 && (!state.is_journal_incomplete || is_abandoned()))
         };
-        self.subscribe().wait_for(is_safe).await.ok();
+        self.state.subscribe().wait_for(is_safe).await.ok();
     }
 }

@@ -1,4 +1,4 @@
-//! Reads stored output by offset, while it is still being written and dropped.
+//! Reads stored output by offset. The executor may be adding and deleting segments meanwhile.
 
 use std::{ffi::OsString, fs::File, io, os::unix::fs::FileExt, path::Path};
 
@@ -7,7 +7,7 @@ use rustix::{
     io::{pread, retry_on_intr},
 };
 
-use super::segment_path;
+use super::layout::segment_path;
 use crate::{
     model::{Offsets, Stream},
     os::if_present,
@@ -15,7 +15,7 @@ use crate::{
 
 const PIECE_BYTES: u64 = 256 << 10;
 
-/// The next bytes that are stored. If `offset` is past the one asked for, the rest were dropped.
+/// The next bytes that are stored. If `offset` is past the one asked for, those between are lost.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Piece {
     pub offset: u64,
@@ -24,16 +24,23 @@ pub struct Piece {
 
 /// One for each of [`Stream::BOTH`], or `None` if it has nothing at or after `from` yet.
 pub fn read_pieces(dir: &Path, from: Offsets) -> io::Result<[Option<Piece>; 2]> {
-    let names = list(dir)?;
-    let read = |stream| match look(dir, &names, stream, from[stream])? {
-        // A listing can miss a segment that is made meanwhile, so a gap gets a second look.
-        Some(piece) if piece.offset > from[stream] => look(dir, &list(dir)?, stream, from[stream]),
+    let names = file_names(dir)?;
+    let read = |stream| match read_piece(dir, &names, stream, from[stream])? {
+        // A listing can miss a segment that is made meanwhile, so list again before reporting a gap.
+        Some(piece) if piece.offset > from[stream] => {
+            read_piece(dir, &file_names(dir)?, stream, from[stream])
+        }
         found => Ok(found),
     };
     Ok([read(Stream::Stdout)?, read(Stream::Stderr)?])
 }
 
-fn look(dir: &Path, names: &[OsString], stream: Stream, from: u64) -> io::Result<Option<Piece>> {
+fn read_piece(
+    dir: &Path,
+    names: &[OsString],
+    stream: Stream,
+    from: u64,
+) -> io::Result<Option<Piece>> {
     let starts = segment_starts(names, stream);
     let (earlier, later) = starts.split_at(starts.partition_point(|&start| start <= from));
     if let Some(&start) = earlier.last()
@@ -53,7 +60,7 @@ fn look(dir: &Path, names: &[OsString], stream: Stream, from: u64) -> io::Result
 pub fn start_of_last_lines(dir: &Path, stream: Stream, lines: u64) -> io::Result<u64> {
     let mut wanted = lines;
     let mut is_last_byte = true;
-    for start in segment_starts(&list(dir)?, stream).into_iter().rev() {
+    for start in segment_starts(&file_names(dir)?, stream).into_iter().rev() {
         let Some(file) = open_segment(dir, stream, start)? else { continue };
         let mut end = file.metadata()?.len();
         if lines == 0 {
@@ -65,7 +72,9 @@ pub fn start_of_last_lines(dir: &Path, stream: Stream, lines: u64) -> io::Result
             file.read_exact_at(&mut block, begin)?;
             for (at, byte) in block.iter().enumerate().rev() {
                 // The final newline ends the last line, and begins none.
-                if !std::mem::take(&mut is_last_byte) && *byte == b'\n' {
+                let begins_line = *byte == b'\n' && !is_last_byte;
+                is_last_byte = false;
+                if begins_line {
                     wanted -= 1;
                     if wanted == 0 {
                         return Ok(start + begin + at as u64 + 1);
@@ -78,7 +87,7 @@ pub fn start_of_last_lines(dir: &Path, stream: Stream, lines: u64) -> io::Result
     Ok(0)
 }
 
-fn list(dir: &Path) -> io::Result<Vec<OsString>> {
+fn file_names(dir: &Path) -> io::Result<Vec<OsString>> {
     std::fs::read_dir(dir)?.map(|entry| Ok(entry?.file_name())).collect()
 }
 
@@ -90,7 +99,7 @@ fn segment_starts(names: &[OsString], stream: Stream) -> Vec<u64> {
     starts
 }
 
-/// `None` if it has just been dropped.
+/// `None` if the segment has just been deleted.
 fn open_segment(dir: &Path, stream: Stream, start: u64) -> io::Result<Option<File>> {
     if_present(File::open(segment_path(dir, stream, start)))
 }

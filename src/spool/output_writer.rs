@@ -1,4 +1,5 @@
-//! Stores one output stream within a cap, keeping its beginning and its end.
+//! Stores one output stream in segment files, within a cap. Past the cap, segments are dropped from
+//! the middle, so that the beginning and the end remain.
 
 use std::{
     collections::VecDeque,
@@ -8,21 +9,23 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::segment_path;
+use super::layout::segment_path;
 use crate::{model::Stream, os::disk};
 
 pub const MIN_OUTPUT_CAP: u64 = 64 << 10;
 
+/// The cap is divided among this many.
 const SEGMENTS: usize = 8;
-/// These hold the beginning, and are never dropped.
+/// How many of those hold the beginning, and are never dropped.
 const HEAD_SEGMENTS: usize = 2;
 
-/// Never fails: what cannot be stored becomes a gap, which a reader is told of.
+/// Writing never fails. What cannot be stored leaves a gap in the offsets, which readers report.
 pub struct SegmentWriter {
     dir: PathBuf,
     stream: Stream,
     segment_bytes: u64,
     segments: VecDeque<Range<u64>>,
+    /// Segments that no longer count against the cap, and are kept while a reader may need them.
     retired: VecDeque<Range<u64>>,
     /// The last segment, while it can take more.
     open: Option<File>,
@@ -32,13 +35,12 @@ pub struct SegmentWriter {
 impl SegmentWriter {
     pub fn new(dir: &Path, stream: Stream, cap: u64) -> Self {
         let segment_bytes = (cap / SEGMENTS as u64).max(1);
-        let (segments, retired) = Default::default();
         Self {
             dir: dir.to_owned(),
             stream,
             segment_bytes,
-            segments,
-            retired,
+            segments: VecDeque::new(),
+            retired: VecDeque::new(),
             open: None,
             offset: 0,
         }
@@ -50,37 +52,38 @@ impl SegmentWriter {
     }
 
     /// The most that the next `write` may be given.
-    pub fn room(&self) -> usize {
+    pub fn room_in_segment(&self) -> usize {
         let used = self.open.as_ref().and(self.segments.back()).map_or(0, |s| s.end - s.start);
         (self.segment_bytes - used) as usize
     }
 
-    /// Where the segment ends that should be retired before the next `write`, if one should.
-    pub fn surplus(&self) -> Option<u64> {
+    /// If the cap is reached or the disk is full, the oldest segment after the head is surplus, and
+    /// should be retired before the next `write`. Returns the offset at which it ends.
+    pub fn surplus_segment_end(&self) -> Option<u64> {
         let closed = self.segments.len() - usize::from(self.open.is_some());
         let oldest = self.segments.get(HEAD_SEGMENTS).filter(|_| closed > HEAD_SEGMENTS)?;
         (closed >= SEGMENTS || !disk::has_room_for_output(&self.dir)).then_some(oldest.end)
     }
 
-    /// It no longer counts against the cap, and waits for `delete_retired`.
-    pub fn retire_surplus(&mut self) {
+    /// The segment stays on disk until `delete_retired`.
+    pub fn retire_surplus_segment(&mut self) {
         self.retired.extend(self.segments.remove(HEAD_SEGMENTS));
     }
 
-    /// Deletes those that end at or before `offset`, and on a full disk all.
+    /// Deletes the retired segments that end at or before `offset`, or all if the disk is full.
     pub fn delete_retired(&mut self, offset: u64) {
         let must_go = |segment: &mut Range<u64>| {
             segment.end <= offset || !disk::has_room_for_output(&self.dir)
         };
         while let Some(segment) = self.retired.pop_front_if(must_go) {
-            // If someone has deleted it already, so much the better.
+            // It may have been deleted already.
             std::fs::remove_file(segment_path(&self.dir, self.stream, segment.start)).ok();
         }
     }
 
     pub fn write(&mut self, bytes: &[u8]) {
-        let is_last = bytes.len() >= self.room();
-        if self.store(bytes).is_none() || is_last {
+        let fills_segment = bytes.len() >= self.room_in_segment();
+        if self.store(bytes).is_none() || fills_segment {
             self.open = None;
         }
         self.offset += bytes.len() as u64;
@@ -103,7 +106,7 @@ impl SegmentWriter {
         File::create(segment_path(&self.dir, self.stream, self.offset)).ok()
     }
 
-    /// If the end is missing, marks where it was with an empty segment.
+    /// If the stream's last bytes were not stored, an empty segment tells readers where it ended.
     pub fn finish(self) {
         if self.segments.back().map_or(0, |last| last.end) < self.offset {
             self.create_segment();

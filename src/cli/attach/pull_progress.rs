@@ -1,4 +1,4 @@
-//! Tells how the pull of a job's image is going.
+//! Prints the progress of the pull of a job's image, while any of its tasks is starting.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -14,16 +14,17 @@ use crate::{
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 
-pub struct Pulls {
+pub struct PullProgress {
     client: Client,
     job: JobId,
+    /// The indexes of the tasks in TASK_STARTING.
     starting: BTreeSet<u32>,
     pause: Duration,
     due: Instant,
-    told: String,
+    last_printed: String,
 }
 
-impl Pulls {
+impl PullProgress {
     pub fn new(client: Client, job: JobId) -> Self {
         Self {
             client,
@@ -31,19 +32,23 @@ impl Pulls {
             starting: BTreeSet::new(),
             pause: FIRST_PAUSE,
             due: Instant::now(),
-            told: String::new(),
+            last_printed: String::new(),
         }
     }
 
-    pub fn follow(&mut self, index: u32, is_starting: bool) {
+    pub fn on_task_state(&mut self, index: u32, is_starting: bool) {
         if self.starting.is_empty() {
             self.due = Instant::now() + self.pause;
         }
-        _ = if is_starting { self.starting.insert(index) } else { self.starting.remove(&index) };
+        if is_starting {
+            self.starting.insert(index);
+        } else {
+            self.starting.remove(&index);
+        }
     }
 
-    /// Looks once, when that is due. Safe to cancel.
-    pub async fn show(&mut self) {
+    /// Asks the master once, when that is due, and prints any news. Safe to cancel.
+    pub async fn poll_and_print(&mut self) {
         if self.starting.is_empty() {
             return std::future::pending().await;
         }
@@ -52,16 +57,15 @@ impl Pulls {
         let asked =
             timeout(LONGEST_PAUSE, self.client.get_job(pb::GetJobRequest { job: self.job }));
         let Ok(Ok(answer)) = asked.await else { return };
-        let mut starting = answer
-            .into_inner()
-            .tasks
-            .into_iter()
-            .filter(|task| task.state() == pb::TaskState::TaskStarting);
-        if let Some(task) =
-            starting.find(|task| !task.message.is_empty()).filter(|task| task.message != self.told)
+        let is_pulling = |task: &pb::Task| {
+            task.state() == pb::TaskState::TaskStarting && !task.message.is_empty()
+        };
+        if let Some(task) = answer.into_inner().tasks.into_iter().find(is_pulling)
+            && task.message != self.last_printed
         {
             say(format_args!("berth: job {}: {}", self.job, task.message));
-            (self.told, self.pause) = (task.message, LONGEST_PAUSE.min(self.pause * 3 / 2));
+            self.last_printed = task.message;
+            self.pause = LONGEST_PAUSE.min(self.pause * 3 / 2);
         }
     }
 }

@@ -1,30 +1,35 @@
-//! Copies one attempt's output to our own.
+//! Copies one attempt's output to this process's stdout and stderr.
 
 use std::time::Duration;
 
 use anyhow::Result;
 use tonic::{Code, Status};
 
+use super::tunnel::Tunnel;
 use crate::{
     cli::{
         client::{Client, Waiting, failure},
         output::print::{say, write_through},
     },
     model::{OutputRange, Stream, TaskId},
-    rpc::{WireEnum, pb, transport},
+    rpc::{
+        WireEnum, pb, transport,
+        tunnel::{READ_OUTPUT, WRONG_TASK_STATE},
+    },
 };
 
-/// Without `-f`: long enough for a daemon to restart.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// How long to keep trying when not following, which is enough for a daemon to restart. A reader
+/// that follows tries for ever.
+const RETRY_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub struct Reader {
+pub struct OutputReader {
     pub client: Client,
     pub task: TaskId,
     pub attempt: u32,
     pub range: OutputRange,
 }
 
-impl Reader {
+impl OutputReader {
     /// Writes each byte once, to the stream that it came from, however often the connection breaks.
     /// The inner error says why output is missing, which need not stop the caller.
     pub async fn copy(mut self) -> Result<Result<(), String>> {
@@ -32,27 +37,29 @@ impl Reader {
         loop {
             let before = self.range.from;
             let Err(status) = self.copy_until_broken().await? else { return Ok(Ok(())) };
-            waiting.take_if(|_| self.range.from != before);
-            // Those who follow are told of a lost master or agent by the events.
+            if self.range.from != before {
+                waiting = None;
+            }
+            // When following, the job's events already report a lost master or agent.
             let waiting = waiting.get_or_insert_with(|| Waiting::new().quietly(self.range.follow));
-            match transport::is_transient(&status) {
-                true if self.range.follow || waiting.since.elapsed() < PATIENCE => {
-                    waiting.pause(status).await
-                }
-                false if status.code() != Code::NotFound => return Err(failure(status)),
-                _ => return Ok(Err(failure(status).to_string())),
+            let is_transient = transport::is_transient(&status);
+            if is_transient && (self.range.follow || waiting.since.elapsed() < RETRY_TIMEOUT) {
+                waiting.pause(status).await;
+            } else if is_transient || status.code() == Code::NotFound {
+                return Ok(Err(failure(status).to_string()));
+            } else {
+                return Err(failure(status));
             }
         }
     }
 
+    /// The outer error is a failure to write, and the inner one the failure of the call.
     async fn copy_until_broken(&mut self) -> Result<Result<(), Status>> {
-        let (task, range) = (Some(self.task.into()), Some(self.range.into()));
-        let mut pieces = match self
-            .client
-            .read_output(pb::ReadOutputRequest { task, attempt: self.attempt, range })
-            .await
-        {
-            Ok(response) => response.into_inner(),
+        let tunnel = Tunnel::to_attempt(self.client.clone(), self.task, self.attempt, READ_OUTPUT);
+        let mut pieces = match tunnel.call(pb::OutputRange::from(self.range)).await {
+            Ok(pieces) => pieces,
+            // An attempt that has not started has no output.
+            Err(status) if status.code() == WRONG_TASK_STATE => return Ok(Ok(())),
             Err(status) => return Ok(Err(status)),
         };
         loop {
@@ -71,8 +78,11 @@ impl Reader {
                 piece.dropped, self.task
             ));
         }
-        // Once the second stream's start is known too, the offsets say where we are.
-        self.range.tail_lines.take_if(|_| stream == Stream::Stderr);
+        // With `tail_lines`, the first two pieces say where stdout and then stderr begin. After
+        // those, a new call resumes by offset.
+        if stream == Stream::Stderr {
+            self.range.tail_lines = None;
+        }
         self.range.from[stream] = piece.offset.saturating_add(piece.data.len() as u64);
         Ok(tokio::task::spawn_blocking(move || write_through(stream, &piece.data)).await??)
     }

@@ -1,4 +1,4 @@
-//! How an attempt ended, from what the executor saw.
+//! Decides an attempt's final state and its reason, from what the executor has observed.
 
 use std::time::Duration;
 
@@ -8,14 +8,14 @@ use crate::model::{
 };
 
 #[derive(Default)]
-pub struct Facts {
+pub struct Observations {
     pub has_run: bool,
     /// Why the command never ran, and the exit code for that.
     pub launch_failure: Option<(String, Option<i32>)>,
     pub exit_code: Option<i32>,
     pub signal: Option<i32>,
     /// Set if the executor began to end the command before it ended by itself.
-    pub stopped_for: Option<Reason>,
+    pub stop_reason: Option<Reason>,
     pub out_of_memory: Option<OutOfMemory>,
 }
 
@@ -24,7 +24,8 @@ pub struct OutOfMemory {
     pub peak_bytes: Option<u64>,
 }
 
-pub fn stopping(reason: Reason, time_limit: Option<Duration>) -> Outcome {
+/// The outcome of a task that the executor has begun to stop.
+pub fn stop_outcome(reason: Reason, time_limit: Option<Duration>) -> Outcome {
     match time_limit.filter(|_| reason == Reason::TimeLimit) {
         Some(limit) => Outcome::because(
             reason,
@@ -34,23 +35,25 @@ pub fn stopping(reason: Reason, time_limit: Option<Duration>) -> Outcome {
     }
 }
 
-pub fn judge(facts: Facts, time_limit: Option<Duration>) -> (TaskState, Outcome) {
-    let Facts { mut exit_code, mut signal, .. } = facts;
-    let (state, outcome) = if let Some(reason) = facts.stopped_for {
+pub fn decide(observed: Observations, time_limit: Option<Duration>) -> (TaskState, Outcome) {
+    let Observations { mut exit_code, mut signal, .. } = observed;
+    let (state, outcome) = if let Some(reason) = observed.stop_reason {
         let state = if matches!(reason, Reason::TimeLimit | Reason::GpuFault) {
             TaskState::Failed
         } else {
             TaskState::Killed
         };
-        (state, stopping(reason, time_limit))
-    } else if let Some(memory) = facts.out_of_memory {
-        // Whatever a shell made of its child's death, the kernel killed the task.
-        (exit_code, signal) = (None, Some(libc::SIGKILL));
-        (TaskState::Failed, Outcome::because(Reason::MemoryLimit, describe(&memory)))
-    } else if !facts.has_run {
+        (state, stop_outcome(reason, time_limit))
+    } else if let Some(memory) = observed.out_of_memory {
+        // A shell may have turned its child's death into an exit code, but the OOM killer ended it.
+        exit_code = None;
+        signal = Some(libc::SIGKILL);
+        (TaskState::Failed, Outcome::because(Reason::MemoryLimit, describe_out_of_memory(&memory)))
+    } else if !observed.has_run {
         let unexplained = || ("the container ended before the command started".to_owned(), None);
-        let (message, code) = facts.launch_failure.unwrap_or_else(unexplained);
-        (exit_code, signal) = (code, None);
+        let (message, code) = observed.launch_failure.unwrap_or_else(unexplained);
+        exit_code = code;
+        signal = None;
         (TaskState::Failed, Outcome::because(Reason::LaunchFailed, message))
     } else {
         match exit_code {
@@ -60,9 +63,10 @@ pub fn judge(facts: Facts, time_limit: Option<Duration>) -> (TaskState, Outcome)
                 Outcome::because(Reason::ExitCode, format!("exited with code {code}")),
             ),
             None => {
-                // When init dies, the kernel kills the rest.
-                let message =
-                    format!("killed by {}", name_of(*signal.get_or_insert(libc::SIGKILL)));
+                // Without a signal, init has died first, and the kernel has killed the command.
+                let number = signal.unwrap_or(libc::SIGKILL);
+                signal = Some(number);
+                let message = format!("killed by {}", signal_name(number));
                 (TaskState::Failed, Outcome::because(Reason::Signal, message))
             }
         }
@@ -70,7 +74,7 @@ pub fn judge(facts: Facts, time_limit: Option<Duration>) -> (TaskState, Outcome)
     (state, Outcome { exit_code, signal, ..outcome })
 }
 
-fn describe(memory: &OutOfMemory) -> String {
+fn describe_out_of_memory(memory: &OutOfMemory) -> String {
     let peak = memory.peak_bytes.map(|bytes| format!(", and its peak was {} MiB", bytes >> 20));
     let peak = peak.unwrap_or_default();
     let came_near =
@@ -84,7 +88,7 @@ fn describe(memory: &OutOfMemory) -> String {
     }
 }
 
-fn name_of(signal: i32) -> String {
+fn signal_name(signal: i32) -> String {
     let named = nix::sys::signal::Signal::try_from(signal);
     named.map_or_else(|_| format!("signal {signal}"), |signal| signal.to_string())
 }

@@ -1,0 +1,147 @@
+//! `OutputService.Read`: sends an attempt's stored output, and follows it while its executor lives.
+
+use std::{io, sync::Arc};
+
+use tokio::{
+    sync::{mpsc, watch},
+    task::spawn_blocking,
+};
+use tokio_stream::{StreamExt, wrappers::WatchStream};
+use tonic::{Status, Streaming};
+
+use crate::{
+    agent::links,
+    model::{Offsets, OutputRange, Stream},
+    rpc::{
+        Backoff, WireEnum, pb,
+        tunnel::{Reply, UNREADABLE_OUTPUT, encode},
+    },
+    spool::{self, OpenDir},
+};
+
+/// `position` is kept at the end of what has been sent. With `range.hold`, the executor is told
+/// of each change, and makes the task wait rather than drop output after it.
+pub async fn send(
+    dir: io::Result<Option<OpenDir>>,
+    range: OutputRange,
+    position: &watch::Sender<Offsets>,
+    replies: &mpsc::Sender<Reply>,
+) -> Result<(), Status> {
+    position.send_replace(range.from);
+    let send_all = async {
+        // The lock keeps the directory from expiring while it is read.
+        let dir = dir?.filter(|dir| dir.file().try_lock_shared().is_ok());
+        let expired = || io::Error::other("it has expired, or made way on a full disk");
+        OutputReader { dir: Arc::new(dir.ok_or_else(expired)?), position, replies }
+            .send(range)
+            .await
+    };
+    send_all.await.map_err(|error| match error.raw_os_error() {
+        // The agent is out of descriptors for now, so the client should try again.
+        Some(libc::EMFILE | libc::ENFILE) => {
+            Status::unavailable(format!("{UNREADABLE_OUTPUT}{error}"))
+        }
+        _ => Status::not_found(format!("{UNREADABLE_OUTPUT}{error}")),
+    })
+}
+
+struct OutputReader<'a> {
+    dir: Arc<OpenDir>,
+    position: &'a watch::Sender<Offsets>,
+    replies: &'a mpsc::Sender<Reply>,
+}
+
+impl OutputReader<'_> {
+    async fn send(&self, range: OutputRange) -> io::Result<()> {
+        if let Some(lines) = range.tail_lines {
+            self.skip_to_last(lines).await?;
+        }
+        if range.follow {
+            self.follow(range.hold).await?;
+        }
+        self.send_stored().await
+    }
+
+    /// Sends an empty piece for each stream, which tells the client where that stream begins.
+    async fn skip_to_last(&self, lines: u64) -> io::Result<()> {
+        for stream in Stream::BOTH {
+            let dir = self.dir.clone();
+            let find = move || spool::start_of_last_lines(dir.path(), stream, lines);
+            let start = spawn_blocking(find).await??;
+            let offset = self.position.borrow()[stream].max(start);
+            self.position.send_modify(|position| position[stream] = offset);
+            self.send_piece(pb::OutputPiece {
+                stream: stream.to_wire(),
+                offset,
+                ..Default::default()
+            })
+            .await?;
+        }
+        Ok(())
+    }
+
+    /// Returns once the output is complete, or the executor is gone.
+    async fn follow(&self, applies_backpressure: bool) -> io::Result<()> {
+        let mut backoff = Backoff::default();
+        for tries in 0.. {
+            let Some(mut executor) = links::executor::connect(&self.dir).await else { break };
+            let positions = WatchStream::new(self.position.subscribe())
+                .filter(move |_| applies_backpressure)
+                .map(pb::Offsets::from);
+            if let Ok(progress) = executor.follow_output(positions).await
+                && self.send_as_stored(progress.into_inner()).await?
+            {
+                break;
+            } else if tries > 2 {
+                backoff.pause().await;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns true if the executor has said that the output is complete, and false if the
+    /// connection to it broke.
+    async fn send_as_stored(&self, mut progress: Streaming<pb::Offsets>) -> io::Result<bool> {
+        loop {
+            let stored: Offsets = match progress.message().await {
+                Ok(Some(stored)) => stored.into(),
+                ended => return Ok(ended.is_ok()),
+            };
+            let position = *self.position.borrow();
+            if Stream::BOTH.iter().any(|&stream| stored[stream] > position[stream]) {
+                self.send_stored().await?;
+            }
+        }
+    }
+
+    /// Sends all that is on disk after `position`.
+    async fn send_stored(&self) -> io::Result<()> {
+        loop {
+            let dir = self.dir.clone();
+            let from = *self.position.borrow();
+            let read = move || spool::read_pieces(dir.path(), from);
+            for (stream, piece) in Stream::BOTH.into_iter().zip(spawn_blocking(read).await??) {
+                let Some(spool::Piece { offset, data }) = piece else { continue };
+                let end = offset + data.len() as u64;
+                let dropped = offset - from[stream];
+                let data = data.into();
+                self.send_piece(pb::OutputPiece {
+                    stream: stream.to_wire(),
+                    offset,
+                    data,
+                    dropped,
+                })
+                .await?;
+                self.position.send_modify(|position| position[stream] = end);
+            }
+            if *self.position.borrow() == from {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn send_piece(&self, piece: pb::OutputPiece) -> io::Result<()> {
+        let sent = self.replies.send(Reply::Message(encode(piece))).await;
+        sent.map_err(|_| io::ErrorKind::BrokenPipe.into())
+    }
+}

@@ -1,0 +1,129 @@
+//! Stores the task's output in its attempt's directory, and copies it to its `--output` file. The
+//! task's writes block only for backpressure from a client, or for that file.
+
+use std::{
+    fs::File,
+    io::{self, Write},
+    os::fd::OwnedFd,
+    sync::{Arc, OnceLock},
+};
+
+use nix::unistd::{Uid, setfsuid};
+use tokio::sync::watch;
+
+use super::{backpressure::Backpressure, pipe_reader::PipeReader};
+use crate::{
+    model::{Offsets, Stream},
+    spool::{ExecutorConfig, OpenDir, SegmentWriter},
+};
+
+/// This much output is kept behind the slowest reader's position, since what the agent has sent is
+/// lost if a daemon dies. It is more than all the buffers between agent and client hold.
+const IN_FLIGHT_BYTES: u64 = 8 << 20;
+
+pub struct OutputCapture {
+    pub backpressure: Backpressure,
+    dir: OpenDir,
+    /// How many bytes of each stream are stored.
+    cap: u64,
+    progress: watch::Sender<Progress>,
+    has_container_ended: watch::Sender<bool>,
+    user: Uid,
+    /// The `--output` file.
+    output_file: watch::Sender<Option<Arc<File>>>,
+    output_file_error: OnceLock<String>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Progress {
+    pub stored: Offsets,
+    pub is_complete: bool,
+}
+
+impl OutputCapture {
+    pub fn new(dir: OpenDir, config: &ExecutorConfig) -> Self {
+        Self {
+            backpressure: Backpressure::new(config.expects_reader),
+            dir,
+            cap: config.output_cap,
+            progress: watch::Sender::default(),
+            has_container_ended: watch::Sender::default(),
+            user: Uid::from_raw(config.plan.process.user.uid),
+            output_file: watch::Sender::default(),
+            output_file_error: OnceLock::new(),
+        }
+    }
+
+    pub fn progress(&self) -> watch::Receiver<Progress> {
+        self.progress.subscribe()
+    }
+
+    pub fn set_output_file(&self, file: OwnedFd) {
+        self.output_file.send_replace(Some(Arc::new(file.into())));
+    }
+
+    pub fn output_file_error(&self) -> Option<&String> {
+        self.output_file_error.get()
+    }
+
+    pub fn on_container_ended(&self) {
+        self.has_container_ended.send_replace(true);
+    }
+
+    pub fn close(&self) {
+        self.output_file.send_replace(None);
+        self.progress.send_modify(|progress| progress.is_complete = true);
+    }
+
+    pub async fn capture(self: Arc<Self>, stream: Stream, pipe: OwnedFd) -> io::Result<()> {
+        let mut reader = PipeReader::new(pipe, self.has_container_ended.subscribe())?;
+        let mut writer = SegmentWriter::new(self.dir.path(), stream, self.cap);
+        while let Some(bytes) = reader.read().await? {
+            self.store(stream, &mut writer, bytes).await;
+        }
+        writer.finish();
+        Ok(())
+    }
+
+    async fn store(&self, stream: Stream, writer: &mut SegmentWriter, bytes: &[u8]) {
+        let mut rest = bytes;
+        while !rest.is_empty() {
+            while let Some(end) = writer.surplus_segment_end() {
+                tokio::select! {
+                    biased;
+                    () = self.backpressure.until_read(stream, end) => writer.retire_surplus_segment(),
+                    // At most one pipe's worth is left, and the GPUs should not wait for a reader.
+                    () = self.until_container_ended() => break,
+                }
+            }
+            writer.delete_retired(
+                self.backpressure.slowest_position(stream).saturating_sub(IN_FLIGHT_BYTES),
+            );
+            let (fitting, overflow) = rest.split_at(rest.len().min(writer.room_in_segment()));
+            writer.write(fitting);
+            rest = overflow;
+            self.progress.send_modify(|progress| progress.stored[stream] = writer.offset());
+        }
+        self.write_to_output_file(bytes).await;
+    }
+
+    async fn write_to_output_file(&self, bytes: &[u8]) {
+        let Some(file) = self.output_file.borrow().clone() else { return };
+        let bytes = bytes.to_vec();
+        let user = self.user;
+        let write = move || {
+            // This changes only this thread, so that the write cannot use the blocks reserved for root.
+            setfsuid(user);
+            file.as_ref().write_all(&bytes)
+        };
+        // The user's file may be on a slow or hung server, and a kill must still get through.
+        let written = tokio::task::spawn_blocking(write).await;
+        if let Ok(Err(error)) = written {
+            self.output_file_error.get_or_init(|| error.to_string());
+        }
+    }
+
+    async fn until_container_ended(&self) {
+        self.has_container_ended.subscribe().wait_for(|ended| *ended).await.ok();
+    }
+}

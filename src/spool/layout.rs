@@ -1,0 +1,29 @@
+//! The files in an attempt's directory.
+//!
+//! ```text
+//! record.json      what the agent needs to recover the attempt after a restart
+//! brief.json       the `ExecutorConfig`; it holds the environment, and is deleted once read
+//! executor.sock    where the executor listens
+//! executor.log     the executor's standard error
+//! progress         how far the pull of an image has come, while it goes on
+//! updates.jsonl    the journal: each update, written before it is sent
+//! stdout.OFFSET    output, in segments named by the offset of their first byte
+//! stderr.OFFSET
+//! ```
+//!
+//! None of it is synced to disk, because none of it is trusted after a reboot.
+
+use std::path::{Path, PathBuf};
+
+use crate::model::Stream;
+
+pub const RECORD: &str = "record.json";
+pub const EXECUTOR_CONFIG: &str = "brief.json";
+pub const SOCKET: &str = "executor.sock";
+pub const LOG: &str = "executor.log";
+pub const PROGRESS: &str = "progress";
+pub const JOURNAL: &str = "updates.jsonl";
+
+pub fn segment_path(dir: &Path, stream: Stream, start: u64) -> PathBuf {
+    dir.join(format!("{stream}.{start}"))
+}
