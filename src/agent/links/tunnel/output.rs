@@ -1,10 +1,11 @@
 //! `OutputService.Read`: sends an attempt's stored output, and follows it while its executor lives.
 
-use std::{io, sync::Arc};
+use std::{io, sync::Arc, time::Duration};
 
 use tokio::{
     sync::{mpsc, watch},
     task::spawn_blocking,
+    time::timeout,
 };
 use tokio_stream::{StreamExt, wrappers::WatchStream};
 use tonic::{Status, Streaming};
@@ -19,22 +20,52 @@ use crate::{
     spool::{self, OpenDir},
 };
 
-/// `position` is kept at the end of what has been sent. With `range.hold`, the executor is told
-/// of each change, and makes the task wait rather than drop output after it.
+/// How long an executor has to confirm a release. After as long, it stops waiting by itself.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// What a reader has with the executor. With `range.hold`, the executor makes the task wait rather
+/// than drop output after `position`. If this is only dropped, it expects the reader back.
+#[derive(Default)]
+pub struct Subscription {
+    /// The end of what has been sent.
+    position: watch::Sender<Offsets>,
+    /// The replies to `FollowOutput`, while that call is open.
+    progress: Option<Streaming<pb::Offsets>>,
+}
+
+impl Subscription {
+    /// Tells the executor that the reader has left for good.
+    pub async fn release(self) {
+        let Self { position, progress } = self;
+        let Some(mut progress) = progress else { return };
+        position.send_replace(Offsets::END);
+        drop(position);
+        // Dropping the call would reset it, and HTTP/2 would discard that last position unsent.
+        let until_closed = async { while let Ok(Some(_)) = progress.message().await {} };
+        timeout(RELEASE_TIMEOUT, until_closed).await.ok();
+    }
+}
+
 pub async fn send(
     dir: io::Result<Option<OpenDir>>,
     range: OutputRange,
-    position: &watch::Sender<Offsets>,
+    subscription: &mut Subscription,
     replies: &mpsc::Sender<Reply>,
 ) -> Result<(), Status> {
+    let Subscription { position, progress } = subscription;
     position.send_replace(range.from);
     let send_all = async {
         // The lock keeps the directory from expiring while it is read.
         let dir = dir?.filter(|dir| dir.file().try_lock_shared().is_ok());
         let expired = || io::Error::other("it has expired, or made way on a full disk");
-        OutputReader { dir: Arc::new(dir.ok_or_else(expired)?), position, replies }
-            .send(range)
-            .await
+        let reader = OutputReader { dir: Arc::new(dir.ok_or_else(expired)?), position, replies };
+        if let Some(lines) = range.tail_lines {
+            reader.skip_to_last(lines).await?;
+        }
+        if range.follow {
+            reader.follow(range.hold, progress).await?;
+        }
+        reader.send_stored().await
     };
     send_all.await.map_err(|error| match error.raw_os_error() {
         // The agent is out of descriptors for now, so the client should try again.
@@ -52,16 +83,6 @@ struct OutputReader<'a> {
 }
 
 impl OutputReader<'_> {
-    async fn send(&self, range: OutputRange) -> io::Result<()> {
-        if let Some(lines) = range.tail_lines {
-            self.skip_to_last(lines).await?;
-        }
-        if range.follow {
-            self.follow(range.hold).await?;
-        }
-        self.send_stored().await
-    }
-
     /// Sends an empty piece for each stream, which tells the client where that stream begins.
     async fn skip_to_last(&self, lines: u64) -> io::Result<()> {
         for stream in Stream::BOTH {
@@ -81,27 +102,32 @@ impl OutputReader<'_> {
     }
 
     /// Returns once the output is complete, or the executor is gone.
-    async fn follow(&self, applies_backpressure: bool) -> io::Result<()> {
+    async fn follow(
+        &self,
+        applies_backpressure: bool,
+        progress: &mut Option<Streaming<pb::Offsets>>,
+    ) -> io::Result<()> {
         let mut backoff = Backoff::default();
         for tries in 0.. {
             let Some(mut executor) = links::executor::connect(&self.dir).await else { break };
             let positions = WatchStream::new(self.position.subscribe())
                 .filter(move |_| applies_backpressure)
                 .map(pb::Offsets::from);
-            if let Ok(progress) = executor.follow_output(positions).await
-                && self.send_as_stored(progress.into_inner()).await?
+            if let Ok(response) = executor.follow_output(positions).await
+                && self.send_as_stored(progress.insert(response.into_inner())).await?
             {
                 break;
             } else if tries > 2 {
                 backoff.pause().await;
             }
         }
+        *progress = None;
         Ok(())
     }
 
     /// Returns true if the executor has said that the output is complete, and false if the
     /// connection to it broke.
-    async fn send_as_stored(&self, mut progress: Streaming<pb::Offsets>) -> io::Result<bool> {
+    async fn send_as_stored(&self, progress: &mut Streaming<pb::Offsets>) -> io::Result<bool> {
         loop {
             let stored: Offsets = match progress.message().await {
                 Ok(Some(stored)) => stored.into(),

@@ -4,10 +4,7 @@ use std::{io, sync::Arc};
 
 use bytes::Bytes;
 use prost::Message;
-use tokio::{
-    sync::{mpsc, watch},
-    task::spawn_blocking,
-};
+use tokio::{sync::mpsc, task::spawn_blocking};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Request, Status, client::Grpc};
 
@@ -15,7 +12,7 @@ use super::{legacy_executor, output};
 use crate::{
     agent::{images, links, storage::Storage},
     image::Cache,
-    model::{AttemptId, Offsets},
+    model::AttemptId,
     rpc::{
         pb,
         tunnel::{
@@ -49,9 +46,9 @@ impl Services {
         replies: mpsc::Sender<Reply>,
         connection: impl Future<Output = Result<(), Status>>,
     ) {
-        let output_position = watch::Sender::new(Offsets::default());
+        let mut subscription = output::Subscription::default();
         let reply = async {
-            let result = self.route(call, &replies, &output_position).await;
+            let result = self.route(call, &replies, &mut subscription).await;
             replies.send(Reply::End(result)).await.ok();
             drop(replies);
             // Dropping the connection now would lose the replies that it has yet to send.
@@ -64,7 +61,7 @@ impl Services {
         };
         match result {
             // The caller has left for good, so the task need not wait for it to read any more.
-            Ok(()) => _ = output_position.send_replace(Offsets::END),
+            Ok(()) => subscription.release().await,
             // A reader of output comes back after this, and the executor waits for it.
             Err(status) => tracing::debug!("a tunnel broke: {status}"),
         }
@@ -74,13 +71,13 @@ impl Services {
         &self,
         mut call: Call,
         replies: &mpsc::Sender<Reply>,
-        output_position: &watch::Sender<Offsets>,
+        subscription: &mut output::Subscription,
     ) -> Result<(), Status> {
         match call.method.as_str() {
             READ_OUTPUT => {
                 let range: pb::OutputRange = first_request(&mut call.requests).await?;
                 let dir = self.open_attempt_dir(call.attempt).await;
-                output::send(dir, range.into(), output_position, replies).await
+                output::send(dir, range.into(), subscription, replies).await
             }
             DESCRIBE_IMAGES => {
                 let pb::DescribeImagesRequest { prune } = first_request(&mut call.requests).await?;
