@@ -16,6 +16,7 @@ mod state;
 mod text;
 mod time;
 pub mod units;
+mod waiting;
 
 pub use gpu::{
     BusyGpus, Gpu, GpuGrant, GpuKind, GpuSample, GpuWish, MIG_PREFIX, Samples, TaskSample, Usage,
@@ -40,3 +41,4 @@ pub use spec::{
 pub use state::{JobState, Reason, TaskState};
 pub use text::{OsText, is_identifier, printable};
 pub use time::{MonotonicTime, Now, Time};
+pub use waiting::{GpuFault, Need, Obstacle, QuotaUse, Unschedulable, WaitReason, Waiting};

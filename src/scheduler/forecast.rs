@@ -1,113 +1,124 @@
-//! When there will be room, going by the time limits of what runs.
+//! Looks ahead: what will be free once stopping tasks have ended, and when running tasks will have
+//! reached their time limits.
 
 use super::{
-    Scheduler,
+    dominant_share::{Share, ShareScale},
     job::Job,
     nodes::Node,
     offer::Load,
-    share::{Scale, Share},
-    tree::Quota,
+    queue_tree::Quota,
+    state::Scheduler,
 };
-use crate::model::{Quantities, TaskId, Time};
+use crate::model::{MonotonicTime, Quantities, TaskId};
 
-/// The start of a job that waits for a task with no time limit.
-pub(super) const UNKNOWN: Time = Time(i64::MAX);
+/// The start time of a job that waits for a task with no time limit. It sorts after any other.
+pub(super) const UNKNOWN_START: MonotonicTime = MonotonicTime(i64::MAX);
+
+/// When a node will have room for one more task of a job. The best opening sorts first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Opening {
+    pub start: MonotonicTime,
+    /// The dominant share of what has yet to be freed for it.
+    shortfall: Share,
+}
 
 impl Scheduler {
-    /// The agent, if it may be given a task of the job.
-    pub(super) fn node_for(&self, job: &Job, name: &str) -> Option<&Node> {
-        let shape = job.shape();
-        self.nodes.get(name).filter(|node| {
-            node.is_open
-                && shape.on.as_deref().is_none_or(|on| on == name)
-                && !(shape.one_per_host && node.has_task_of(job.id))
-        })
+    /// How many tasks of the job's next placement fit on that agent, as projected.
+    pub(super) fn projected_fit(&self, job: &Job, agent: &str) -> u32 {
+        let Some(node) = self.nodes.get_eligible(agent, job) else { return 0 };
+        node.offer.tasks_that_fit_beside(&node.projected_load(&self.jobs), job)
     }
 
-    /// How many of the job's tasks fit on that agent once evictions have run their course.
-    pub(super) fn places_soon(&self, job: &Job, name: &str) -> u32 {
-        let node = self.node_for(job, name);
-        node.map_or(0, |node| node.offer.count_beside(&node.load_soon(&self.jobs), job))
-    }
-
+    /// Whether the job's next placement fits within all its quotas, as projected.
     pub(super) fn will_fit_quotas(&self, job: &Job) -> bool {
-        let wanted = job.wanted();
-        self.tree.quotas(job).all(|q| q.limits.passed_by(&q.account.soon, &wanted).is_none())
+        let demand = job.demand();
+        self.tree.quotas(job).all(|quota| quota.will_allow(&demand))
     }
 
-    /// What the job's queue may use of the agent, once evictions have run their course.
-    pub(super) fn room_soon(&self, node: &Node, job: &Job) -> Quantities {
-        node.offer.open_to(&node.offer.room(&node.load_soon(&self.jobs)), job)
+    /// What the job may use of the node, as projected.
+    pub(super) fn projected_room(&self, node: &Node, job: &Job) -> Quantities {
+        node.offer.usable_by(&node.offer.room(&node.projected_load(&self.jobs)), job)
     }
 
-    /// A resource that the agent has too little of for one task; empty if there is none.
-    pub(super) fn lack(&self, node: &Node, job: &Job) -> String {
-        self.room_soon(node, job).first_short_of(&job.footprint).unwrap_or_default().to_owned()
+    /// A resource that the node will have too little of for one of the job's tasks.
+    pub(super) fn scarce_resource(&self, node: &Node, job: &Job) -> Option<String> {
+        self.projected_room(node, job).first_short_of(&job.footprint).map(str::to_owned)
     }
 
-    /// Its tasks that have a time limit and are not leaving already, the first to end first.
-    pub(super) fn endings_on(&self, node: &Node) -> Vec<(Time, TaskId)> {
-        let ending = |&task: &TaskId| {
+    /// The node's tasks that have a time limit and are not stopping, the earliest deadline first.
+    pub(super) fn deadlines_on(&self, node: &Node) -> Vec<(MonotonicTime, TaskId)> {
+        let with_deadline = |&task: &TaskId| {
             let job = &self.jobs[&task.job];
-            Some((job.end_from(job.placed[&task.index].since)?, task))
+            Some((job.deadline_from(job.placed[&task.index].since)?, task))
         };
-        let mut endings: Vec<_> = node.tasks.difference(&node.leaving).filter_map(ending).collect();
-        endings.sort_unstable();
-        endings
+        let mut deadlines: Vec<_> =
+            node.tasks.difference(&node.stopping).filter_map(with_deadline).collect();
+        deadlines.sort_unstable();
+        deadlines
     }
 
-    pub(super) fn take_off(&self, node: &Node, load: &mut Load, task: TaskId) {
+    /// Takes one of the node's tasks out of `load`, as if that task had ended.
+    pub(super) fn assume_ended(&self, node: &Node, load: &mut Load, task: TaskId) {
         let job = &self.jobs[&task.job];
-        node.offer.discharge(load, job, &job.placed[&task.index]);
+        node.offer.remove_task(load, job, &job.placed[&task.index]);
     }
 
-    /// For each of the job's tasks that the agent could take: when it will fit, and how much of what
-    /// it needs is missing now.
+    /// One opening for each task of the job's next placement that the node could take when idle.
     pub(super) fn openings(
         &self,
         node: &Node,
         job: &Job,
-        now: Time,
-        scale: &Scale,
-    ) -> Vec<(Time, Share)> {
-        let mut load = node.load_soon(&self.jobs);
-        let most = node.offer.count_in(&node.offer.whole(), job) as usize;
-        let mut times = vec![now; node.offer.count_beside(&load, job) as usize];
-        for (end, task) in self.endings_on(node) {
-            if times.len() == most {
+        now: MonotonicTime,
+        scale: &ShareScale,
+    ) -> Vec<Opening> {
+        let most = node.offer.tasks_that_fit_when_idle(job) as usize;
+        let mut load = node.projected_load(&self.jobs);
+        let mut starts = vec![now; node.offer.tasks_that_fit_beside(&load, job) as usize];
+        for (deadline, task) in self.deadlines_on(node) {
+            if starts.len() == most {
                 break;
             }
-            self.take_off(node, &mut load, task);
-            times.resize(node.offer.count_beside(&load, job) as usize, end.max(now));
+            self.assume_ended(node, &mut load, task);
+            starts.resize(node.offer.tasks_that_fit_beside(&load, job) as usize, deadline.max(now));
         }
-        times.resize(most, UNKNOWN);
-        let room = self.room_soon(node, job);
-        let opening = |(time, count): (Time, u32)| {
-            let mut missing = job.footprint.times(count);
+        starts.resize(most, UNKNOWN_START);
+        let room = self.projected_room(node, job);
+        let opening = |(start, tasks): (MonotonicTime, u32)| {
+            let mut missing = job.footprint.times(tasks);
             missing.set_aside(&room);
-            (time, scale.share(&missing))
+            Opening { start, shortfall: scale.share(&missing) }
         };
-        times.into_iter().zip(1..).map(opening).collect()
+        starts.into_iter().zip(1..).map(opening).collect()
     }
 
-    pub(super) fn endings_within<'a>(
+    /// What each task within the quota will free, and by when, the earliest first. Stopping tasks
+    /// and those with no time limit are left out.
+    pub(super) fn deadlines_within<'a>(
         &'a self,
         quota: Quota<'a>,
-    ) -> impl Iterator<Item = (Time, &'a Quantities)> {
-        quota.account.endings.iter().filter_map(|&(end, task)| {
+    ) -> impl Iterator<Item = (MonotonicTime, &'a Quantities)> {
+        quota.account.deadlines.iter().filter_map(|&(deadline, task)| {
             let job = &self.jobs[&task.job];
-            (!job.leaving.contains(&task.index)).then_some((end, &job.shape().resources))
+            (!job.stopping.contains(&task.index)).then_some((deadline, &job.shape().resources))
         })
     }
 
-    /// When the quota will have room for `wanted`; `None` if it need not wait for any task.
-    pub(super) fn start_within(&self, quota: Quota<'_>, wanted: &Quantities) -> Option<Time> {
-        let mut used = quota.account.soon.clone();
-        quota.limits.passed_by(&used, wanted)?;
-        let enough = self.endings_within(quota).find(|(_, amounts)| {
-            used.set_aside(amounts);
-            quota.limits.passed_by(&used, wanted).is_none()
-        });
-        Some(enough.map_or(UNKNOWN, |(end, _)| end))
+    /// When the quota is sure to allow `demand`. `None` if it does already, as projected.
+    pub(super) fn start_within(
+        &self,
+        quota: Quota<'_>,
+        demand: &Quantities,
+    ) -> Option<MonotonicTime> {
+        if quota.will_allow(demand) {
+            return None;
+        }
+        let mut used = quota.account.projected.clone();
+        for (deadline, freed) in self.deadlines_within(quota) {
+            used.set_aside(freed);
+            if quota.allows_beside(&used, demand) {
+                return Some(deadline);
+            }
+        }
+        Some(UNKNOWN_START)
     }
 }

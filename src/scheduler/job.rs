@@ -1,4 +1,4 @@
-//! A job, as the scheduler sees it.
+//! A job as the scheduler sees it: what it asks for, and which of its tasks wait or are placed.
 
 use std::{
     cmp::Reverse,
@@ -7,131 +7,156 @@ use std::{
     time::Duration,
 };
 
-use super::{Name, line::LineId};
-use crate::model::{GPUS, GpuGrant, GpuWish, JobId, PORTS, Quantities, Scalar, TASK_SLOTS, Time};
+use crate::model::{
+    GpuGrant, GpuWish, JobId, MonotonicTime, PORTS, Quantities, Scalar, TASK_SLOTS,
+};
+
+pub type AgentName = Arc<str>;
+
+/// Where one placement goes: each agent, with how many of the tasks it takes.
+pub(super) type Allocation = Vec<(AgentName, u32)>;
+
+/// Orders the jobs of one user in one queue: the highest priority first, and then the oldest.
+pub(super) type SortKey = (Reverse<i32>, JobId);
 
 #[derive(Clone, Debug)]
 pub struct JobRequest {
+    /// The queue's full name, such as `root.research`.
     pub queue: String,
     pub uid: u32,
     pub priority: i32,
+    /// How many of its tasks may be placed at a time.
     pub max_running: u32,
     pub shape: Arc<Shape>,
 }
 
-/// All that decides whether tasks fit. If one of a shape must wait, so must the others.
+/// Everything that decides whether a job's tasks fit. If a job must wait, then so must its user's
+/// other jobs of that shape in that queue, and a pass need not try them.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Shape {
+    /// What one task needs.
     pub resources: Quantities,
     pub gpu: GpuWish,
+    /// How many ports one task needs.
     pub ports: u16,
+    /// The only agent that it may run on, from `--on`.
     pub on: Option<String>,
-    /// The longest that a task can stay: its time limit and its grace period.
+    /// The longest that a task can run: its time limit plus its grace period.
     pub span: Option<Duration>,
-    /// How many tasks are placed at once.
+    /// How many tasks are placed at once: all those of a gang, or else 1.
     pub together: u32,
     pub one_per_host: bool,
 }
 
+/// Where and when a task was placed, and what it was given there.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Placed {
-    pub agent: Name,
+    pub agent: AgentName,
     pub ports: Vec<u16>,
     pub grant: GpuGrant,
-    pub since: Time,
+    pub since: MonotonicTime,
 }
 
-/// Within one user's line: the highest priority, and then the oldest.
-pub(super) type Place = (Reverse<i32>, JobId);
+/// How many of a job's tasks count against its queues.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct TaskCounts {
+    pub current: u32,
+    /// Without the stopping tasks, and with the promised ones.
+    pub projected: u32,
+}
 
+/// Its tasks are named by their indexes.
 pub(super) struct Job {
     pub id: JobId,
-    pub ask: JobRequest,
+    pub request: JobRequest,
+    /// The index of its queue in the queue tree.
     pub leaf: usize,
-    /// What one task takes of an agent.
+    /// What one task takes of an agent: its resources, its ports and a task slot.
     pub footprint: Quantities,
-    pub ready: BTreeSet<u32>,
+    /// The tasks that wait to be placed.
+    pub pending: BTreeSet<u32>,
     pub placed: BTreeMap<u32, Placed>,
     /// Those of `placed` that have been told to stop.
-    pub leaving: BTreeSet<u32>,
-    /// Those of `placed` whose agent is unreachable, so that their end cannot be counted on.
-    pub out_of_reach: BTreeSet<u32>,
-    /// How many of `ready` have been promised room.
+    pub stopping: BTreeSet<u32>,
+    /// Those of `placed` whose agent is unreachable. Evicting one would free nothing.
+    pub unreachable: BTreeSet<u32>,
+    /// How many of `pending` have been promised room.
     pub promised: u32,
-    pub is_in_line: bool,
-    pub waiting_since: Time,
-    /// The search for victims is costly, so one that failed is not repeated at once.
-    pub next_search: Time,
-    pub search_pause: Duration,
-    /// Set once its reservation has kept another task out. The lowest goes first.
+    /// Whether it is in its user queue, where passes find it.
+    pub is_queued: bool,
+    pub waiting_since: MonotonicTime,
+    /// A search for victims is costly. After one has failed, the next waits until this time.
+    pub next_search: Option<MonotonicTime>,
+    /// The pause that followed the last failed search.
+    pub search_backoff: Duration,
+    /// Set when its backfill hold first keeps another job waiting. It then goes before jobs with a
+    /// higher number or none, so that the room that was left idle for it is not wasted.
     pub seniority: Option<u64>,
-    /// Where it last reserved.
-    pub reserved: Vec<Name>,
+    /// The agents on which backfill last held room for it.
+    pub backfill_agents: Vec<AgentName>,
 }
 
 impl Job {
-    pub fn new(id: JobId, ask: JobRequest, leaf: usize) -> Self {
-        let mut footprint = ask.shape.resources.clone();
-        footprint.set(PORTS, Scalar::whole(ask.shape.ports.into()));
+    pub fn new(id: JobId, request: JobRequest, leaf: usize) -> Self {
+        let mut footprint = request.shape.resources.clone();
+        footprint.set(PORTS, Scalar::whole(request.shape.ports.into()));
         footprint.set(TASK_SLOTS, Scalar::ONE);
         Self {
             id,
-            ask,
+            request,
             leaf,
             footprint,
-            ready: BTreeSet::new(),
+            pending: BTreeSet::new(),
             placed: BTreeMap::new(),
-            leaving: BTreeSet::new(),
-            out_of_reach: BTreeSet::new(),
+            stopping: BTreeSet::new(),
+            unreachable: BTreeSet::new(),
             promised: 0,
-            is_in_line: false,
-            waiting_since: Time::default(),
-            next_search: Time::default(),
-            search_pause: Duration::ZERO,
+            is_queued: false,
+            waiting_since: MonotonicTime::default(),
+            next_search: None,
+            search_backoff: Duration::ZERO,
             seniority: None,
-            reserved: Vec::new(),
+            backfill_agents: Vec::new(),
         }
     }
 
     pub fn shape(&self) -> &Shape {
-        &self.ask.shape
+        &self.request.shape
     }
 
-    pub fn place(&self) -> Place {
-        (Reverse(self.ask.priority), self.id)
-    }
-
-    pub fn line(&self) -> LineId {
-        (self.leaf, (self.ask.uid, self.footprint.get(GPUS) > Scalar::ZERO))
+    pub fn sort_key(&self) -> SortKey {
+        (Reverse(self.request.priority), self.id)
     }
 
     /// What its next placement takes of its queue.
-    pub fn wanted(&self) -> Quantities {
+    pub fn demand(&self) -> Quantities {
         self.shape().resources.times(self.shape().together)
     }
 
-    /// How many tasks it has now, and once evictions have run their course.
-    pub fn counts(&self) -> (u32, u32) {
-        let now = self.placed.len() as u32;
-        (now, now - self.leaving.len() as u32 + self.promised)
+    pub fn task_counts(&self) -> TaskCounts {
+        let current = self.placed.len() as u32;
+        TaskCounts { current, projected: current - self.stopping.len() as u32 + self.promised }
     }
 
-    pub fn is_throttled(&self) -> bool {
-        self.placed.len() as u32 + self.promised + self.shape().together > self.ask.max_running
+    /// Whether one more placement would exceed `--max-running`.
+    pub fn is_at_max_running(&self) -> bool {
+        self.placed.len() as u32 + self.promised + self.shape().together > self.request.max_running
     }
 
-    pub fn wants_room(&self) -> bool {
-        self.ready.len() as u32 >= self.promised + self.shape().together && !self.is_throttled()
+    /// Whether a whole placement is pending that has no promise yet, and `--max-running` allows it.
+    pub fn needs_placement(&self) -> bool {
+        self.pending.len() as u32 >= self.promised + self.shape().together
+            && !self.is_at_max_running()
     }
 
-    /// When a task that starts at `start` is sure to have ended.
-    pub fn end_from(&self, start: Time) -> Option<Time> {
+    /// When a task that starts at `start` is sure to have ended. `None` if it has no time limit.
+    pub fn deadline_from(&self, start: MonotonicTime) -> Option<MonotonicTime> {
         self.shape().span.map(|span| start.plus(span))
     }
 
-    /// How many of its tasks an agent with that much room may take.
-    pub fn count_in(&self, room: &Quantities) -> u32 {
+    /// How many tasks of one placement an agent can take, if it has `free` for them.
+    pub fn tasks_that_fit(&self, free: &Quantities) -> u32 {
         let most = if self.shape().one_per_host { 1 } else { self.shape().together };
-        room.count_of(&self.footprint).min(most)
+        free.count_of(&self.footprint).min(most)
     }
 }

@@ -1,4 +1,5 @@
-//! The agents, sorted by how full they are.
+//! The agents, and an index of the open ones by how full they are. The index lets a pass find the
+//! fullest agent that fits a task (bin packing) without looking at every agent.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -6,82 +7,98 @@ use std::{
 };
 
 use super::{
-    Name,
-    job::Job,
+    job::{AgentName, Job},
     offer::{Load, Offer, Room},
 };
 use crate::model::{CPUS, GPUS, Gpu, JobId, MEM, Quantities, Resources, Scalar, TaskId};
 
 #[derive(Default)]
 pub(super) struct Node {
+    /// All that the agent has registered, withheld GPUs included.
     pub registered: Offer,
-    /// The same, less the GPUs that are held outside Berth.
+    /// What tasks can be given: `registered` without the withheld GPUs.
     pub offer: Arc<Offer>,
+    /// Whether it takes new tasks. One that is draining or disconnected does not.
     pub is_open: bool,
     pub load: Load,
     pub tasks: BTreeSet<TaskId>,
     /// Those of `tasks` that have been told to stop.
-    pub leaving: BTreeSet<TaskId>,
-    /// How many tasks of which jobs get the room that those leave.
+    pub stopping: BTreeSet<TaskId>,
+    /// For each preemptor, how many of its tasks have been promised room here.
     pub promised: BTreeMap<JobId, u32>,
-    pub ports: BTreeSet<u16>,
+    pub used_ports: BTreeSet<u16>,
+    /// The port that was given out last.
     pub last_port: u16,
+    /// The sum of its resources over all roles.
     total: Quantities,
-    /// Where the index has it, if it is open.
-    rank: Option<(Tier, Class)>,
+    /// Where it is in the index. `None` unless it is open.
+    index_key: Option<(Tier, Class)>,
 }
 
-/// With [`Class`], the order of packing: the first agent that fits a task gets it.
+/// The first level of the index. The fields of `Tier` and then those of [`Class`] are the order of
+/// packing: the first agent that fits a task gets it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Tier {
     has_gpus: bool,
-    is_whole: bool,
-    gpus: Scalar,
+    /// All its GPUs are free or, if it has none, it runs no task.
+    is_unused: bool,
+    free_gpus: Scalar,
 }
 
-/// Agents that are alike in all this are looked at once.
+/// The second level of the index. The agents of one class are alike, so one test covers them all.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Class {
-    cpus: Scalar,
-    mem: Scalar,
+    free_cpus: Scalar,
+    free_mem: Scalar,
     room: Room,
     offer: Arc<Offer>,
 }
 
+type Classes = BTreeMap<Class, BTreeSet<AgentName>>;
+
 #[derive(Default)]
 pub(super) struct Nodes {
-    by_name: BTreeMap<Name, Node>,
-    index: BTreeMap<Tier, BTreeMap<Class, BTreeSet<Name>>>,
+    by_name: BTreeMap<AgentName, Node>,
+    index: BTreeMap<Tier, Classes>,
     /// How many open agents have each offer.
-    offers: BTreeMap<Arc<Offer>, u32>,
-    /// Of all agents, open or not.
+    open_offers: BTreeMap<Arc<Offer>, u32>,
+    /// The resources of all agents, open or not.
     pub total: Quantities,
 }
 
 impl Node {
-    /// Its load once evictions have run their course.
-    pub fn load_soon(&self, jobs: &BTreeMap<JobId, Job>) -> Load {
+    /// Its load without the stopping tasks, and with the promised ones.
+    pub fn projected_load(&self, jobs: &BTreeMap<JobId, Job>) -> Load {
         let mut load = self.load.clone();
-        for task in &self.leaving {
+        for task in &self.stopping {
             let job = &jobs[&task.job];
-            self.offer.discharge(&mut load, job, &job.placed[&task.index]);
+            self.offer.remove_task(&mut load, job, &job.placed[&task.index]);
         }
-        self.promised.iter().for_each(|(id, count)| self.offer.plan(&mut load, &jobs[id], *count));
+        for (id, count) in &self.promised {
+            self.offer.add_planned_tasks(&mut load, &jobs[id], *count);
+        }
         load
     }
 
-    pub fn has_task_of(&self, job: JobId) -> bool {
-        let mut from_its_first = self.tasks.range(TaskId { job, index: 0 }..);
-        from_its_first.next().is_some_and(|task| task.job == job)
-            || self.promised.contains_key(&job)
+    /// Whether a task of that job is placed here, or has been promised room here.
+    fn has_task_of(&self, job: JobId) -> bool {
+        let first = self.tasks.range(TaskId { job, index: 0 }..).next();
+        first.is_some_and(|task| task.job == job) || self.promised.contains_key(&job)
     }
 
-    fn rank(&self) -> (Tier, Class) {
-        let (room, all_gpus) = (self.offer.room(&self.load), self.total.get(GPUS));
-        let (gpus, cpus, mem) = (room.total(GPUS), room.total(CPUS), room.total(MEM));
+    fn compute_index_key(&self) -> (Tier, Class) {
+        let room = self.offer.room(&self.load);
+        let all_gpus = self.total.get(GPUS);
+        let free_gpus = room.total(GPUS);
         let has_gpus = all_gpus > Scalar::ZERO;
-        let is_whole = if has_gpus { gpus == all_gpus } else { self.tasks.is_empty() };
-        (Tier { has_gpus, is_whole, gpus }, Class { cpus, mem, room, offer: self.offer.clone() })
+        let is_unused = if has_gpus { free_gpus == all_gpus } else { self.tasks.is_empty() };
+        let class = Class {
+            free_cpus: room.total(CPUS),
+            free_mem: room.total(MEM),
+            room,
+            offer: self.offer.clone(),
+        };
+        (Tier { has_gpus, is_unused, free_gpus }, class)
     }
 }
 
@@ -90,40 +107,53 @@ impl Nodes {
         self.by_name.get(name)
     }
 
-    pub fn open(&self) -> impl Iterator<Item = &Node> {
-        self.by_name.values().filter(|node| node.is_open)
-    }
-
-    /// For changes that leave its room as it is.
+    /// Only for changes that leave the node's room as it is. Others go through [`Self::edit`].
     pub fn get_mut(&mut self, name: &str) -> Option<&mut Node> {
         self.by_name.get_mut(name)
     }
 
+    /// The node, if it is open, and the job's `--on` and `--nodes` allow one more task there.
+    pub fn get_eligible(&self, name: &str, job: &Job) -> Option<&Node> {
+        let shape = job.shape();
+        self.get(name).filter(|node| {
+            node.is_open
+                && shape.on.as_deref().is_none_or(|on| on == name)
+                && !(shape.one_per_host && node.has_task_of(job.id))
+        })
+    }
+
+    pub fn open(&self) -> impl Iterator<Item = &Node> {
+        self.by_name.values().filter(|node| node.is_open)
+    }
+
+    /// Adds a node, or replaces its offer and keeps its tasks. See `Scheduler::set_agent`.
     pub fn set(
         &mut self,
         name: &str,
         offered: &Resources,
         gpus: &[(&Gpu, bool)],
-        closed: BTreeSet<u64>,
+        closed_groups: BTreeSet<u64>,
         is_open: bool,
         jobs: &BTreeMap<JobId, Job>,
     ) {
         let mut node = self.remove(name).unwrap_or_default();
-        (node.registered, node.offer) = (
-            Offer::new(offered, gpus.iter().map(|(gpu, _)| (*gpu, false))),
-            Offer::new(offered, gpus.iter().copied()).closing(closed).into(),
-        );
-        (node.total, node.is_open, node.load) = (offered.total(), is_open, node.offer.no_load());
+        let offer = Offer::new(offered, gpus.iter().copied()).with_closed_groups(closed_groups);
+        node.registered = Offer::new(offered, gpus.iter().map(|(gpu, _)| (*gpu, false)));
+        node.offer = Arc::new(offer);
+        node.total = offered.total();
+        node.is_open = is_open;
+        node.load = node.offer.empty_load();
         for task in &node.tasks {
             let job = &jobs[&task.job];
-            node.offer.charge(&mut node.load, job, &job.placed[&task.index]);
+            node.offer.add_task(&mut node.load, job, &job.placed[&task.index]);
         }
         self.total.add(&node.total);
         if is_open {
-            *self.offers.entry(node.offer.clone()).or_default() += 1;
+            *self.open_offers.entry(node.offer.clone()).or_default() += 1;
         }
-        let name = Name::from(name);
+        let name = AgentName::from(name);
         self.by_name.insert(name.clone(), node);
+        // An edit that changes nothing puts the node in the index.
         self.edit(&name, |_| ());
     }
 
@@ -131,100 +161,114 @@ impl Nodes {
         self.unindex(name);
         let node = self.by_name.remove(name)?;
         self.total.set_aside(&node.total);
-        match self.offers.get_mut(&node.offer).filter(|_| node.is_open) {
-            Some(1) => _ = self.offers.remove(&node.offer),
+        match self.open_offers.get_mut(&node.offer).filter(|_| node.is_open) {
+            Some(1) => _ = self.open_offers.remove(&node.offer),
             Some(count) => *count -= 1,
             None => {}
         }
         Some(node)
     }
 
-    pub fn edit(&mut self, name: &Name, change: impl FnOnce(&mut Node)) {
+    /// Changes a node, and moves it to its new place in the index.
+    pub fn edit(&mut self, name: &AgentName, change: impl FnOnce(&mut Node)) {
         self.unindex(name);
         let Some(node) = self.by_name.get_mut(name) else { return };
         change(node);
-        node.rank = node.is_open.then(|| node.rank());
-        if let Some((tier, class)) = node.rank.clone() {
+        node.index_key = node.is_open.then(|| node.compute_index_key());
+        if let Some((tier, class)) = node.index_key.clone() {
             self.index.entry(tier).or_default().entry(class).or_default().insert(name.clone());
         }
     }
 
-    fn unindex(&mut self, name: &str) -> Option<()> {
-        let (tier, class) = self.by_name.get_mut(name)?.rank.take()?;
-        let classes = self.index.get_mut(&tier)?;
-        let names = classes.get_mut(&class)?;
-        names.remove(name);
-        if names.is_empty() {
-            classes.remove(&class);
+    fn unindex(&mut self, name: &str) {
+        if let Some(node) = self.by_name.get_mut(name)
+            && let Some((tier, class)) = node.index_key.take()
+            && let Some(classes) = self.index.get_mut(&tier)
+            && let Some(names) = classes.get_mut(&class)
+        {
+            names.remove(name);
+            if names.is_empty() {
+                classes.remove(&class);
+            }
         }
-        Some(())
     }
 
-    /// The agent that `--on` names, or all of them, open or not.
+    /// The node that the job's `--on` names, or all nodes if it has none. They may be closed.
     pub fn allowed<'a>(
         &'a self,
         job: &Job,
-    ) -> impl Iterator<Item = (&'a Name, &'a Node)> + use<'a> {
-        let named = job.shape().on.as_deref().and_then(|on| self.by_name.get_key_value(on));
-        named
-            .into_iter()
-            .chain(job.shape().on.is_none().then_some(&self.by_name).into_iter().flatten())
+    ) -> impl Iterator<Item = (&'a AgentName, &'a Node)> + use<'a> {
+        let on = job.shape().on.as_deref();
+        let named = on.and_then(|on| self.by_name.get_key_value(on));
+        let all = on.is_none().then_some(&self.by_name);
+        named.into_iter().chain(all.into_iter().flatten())
     }
 
-    fn named(&self, job: &Job) -> Option<(&Name, &Node)> {
+    /// The node that the job's `--on` names, if it is open.
+    fn named_by(&self, job: &Job) -> Option<(&AgentName, &Node)> {
         self.by_name.get_key_value(job.shape().on.as_deref()?).filter(|(_, node)| node.is_open)
     }
 
-    fn tiers<'a>(
-        &'a self,
-        job: &'a Job,
-    ) -> impl DoubleEndedIterator<Item = (&'a Tier, &'a BTreeMap<Class, BTreeSet<Name>>)> {
+    /// The whole index, or nothing for a job with `--on`, which gets [`Self::named_by`] instead.
+    fn tiers_for<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = (&'a Tier, &'a Classes)> {
         self.index.iter().filter(|_| job.shape().on.is_none())
     }
 
-    /// The open agents with room for some of the job's tasks, and for how many. The fullest is first.
-    pub fn fitting<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = (&'a Name, u32)> {
-        let least = Class { cpus: job.footprint.get(CPUS), ..Class::default() };
-        let tiers = self
-            .tiers(job)
-            .filter(|(tier, _)| tier.gpus >= Scalar::whole(job.footprint.gpus() as u64));
-        let classes = tiers.flat_map(move |(_, classes)| classes.range(least.clone()..));
-        // A share goes where its user has a shared GPU with room, before it takes a whole one.
-        let all =
-            self.tiers(job).filter(|_| job.shape().gpu.is_share).flat_map(|(_, classes)| classes);
-        let with_shared = all.filter(|(class, _)| class.offer.has_shared_for(&class.room, job));
-        let indexed = with_shared
-            .chain(classes)
-            .map(|(class, names)| (class.offer.count_in(&class.room, job), names))
+    /// The open nodes that have room for some of the job's tasks now, each with the number of those
+    /// tasks. The fullest node comes first.
+    pub fn with_room_for<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = (&'a AgentName, u32)> {
+        // A fraction of a GPU joins one that its user already shares before it takes a whole one.
+        let with_joinable_gpu = self
+            .tiers_for(job)
+            .filter(|_| job.shape().gpu.is_share)
+            .flat_map(|(_, classes)| classes)
+            .filter(|(class, _)| class.offer.has_joinable_gpu(&class.room, job));
+        let smallest = Class { free_cpus: job.footprint.get(CPUS), ..Class::default() };
+        let with_enough_gpus_and_cpus = self
+            .tiers_for(job)
+            .filter(|(tier, _)| tier.free_gpus >= Scalar::whole(job.footprint.gpus() as u64))
+            .flat_map(move |(_, classes)| classes.range(smallest.clone()..));
+        let indexed = with_joinable_gpu
+            .chain(with_enough_gpus_and_cpus)
+            .map(|(class, names)| (class.offer.tasks_that_fit(&class.room, job), names))
             .filter(|(count, _)| *count > 0)
             .flat_map(|(count, names)| names.iter().map(move |name| (name, count)));
-        let named =
-            self.named(job).map(|(name, node)| (name, node.offer.count_beside(&node.load, job)));
-        named.filter(|(_, count)| *count > 0).into_iter().chain(indexed)
+        let named = self
+            .named_by(job)
+            .map(|(name, node)| (name, node.offer.tasks_that_fit_beside(&node.load, job)))
+            .filter(|(_, count)| *count > 0);
+        named.into_iter().chain(indexed)
     }
 
-    /// The open agents that could run one of the job's tasks if they were idle. The emptiest is
-    /// first, but those without GPUs come before all others.
-    pub fn roomiest<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = &'a Name> {
-        let mut tiers: Vec<_> = self.tiers(job).collect();
+    /// The open nodes that could run one of the job's tasks if they were idle. Those without GPUs
+    /// come first, and otherwise the emptiest does.
+    pub fn emptiest_first<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = &'a AgentName> {
+        let mut tiers: Vec<_> = self.tiers_for(job).collect();
         tiers.retain(|(tier, _)| tier.has_gpus || job.footprint.get(GPUS) == Scalar::ZERO);
-        tiers.sort_by_key(|(tier, _)| (!tier.has_gpus, tier.gpus, tier.is_whole));
-        let is_large_enough = |offer: &Offer| offer.count_in(&offer.whole(), job) > 0;
+        tiers.sort_by_key(|(tier, _)| (!tier.has_gpus, tier.free_gpus, tier.is_unused));
+        let is_large_enough = |offer: &Offer| offer.tasks_that_fit_when_idle(job) > 0;
         let classes = tiers.into_iter().rev().flat_map(|(_, classes)| classes.iter().rev());
         let indexed = classes.filter(move |(class, _)| is_large_enough(&class.offer));
-        let named = self.named(job).filter(|(_, node)| is_large_enough(&node.offer));
+        let named = self.named_by(job).filter(|(_, node)| is_large_enough(&node.offer));
         named.map(|(name, _)| name).into_iter().chain(indexed.flat_map(|(_, names)| names))
     }
 
-    /// Whether the open agents could take its next placement if they were idle.
+    /// Whether the open nodes could take the job's next placement if they were idle.
     pub fn could_run(&self, job: &Job) -> bool {
-        let named = self.named(job).map(|(_, node)| (&node.offer, &1));
-        let all = self.offers.iter().take_while(|_| job.shape().on.is_none());
-        let mut places: u32 = 0;
-        named.into_iter().chain(all).any(|(offer, agents)| {
-            places =
-                places.saturating_add(offer.count_in(&offer.whole(), job).saturating_mul(*agents));
-            places >= job.shape().together
-        })
+        let needed = job.shape().together;
+        if job.shape().on.is_some() {
+            let named = self.named_by(job);
+            return named
+                .is_some_and(|(_, node)| node.offer.tasks_that_fit_when_idle(job) >= needed);
+        }
+        let mut tasks: u32 = 0;
+        for (offer, nodes) in &self.open_offers {
+            tasks =
+                tasks.saturating_add(offer.tasks_that_fit_when_idle(job).saturating_mul(*nodes));
+            if tasks >= needed {
+                return true;
+            }
+        }
+        false
     }
 }

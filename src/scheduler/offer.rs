@@ -1,9 +1,10 @@
-//! What an agent offers to which queues, and what is left of that under a load.
+//! The arithmetic of one agent's resources: what it offers to which queues ([`Offer`]), what its
+//! tasks use ([`Load`]), and what is left ([`Room`]).
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
-    cards::{Cards, Kinds, Shared},
+    gpu_usage::{GpuUsage, KindCounts, SharedGpu},
     job::{Job, Placed},
 };
 use crate::model::{
@@ -11,18 +12,19 @@ use crate::model::{
     TASK_SLOTS,
 };
 
-/// However little each asks for: an executor is outside every limit.
+/// Each task has an executor, whose memory no limit counts. So even tiny tasks need a cap.
 const MAX_TASKS_ON_AGENT: u64 = 1000;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Offer {
     /// One for each role. The unreserved one is first, and a role comes before those beneath it.
     pools: Vec<Pool>,
-    kinds: Kinds,
+    kinds: KindCounts,
     /// The share groups whose GPU is withheld, and so takes no more tasks.
-    closed: BTreeSet<u64>,
+    closed_groups: BTreeSet<u64>,
 }
 
+/// The resources that an agent sets aside for one role, as `cpus(system):1` does.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Pool {
     role: Role,
@@ -30,240 +32,290 @@ struct Pool {
     ports: Ports,
 }
 
-/// An amount for each pool. A task is charged to the deepest that admits it, and what that pool
-/// lacks spills into the one above. So no record is needed of which pool a task was given.
+/// What tasks use of an offer.
+///
+/// A task is charged to the deepest pool that admits its queue, even if that overdraws the pool.
+/// [`Offer::room`] passes the excess on to the pool above. So a task need not remember its pools.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Load(Vec<Quantities>, Cards);
+pub(super) struct Load {
+    pools: Vec<Quantities>,
+    gpus: GpuUsage,
+}
 
-/// What is left in each pool.
+/// What is free in each pool of an offer.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Room(Vec<Quantities>, Cards);
+pub(super) struct Room {
+    pools: Vec<Quantities>,
+    gpus: GpuUsage,
+}
 
 impl Room {
+    /// How much of `resource` is free in all pools together.
     pub fn total(&self, resource: &str) -> Scalar {
-        self.0.iter().fold(Scalar::ZERO, |sum, pool| sum.plus(pool.get(resource)))
+        self.pools.iter().fold(Scalar::ZERO, |sum, pool| sum.plus(pool.get(resource)))
     }
 }
 
 impl Offer {
-    /// Each of `gpus` comes with whether it is withheld.
+    /// Each of `gpus` comes with whether it is withheld. Those that are do not count as offered.
     pub fn new<'a>(resources: &Resources, gpus: impl Iterator<Item = (&'a Gpu, bool)>) -> Self {
         let slots = Quantities::from_iter([(TASK_SLOTS, Scalar::whole(MAX_TASKS_ON_AGENT))]);
-        let mut pools = BTreeMap::from([(Role::unreserved(), (slots, Ports::default()))]);
+        let mut by_role = BTreeMap::from([(Role::unreserved(), (slots, Ports::default()))]);
         for (name, role, amount) in resources.scalars() {
-            pools.entry(role.clone()).or_default().0.set(name, amount);
+            let (amounts, _) = by_role.entry(role.clone()).or_default();
+            amounts.set(name, amount);
         }
         for (role, ranges) in resources.ports() {
-            let (amounts, ports) = pools.entry(role.clone()).or_default();
+            let (amounts, ports) = by_role.entry(role.clone()).or_default();
             amounts.set(PORTS, Scalar::whole(ranges.len() as u64));
             *ports = ranges.clone();
         }
-        let (mut busy, mut kinds) = (Quantities::default(), Kinds::new());
+
+        let mut withheld = Quantities::default();
+        let mut kinds = KindCounts::new();
         for (gpu, is_withheld) in gpus {
-            busy.add(&Quantities::from_iter([(
-                &*gpu.resource(),
-                Scalar::whole(is_withheld.into()),
-            )]));
+            if is_withheld {
+                withheld.add(&Quantities::from_iter([(&*gpu.resource(), Scalar::ONE)]));
+            }
             if gpu.mig_profile.is_none() {
                 *kinds.entry(gpu.kind()).or_default() += u32::from(!is_withheld);
             }
         }
-        let pool = |(role, (offered, ports)): (Role, (Quantities, Ports))| {
+
+        // Withheld GPUs come out of the unreserved pool first, and then out of the next ones.
+        let mut pools = Vec::new();
+        for (role, (offered, ports)) in by_role {
             let mut amounts = offered.clone();
-            amounts.set_aside(&busy);
-            busy.set_aside(&offered);
-            Pool { role, amounts, ports }
-        };
-        Self { pools: pools.into_iter().map(pool).collect(), kinds, closed: BTreeSet::new() }
+            amounts.set_aside(&withheld);
+            withheld.set_aside(&offered);
+            pools.push(Pool { role, amounts, ports });
+        }
+        Self { pools, kinds, closed_groups: BTreeSet::new() }
     }
 
-    pub fn closing(self, closed: BTreeSet<u64>) -> Self {
-        Self { closed, ..self }
+    pub fn with_closed_groups(self, closed_groups: BTreeSet<u64>) -> Self {
+        Self { closed_groups, ..self }
     }
 
     pub fn kinds(&self) -> impl Iterator<Item = &GpuKind> {
         self.kinds.keys()
     }
 
-    pub fn no_load(&self) -> Load {
-        Load(vec![Quantities::default(); self.pools.len()], Cards::default())
+    pub fn empty_load(&self) -> Load {
+        Load { pools: vec![Quantities::default(); self.pools.len()], gpus: GpuUsage::default() }
     }
 
-    pub fn whole(&self) -> Room {
-        Room(self.pools.iter().map(|pool| pool.amounts.clone()).collect(), Cards::default())
+    /// The room of an idle agent.
+    pub fn capacity(&self) -> Room {
+        let pools = self.pools.iter().map(|pool| pool.amounts.clone()).collect();
+        Room { pools, gpus: GpuUsage::default() }
     }
 
-    fn deepest(pools: &[Pool], queue: &str) -> usize {
-        pools.iter().rposition(|pool| pool.role.admits(queue)).unwrap_or(0)
+    /// The index of the pool that the job's tasks are charged to.
+    fn pool_for(&self, job: &Job) -> usize {
+        deepest_pool(&self.pools, &job.request.queue)
     }
 
-    /// For tasks that have no ports or GPUs yet.
-    pub fn plan(&self, load: &mut Load, job: &Job, count: u32) {
-        let pool = Self::deepest(&self.pools, &job.ask.queue);
+    /// Adds `count` tasks that are not placed yet, and so have no ports or GPUs of their own.
+    pub fn add_planned_tasks(&self, load: &mut Load, job: &Job, count: u32) {
+        let pool = self.pool_for(job);
         if !job.shape().gpu.is_share && self.kinds.len() <= 1 {
-            return load.0[pool].add(&job.footprint.times(count));
+            load.pools[pool].add(&job.footprint.times(count));
+            return;
         }
         for _ in 0..count {
-            let (grant, mut part) = (self.pick_gpus(load, job), own_part(job));
-            // One that waits for a kind of GPU holds none of the other kinds.
-            part.set(GPUS, part.get(GPUS).min(Scalar::whole(grant.kinds.len() as u64)));
-            load.0[pool].add(&part);
-            self.take_gpus(load, job, &grant);
+            let grant = self.pick_gpus(load, job);
+            let mut amounts = unshared_footprint(job);
+            // A task that waits for one kind of GPU must not hold those of other kinds.
+            amounts.set(GPUS, amounts.get(GPUS).min(Scalar::whole(grant.kinds.len() as u64)));
+            load.pools[pool].add(&amounts);
+            self.add_gpus(load, job, &grant);
         }
     }
 
-    pub fn charge(&self, load: &mut Load, job: &Job, placed: &Placed) {
-        self.each_part(job, &placed.ports, |pool, amounts| load.0[pool].add(amounts));
-        self.take_gpus(load, job, &placed.grant);
+    pub fn add_task(&self, load: &mut Load, job: &Job, placed: &Placed) {
+        self.for_each_charge(job, &placed.ports, |pool, amounts| load.pools[pool].add(amounts));
+        self.add_gpus(load, job, &placed.grant);
     }
 
-    pub fn discharge(&self, load: &mut Load, job: &Job, placed: &Placed) {
-        self.each_part(job, &placed.ports, |pool, amounts| load.0[pool].debit(amounts));
+    pub fn remove_task(&self, load: &mut Load, job: &Job, placed: &Placed) {
+        self.for_each_charge(job, &placed.ports, |pool, amounts| load.pools[pool].debit(amounts));
         let Some(group) = placed.grant.share_group else {
-            return load.1.give_back(&placed.grant.kinds);
+            load.gpus.remove(&placed.grant.kinds);
+            return;
         };
-        let Some(shared) = load.1.shared.get_mut(&group) else { return };
-        let used = shared.used.entry(job.ask.uid).or_default();
+        let Some(shared) = load.gpus.shared.get_mut(&group) else { return };
+        let used = shared.used.entry(job.request.uid).or_default();
         *used = used.checked_sub(job.footprint.get(GPUS)).unwrap_or_default();
         shared.used.retain(|_, used| *used > Scalar::ZERO);
         if shared.used.is_empty()
-            && let Some(Shared { pool, kinds, .. }) = load.1.shared.remove(&group)
+            && let Some(SharedGpu { pool, kinds, .. }) = load.gpus.shared.remove(&group)
         {
-            load.0[pool].debit(&one_gpu());
-            load.1.give_back(&kinds);
+            load.pools[pool].debit(&one_gpu());
+            load.gpus.remove(&kinds);
         }
     }
 
-    /// The first share on a GPU takes all of it from the agent.
-    fn take_gpus(&self, Load(pools, cards): &mut Load, job: &Job, grant: &GpuGrant) {
-        let Some(group) = grant.share_group else { return cards.take(&grant.kinds) };
-        let pool = Self::deepest(&self.pools, &job.ask.queue);
-        if !cards.shared.contains_key(&group) {
-            pools[pool].add(&one_gpu());
-            cards.take(&grant.kinds);
+    /// The first task on a shared GPU charges the whole GPU to its pool. Later ones charge none.
+    fn add_gpus(&self, load: &mut Load, job: &Job, grant: &GpuGrant) {
+        let Some(group) = grant.share_group else {
+            load.gpus.add(&grant.kinds);
+            return;
+        };
+        let pool = self.pool_for(job);
+        if !load.gpus.shared.contains_key(&group) {
+            load.pools[pool].add(&one_gpu());
+            load.gpus.add(&grant.kinds);
         }
-        let empty = || Shared { pool, kinds: grant.kinds.clone(), used: Default::default() };
-        let shared = cards.shared.entry(group).or_insert_with(empty);
-        let used = shared.used.entry(job.ask.uid).or_default();
+        let unused = || SharedGpu { pool, kinds: grant.kinds.clone(), used: BTreeMap::new() };
+        let shared = load.gpus.shared.entry(group).or_insert_with(unused);
+        let used = shared.used.entry(job.request.uid).or_default();
         *used = used.plus(job.footprint.get(GPUS));
     }
 
-    fn joinable<'a>(
-        &'a self,
-        cards: &'a Cards,
-        job: &'a Job,
-    ) -> impl Iterator<Item = (GpuGrant, u64)> {
-        cards
-            .joinable(&self.kinds, job, |pool| self.pools[pool].role.admits(&job.ask.queue))
-            .filter(|(grant, _)| {
-                grant.share_group.is_none_or(|group| !self.closed.contains(&group))
-            })
-    }
-
-    pub fn has_shared_for(&self, room: &Room, job: &Job) -> bool {
-        self.joinable(&room.1, job).next().is_some()
-    }
-
-    /// A share joins the fullest GPU that has room for it.
-    pub fn pick_gpus(&self, Load(_, cards): &Load, job: &Job) -> GpuGrant {
-        let joined =
-            self.joinable(cards, job).min_by_key(|(_, count)| *count).map(|(grant, _)| grant);
-        joined.unwrap_or_else(|| {
-            let count = job.footprint.get(GPUS).thousandths().div_ceil(1000) as usize;
-            let kinds =
-                cards.free_for(&self.kinds, job).take(if self.kinds.len() > 1 { count } else { 0 });
-            let unused = (0..).find(|group| !cards.shared.contains_key(group));
-            GpuGrant {
-                kinds: kinds.cloned().collect(),
-                share_group: unused.filter(|_| job.shape().gpu.is_share),
-            }
-        })
-    }
-
-    /// A port belongs to the pool that has its number, whatever is free elsewhere.
-    fn each_part(&self, job: &Job, ports: &[u16], mut visit: impl FnMut(usize, &Quantities)) {
-        let mut scalars = own_part(job);
+    /// Calls `visit` with each pool that a placed task is charged to, and the amounts. A port is
+    /// charged to the pool that has its number, and all else to the job's own pool.
+    fn for_each_charge(&self, job: &Job, ports: &[u16], mut visit: impl FnMut(usize, &Quantities)) {
+        let mut scalars = unshared_footprint(job);
         scalars.set(PORTS, Scalar::ZERO);
-        visit(Self::deepest(&self.pools, &job.ask.queue), &scalars);
-        for (index, pool) in self.pools.iter().enumerate().filter(|_| !ports.is_empty()) {
+        visit(self.pool_for(job), &scalars);
+        if ports.is_empty() {
+            return;
+        }
+        for (index, pool) in self.pools.iter().enumerate() {
             let count = ports.iter().filter(|&&port| pool.ports.contains(port)).count();
             visit(index, &Quantities::from_iter([(PORTS, Scalar::whole(count as u64))]));
         }
     }
 
+    /// The shared GPUs that the job may join, each with how many more of its tasks fit there.
+    fn joinable_gpus<'a>(
+        &'a self,
+        usage: &'a GpuUsage,
+        job: &'a Job,
+    ) -> impl Iterator<Item = (GpuGrant, u64)> {
+        let may_use_pool = |pool: usize| self.pools[pool].role.admits(&job.request.queue);
+        usage.joinable(&self.kinds, job, may_use_pool).filter(|(grant, _)| {
+            grant.share_group.is_none_or(|group| !self.closed_groups.contains(&group))
+        })
+    }
+
+    pub fn has_joinable_gpu(&self, room: &Room, job: &Job) -> bool {
+        self.joinable_gpus(&room.gpus, job).next().is_some()
+    }
+
+    /// Chooses the kinds of GPU for one task. One that wants a fraction joins the fullest shared
+    /// GPU that it fits on, or else starts a new share group.
+    pub fn pick_gpus(&self, load: &Load, job: &Job) -> GpuGrant {
+        let fullest = self.joinable_gpus(&load.gpus, job).min_by_key(|(_, tasks)| *tasks);
+        if let Some((grant, _)) = fullest {
+            return grant;
+        }
+        let mut grant = GpuGrant::default();
+        if self.kinds.len() > 1 {
+            let count = job.footprint.get(GPUS).thousandths().div_ceil(1000) as usize;
+            grant.kinds = load.gpus.free_for(&self.kinds, job).take(count).cloned().collect();
+        }
+        if job.shape().gpu.is_share {
+            grant.share_group = (0..).find(|group| !load.gpus.shared.contains_key(group));
+        }
+        grant
+    }
+
+    /// Chooses the ports for one task, from the deepest pool first. Within a pool it starts after
+    /// `last`, so that a port which is in use outside Berth fails one task rather than every task.
+    pub fn pick_ports(&self, job: &Job, used: &BTreeSet<u16>, last: u16) -> Vec<u16> {
+        let pools = self.pools.iter().rev().filter(|pool| pool.role.admits(&job.request.queue));
+        let ports = pools.flat_map(|pool| {
+            let later = pool.ports.iter().filter(move |&port| port > last);
+            let earlier = pool.ports.iter().filter(move |&port| port <= last);
+            later.chain(earlier)
+        });
+        ports.filter(|port| !used.contains(port)).take(job.shape().ports.into()).collect()
+    }
+
+    /// What `load` leaves free.
     pub fn room(&self, load: &Load) -> Room {
-        let mut room = load.0.clone();
+        // Each entry starts as the pool's load, and is turned into its room, the deepest first.
+        let mut pools = load.pools.clone();
         for (index, pool) in self.pools.iter().enumerate().rev() {
-            let mut used = std::mem::replace(&mut room[index], pool.amounts.clone());
-            room[index].set_aside(&used);
+            let mut used = std::mem::replace(&mut pools[index], pool.amounts.clone());
+            pools[index].set_aside(&used);
             if let Some(queue) = pool.role.queue() {
                 used.set_aside(&pool.amounts);
-                room[Self::deepest(&self.pools[..index], queue)].add(&used);
+                pools[deepest_pool(&self.pools[..index], queue)].add(&used);
             }
         }
-        Room(room, load.1.clone())
+        Room { pools, gpus: load.gpus.clone() }
     }
 
-    /// The part of `room` that the job may use, by its queue and by the GPUs that will do.
-    pub fn open_to(&self, room: &Room, job: &Job) -> Quantities {
-        let open =
-            self.pools.iter().zip(&room.0).filter(|(pool, _)| pool.role.admits(&job.ask.queue));
-        let mut sum = Quantities::default();
-        open.for_each(|(_, amounts)| sum.add(amounts));
+    /// The part of `room` that the job may use: the pools that admit its queue, and the GPUs that
+    /// it accepts.
+    pub fn usable_by(&self, room: &Room, job: &Job) -> Quantities {
+        let mut usable = Quantities::default();
+        for (pool, free) in self.pools.iter().zip(&room.pools) {
+            if pool.role.admits(&job.request.queue) {
+                usable.add(free);
+            }
+        }
         if job.shape().gpu != GpuWish::default() {
-            let is_choosy = job.shape().gpu != GpuWish { is_share: true, ..GpuWish::default() };
-            let fit =
-                if is_choosy { room.1.free_for(&self.kinds, job).count() } else { usize::MAX };
-            let (whole, each) = (sum.gpus().min(fit) as u64, job.footprint.get(GPUS));
-            let shares = whole * (1000 / each.thousandths().max(1))
-                + self.joinable(&room.1, job).map(|(_, n)| n).sum::<u64>();
-            sum.set(
-                GPUS,
-                if job.shape().gpu.is_share {
-                    each.times(shares.try_into().unwrap_or(u32::MAX))
-                } else {
-                    Scalar::whole(whole)
-                },
-            );
+            usable.set(GPUS, self.usable_gpus(room, job, usable.gpus()));
         }
-        sum
+        usable
     }
 
-    /// How many of the job's tasks fit in `room`.
-    pub fn count_in(&self, room: &Room, job: &Job) -> u32 {
-        match &room.0[..] {
-            [only] if job.shape().gpu == GpuWish::default() => job.count_in(only),
-            _ => job.count_in(&self.open_to(room, job)),
+    /// For a job that wants a certain kind of GPU, or a fraction of one. `free_gpus` is the number
+    /// of whole GPUs in the pools that it may use.
+    fn usable_gpus(&self, room: &Room, job: &Job, free_gpus: usize) -> Scalar {
+        let wish = &job.shape().gpu;
+        let accepts_any_kind = *wish == GpuWish { is_share: true, ..GpuWish::default() };
+        let whole_gpus = if accepts_any_kind {
+            free_gpus as u64
+        } else {
+            free_gpus.min(room.gpus.free_for(&self.kinds, job).count()) as u64
+        };
+        if !wish.is_share {
+            return Scalar::whole(whole_gpus);
+        }
+        // A fraction cannot span two GPUs, so count the tasks that fit on each.
+        let fraction = job.footprint.get(GPUS);
+        let on_whole = whole_gpus * (1000 / fraction.thousandths().max(1));
+        let on_shared: u64 = self.joinable_gpus(&room.gpus, job).map(|(_, tasks)| tasks).sum();
+        fraction.times((on_whole + on_shared).try_into().unwrap_or(u32::MAX))
+    }
+
+    /// How many tasks of the job's next placement fit in `room`.
+    pub fn tasks_that_fit(&self, room: &Room, job: &Job) -> u32 {
+        match &room.pools[..] {
+            // The common case needs no sum.
+            [only] if job.shape().gpu == GpuWish::default() => job.tasks_that_fit(only),
+            _ => job.tasks_that_fit(&self.usable_by(room, job)),
         }
     }
 
-    pub fn count_beside(&self, load: &Load, job: &Job) -> u32 {
-        self.count_in(&self.room(load), job)
+    pub fn tasks_that_fit_beside(&self, load: &Load, job: &Job) -> u32 {
+        self.tasks_that_fit(&self.room(load), job)
     }
 
-    /// Reserved ones first. Within a pool it goes on from `last`, so that a port which something
-    /// outside Berth has taken fails one task, and not each.
-    pub fn pick_ports(&self, job: &Job, taken: &BTreeSet<u16>, last: u16) -> Vec<u16> {
-        let pools = self.pools.iter().rev().filter(|pool| pool.role.admits(&job.ask.queue));
-        let ports = pools.flat_map(|pool| {
-            let all = pool.ports.iter();
-            all.clone()
-                .filter(move |&port| port > last)
-                .chain(all.filter(move |&port| port <= last))
-        });
-        ports.filter(|port| !taken.contains(port)).take(job.shape().ports.into()).collect()
+    pub fn tasks_that_fit_when_idle(&self, job: &Job) -> u32 {
+        self.tasks_that_fit(&self.capacity(), job)
     }
+}
+
+/// The index of the most specific pool that `queue` may use.
+fn deepest_pool(pools: &[Pool], queue: &str) -> usize {
+    pools.iter().rposition(|pool| pool.role.admits(queue)).unwrap_or(0)
 }
 
 fn one_gpu() -> Quantities {
     Quantities::from_iter([(GPUS, Scalar::ONE)])
 }
 
-/// What a task is charged for by itself, which a shared GPU is not.
-fn own_part(job: &Job) -> Quantities {
-    let mut part = job.footprint.clone();
+/// The job's footprint without its fraction of a GPU, since a shared GPU is charged as a whole.
+fn unshared_footprint(job: &Job) -> Quantities {
+    let mut footprint = job.footprint.clone();
     if job.shape().gpu.is_share {
-        part.set(GPUS, Scalar::ZERO);
+        footprint.set(GPUS, Scalar::ZERO);
     }
-    part
+    footprint
 }

@@ -1,155 +1,192 @@
-//! Whose turn it is: first which queue, and then which job in it.
+//! Fair share: the order in which a pass tries the waiting jobs. It picks a queue, then a user in
+//! that queue, and then that user's first job.
+//!
+//! Each rank below is compared field by field, and the lowest goes first.
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
 use super::{
-    Scheduler,
-    job::{Job, Place},
-    line::LineKey,
-    share::{Scale, Share},
-    tree::Branch,
+    dominant_share::{Share, ShareScale},
+    job::{Job, SortKey},
+    queue_tree::QueueState,
+    state::Scheduler,
+    user_queue::UserQueueId,
 };
 use crate::model::{JobId, Quantities, Scalar};
 
-/// How many shapes of one line are tried in a pass after the first that must wait.
-const SEARCH_DEPTH: usize = 64;
+/// How many more shapes of one user queue a pass tries after the first that must wait.
+const MAX_SKIPPED_SHAPES: usize = 64;
 
-/// The lowest goes first, here and below.
+/// The rank of a job that has no `Job::seniority`.
+const NO_SENIORITY: u64 = u64::MAX;
+
+/// How a queue's use compares with its guarantee.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Standing {
-    /// It is below its guarantee, and would be within it with its next job too.
+enum GuaranteeRank {
+    /// It would be within its guarantee even with its next job.
     Within,
+    /// It is below its guarantee, but its next job would exceed it.
     Below,
+    /// It has used up its guarantee, or has none for what its next job wants.
     Borrowing,
 }
 
-/// A queue among its siblings.
+/// The rank of a queue among its siblings.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct QueueRank {
-    standing: Standing,
+    guarantee: GuaranteeRank,
     seniority: u64,
-    share: Share,
-    turn: u64,
+    weighted_share: Share,
+    last_served: u64,
     index: usize,
 }
 
-/// A line among those of its queue.
+/// The rank of a user queue among those of its queue, going by its next job.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct LineRank {
+struct UserRank {
     priority: Reverse<i32>,
     seniority: u64,
     share: Share,
-    turn: u64,
+    last_served: u64,
     job: JobId,
 }
 
+/// How far a pass has got in one user queue.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Cursor {
-    key: LineKey,
-    /// All up to here must wait.
-    passed: Option<Place>,
-    skips: usize,
+    user_queue: UserQueueId,
+    /// This job must wait, and so must all before it.
+    last_skipped: Option<SortKey>,
+    skipped_shapes: usize,
 }
 
-/// Ranks worsen as a pass places tasks. So each is worked out anew only when it comes to the top.
-pub(super) struct Order {
-    queues: BTreeSet<(Vec<QueueRank>, usize)>,
-    lines: Vec<BTreeSet<(LineRank, Cursor)>>,
+/// The order of one pass.
+///
+/// Ranks get worse as the pass places tasks, so a stored rank may be too good. It is computed again
+/// when it comes to the top, which is cheaper than ranking everything after each placement.
+pub(super) struct JobOrder {
+    /// The leaves that have jobs to try, each after the ranks of its path from the root.
+    leaves: BTreeSet<(Vec<QueueRank>, usize)>,
+    /// For each queue, by its index, the user queues that have jobs to try.
+    users: Vec<BTreeSet<(UserRank, Cursor)>>,
 }
 
-impl Order {
-    pub fn new(scheduler: &Scheduler, scale: &Scale) -> Self {
-        let lines_of = |(leaf, branch): (usize, &Branch)| {
-            let cursors = branch.lines.keys().map(|&key| Cursor { key, passed: None, skips: 0 });
-            cursors.filter_map(|at| Some((line_rank(scheduler, scale, leaf, at)?, at))).collect()
+impl JobOrder {
+    pub fn new(scheduler: &Scheduler, scale: &ShareScale) -> Self {
+        let ranked = |&user_queue: &UserQueueId| {
+            let cursor = Cursor { user_queue, last_skipped: None, skipped_shapes: 0 };
+            Some((user_rank(scheduler, scale, cursor)?, cursor))
         };
-        let lines: Vec<BTreeSet<_>> =
-            scheduler.tree.branches.iter().enumerate().map(lines_of).collect();
-        let busy = (0..lines.len()).filter(|&leaf| !lines[leaf].is_empty());
-        // An empty rank is the best, and so is put right before any job is given out.
-        Self { queues: busy.map(|leaf| (Vec::new(), leaf)).collect(), lines }
+        let users_of = |queue: &QueueState| queue.user_queues.keys().filter_map(ranked).collect();
+        let users: Vec<BTreeSet<_>> = scheduler.tree.queues.iter().map(users_of).collect();
+        // An empty list of ranks sorts first, so `next` ranks every leaf before it returns a job.
+        let with_jobs = (0..users.len()).filter(|&leaf| !users[leaf].is_empty());
+        Self { leaves: with_jobs.map(|leaf| (Vec::new(), leaf)).collect(), users }
     }
 
-    /// It stays the next until it is placed, or skipped.
-    pub fn next(&mut self, scheduler: &Scheduler, scale: &Scale) -> Option<JobId> {
+    /// The job to try next. It is returned again until it has been served or skipped.
+    pub fn next(&mut self, scheduler: &Scheduler, scale: &ShareScale) -> Option<JobId> {
         loop {
-            let (stale, leaf) = self.queues.pop_first()?;
-            let Some(job) = self.next_in(scheduler, scale, leaf) else { continue };
-            let rank = queue_rank(scheduler, scale, &scheduler.jobs[&job]);
+            let (stored_rank, leaf) = self.leaves.pop_first()?;
+            let Some(job) = self.next_in_leaf(scheduler, scale, leaf) else { continue };
+            let rank = path_rank(scheduler, scale, &scheduler.jobs[&job]);
             let is_first =
-                rank <= stale || self.queues.first().is_none_or(|(next, _)| rank < *next);
-            self.queues.insert((rank, leaf));
+                rank <= stored_rank || self.leaves.first().is_none_or(|(next, _)| rank < *next);
+            self.leaves.insert((rank, leaf));
             if is_first {
                 return Some(job);
             }
         }
     }
 
-    fn next_in(&mut self, scheduler: &Scheduler, scale: &Scale, leaf: usize) -> Option<JobId> {
-        let lines = &mut self.lines[leaf];
+    fn next_in_leaf(
+        &mut self,
+        scheduler: &Scheduler,
+        scale: &ShareScale,
+        leaf: usize,
+    ) -> Option<JobId> {
+        let users = &mut self.users[leaf];
         loop {
-            let (_, cursor) = lines.pop_first()?;
-            let Some(rank) = line_rank(scheduler, scale, leaf, cursor) else { continue };
-            let (job, is_first) = (rank.job, lines.first().is_none_or(|(next, _)| rank <= *next));
-            lines.insert((rank, cursor));
+            let (_, cursor) = users.pop_first()?;
+            let Some(rank) = user_rank(scheduler, scale, cursor) else { continue };
+            let job = rank.job;
+            let is_first = users.first().is_none_or(|(next, _)| rank <= *next);
+            users.insert((rank, cursor));
             if is_first {
                 return Some(job);
             }
         }
     }
 
-    /// The job that `next` gave must wait, and with it all of its shape in its line.
+    /// Moves past the job that `next` returned, and past the rest of its shape in its user queue.
     pub fn skip(&mut self, job: &Job) {
-        let lines = &mut self.lines[job.leaf];
-        if let Some((rank, cursor)) = lines.pop_first().filter(|(_, at)| at.skips < SEARCH_DEPTH) {
-            lines.insert((
-                rank,
-                Cursor { passed: Some(job.place()), skips: cursor.skips + 1, ..cursor },
-            ));
+        let users = &mut self.users[job.leaf];
+        let Some((rank, mut cursor)) = users.pop_first() else { return };
+        if cursor.skipped_shapes < MAX_SKIPPED_SHAPES {
+            cursor.last_skipped = Some(job.sort_key());
+            cursor.skipped_shapes += 1;
+            users.insert((rank, cursor));
         }
     }
 }
 
-fn line_rank(scheduler: &Scheduler, scale: &Scale, leaf: usize, at: Cursor) -> Option<LineRank> {
-    let (priority, job) = scheduler.tree.line((leaf, at.key))?.head_after(at.passed)?;
-    let account = scheduler.tree.branches[leaf].users.get(&at.key.0)?;
-    let seniority = scheduler.jobs[&job].seniority.unwrap_or(u64::MAX);
-    Some(LineRank {
+/// `None` if the user queue has no job left to try.
+fn user_rank(scheduler: &Scheduler, scale: &ShareScale, cursor: Cursor) -> Option<UserRank> {
+    let id = cursor.user_queue;
+    let (priority, job) = scheduler.tree.user_queue(id)?.head_after(cursor.last_skipped)?;
+    let account = scheduler.tree.queues[id.leaf].users.get(&id.uid)?;
+    Some(UserRank {
         priority,
-        seniority,
-        share: scale.share(&account.soon),
-        turn: account.turn,
+        seniority: scheduler.jobs[&job].seniority.unwrap_or(NO_SENIORITY),
+        share: scale.share(&account.projected),
+        last_served: account.last_served,
         job,
     })
 }
 
-/// From the root down. A queue with no guarantee stands as the one beneath it does.
-fn queue_rank(scheduler: &Scheduler, scale: &Scale, job: &Job) -> Vec<QueueRank> {
-    let (wanted, mut standing) = (job.wanted(), Standing::Borrowing);
-    let path = scheduler.tree.path(job.leaf).filter(|(_, branch)| branch.queue.parent.is_some());
-    let rank = |(index, branch): (usize, &Branch)| {
-        standing = own_standing(branch, &wanted).unwrap_or(standing);
-        let share = scale.weighted_share(&branch.all.soon, branch.queue.weight);
-        let seniority = job.seniority.unwrap_or(u64::MAX);
-        QueueRank { standing, seniority, share, turn: branch.all.turn, index }
-    };
-    let mut ranks: Vec<QueueRank> = path.map(rank).collect();
+/// The rank of each queue on the way from the root to the job's leaf. The root has no siblings, and
+/// so no rank.
+fn path_rank(scheduler: &Scheduler, scale: &ShareScale, job: &Job) -> Vec<QueueRank> {
+    let demand = job.demand();
+    let mut guarantee = GuaranteeRank::Borrowing;
+    let mut ranks = Vec::new();
+    for (index, queue) in scheduler.tree.path_to_root(job.leaf) {
+        if queue.config.parent.is_none() {
+            break;
+        }
+        // A queue with no guarantee takes the rank of its child on this path.
+        guarantee = guarantee_rank(queue, &demand).unwrap_or(guarantee);
+        ranks.push(QueueRank {
+            guarantee,
+            seniority: job.seniority.unwrap_or(NO_SENIORITY),
+            weighted_share: scale.weighted_share(&queue.total.projected, queue.config.weight),
+            last_served: queue.total.last_served,
+            index,
+        });
+    }
     ranks.reverse();
     ranks
 }
 
-fn own_standing(branch: &Branch, wanted: &Quantities) -> Option<Standing> {
-    let (guaranteed, used) = (&branch.queue.guaranteed, &branch.all.soon);
-    let mut named = guaranteed.iter().filter(|(_, amount)| *amount > Scalar::ZERO).peekable();
-    if guaranteed.is_empty() {
+/// `None` if the queue has no guarantee.
+fn guarantee_rank(queue: &QueueState, demand: &Quantities) -> Option<GuaranteeRank> {
+    if queue.config.guaranteed.is_empty() {
         None
-    } else if !branch.guarantees_some_of(wanted) {
-        Some(Standing::Borrowing)
-    } else if branch.guarantee_covers(wanted) {
-        Some(Standing::Within)
-    } else if named.peek().is_some() && named.all(|(name, amount)| used.get(name) < amount) {
-        Some(Standing::Below)
+    } else if !queue.guarantees_some_of(demand) {
+        Some(GuaranteeRank::Borrowing)
+    } else if queue.guarantee_covers(demand) {
+        Some(GuaranteeRank::Within)
+    } else if is_below_guarantee(queue) {
+        Some(GuaranteeRank::Below)
     } else {
-        Some(Standing::Borrowing)
+        Some(GuaranteeRank::Borrowing)
     }
+}
+
+/// Whether the queue is guaranteed more than zero of something, and uses less than that of each.
+fn is_below_guarantee(queue: &QueueState) -> bool {
+    let mut guaranteed =
+        queue.config.guaranteed.iter().filter(|(_, amount)| *amount > Scalar::ZERO).peekable();
+    guaranteed.peek().is_some()
+        && guaranteed.all(|(resource, amount)| queue.total.projected.get(resource) < amount)
 }

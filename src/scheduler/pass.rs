@@ -1,177 +1,169 @@
-//! One walk through the waiting jobs, each in its turn.
+//! A scheduling pass: tries the waiting jobs in order. Each one is placed, preempts, or waits.
 
 use super::{
-    Decision, Name, Placed, Scheduler, Spots, eviction::Searches, job::Job, order::Order,
-    reservation::Reservations, share::Scale,
+    backfill::Backfill,
+    dominant_share::ShareScale,
+    job::{AgentName, Allocation, Job, Placed},
+    order::JobOrder,
+    preemption::PreemptionPlanner,
+    state::Scheduler,
+    user_queue::{Blocker, UserQueueId},
 };
-use crate::model::{JobId, Quantities, TaskId, Time};
+use crate::model::{JobId, MonotonicTime, Quantities, TaskId};
 
-pub(super) struct Pass {
-    pub now: Time,
-    pub scale: Scale,
-    pub decisions: Vec<Decision>,
-    pub searches: Searches,
-    reservations: Reservations,
+#[derive(Debug, PartialEq)]
+pub enum Decision {
+    /// Start one task, or a whole gang. The scheduler has already counted them as placed.
+    Place(Vec<(TaskId, Placed)>),
+    /// Stop the victims. The scheduler has already counted them as stopping, and has promised their
+    /// room to `asker`, the preemptor.
+    Evict { victims: Vec<TaskId>, asker: JobId },
 }
 
-enum Verdict {
-    /// The job has moved on, or has left the line.
-    Settled,
-    Waits {
-        behind: Option<(JobId, Time)>,
-    },
+/// The state that lasts for one pass.
+struct Pass<'a> {
+    now: MonotonicTime,
+    scale: &'a ShareScale,
+    decisions: Vec<Decision>,
+    preemption: PreemptionPlanner<'a>,
+    backfill: Backfill,
+}
+
+/// What came of trying a job.
+enum Outcome {
+    /// The job was placed, was promised room or was parked, so the order has moved on.
+    Handled,
+    /// The job must wait, and the pass must skip it. If it fits, `blocker` is why it may not start.
+    Waits { blocker: Option<Blocker> },
 }
 
 impl Scheduler {
-    pub fn schedule(&mut self, now: Time) -> Vec<Decision> {
+    /// Runs one pass.
+    pub fn schedule(&mut self, now: MonotonicTime) -> Vec<Decision> {
+        let scale = ShareScale::new(&self.nodes.total);
         let mut pass = Pass {
             now,
-            scale: Scale::new(&self.nodes.total),
+            scale: &scale,
             decisions: Vec::new(),
-            searches: Searches::new(),
-            reservations: Reservations::default(),
+            preemption: PreemptionPlanner::new(now, &scale),
+            backfill: Backfill::default(),
         };
         self.next_wake = None;
-        self.keep_promises(&mut pass);
-        let mut order = Order::new(self, &pass.scale);
-        while let Some(id) = order.next(self, &pass.scale) {
-            if let Verdict::Waits { behind } = self.consider(id, &mut pass) {
+        self.place_preemptors(&mut pass);
+        let mut order = JobOrder::new(self, &scale);
+        while let Some(id) = order.next(self, &scale) {
+            if let Outcome::Waits { blocker } = self.try_job(id, &mut pass) {
                 let job = &self.jobs[&id];
-                self.tree
-                    .edit_line(job.line(), |line| line.edit(&job.ask.shape, |g| g.behind = behind));
+                self.tree.edit_user_queue(UserQueueId::of(job), |queue| {
+                    queue.set_blocker(job.shape(), blocker)
+                });
                 order.skip(job);
             }
         }
         pass.decisions
     }
 
-    /// A job that has evicted starts as soon as there is room anywhere. Its promise lapses if its
-    /// agent has closed, or a limit has been lowered.
-    fn keep_promises(&mut self, pass: &mut Pass) {
-        for (id, spots) in std::mem::take(&mut self.promises) {
-            self.forget_promise(id, &spots);
+    /// A job that has been promised room goes before all others, and starts as soon as it fits
+    /// anywhere. Its promise is dropped if it can no longer be kept, as when the agent has closed
+    /// or a quota has been lowered.
+    fn place_preemptors(&mut self, pass: &mut Pass) {
+        for (id, promised) in std::mem::take(&mut self.promises) {
+            self.undo_promise(id, &promised);
             let job = &self.jobs[&id];
-            if !job.wants_room() {
-            } else if let Some(spots) = self.find_room(job, |_, count| count) {
-                self.place(id, spots, pass);
+            if !job.needs_placement() {
+                continue;
+            }
+            if let Some(allocation) = self.find_room(job) {
+                pass.decisions.push(Decision::Place(self.place(id, &allocation, pass.now)));
             } else if self.will_fit_quotas(job)
-                && spots.iter().all(|(name, count)| self.places_soon(job, name) >= *count)
+                && promised.iter().all(|(agent, count)| self.projected_fit(job, agent) >= *count)
             {
-                self.promise(id, spots);
+                self.promise(id, promised);
             }
         }
     }
 
-    fn consider(&mut self, id: JobId, pass: &mut Pass) -> Verdict {
+    fn try_job(&mut self, id: JobId, pass: &mut Pass) -> Outcome {
         let job = &self.jobs[&id];
-        if let Some(spots) = self.find_room(job, |_, count| count) {
-            return self.pass_reservations(id, spots, pass);
+        if let Some(allocation) = self.find_room(job) {
+            return self.try_backfill(id, allocation, pass);
         }
-        let (wanted, nothing) = (job.wanted(), Quantities::default());
-        let is_too_large =
-            self.tree.quotas(job).any(|q| q.limits.passed_by(&nothing, &wanted).is_some());
-        if is_too_large || !self.nodes.could_run(job) {
-            self.tree.edit_line(job.line(), |line| line.set_parked(&job.ask.shape, true));
-            self.parked.push((job.line(), job.ask.shape.clone()));
-            Verdict::Settled
-        } else if self.evict_for(id, pass) {
-            Verdict::Settled
+        if !self.fits_idle_cluster(job) {
+            let user_queue = UserQueueId::of(job);
+            let shape = &job.request.shape;
+            self.tree.edit_user_queue(user_queue, |queue| queue.set_parked(shape, true));
+            self.parked.push((user_queue, shape.clone()));
+            return Outcome::Handled;
+        }
+        if let Some(victims) = pass.preemption.preempt_for(self, id) {
+            if !victims.is_empty() {
+                pass.decisions.push(Decision::Evict { victims, asker: id });
+            }
+            return Outcome::Handled;
+        }
+        pass.backfill.request_hold(id);
+        Outcome::Waits { blocker: None }
+    }
+
+    /// Whether the job's quotas and the open agents would take it if nothing else ran.
+    fn fits_idle_cluster(&self, job: &Job) -> bool {
+        let demand = job.demand();
+        let nothing = Quantities::default();
+        self.tree.quotas(job).all(|quota| quota.allows_beside(&nothing, &demand))
+            && self.nodes.could_run(job)
+    }
+
+    /// Places a job that fits at `first_choice`, unless it would delay an earlier job that waits.
+    /// In that case it looks for other agents.
+    fn try_backfill(&mut self, id: JobId, first_choice: Allocation, pass: &mut Pass) -> Outcome {
+        let now = pass.now;
+        let backfill = &mut pass.backfill;
+        backfill.make_requested_holds(self, now, pass.scale);
+
+        let job = &self.jobs[&id];
+        let deadline = job.deadline_from(now);
+        let mut blockers = backfill.blockers_in_quotas(self, job, deadline);
+        let mut allocation = if !blockers.is_empty() {
+            None
+        } else if backfill.holds_no_agent() {
+            Some(first_choice)
         } else {
-            pass.reservations.request(id);
-            Verdict::Waits { behind: None }
-        }
-    }
-
-    /// There is room at `spots`, unless a job that came before needs it.
-    fn pass_reservations(&mut self, id: JobId, spots: Spots, pass: &mut Pass) -> Verdict {
-        let Pass { reservations, now, scale, .. } = pass;
-        reservations.lay(self, *now, scale);
-        let job = &self.jobs[&id];
-        let (end, mut objectors) = (job.end_from(*now), Vec::new());
-        reservations.check_quotas(self, job, end, &mut objectors);
-        let spots = match objectors.is_empty() {
-            true if reservations.holds_no_agent() => Some(spots),
-            true => self.find_room(job, |name, count| {
-                reservations.spare(self, name, job, end, count, &mut objectors)
-            }),
-            false => None,
+            self.find_room_limited(job, |agent, count| {
+                backfill.limit_on_agent(self, agent, job, deadline, count, &mut blockers)
+            })
         };
-        // A guarantee that could be had by eviction is not put off by leaving the room idle.
-        let beside_borrowers =
-            |name: &Name, count| if self.outranks_borrower_on(job, name, *now) { count } else { 0 };
-        let due = (spots.is_none() && self.claim_of(job).is_some()).then(|| self.evicts_from(job));
-        let spots = spots.or_else(|| due.and_then(|_| self.find_room(job, beside_borrowers)));
-        if let Some(spots) = &spots {
-            reservations.admit(self, job, end, spots);
+
+        // Holds do not keep a job off an agent where it could preempt. Its guarantee entitles it to
+        // run there, and taking idle room is better than evicting.
+        let mut may_preempt_at = None;
+        if allocation.is_none() && self.preemption_scope(job).is_some() {
+            may_preempt_at = Some(self.may_preempt_at(job));
+            allocation = self.find_room_limited(job, |agent: &AgentName, count| {
+                if self.could_preempt_on(job, agent, now) { count } else { 0 }
+            });
         }
-        due.filter(|due| due > now).into_iter().for_each(|due| self.wake_by(due));
-        for (objector, _) in &objectors {
-            self.counter += 1;
-            self.jobs.get_mut(objector).map(|job| job.seniority.get_or_insert(self.counter));
+        if let Some(allocation) = &allocation {
+            backfill.count_placement(self, job, deadline, allocation);
         }
-        match spots {
-            Some(spots) => {
-                self.place(id, spots, pass);
-                Verdict::Settled
-            }
-            None => Verdict::Waits { behind: objectors.first().copied() },
+        if let Some(time) = may_preempt_at.filter(|time| *time > now) {
+            self.wake_by(time);
         }
+        self.grant_seniority(&blockers);
+
+        let Some(allocation) = allocation else {
+            return Outcome::Waits { blocker: blockers.first().copied() };
+        };
+        pass.decisions.push(Decision::Place(self.place(id, &allocation, now)));
+        Outcome::Handled
     }
 
-    /// Where its next placement fits now, leaving what is promised. `allow` may take fewer of the
-    /// tasks that an agent has room for.
-    pub(super) fn find_room(
-        &self,
-        job: &Job,
-        mut allow: impl FnMut(&Name, u32) -> u32,
-    ) -> Option<Spots> {
-        let wanted = job.wanted();
-        if !self.tree.quotas(job).all(|quota| quota.has_room_for(&wanted)) {
-            return None;
-        }
-        let (mut spots, mut left) = (Spots::new(), job.shape().together);
-        for (name, mut count) in self.nodes.fitting(job) {
-            let Some(node) = self.node_for(job, name) else { continue };
-            if !node.promised.is_empty() {
-                count = count.min(self.places_soon(job, name));
-            }
-            count = allow(name, count.min(left));
-            spots.extend((count > 0).then(|| (name.clone(), count)));
-            left -= count;
-            if left == 0 {
-                return Some(spots);
+    /// Gives seniority to each of those jobs that has none yet.
+    fn grant_seniority(&mut self, blockers: &[Blocker]) {
+        for blocker in blockers {
+            self.sequence += 1;
+            if let Some(job) = self.jobs.get_mut(&blocker.job) {
+                job.seniority.get_or_insert(self.sequence);
             }
         }
-        None
-    }
-
-    fn place(&mut self, id: JobId, spots: Spots, pass: &mut Pass) {
-        let mut tasks = Vec::new();
-        for agent in
-            spots.iter().flat_map(|(name, count)| std::iter::repeat_n(name, *count as usize))
-        {
-            let job = &self.jobs[&id];
-            let (Some(&index), Some(node)) = (job.ready.first(), self.nodes.get(agent)) else {
-                break;
-            };
-            let ports = node.offer.pick_ports(job, &node.ports, node.last_port);
-            let placed = Placed {
-                agent: agent.clone(),
-                ports,
-                grant: node.offer.pick_gpus(&node.load, job),
-                since: pass.now,
-            };
-            self.occupy(TaskId { job: id, index }, placed.clone());
-            tasks.push((TaskId { job: id, index }, placed));
-        }
-        self.take_turn(id);
-        pass.decisions.push(Decision::Place(tasks));
-    }
-
-    pub(super) fn take_turn(&mut self, id: JobId) {
-        let Some(job) = self.jobs.get_mut(&id) else { return };
-        (job.seniority, job.reserved, job.search_pause) = Default::default();
-        self.counter += 1;
-        self.tree.edit_accounts(job, |account| account.turn = self.counter);
     }
 }

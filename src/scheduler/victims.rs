@@ -1,4 +1,4 @@
-//! The search for the cheapest set of victims that meets one goal.
+//! The search for the cheapest set of victims that frees enough on one agent, or within quotas.
 
 use std::{
     cmp::Reverse,
@@ -6,250 +6,320 @@ use std::{
 };
 
 use super::{
-    Name, Scheduler,
-    eviction::Claim,
-    job::Job,
-    pass::Pass,
-    share::{Scale, Share},
+    dominant_share::{Share, ShareScale},
+    guarantees::PreemptionScope,
+    job::{AgentName, Job},
+    queue_tree::ROOT,
+    state::Scheduler,
 };
-use crate::model::{GPUS, GpuGrant, JobId, Quantities, Scalar, TaskId, Time};
+use crate::model::{GPUS, GpuGrant, JobId, MonotonicTime, Quantities, Scalar, TaskId};
 
-/// Each search may meet this many dead ends, and then those that its pass has left to spare. After
-/// that, the best set so far will do.
-const OWN_DEAD_ENDS: usize = 32;
+/// How often each search may backtrack. After that it draws on a budget that all searches of the
+/// pass share. When that is spent too, it settles for the best set so far.
+const BACKTRACKS_PER_SEARCH: usize = 32;
 
+/// The job that room is made for.
+pub(super) struct Preemptor {
+    pub job: JobId,
+    pub scope: PreemptionScope,
+}
+
+/// What the victims must free.
 pub(super) enum Goal {
-    /// For so many of the asker's tasks on that agent.
-    Room((Name, u32)),
-    /// Within each `max` above the asker.
+    /// Room for that many of the preemptor's tasks on that agent.
+    RoomOn { agent: AgentName, tasks: u32 },
+    /// Room for the preemptor's next placement within each of its quotas.
     Quotas,
 }
 
-/// One task, or a whole gang.
+/// An amount that is still needed to reach a goal.
+struct Shortfall {
+    /// Only a victim in this queue, or beneath it, helps.
+    queue: usize,
+    resource: String,
+    amount: Scalar,
+}
+
+/// What is evicted as a unit: one task, or a whole gang.
 #[derive(Clone)]
 pub(super) struct Victim {
     pub tasks: Vec<TaskId>,
-    pub agents: BTreeSet<Name>,
+    pub agents: BTreeSet<AgentName>,
     pub priority: i32,
+    /// The dominant share of all its tasks.
     pub share: Share,
     leaf: usize,
-    /// What it gives back toward the goal.
+    /// What its end frees toward the goal.
     freed: Quantities,
     grant: GpuGrant,
-    identity: Identity,
+    tie_break: TieBreak,
 }
 
-/// Of two that are otherwise equal, the one on the first agent by name goes, and then the newest.
-type Identity = (Option<Name>, Reverse<(Time, TaskId)>);
+/// Of two equal victims, the one on the first agent by name is evicted, or else the newer.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct TieBreak {
+    first_agent: Option<AgentName>,
+    started: Reverse<(MonotonicTime, TaskId)>,
+}
 
-/// The lowest is chosen. It only grows as victims are added.
+/// The cost of a set of victims, compared field by field. Adding a victim never lowers it.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Cost {
-    /// The share taken at each priority, the highest first.
-    taken: Vec<(i32, Share)>,
+    /// The share that is evicted at each priority, the highest priority first.
+    share_by_priority: Vec<(i32, Share)>,
     tasks: usize,
-    identities: Vec<Identity>,
+    tie_breaks: Vec<TieBreak>,
+}
+
+#[derive(Default)]
+pub(super) struct VictimSet {
+    pub cost: Cost,
+    pub victims: Vec<Victim>,
 }
 
 impl Cost {
     fn of<'a>(victims: impl Iterator<Item = &'a Victim>) -> Self {
-        let (mut cost, mut taken) = (Self::default(), BTreeMap::<i32, Share>::new());
+        let mut shares = BTreeMap::<i32, Share>::new();
+        let mut tasks = 0;
+        let mut tie_breaks = Vec::new();
         for victim in victims {
-            let sum = taken.entry(victim.priority).or_default();
+            let sum = shares.entry(victim.priority).or_default();
             *sum = sum.saturating_add(victim.share);
-            cost.tasks += victim.tasks.len();
-            cost.identities.push(victim.identity.clone());
+            tasks += victim.tasks.len();
+            tie_breaks.push(victim.tie_break.clone());
         }
-        cost.identities.sort_unstable();
-        Self { taken: taken.into_iter().rev().collect(), ..cost }
+        tie_breaks.sort_unstable();
+        Self { share_by_priority: shares.into_iter().rev().collect(), tasks, tie_breaks }
     }
 }
 
 impl Victim {
-    /// Victims of one kind can stand in for each other. The smallest is first, since each must be
-    /// over its queue's guarantee when its turn comes.
-    fn kind(&self) -> (Share, i32, usize, usize, &Quantities, &GpuGrant) {
+    /// Victims of one class are interchangeable, so the search need not try each in turn.
+    ///
+    /// The smallest share sorts first. A victim's queue must still be borrowing when that victim is
+    /// chosen, and taking the small ones first keeps it so for longest.
+    fn class(&self) -> (Share, i32, usize, usize, &Quantities, &GpuGrant) {
         (self.share, self.priority, self.tasks.len(), self.leaf, &self.freed, &self.grant)
     }
 }
 
-/// The end of a share may free a whole GPU.
-fn with_whole_gpus(mut amounts: Quantities) -> Quantities {
+/// The end of a task that shares a GPU may free the whole GPU.
+fn round_up_gpus(mut amounts: Quantities) -> Quantities {
     amounts.set(GPUS, Scalar::whole(amounts.get(GPUS).thousandths().div_ceil(1000)));
     amounts
 }
 
 impl Scheduler {
+    /// Counts the victim's tasks as stopping, or undoes that.
     pub(super) fn set_evicted(&mut self, victim: &Victim, is_evicted: bool) {
-        victim.tasks.iter().for_each(|&task| _ = self.set_leaving(task, is_evicted));
+        for &task in &victim.tasks {
+            self.set_stopping(task, is_evicted);
+        }
     }
 
-    /// Leaves all as it found it.
+    /// The cheapest set that was found to reach the goal. It is empty if the goal is met already.
+    ///
+    /// The search marks tasks as stopping to see the effect, and unmarks them before it returns.
     pub(super) fn cheapest_victims(
         &mut self,
-        asker: JobId,
-        claim: &Claim,
-        goal: Goal,
-        pass: &mut Pass,
-    ) -> Option<(Cost, Vec<Victim>)> {
-        let job = &self.jobs[&asker];
-        if !self.is_attainable(job, &goal) {
+        preemptor: &Preemptor,
+        goal: &Goal,
+        scale: &ShareScale,
+        shared_backtracks: &mut usize,
+    ) -> Option<VictimSet> {
+        let job = &self.jobs[&preemptor.job];
+        if !self.is_attainable(job, goal) {
             return None;
-        } else if self.missing(job, &goal).is_empty() {
-            return Some(Default::default());
         }
-        let mut candidates = self.candidates(claim, &goal, &pass.scale);
-        candidates.sort_by(|a, b| (a.kind(), &a.identity).cmp(&(b.kind(), &b.identity)));
+        if self.shortfalls(job, goal).is_empty() {
+            return Some(VictimSet::default());
+        }
+        let mut candidates = self.candidates(&preemptor.scope, goal, scale);
+        candidates.sort_by(|a, b| (a.class(), &a.tie_break).cmp(&(b.class(), &b.tie_break)));
         let priorities: BTreeSet<i32> = candidates.iter().map(|victim| victim.priority).collect();
         let priorities = Vec::from_iter(priorities);
-        let mut up_to = |highest: i32| {
+        let mut search_up_to = |priority: i32| {
             let allowed: Vec<&Victim> =
-                candidates.iter().filter(|v| v.priority <= highest).collect();
-            self.search(asker, claim, &goal, &allowed, &mut pass.searches.spare_dead_ends)
+                candidates.iter().filter(|victim| victim.priority <= priority).collect();
+            self.branch_and_bound(preemptor, goal, &allowed, shared_backtracks)
         };
-        // A search may stop short of the best set, so bisect for the lowest priority that will do.
-        let (mut best, mut low, mut high) = (up_to(i32::MAX)?, 0, priorities.len() - 1);
+
+        // A search may give up before it finds the best set. Priority matters most, so bisect for
+        // the lowest priority up to which the victims are enough.
+        let mut best = search_up_to(i32::MAX)?;
+        let mut low = 0;
+        let mut high = priorities.len() - 1;
         while low < high {
             let middle = low.midpoint(high);
-            match up_to(priorities[middle]) {
-                Some(found) => {
-                    (best, high) = (std::cmp::min_by(best, found, |a, b| a.0.cmp(&b.0)), middle)
+            if let Some(found) = search_up_to(priorities[middle]) {
+                if found.cost < best.cost {
+                    best = found;
                 }
-                None => low = middle + 1,
+                high = middle;
+            } else {
+                low = middle + 1;
             }
         }
         Some(best)
     }
 
+    /// Whether the goal would be met if every task were evicted.
     fn is_attainable(&self, job: &Job, goal: &Goal) -> bool {
-        let Goal::Room((name, count)) = goal else { return true };
-        self.node_for(job, name)
-            .is_some_and(|node| node.offer.count_in(&node.offer.whole(), job) >= *count)
+        let Goal::RoomOn { agent, tasks } = goal else { return true };
+        let node = self.nodes.get_eligible(agent, job);
+        node.is_some_and(|node| node.offer.tasks_that_fit_when_idle(job) >= *tasks)
     }
 
-    /// What is still needed: each resource, with the queue that a victim must be in to give it.
-    fn missing(&self, job: &Job, goal: &Goal) -> Vec<(usize, String, Scalar)> {
-        let short = |queue: usize, name: &str, needed: Scalar, present: Scalar| {
-            let amount = needed.checked_sub(present).filter(|amount| *amount > Scalar::ZERO)?;
-            Some((queue, name.to_owned(), amount))
+    /// What the goal still needs, beyond what the stopping tasks will free.
+    fn shortfalls(&self, job: &Job, goal: &Goal) -> Vec<Shortfall> {
+        let mut shortfalls = Vec::new();
+        let mut compare = |queue: usize, resource: &str, needed: Scalar, available: Scalar| {
+            let amount = needed.checked_sub(available).unwrap_or_default();
+            if amount > Scalar::ZERO {
+                shortfalls.push(Shortfall { queue, resource: resource.to_owned(), amount });
+            }
         };
         match goal {
-            Goal::Room((name, count)) => {
-                let room =
-                    self.nodes.get(name).map(|node| self.room_soon(node, job)).unwrap_or_default();
-                let needs = job.footprint.iter();
-                needs
-                    .filter_map(|(name, n)| short(0, name, n.times(*count), room.get(name)))
-                    .collect()
+            Goal::RoomOn { agent, tasks } => {
+                let node = self.nodes.get(agent);
+                let room = node.map(|node| self.projected_room(node, job)).unwrap_or_default();
+                for (resource, amount) in job.footprint.iter() {
+                    compare(ROOT, resource, amount.times(*tasks), room.get(resource));
+                }
             }
             Goal::Quotas => {
-                let (wanted, mut missing) = (job.wanted(), Vec::new());
+                let demand = job.demand();
                 for quota in self.tree.quotas(job) {
-                    let limits =
-                        quota.limits.iter().filter(|(name, _)| wanted.get(name) > Scalar::ZERO);
-                    missing.extend(limits.filter_map(|(name, limit)| {
-                        let needed = quota.account.soon.get(name).plus(wanted.get(name));
-                        short(quota.scope.0, name, needed, limit)
-                    }));
+                    for (resource, limit) in quota.limits.iter() {
+                        let wanted = demand.get(resource);
+                        if wanted > Scalar::ZERO {
+                            let needed = quota.account.projected.get(resource).plus(wanted);
+                            compare(quota.id.queue, resource, needed, limit);
+                        }
+                    }
                 }
-                missing
             }
         }
+        shortfalls
     }
 
-    fn candidates(&self, claim: &Claim, goal: &Goal, scale: &Scale) -> Vec<Victim> {
+    /// Every victim that is within `scope` and has a task where the goal is.
+    fn candidates(&self, scope: &PreemptionScope, goal: &Goal, scale: &ShareScale) -> Vec<Victim> {
         let nodes: Vec<_> = match goal {
-            Goal::Room((name, _)) => self.nodes.get(name).into_iter().collect(),
+            Goal::RoomOn { agent, .. } => self.nodes.get(agent).into_iter().collect(),
             Goal::Quotas => self.nodes.open().collect(),
         };
-        let (mut victims, mut gangs) = (Vec::new(), BTreeSet::new());
-        for task in nodes.into_iter().flat_map(|node| node.tasks.difference(&node.leaving)) {
+        let mut victims = Vec::new();
+        let mut gangs_seen = BTreeSet::new();
+        for &task in nodes.into_iter().flat_map(|node| node.tasks.difference(&node.stopping)) {
             let job = &self.jobs[&task.job];
-            let is_gang = job.shape().together > 1;
-            if job.out_of_reach.contains(&task.index)
-                || !self.may_evict_from(claim, job.leaf)
-                || (is_gang && !gangs.insert(job.id))
-            {
+            if job.unreachable.contains(&task.index) || !self.may_evict_from(scope, job.leaf) {
                 continue;
             }
-            let indexes = if is_gang { 0..=u32::MAX } else { task.index..=task.index };
-            let members = || {
-                job.placed
-                    .range(indexes.clone())
-                    .filter(|(at, _)| !job.leaving.contains(at) && !job.out_of_reach.contains(at))
-            };
-            let helping = members().filter(|(_, placed)| match goal {
-                Goal::Room((name, _)) => placed.agent == *name,
-                Goal::Quotas => true,
-            });
-            let agents: BTreeSet<Name> =
-                members().map(|(_, placed)| placed.agent.clone()).collect();
-            victims.push(Victim {
-                tasks: members().map(|(&index, _)| TaskId { job: job.id, index }).collect(),
-                priority: job.ask.priority,
-                share: scale
-                    .share(&job.shape().resources)
-                    .saturating_mul(members().count() as u128),
-                leaf: job.leaf,
-                freed: with_whole_gpus(job.footprint.times(helping.count() as u32)),
-                grant: job.placed[&task.index].grant.clone(),
-                identity: (
-                    agents.first().cloned(),
-                    Reverse((job.placed[&task.index].since, *task)),
-                ),
-                agents,
-            });
+            let is_gang = job.shape().together > 1;
+            if !is_gang || gangs_seen.insert(job.id) {
+                victims.push(victim_for(job, task, goal, scale));
+            }
         }
         victims
     }
 
-    /// Depth first, and never down a branch that costs more than the best set so far.
-    fn search(
+    /// Searches the subsets of `candidates` depth first, and leaves a branch as soon as it costs as
+    /// much as the best set so far. `candidates` must be sorted by class.
+    fn branch_and_bound(
         &mut self,
-        asker: JobId,
-        claim: &Claim,
+        preemptor: &Preemptor,
         goal: &Goal,
         candidates: &[&Victim],
-        spare_dead_ends: &mut usize,
-    ) -> Option<(Cost, Vec<Victim>)> {
-        let mut missing = self.missing(&self.jobs[&asker], goal);
-        let mut all = Quantities::default();
-        candidates.iter().for_each(|victim| all.add(&victim.freed));
-        if missing.iter().any(|(_, resource, amount)| all.get(resource) < *amount) {
+        shared_backtracks: &mut usize,
+    ) -> Option<VictimSet> {
+        let mut shortfalls = self.shortfalls(&self.jobs[&preemptor.job], goal);
+        let mut freed_by_all = Quantities::default();
+        for victim in candidates {
+            freed_by_all.add(&victim.freed);
+        }
+        if shortfalls.iter().any(|short| freed_by_all.get(&short.resource) < short.amount) {
             return None;
         }
-        let next_kind =
-            |at: usize| candidates.partition_point(|v| v.kind() <= candidates[at].kind());
-        let mut best: Option<(Cost, Vec<Victim>)> = None;
-        let (mut chosen, mut next, mut dead_ends) = (Vec::<usize>::new(), 0, 0);
+
+        let next_class_after = |index: usize| {
+            candidates.partition_point(|victim| victim.class() <= candidates[index].class())
+        };
+        let mut best: Option<VictimSet> = None;
+        // `chosen` is the current branch, and `next` may extend it. Both index `candidates`.
+        let mut chosen: Vec<usize> = Vec::new();
+        let mut next = 0;
+        let mut backtracks = 0;
         loop {
-            let may_go_on = dead_ends < OWN_DEAD_ENDS || *spare_dead_ends > 0;
-            if let Some(victim) = candidates.get(next).filter(|_| may_go_on) {
-                let helps = missing.iter().any(|(queue, resource, _)| {
-                    victim.freed.get(resource) > Scalar::ZERO
-                        && self.tree.path(victim.leaf).any(|(index, _)| index == *queue)
-                });
-                if !helps || !self.may_evict_from(claim, victim.leaf) {
-                    next = next_kind(next);
+            let has_budget = backtracks < BACKTRACKS_PER_SEARCH || *shared_backtracks > 0;
+            if has_budget && let Some(victim) = candidates.get(next) {
+                let helps = shortfalls.iter().any(|shortfall| self.reduces(victim, shortfall));
+                if !helps || !self.may_evict_from(&preemptor.scope, victim.leaf) {
+                    next = next_class_after(next);
                     continue;
                 }
                 self.set_evicted(victim, true);
                 chosen.push(next);
-                missing = self.missing(&self.jobs[&asker], goal);
-                let victims = || chosen.iter().map(|&at| candidates[at]);
-                if best.as_ref().is_none_or(|(lowest, _)| Cost::of(victims()) < *lowest) {
-                    if !missing.is_empty() {
+                shortfalls = self.shortfalls(&self.jobs[&preemptor.job], goal);
+                let victims = || chosen.iter().map(|&index| candidates[index]);
+                if best.as_ref().is_none_or(|best| Cost::of(victims()) < best.cost) {
+                    if !shortfalls.is_empty() {
                         next += 1;
                         continue;
                     }
-                    best = Some((Cost::of(victims()), victims().cloned().collect()));
+                    let cost = Cost::of(victims());
+                    best = Some(VictimSet { cost, victims: victims().cloned().collect() });
                 }
             }
+
+            // Backtrack: put the last victim back, and try the next class in its place.
             let Some(last) = chosen.pop() else { return best };
             self.set_evicted(candidates[last], false);
-            missing = self.missing(&self.jobs[&asker], goal);
-            (next, dead_ends) = (next_kind(last), dead_ends + 1);
-            *spare_dead_ends = spare_dead_ends.saturating_sub((dead_ends > OWN_DEAD_ENDS).into());
+            shortfalls = self.shortfalls(&self.jobs[&preemptor.job], goal);
+            next = next_class_after(last);
+            backtracks += 1;
+            if backtracks > BACKTRACKS_PER_SEARCH {
+                *shared_backtracks = shared_backtracks.saturating_sub(1);
+            }
         }
+    }
+
+    fn reduces(&self, victim: &Victim, shortfall: &Shortfall) -> bool {
+        victim.freed.get(&shortfall.resource) > Scalar::ZERO
+            && self.tree.path_to_root(victim.leaf).any(|(index, _)| index == shortfall.queue)
+    }
+}
+
+/// The victim that `task` belongs to: itself, or its gang's tasks that can still be told to stop.
+fn victim_for(job: &Job, task: TaskId, goal: &Goal, scale: &ShareScale) -> Victim {
+    let is_gang = job.shape().together > 1;
+    let indexes = if is_gang { 0..=u32::MAX } else { task.index..=task.index };
+    let mut tasks = Vec::new();
+    let mut agents = BTreeSet::new();
+    let mut helping_tasks = 0;
+    for (&index, placed) in job.placed.range(indexes) {
+        if job.stopping.contains(&index) || job.unreachable.contains(&index) {
+            continue;
+        }
+        tasks.push(TaskId { job: job.id, index });
+        agents.insert(placed.agent.clone());
+        helping_tasks += match goal {
+            Goal::RoomOn { agent, .. } => u32::from(placed.agent == *agent),
+            Goal::Quotas => 1,
+        };
+    }
+    let placed = &job.placed[&task.index];
+    Victim {
+        priority: job.request.priority,
+        share: scale.share(&job.shape().resources).saturating_mul(tasks.len() as u128),
+        leaf: job.leaf,
+        freed: round_up_gpus(job.footprint.times(helping_tasks)),
+        grant: placed.grant.clone(),
+        tie_break: TieBreak {
+            first_agent: agents.first().cloned(),
+            started: Reverse((placed.since, task)),
+        },
+        tasks,
+        agents,
     }
 }

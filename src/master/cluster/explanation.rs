@@ -1,59 +1,54 @@
-//! Why jobs wait. Worked out when asked, and never stored.
+//! Finds out why jobs wait: asks the scheduler, and adds what only the master knows, such as
+//! dependencies, retries and faulty GPUs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Cluster, LiveJob};
-use crate::{
-    model::{JobId, TaskState, units::format_duration},
-    scheduler::Wait,
-};
+use crate::model::{GpuFault, JobId, MonotonicTime, Task, TaskState, WaitReason, Waiting};
 
-const AWAITED_JOBS_SHOWN: usize = 5;
-
-#[derive(Default)]
-pub struct Explanation {
-    pub message: String,
-    /// The part of it that holds for each waiting task.
-    pub of_task: Option<String>,
-    pub fits_no_agent: bool,
-}
+/// How many of the jobs that a job awaits are named in its explanation.
+const MAX_DEPENDENCIES_NAMED: usize = 5;
 
 impl Cluster {
-    /// For those of the jobs that wait.
-    pub fn explain(&self, asked: &BTreeSet<JobId>) -> BTreeMap<JobId, Explanation> {
-        let mut waits = self.scheduler.explain(asked.iter().copied(), self.now);
-        let is_any_misfit = waits.values().any(|wait| wait.fits_no_agent);
-        let trouble = self.agents.iter().take_while(|_| is_any_misfit).find_map(|(name, agent)| {
-            Some(format!(
-                "; on {name}, {}",
-                agent.record.info.gpu_problem.as_ref()?.lines().next()?
-            ))
-        });
-        let outage = self.why_no_gpu_serves();
-        let explain = |&id: &JobId| {
-            let live = self.jobs.get(&id)?;
-            let Some(Wait { message: why, fits_no_agent }) = waits.remove(&id) else {
-                return Some((
-                    id,
-                    Explanation { message: self.other_delay(live)?, ..Default::default() },
-                ));
-            };
-            let trouble = if fits_no_agent { &trouble } else { &outage };
-            let wants_gpus = live.spec.task.gpu_units().is_some();
-            let why = why + trouble.as_deref().filter(|_| wants_gpus).unwrap_or_default();
-            let (ready, all) = (self.scheduler.waiting(id), live.tasks.len());
-            let message = if ready < all {
-                format!("{ready} of {all} tasks wait: {why}")
-            } else {
-                why.clone()
-            };
-            Some((id, Explanation { message, of_task: Some(why), fits_no_agent }))
-        };
-        asked.iter().filter_map(explain).collect()
+    /// Answers for each of `ids` that waits.
+    pub fn explain(&self, ids: &BTreeSet<JobId>) -> BTreeMap<JobId, Waiting> {
+        let mut unschedulable =
+            self.scheduler.explain(ids.iter().copied(), MonotonicTime(self.now.0));
+        // Looking for a faulty agent takes a walk over all agents, so do it only if it is needed.
+        let any_fits_no_agent =
+            unschedulable.values().any(|why| why.obstacle.reason() == WaitReason::NoAgentFits);
+        let agent_fault = if any_fits_no_agent { self.first_agent_fault() } else { None };
+        let all_withheld = self.all_gpus_withheld();
+
+        let mut answers = BTreeMap::new();
+        for &id in ids {
+            let Some(live) = self.jobs.get(&id) else { continue };
+            if let Some(why) = unschedulable.remove(&id) {
+                let gpu_fault = match why.obstacle.reason() {
+                    _ if live.spec.task.gpu_units().is_none() => None,
+                    WaitReason::NoAgentFits => agent_fault.clone(),
+                    _ => all_withheld.clone(),
+                };
+                let pending = self.scheduler.waiting(id);
+                let total = live.tasks.len();
+                answers.insert(id, Waiting::Unplaced { pending, total, why, gpu_fault });
+            } else if let Some(waiting) = self.wait_outside_scheduler(live) {
+                answers.insert(id, waiting);
+            }
+        }
+        answers
     }
 
-    /// If every GPU is withheld, why the first is. Without that, the fleet would only seem busy.
-    fn why_no_gpu_serves(&self) -> Option<String> {
+    /// The first agent that has a problem with its GPUs, which may be why no agent offers any.
+    fn first_agent_fault(&self) -> Option<GpuFault> {
+        self.agents.iter().find_map(|(name, agent)| {
+            let problem = agent.record.info.gpu_problem.as_ref()?.lines().next()?;
+            Some(GpuFault::Agent { agent: name.clone(), problem: problem.to_owned() })
+        })
+    }
+
+    /// If every GPU is withheld, why the first one is. Otherwise the agents would only seem busy.
+    fn all_gpus_withheld(&self) -> Option<GpuFault> {
         let mut first = None;
         for (name, agent) in &self.agents {
             for gpu in &agent.record.info.gpus {
@@ -61,30 +56,35 @@ impl Cluster {
                 first.get_or_insert((name, gpu.index, withheld.why.lines().next()?));
             }
         }
-        first.map(|(name, index, why)| format!("; on {name}, GPU {index} is withheld: {why}"))
+        let (name, index, cause) = first?;
+        Some(GpuFault::AllWithheld { agent: name.clone(), index, cause: cause.to_owned() })
     }
 
-    fn other_delay(&self, LiveJob { job, tasks, .. }: &LiveJob) -> Option<String> {
+    /// For a job none of whose tasks waits to be placed.
+    fn wait_outside_scheduler(&self, LiveJob { job, tasks, .. }: &LiveJob) -> Option<Waiting> {
         if !job.awaits.is_empty() {
-            let shown: Vec<String> =
-                job.awaits.iter().take(AWAITED_JOBS_SHOWN).map(u64::to_string).collect();
-            let more = job.awaits.len() - shown.len();
-            let more = if more > 0 { format!(" and {more} more") } else { String::new() };
-            return Some(format!("waiting for job {}{more} to complete", shown.join(", ")));
+            let first: Vec<JobId> =
+                job.awaits.iter().take(MAX_DEPENDENCIES_NAMED).copied().collect();
+            let more = job.awaits.len() - first.len();
+            return Some(Waiting::Dependencies { first, more });
         }
-        let of_task = tasks.iter().find_map(|task| match task.state {
+        let of_task = tasks.iter().find_map(|task| self.wait_of_task(task));
+        of_task.or(job.restart.is_some().then_some(Waiting::GangRestart))
+    }
+
+    fn wait_of_task(&self, task: &Task) -> Option<Waiting> {
+        match task.state {
             TaskState::Unreachable => {
-                Some(format!("agent {} is unreachable", task.current_run()?.agent))
+                Some(Waiting::AgentUnreachable { agent: task.current_run()?.agent.clone() })
             }
             TaskState::Pending => {
-                let pause = task.not_before?.since(self.now);
-                Some(format!("task {} is retried in {}", task.id, format_duration(pause)))
+                Some(Waiting::RetryPause { task: task.id, left: task.not_before?.since(self.now) })
             }
             TaskState::Starting => {
-                Some(format!("task {}: {}", task.id, self.sample_of(task)?.note.as_ref()?))
+                let progress = self.sample_of(task)?.note.clone()?;
+                Some(Waiting::Starting { task: task.id, progress })
             }
             _ => None,
-        });
-        of_task.or(job.restart.map(|_| "it starts again once all its tasks have ended".to_owned()))
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Cluster;
 use crate::model::{
-    Job, JobId, JobState, Outcome, Reason, Restart, Task, TaskId, TaskState, Time,
+    Job, JobId, JobState, MonotonicTime, Outcome, Reason, Restart, Task, TaskId, TaskState, Time,
     units::format_duration,
 };
 
@@ -149,8 +149,9 @@ impl Cluster {
                 // Its victims are not to have gone for nothing.
                 self.gang_deadlines.insert((self.now.plus(Duration::from_secs(1)), id));
             } else if gang.is_hard {
-                let wait = self.scheduler.explain([id].into_iter(), self.now).remove(&id);
-                let wait = wait.map(|wait| format!(": {}", wait.message)).unwrap_or_default();
+                let wait =
+                    self.scheduler.explain([id].into_iter(), MonotonicTime(self.now.0)).remove(&id);
+                let wait = wait.map(|wait| format!(": {wait}")).unwrap_or_default();
                 let timeout = format_duration(gang.timeout.unwrap_or_default());
                 let message = format!("its tasks could not start together within {timeout}{wait}");
                 self.fail_waiting(id, Outcome::because(Reason::GangTimeout, message));

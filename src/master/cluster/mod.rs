@@ -24,7 +24,6 @@ pub use self::{
     agents::{Agent, AgentChange, AgentError},
     changes::{AgentRecord, Change, Effects, Head, Snapshot, StoredJob, StoredSpec},
     credentials::{Account, Credential, Credentials, Holder, JoinToken, Revocation},
-    explanation::Explanation,
 };
 use crate::{
     model::{
@@ -146,7 +145,7 @@ impl Cluster {
             self.enqueue(id);
         }
         self.time_out_gangs();
-        self.step.may_place |= self.scheduler.next_wake().is_some_and(|due| due <= self.now);
+        self.step.may_place |= self.scheduler.next_wake().is_some_and(|due| due.0 <= self.now.0);
     }
 
     pub fn set_queues(&mut self, queues: Arc<Queues>) {

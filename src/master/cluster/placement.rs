@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::{Cluster, LiveJob};
 use crate::{
     model::{
-        AttemptId, GpuGrant, JobId, Launch, MasterMessage, Outcome, Placement, Reason, Rendezvous,
-        Run, Task, TaskId, TaskState, Usage,
+        AttemptId, GpuGrant, JobId, Launch, MasterMessage, MonotonicTime, Outcome, Placement,
+        Reason, Rendezvous, Run, Task, TaskId, TaskState, Usage,
     },
     scheduler::{Decision, JobRequest, Placed, Shape},
 };
@@ -92,7 +92,7 @@ impl Cluster {
             self.edit_job(id.job).map(|job| job.waiting_since.insert(since));
         }
         self.gang_deadlines.extend(self.gang_deadline(id.job).map(|due| (due, id.job)));
-        self.scheduler.enqueue(id, since);
+        self.scheduler.enqueue(id, MonotonicTime(since.0));
         self.step.may_place = true;
     }
 
@@ -110,7 +110,7 @@ impl Cluster {
 
     pub(super) fn schedule(&mut self) {
         self.scheduler.evictions_wait = !self.awaited_agents.is_empty();
-        for decision in self.scheduler.schedule(self.now) {
+        for decision in self.scheduler.schedule(MonotonicTime(self.now.0)) {
             match decision {
                 Decision::Place(tasks) => {
                     for (id, Placed { agent, ports, grant, .. }) in &tasks {
@@ -172,7 +172,7 @@ impl Cluster {
             agent: run.agent.as_str().into(),
             ports: run.ports.clone(),
             grant: run.grant.clone(),
-            since: run.placed,
+            since: MonotonicTime(run.placed.0),
         };
         self.scheduler.occupy(id, placed);
         self.update_outlook(id);

@@ -12,11 +12,11 @@ use super::{
 use crate::{
     master::{
         access::Caller,
-        cluster::{AgentChange, Explanation},
+        cluster::AgentChange,
         engine::Core,
         store::{JobDetail, JobFilter},
     },
-    model::{JobId, JobSpec, JobState, Target, Task, Time},
+    model::{JobId, JobSpec, JobState, Target, Task, Time, WaitReason, Waiting},
     rpc::{
         WireEnum, WireError, decode_duration, non_empty,
         pb::{self, change_agent_request::Change, client_service_server::ClientService},
@@ -52,8 +52,9 @@ impl ClientService for Master {
             Ok((job, core.cluster.grace_of(job).map(|grace| grace.as_millis() as u64)))
         };
         let (job, grace_ms) = self.engine.change(submit).await?;
-        let Explanation { message, fits_no_agent, .. } =
-            self.explain([job].into()).await.remove(&job).unwrap_or_default();
+        let waiting = self.explain([job].into()).await.remove(&job);
+        let message = waiting.as_ref().map(Waiting::to_string).unwrap_or_default();
+        let fits_no_agent = waiting.is_some_and(|w| w.reason() == Some(WaitReason::NoAgentFits));
         Ok(Response::new(pb::SubmitJobResponse { job, message, fits_no_agent, grace_ms }))
     }
 
@@ -234,7 +235,7 @@ impl Master {
     }
 
     /// A courtesy: a listing does not fail for want of it.
-    async fn explain(&self, jobs: BTreeSet<JobId>) -> BTreeMap<JobId, Explanation> {
+    async fn explain(&self, jobs: BTreeSet<JobId>) -> BTreeMap<JobId, Waiting> {
         self.engine.call(move |core| Ok(core.cluster.explain(&jobs))).await.unwrap_or_default()
     }
 

@@ -3,11 +3,11 @@
 use crate::{
     master::{
         access::Caller,
-        cluster::{Agent, Cluster, Explanation, Holder},
+        cluster::{Agent, Cluster, Holder},
     },
     model::{
         Event, Gpu, Job, Limits, Outcome, Reason, Subject, Task, TaskId, TaskSample, TaskState,
-        Time, units::format_duration,
+        Time, Waiting, units::format_duration,
     },
     rpc::{WireEnum, decode_duration, encode_quantities, pb, resource_list},
     scheduler::QueueUse,
@@ -25,7 +25,7 @@ fn reason(outcome: &Outcome) -> i32 {
     outcome.reason.map_or(0, Reason::to_wire)
 }
 
-pub fn job(job: Job, waits: Option<&Explanation>, caller: &Caller) -> pb::Job {
+pub fn job(job: Job, waits: Option<&Waiting>, caller: &Caller) -> pb::Job {
     let is_privy = caller.is_privy_to(job.user.uid);
     let (command, workdir) = if is_privy { (job.command, job.workdir) } else { Default::default() };
     let waits = waits.filter(|_| !job.state.has_ended());
@@ -42,7 +42,7 @@ pub fn job(job: Job, waits: Option<&Explanation>, caller: &Caller) -> pb::Job {
         started_ms: job.started.map(|time| time.0),
         ended_ms: job.ended.map(|time| time.0),
         reason: reason(&job.outcome),
-        message: waits.map_or_else(|| message(&job.outcome, is_privy), |w| w.message.clone()),
+        message: waits.map_or_else(|| message(&job.outcome, is_privy), Waiting::to_string),
         task_count: job.task_count,
         resources: encode_quantities(&job.resources),
         time_limit_ms: job.time_limit.map(|limit| limit.as_millis() as u64),
@@ -55,11 +55,10 @@ pub fn task(
     job: &Job,
     task: Task,
     live: Option<TaskSample>,
-    waits: Option<&Explanation>,
+    waits: Option<&Waiting>,
     is_privy: bool,
 ) -> pb::Task {
-    let waits =
-        waits.and_then(|waits| waits.of_task.clone()).filter(|_| task.state == TaskState::Pending);
+    let waits = waits.and_then(Waiting::task_message).filter(|_| task.state == TaskState::Pending);
     let ended = task
         .current_run()
         .filter(|run| run.ended.is_some())

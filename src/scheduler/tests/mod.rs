@@ -1,24 +1,32 @@
-//! A scheduler with a clock to turn, and its own record of what runs.
+//! The scheduler's tests, and the test cluster and the builders that they share.
 
-mod cards;
 mod fairness;
+mod gpus;
 mod placement;
 mod preemption;
 mod properties;
+mod wait_reasons;
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use super::*;
 use crate::{
     files::{queues, yaml},
-    model::Quantities,
+    model::{Gpu, JobId, MonotonicTime, Quantities, Queues, Resources, TaskId, Unschedulable},
 };
 
-struct Lab {
+/// Plays the master's part: it has a scheduler, a clock that the test advances, and its own record
+/// of what runs. Jobs get the ids 1, 2, 3 and so on.
+struct TestCluster {
     scheduler: Scheduler,
-    now: Time,
-    asks: Vec<JobRequest>,
+    now: MonotonicTime,
+    requests: Vec<JobRequest>,
     running: BTreeMap<TaskId, Placed>,
+    /// Those of `running` that the scheduler has chosen as victims.
     evicted: BTreeSet<TaskId>,
 }
 
@@ -26,17 +34,19 @@ fn amounts(text: &str) -> Quantities {
     text.parse::<Resources>().unwrap().total()
 }
 
+/// Parses a queue file. An empty one gives only `root.default`.
 fn queues(text: &str) -> Arc<Queues> {
     let text = if text.is_empty() { "{}" } else { text };
     queues::interpret(&yaml::parse(text).unwrap()).unwrap().into()
 }
 
+/// Parses `JOB.INDEX`, or `JOB` for its task 0.
 fn task(text: &str) -> TaskId {
     let (job, index) = text.split_once('.').unwrap_or((text, "0"));
     TaskId { job: job.parse().unwrap(), index: index.parse().unwrap() }
 }
 
-fn ask(queue: &str, resources: &str) -> JobRequest {
+fn request(queue: &str, resources: &str) -> JobRequest {
     let shape = Shape {
         resources: amounts(resources),
         gpu: Default::default(),
@@ -55,38 +65,38 @@ fn ask(queue: &str, resources: &str) -> JobRequest {
     }
 }
 
-fn card(model: &str, memory_mib: u64) -> Gpu {
-    let (model, memory_mib) = (model.into(), Some(memory_mib));
+/// A request for one CPU and that many GPUs, in the default queue.
+fn gpus(count: u32) -> JobRequest {
+    request("default", &format!("cpus:1;gpus:{count}"))
+}
+
+fn gpu_device(model: &str, memory_mib: u64) -> Gpu {
     Gpu {
         uuid: String::new(),
         index: 0,
         minor: 0,
-        model,
-        memory_mib,
+        model: model.into(),
+        memory_mib: Some(memory_mib),
         simulated: true,
         mig_profile: None,
     }
 }
 
-fn gpus(count: u32) -> JobRequest {
-    ask("default", &format!("cpus:1;gpus:{count}"))
-}
-
 impl JobRequest {
-    fn shaped(mut self, change: impl FnOnce(&mut Shape)) -> Self {
+    fn with_shape(mut self, change: impl FnOnce(&mut Shape)) -> Self {
         change(Arc::make_mut(&mut self.shape));
         self
     }
 
-    fn lasting(self, seconds: u64) -> Self {
-        self.shaped(|shape| shape.span = Some(Duration::from_secs(seconds)))
+    fn with_time_limit(self, seconds: u64) -> Self {
+        self.with_shape(|shape| shape.span = Some(Duration::from_secs(seconds)))
     }
 
-    fn gang(self, together: u32) -> Self {
-        self.shaped(|shape| shape.together = together)
+    fn gang_of(self, tasks: u32) -> Self {
+        self.with_shape(|shape| shape.together = tasks)
     }
 
-    fn by(self, uid: u32) -> Self {
+    fn by_user(self, uid: u32) -> Self {
         Self { uid, ..self }
     }
 
@@ -95,41 +105,61 @@ impl JobRequest {
     }
 }
 
-impl Lab {
-    /// The agents are `node1`, `node2` and so on.
+impl TestCluster {
+    /// `agents` are the resources of `node1`, `node2` and so on.
     fn new(queue_file: &str, agents: &[&str]) -> Self {
-        let scheduler = Scheduler::new(queues(queue_file));
-        let (asks, running, evicted) = Default::default();
-        let mut lab = Self { scheduler, now: Time(0), asks, running, evicted };
-        agents.iter().zip(1..).for_each(|(offer, n)| lab.offer(&format!("node{n}"), offer));
-        lab
+        let mut cluster = Self {
+            scheduler: Scheduler::new(queues(queue_file)),
+            now: MonotonicTime(0),
+            requests: Vec::new(),
+            running: BTreeMap::new(),
+            evicted: BTreeSet::new(),
+        };
+        for (resources, number) in agents.iter().zip(1..) {
+            cluster.add_agent(&format!("node{number}"), resources);
+        }
+        cluster
     }
 
-    fn offer(&mut self, agent: &str, resources: &str) {
-        self.scheduler.set_agent(agent, &resources.parse().unwrap(), &[], [].into(), true);
+    fn add_agent(&mut self, name: &str, resources: &str) {
+        self.scheduler.set_agent(name, &resources.parse().unwrap(), &[], [].into(), true);
     }
 
-    fn add(&mut self, ask: JobRequest) -> JobId {
-        self.asks.push(ask.clone());
-        self.scheduler.add_job(self.asks.len() as JobId, ask);
-        self.asks.len() as JobId
+    /// Makes the agent take no new tasks, as when it drains or disconnects.
+    fn close_agent(&mut self, name: &str, resources: &str) {
+        self.scheduler.set_agent(name, &resources.parse().unwrap(), &[], [].into(), false);
     }
 
-    fn submit_many(&mut self, ask: JobRequest, tasks: u32) -> JobId {
-        let job = self.add(ask);
-        (0..tasks).for_each(|index| self.scheduler.enqueue(TaskId { job, index }, self.now));
+    fn add_job(&mut self, request: JobRequest) -> JobId {
+        self.requests.push(request.clone());
+        let id = self.requests.len() as JobId;
+        self.scheduler.add_job(id, request);
+        id
+    }
+
+    fn request_of(&self, job: JobId) -> &JobRequest {
+        &self.requests[job as usize - 1]
+    }
+
+    fn submit_tasks(&mut self, request: JobRequest, tasks: u32) -> JobId {
+        let job = self.add_job(request);
+        for index in 0..tasks {
+            self.scheduler.enqueue(TaskId { job, index }, self.now);
+        }
         job
     }
 
-    fn submit(&mut self, ask: JobRequest) -> JobId {
-        let tasks = ask.shape.together;
-        self.submit_many(ask, tasks)
+    /// Submits a job of one task, or a whole gang.
+    fn submit(&mut self, request: JobRequest) -> JobId {
+        let tasks = request.shape.together;
+        self.submit_tasks(request, tasks)
     }
 
-    /// A job that runs already, with a task on each of those agents. It is newer than any before.
-    fn runs(&mut self, ask: JobRequest, agents: &[&str]) {
-        let job = self.add(ask);
-        self.pass(1);
+    /// Adds a job that runs already, with a task on each of `agents`. The clock advances by a
+    /// second first, so that the job is newer than any before it.
+    fn add_running(&mut self, request: JobRequest, agents: &[&str]) {
+        let job = self.add_job(request);
+        self.advance(1);
         for (agent, index) in agents.iter().zip(0..) {
             let placed = Placed {
                 agent: (*agent).into(),
@@ -142,47 +172,52 @@ impl Lab {
         }
     }
 
-    fn pass(&mut self, seconds: u64) {
+    fn advance(&mut self, seconds: u64) {
         self.now = self.now.plus(Duration::from_secs(seconds));
     }
 
+    /// Runs a pass, and records its decisions.
     fn decide(&mut self) -> Vec<Decision> {
         let decisions = self.scheduler.schedule(self.now);
         for decision in &decisions {
             match decision {
                 Decision::Place(tasks) => self.running.extend(tasks.iter().cloned()),
                 Decision::Evict { victims, .. } => {
-                    assert!(
-                        victims
-                            .iter()
-                            .all(|v| self.running.contains_key(v) && self.evicted.insert(*v))
-                    )
+                    for victim in victims {
+                        assert!(self.running.contains_key(victim), "{victim} does not run");
+                        assert!(self.evicted.insert(*victim), "{victim} is evicted twice");
+                    }
                 }
             }
         }
         decisions
     }
 
-    /// Such as `2.0@node1 -1.0`, where the second is evicted.
-    fn step(&mut self) -> String {
-        let words = self.decide().into_iter().flat_map(|decision| match decision {
-            Decision::Place(tasks) => {
-                tasks.iter().map(|(id, at)| format!("{id}@{}", at.agent)).collect()
+    /// Runs a pass, and returns its decisions as text. `2.0@node1 -1.0` says that task 2.0 is
+    /// placed on node1, and that task 1.0 is evicted.
+    fn schedule(&mut self) -> String {
+        let mut words = Vec::new();
+        for decision in self.decide() {
+            match decision {
+                Decision::Place(tasks) => {
+                    words.extend(tasks.iter().map(|(id, placed)| format!("{id}@{}", placed.agent)))
+                }
+                Decision::Evict { mut victims, .. } => {
+                    victims.sort();
+                    words.extend(victims.iter().map(|id| format!("-{id}")));
+                }
             }
-            Decision::Evict { mut victims, .. } => {
-                victims.sort();
-                victims.iter().map(|id| format!("-{id}")).collect::<Vec<_>>()
-            }
-        });
-        words.collect::<Vec<_>>().join(" ")
+        }
+        words.join(" ")
     }
 
-    fn step_after_delay(&mut self) -> String {
-        self.pass(30);
-        self.step()
+    /// Lets the default `preemption_delay` pass, and runs a pass.
+    fn schedule_after_delay(&mut self) -> String {
+        self.advance(30);
+        self.schedule()
     }
 
-    /// One that was evicted waits again, with its gang once all of that has ended.
+    /// Ends a running task. If it was evicted, it is queued again.
     fn release(&mut self, id: TaskId) {
         self.running.remove(&id).unwrap();
         self.scheduler.release(id);
@@ -191,12 +226,18 @@ impl Lab {
         }
     }
 
+    /// Ends a running task, and runs a pass.
     fn end(&mut self, id: &str) -> String {
         self.release(task(id));
-        self.step()
+        self.schedule()
     }
 
+    fn explain(&self, job: JobId) -> Unschedulable {
+        self.scheduler.explain([job].into_iter(), self.now).remove(&job).unwrap()
+    }
+
+    /// Why the job waits, in the words that its user sees.
     fn why(&self, job: JobId) -> String {
-        self.scheduler.explain([job].into_iter(), self.now)[&job].message.clone()
+        self.explain(job).to_string()
     }
 }

@@ -2,59 +2,94 @@
 
 use super::*;
 
-/// `c1` and `c2` are children of `P`, with these settings each.
-fn family(parent: &str, c1: &str, c2: &str, agents: &[&str]) -> Lab {
+/// The queues are `default`, `P`, and its children `P.c1` and `P.c2`. The first three arguments are
+/// more keys for `P`, `c1` and `c2`.
+fn with_sibling_queues(parent: &str, c1: &str, c2: &str, agents: &[&str]) -> TestCluster {
     let children = format!("[{{name: c1, {c1}}}, {{name: c2, {c2}}}]");
-    Lab::new(
+    TestCluster::new(
         &format!("queues: [{{name: default}}, {{name: P, queues: {children}, {parent}}}]"),
         agents,
     )
 }
 
-fn g(amount: u32) -> String {
-    format!("guaranteed: {{first: {amount}}}")
+fn guaranteed(amount: u32) -> String {
+    format!("guaranteed: {{units: {amount}}}")
 }
 
-fn first(queue: &str, amount: u32) -> JobRequest {
-    ask(queue, &format!("first:{amount}"))
+/// A request for `units`, a made-up resource that stands for any.
+fn units(queue: &str, amount: u32) -> JobRequest {
+    request(queue, &format!("units:{amount}"))
 }
 
-fn evicted(mut lab: Lab, running: &[(u32, &str)], asked: u32) -> String {
-    running.iter().for_each(|(amount, agent)| lab.runs(first("P.c1", *amount), &[agent]));
-    lab.submit(first("P.c2", asked));
-    lab.step_after_delay()
+/// Runs tasks of those sizes on those agents in `P.c1`, asks for `asked` in `P.c2`, and returns the
+/// decisions.
+fn preempt_sibling(mut cluster: TestCluster, running: &[(u32, &str)], asked: u32) -> String {
+    for (amount, agent) in running {
+        cluster.add_running(units("P.c1", *amount), &[agent]);
+    }
+    cluster.submit(units("P.c2", asked));
+    cluster.schedule_after_delay()
 }
 
 #[test]
-fn only_the_quota_is_in_the_way_and_the_newer_goes() {
-    let lab = family("max: {first: 10}", &g(5), &g(5), &["first:20"]);
-    assert_eq!(evicted(lab, &[(5, "node1"), (5, "node1")], 5), "-2.0");
+fn the_newer_task_is_evicted_when_only_a_max_is_in_the_way() {
+    let cluster =
+        with_sibling_queues("max: {units: 10}", &guaranteed(5), &guaranteed(5), &["units:20"]);
+    assert_eq!(preempt_sibling(cluster, &[(5, "node1"), (5, "node1")], 5), "-2.0");
 }
 
 #[test]
-fn nothing_goes_if_no_agent_could_hold_the_asker() {
-    let lab = family("", &g(4), &g(6), &["first:5", "first:5"]);
-    assert_eq!(evicted(lab, &[(5, "node1"), (5, "node2")], 6), "");
+fn nothing_is_evicted_if_no_agent_could_hold_the_preemptor() {
+    let cluster = with_sibling_queues("", &guaranteed(4), &guaranteed(6), &["units:5", "units:5"]);
+    assert_eq!(preempt_sibling(cluster, &[(5, "node1"), (5, "node2")], 6), "");
 }
 
 #[test]
 fn a_large_task_cannot_keep_what_it_borrowed() {
-    assert_eq!(evicted(family("", &g(4), &g(4), &["first:8"]), &[(8, "node1")], 4), "-1.0");
+    assert_eq!(
+        preempt_sibling(
+            with_sibling_queues("", &guaranteed(4), &guaranteed(4), &["units:8"]),
+            &[(8, "node1")],
+            4
+        ),
+        "-1.0"
+    );
 }
 
 #[test]
-fn a_parents_guarantee_is_no_claim_on_a_sibling() {
-    assert_eq!(evicted(family(&g(10), "", "", &["first:2"]), &[(1, "node1"); 2], 1), "");
+fn a_parents_guarantee_does_not_let_its_children_preempt_each_other() {
+    assert_eq!(
+        preempt_sibling(
+            with_sibling_queues(&guaranteed(10), "", "", &["units:2"]),
+            &[(1, "node1"); 2],
+            1
+        ),
+        ""
+    );
 }
 
 #[test]
-fn a_guarantee_of_nothing_is_no_claim() {
-    assert_eq!(evicted(family("", &g(10), &g(0), &["first:10"]), &[(5, "node1"); 2], 5), "");
+fn a_guarantee_of_zero_allows_no_preemption() {
+    assert_eq!(
+        preempt_sibling(
+            with_sibling_queues("", &guaranteed(10), &guaranteed(0), &["units:10"]),
+            &[(5, "node1"); 2],
+            5
+        ),
+        ""
+    );
 }
 
 #[test]
-fn nothing_goes_unless_what_may_go_is_enough() {
-    assert_eq!(evicted(family("", &g(4), &g(6), &["first:8"]), &[(2, "node1"); 4], 6), "");
+fn nothing_is_evicted_unless_the_allowed_victims_free_enough() {
+    assert_eq!(
+        preempt_sibling(
+            with_sibling_queues("", &guaranteed(4), &guaranteed(6), &["units:8"]),
+            &[(2, "node1"); 4],
+            6
+        ),
+        ""
+    );
 }
 
 /// YUNIKORN-1790: the victim followed a map's iteration order.
@@ -62,15 +97,18 @@ fn nothing_goes_unless_what_may_go_is_enough() {
 fn the_victim_is_the_same_whatever_the_order() {
     for seed in 0..1000 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let mut children =
-            [format!("{{name: child1, {}}}", g(5)), format!("{{name: child2, {}}}", g(5))];
+        let mut children = [
+            format!("{{name: child1, {}}}", guaranteed(5)),
+            format!("{{name: child2, {}}}", guaranteed(5)),
+        ];
         random.shuffle(&mut children);
         let parent = format!(
-            "{{name: parent, max: {{first: 20}}, {}, queues: [{}]}}",
-            g(10),
+            "{{name: parent, max: {{units: 20}}, {}, queues: [{}]}}",
+            guaranteed(10),
             children.join(",")
         );
-        let (mut top, mut agents) = ([parent, "{name: unlimited}".into()], ["node1", "node2"]);
+        let mut top = [parent, "{name: unlimited}".into()];
+        let mut agents = ["node1", "node2"];
         let mut tasks: Vec<_> = agents
             .iter()
             .flat_map(|&on| [("unlimited", 11, on), ("parent.child1", 5, on)])
@@ -79,24 +117,38 @@ fn the_victim_is_the_same_whatever_the_order() {
         random.shuffle(&mut agents);
         random.shuffle(&mut tasks);
 
-        let mut lab =
-            Lab::new(&format!("{{max: {{first: 40}}, queues: [{}]}}", top.join(",")), &[]);
-        agents.iter().for_each(|agent| lab.offer(agent, "first:20"));
-        tasks.iter().for_each(|&(queue, amount, on)| lab.runs(first(queue, amount), &[on]));
+        let mut cluster =
+            TestCluster::new(&format!("{{max: {{units: 40}}, queues: [{}]}}", top.join(",")), &[]);
+        for agent in &agents {
+            cluster.add_agent(agent, "units:20");
+        }
+        for &(queue, amount, on) in &tasks {
+            cluster.add_running(units(queue, amount), &[on]);
+        }
         let victim = 1 + tasks.iter().position(|t| *t == ("parent.child1", 5, "node1")).unwrap();
-        lab.submit(first("parent.child2", 5));
-        lab.pass(29);
-        assert_eq!(lab.step(), "");
-        assert!(lab.why(5).ends_with("has 4 of 20 free; it may preempt in 1s"), "{}", lab.why(5));
-        lab.pass(1);
-        assert_eq!(lab.scheduler.next_wake(), Some(lab.now));
-        assert_eq!([lab.step(), lab.step_after_delay()], [format!("-{victim}.0"), String::new()]);
-        assert_eq!([lab.end(&victim.to_string()), lab.step_after_delay()], ["5.0@node1", ""]);
+        cluster.submit(units("parent.child2", 5));
+        cluster.advance(29);
+        assert_eq!(cluster.schedule(), "");
+        assert!(
+            cluster.why(5).ends_with("has 4 of 20 free; it may preempt in 1s"),
+            "{}",
+            cluster.why(5)
+        );
+        cluster.advance(1);
+        assert_eq!(cluster.scheduler.next_wake(), Some(cluster.now));
+        assert_eq!(
+            [cluster.schedule(), cluster.schedule_after_delay()],
+            [format!("-{victim}.0"), String::new()]
+        );
+        assert_eq!(
+            [cluster.end(&victim.to_string()), cluster.schedule_after_delay()],
+            ["5.0@node1", ""]
+        );
     }
 }
 
 #[test]
-fn victims_go_by_priority_then_amount_then_number() {
+fn victims_are_chosen_by_priority_then_amount_then_number() {
     for (running, expected) in [
         (&[(4, -1), (2, 0), (2, 0)][..], "-1.0"),
         (&[(5, 0), (1, 0), (2, 0)], "-2.0 -3.0"),
@@ -104,113 +156,141 @@ fn victims_go_by_priority_then_amount_then_number() {
         (&[(3, 9), (4, 9), (1, 0)], "-1.0"),
         (&[(8, 100)], "-1.0"),
     ] {
-        let mut lab = family("", "", &g(4), &["first:8"]);
+        let mut cluster = with_sibling_queues("", "", &guaranteed(4), &["units:8"]);
         for &(amount, priority) in running {
-            lab.runs(first("P.c1", amount).with_priority(priority), &["node1"]);
+            cluster.add_running(units("P.c1", amount).with_priority(priority), &["node1"]);
         }
-        lab.submit(first("P.c2", 3));
-        assert_eq!(lab.step_after_delay(), expected, "{running:?}");
+        cluster.submit(units("P.c2", 3));
+        assert_eq!(cluster.schedule_after_delay(), expected, "{running:?}");
     }
 }
 
 #[test]
-fn the_room_goes_to_the_asker_and_the_victims_keep_their_place() {
-    let mut lab = family("", "", &g(4), &["first:4"]);
-    (0..2).for_each(|_| lab.runs(first("default", 2), &["node1"]));
-    lab.submit(first("default", 2));
-    lab.submit(first("P.c2", 4));
-    assert_eq!(lab.step_after_delay(), "-1.0 -2.0");
-    assert_eq!(lab.why(4), "waiting for the tasks that make room for it to end");
-    lab.submit(first("P.c2", 1).with_priority(9));
-    assert_eq!([lab.end("2"), lab.end("1")], ["", "4.0@node1"]);
-    assert_eq!(lab.end("4"), "5.0@node1 1.0@node1");
+fn the_room_goes_to_the_preemptor_and_the_victims_keep_their_place() {
+    let mut cluster = with_sibling_queues("", "", &guaranteed(4), &["units:4"]);
+    for _ in 0..2 {
+        cluster.add_running(units("default", 2), &["node1"]);
+    }
+    cluster.submit(units("default", 2));
+    cluster.submit(units("P.c2", 4));
+    assert_eq!(cluster.schedule_after_delay(), "-1.0 -2.0");
+    assert_eq!(cluster.why(4), "waiting for the tasks that make room for it to end");
+    cluster.submit(units("P.c2", 1).with_priority(9));
+    assert_eq!([cluster.end("2"), cluster.end("1")], ["", "4.0@node1"]);
+    assert_eq!(cluster.end("4"), "5.0@node1 1.0@node1");
 }
 
 #[test]
 fn many_tasks_evict_at_once_up_to_the_guarantee_and_share_a_large_victim() {
-    let mut lab = family("", "", &g(5), &["first:4", "first:4", "first:4"]);
-    lab.runs(first("default", 4), &["node1", "node2", "node3"]);
-    lab.submit_many(first("P.c2", 1), 100);
-    assert_eq!([lab.step_after_delay(), lab.step_after_delay()], ["-1.0 -1.1", ""]);
+    let mut cluster =
+        with_sibling_queues("", "", &guaranteed(5), &["units:4", "units:4", "units:4"]);
+    cluster.add_running(units("default", 4), &["node1", "node2", "node3"]);
+    cluster.submit_tasks(units("P.c2", 1), 100);
+    assert_eq!([cluster.schedule_after_delay(), cluster.schedule_after_delay()], ["-1.0 -1.1", ""]);
 }
 
 #[test]
-fn a_promise_lapses_with_its_asker_or_its_agent() {
-    let mut lab = family("", "", &g(4), &["first:4", "first:4"]);
-    lab.runs(first("default", 4), &["node1", "node2"]);
-    lab.submit(first("P.c2", 4));
-    assert_eq!(lab.step_after_delay(), "-1.0");
-    lab.scheduler.set_agent("node1", &"first:4".parse().unwrap(), &[], [].into(), false);
-    assert_eq!(lab.step(), "-1.1");
-    lab.scheduler.withdraw(task("2"));
-    lab.scheduler.remove_job(2);
-    assert_eq!(lab.end("1.1"), "1.1@node2");
+fn a_promise_is_dropped_when_its_agent_closes_or_its_job_is_removed() {
+    let mut cluster = with_sibling_queues("", "", &guaranteed(4), &["units:4", "units:4"]);
+    cluster.add_running(units("default", 4), &["node1", "node2"]);
+    cluster.submit(units("P.c2", 4));
+    assert_eq!(cluster.schedule_after_delay(), "-1.0");
+    cluster.close_agent("node1", "units:4");
+    assert_eq!(cluster.schedule(), "-1.1");
+    cluster.scheduler.withdraw(task("2"));
+    cluster.scheduler.remove_job(2);
+    assert_eq!(cluster.end("1.1"), "1.1@node2");
 }
 
 #[test]
-fn a_task_that_wants_nothing_guaranteed_has_no_claim() {
-    let mut lab = family("", "", &g(4), &["cpus:1;first:4"]);
-    lab.runs(ask("default", "cpus:1"), &["node1"]);
-    lab.submit(ask("P.c2", "cpus:1"));
-    assert_eq!(lab.step_after_delay(), "");
-    lab.submit(ask("P.c2", "cpus:1;first:1"));
-    assert_eq!(lab.step_after_delay(), "-1.0");
+fn a_task_that_wants_nothing_guaranteed_does_not_preempt() {
+    let mut cluster = with_sibling_queues("", "", &guaranteed(4), &["cpus:1;units:4"]);
+    cluster.add_running(request("default", "cpus:1"), &["node1"]);
+    cluster.submit(request("P.c2", "cpus:1"));
+    assert_eq!(cluster.schedule_after_delay(), "");
+    cluster.submit(request("P.c2", "cpus:1;units:1"));
+    assert_eq!(cluster.schedule_after_delay(), "-1.0");
 }
 
 #[test]
-fn a_gang_is_evicted_whole_and_evicts_for_its_whole_self_or_not_at_all() {
-    let mut lab = family("", &g(2), &g(6), &["first:2", "first:2", "first:2", "first:2"]);
-    lab.runs(first("default", 2).gang(2), &["node1", "node4"]);
-    lab.runs(first("P.c1", 2), &["node2", "node3"]);
-    lab.submit(first("P.c2", 2).gang(4));
-    assert_eq!(lab.step_after_delay(), "");
-    lab.submit(first("P.c2", 2).gang(3).with_priority(1));
-    assert_eq!(lab.step_after_delay(), "-1.0 -1.1 -2.0");
-    assert_eq!([lab.end("1.0"), lab.end("2.0")], ["", ""]);
-    assert_eq!(lab.end("1.1"), "4.0@node1 4.1@node2 4.2@node4");
+fn a_gang_is_evicted_whole_and_preempts_for_all_its_tasks_or_none() {
+    let mut cluster = with_sibling_queues(
+        "",
+        &guaranteed(2),
+        &guaranteed(6),
+        &["units:2", "units:2", "units:2", "units:2"],
+    );
+    cluster.add_running(units("default", 2).gang_of(2), &["node1", "node4"]);
+    cluster.add_running(units("P.c1", 2), &["node2", "node3"]);
+    cluster.submit(units("P.c2", 2).gang_of(4));
+    assert_eq!(cluster.schedule_after_delay(), "");
+    cluster.submit(units("P.c2", 2).gang_of(3).with_priority(1));
+    assert_eq!(cluster.schedule_after_delay(), "-1.0 -1.1 -2.0");
+    assert_eq!([cluster.end("1.0"), cluster.end("2.0")], ["", ""]);
+    assert_eq!(cluster.end("1.1"), "4.0@node1 4.1@node2 4.2@node4");
 }
 
 #[test]
 fn a_victim_that_a_later_one_makes_needless_is_spared() {
-    let mut lab = family("", "", &g(4), &["first:2", "first:2", "first:2"]);
-    lab.runs(first("default", 2), &["node1"]);
-    lab.runs(first("default", 2).gang(2), &["node2", "node3"]);
-    lab.submit(first("P.c2", 2).gang(2));
-    assert_eq!(lab.step_after_delay(), "-2.0 -2.1");
+    let mut cluster =
+        with_sibling_queues("", "", &guaranteed(4), &["units:2", "units:2", "units:2"]);
+    cluster.add_running(units("default", 2), &["node1"]);
+    cluster.add_running(units("default", 2).gang_of(2), &["node2", "node3"]);
+    cluster.submit(units("P.c2", 2).gang_of(2));
+    assert_eq!(cluster.schedule_after_delay(), "-2.0 -2.1");
 }
 
 #[test]
-fn nothing_is_evicted_on_the_word_of_a_task_that_is_out_of_reach() {
-    let mut lab = family("", "", &format!("{}, max: {{first: 4}}", g(4)), &["first:4", "first:4"]);
-    lab.runs(first("P.c2", 4), &["node1"]);
-    lab.runs(first("default", 4), &["node2"]);
-    lab.scheduler.set_agent("node1", &"first:4".parse().unwrap(), &[], [].into(), false);
-    lab.scheduler.set_outlook(task("1"), true, false);
-    lab.submit(first("P.c2", 4));
-    assert_eq!(lab.step_after_delay(), "");
+fn a_stopping_task_on_an_unreachable_agent_still_counts_against_its_queue() {
+    let mut cluster = with_sibling_queues(
+        "",
+        "",
+        &format!("{}, max: {{units: 4}}", guaranteed(4)),
+        &["units:4", "units:4"],
+    );
+    cluster.add_running(units("P.c2", 4), &["node1"]);
+    cluster.add_running(units("default", 4), &["node2"]);
+    cluster.close_agent("node1", "units:4");
+    cluster.scheduler.set_outlook(task("1"), true, false);
+    cluster.submit(units("P.c2", 4));
+    assert_eq!(cluster.schedule_after_delay(), "");
 }
 
 #[test]
-fn hopeless_askers_do_not_take_every_search() {
-    let mut lab = family(&g(1000), &g(900), &g(1), &["first:100", "first:1"]);
-    lab.runs(first("P.c1", 100), &["node1"]);
-    lab.runs(first("default", 1), &["node2"]);
+fn jobs_whose_searches_fail_do_not_use_up_every_search() {
+    let mut cluster = with_sibling_queues(
+        &guaranteed(1000),
+        &guaranteed(900),
+        &guaranteed(1),
+        &["units:100", "units:1"],
+    );
+    cluster.add_running(units("P.c1", 100), &["node1"]);
+    cluster.add_running(units("default", 1), &["node2"]);
     let on_first_agent =
-        |amount| first("P.c1", amount).shaped(|shape| shape.on = Some("node1".into()));
-    (1..60).for_each(|amount| _ = lab.submit(on_first_agent(amount)));
-    lab.submit(first("P.c1", 1));
-    lab.pass(29);
-    let steps: String = (0..12).map(|_| (lab.pass(1), lab.step()).1).collect();
-    assert_eq!(steps, "-2.0");
+        |amount| units("P.c1", amount).with_shape(|shape| shape.on = Some("node1".into()));
+    for amount in 1..60 {
+        cluster.submit(on_first_agent(amount));
+    }
+    cluster.submit(units("P.c1", 1));
+    cluster.advance(29);
+    let mut decisions = String::new();
+    for _ in 0..12 {
+        cluster.advance(1);
+        decisions += &cluster.schedule();
+    }
+    assert_eq!(decisions, "-2.0");
 }
 
 #[test]
-fn a_reservation_does_not_keep_a_guarantee_waiting_beside_a_borrower() {
-    let mut lab = family("", "", &g(4), &["first:8"]);
-    lab.runs(first("default", 7), &["node1"]);
-    lab.submit(first("P.c2", 8));
-    lab.submit_many(first("P.c2", 1), 1);
-    assert_eq!([lab.step(), lab.step_after_delay()], ["", "3.0@node1"]);
-    lab.submit(first("P.c2", 1));
-    assert_eq!([lab.end("1"), lab.step_after_delay(), lab.end("3")], ["", "", "2.0@node1"]);
+fn a_backfill_hold_does_not_block_a_job_that_could_preempt_on_that_agent() {
+    let mut cluster = with_sibling_queues("", "", &guaranteed(4), &["units:8"]);
+    cluster.add_running(units("default", 7), &["node1"]);
+    cluster.submit(units("P.c2", 8));
+    cluster.submit_tasks(units("P.c2", 1), 1);
+    assert_eq!([cluster.schedule(), cluster.schedule_after_delay()], ["", "3.0@node1"]);
+    cluster.submit(units("P.c2", 1));
+    assert_eq!(
+        [cluster.end("1"), cluster.schedule_after_delay(), cluster.end("3")],
+        ["", "", "2.0@node1"]
+    );
 }

@@ -182,7 +182,7 @@ fn a_long_chain_of_jobs_starts_link_by_link_and_fails_at_once() {
         spec.placement.after.insert(first);
         cluster.submit(User::root(), spec, None);
     }
-    assert_eq!(cluster.explain(&[3].into())[&3].message, "waiting for job 2 to complete");
+    assert_eq!(cluster.explain(&[3].into())[&3].to_string(), "waiting for job 2 to complete");
     let [(_, second)] = &launches(report(&mut cluster, 1, attempt, TaskState::Finished))[..] else {
         panic!("one job starts")
     };

@@ -1,0 +1,96 @@
+//! What a queue's `guaranteed` resources entitle its jobs to: which queues they may evict from, and
+//! from when. A queue that uses more than its guarantee is *borrowing*.
+
+use std::collections::BTreeMap;
+
+use super::{
+    job::Job,
+    queue_tree::{QueueState, ROOT},
+    state::Scheduler,
+};
+use crate::model::{MonotonicTime, Quantities, Scalar};
+
+/// Where in the queue tree a job may look for victims.
+pub(super) struct PreemptionScope {
+    /// The job's queue and each queue above it, with whether the job may evict from the other
+    /// branches beneath that queue.
+    ancestors: BTreeMap<usize, bool>,
+}
+
+impl QueueState {
+    /// Whether its projected use plus `demand` is within its guarantee of every resource.
+    pub fn guarantee_covers(&self, demand: &Quantities) -> bool {
+        self.config.guaranteed.iter().all(|(resource, guaranteed)| {
+            self.total.projected.get(resource).plus(demand.get(resource)) <= guaranteed
+        })
+    }
+
+    /// Whether its guarantee names a resource in `demand`. Without this test, a guarantee of GPUs
+    /// would cover any number of tasks that want none.
+    pub fn guarantees_some_of(&self, demand: &Quantities) -> bool {
+        self.config.guaranteed.iter().any(|(resource, _)| demand.get(resource) > Scalar::ZERO)
+    }
+
+    /// A queue with no guarantee is always borrowing.
+    fn is_borrowing(&self) -> bool {
+        self.config.guaranteed.is_empty() || !self.guarantee_covers(&Quantities::default())
+    }
+}
+
+impl Scheduler {
+    /// `None` if preemption cannot help the job: no guarantee covers it, or no queue within its
+    /// scope is borrowing.
+    pub(super) fn preemption_scope(&self, job: &Job) -> Option<PreemptionScope> {
+        let demand = job.demand();
+        // The two flags describe the queues on the path that are below the current one.
+        let mut is_guaranteed = false;
+        let mut fits_guarantees = true;
+        let mut ancestors = BTreeMap::new();
+        for (index, queue) in self.tree.path_to_root(job.leaf) {
+            ancestors.insert(index, is_guaranteed && fits_guarantees);
+            is_guaranteed |= queue.guarantees_some_of(&demand);
+            fits_guarantees &= queue.guarantee_covers(&demand);
+        }
+        if !ancestors.values().any(|may_evict| *may_evict) {
+            return None;
+        }
+        let scope = PreemptionScope { ancestors };
+        let has_victims = |(index, queue): (usize, &QueueState)| {
+            queue.total.current != Quantities::default() && self.may_evict_from(&scope, index)
+        };
+        // A stopping task helps too, since its room can be promised.
+        let cluster = &self.tree.queues[ROOT].total;
+        let has_stopping_tasks = cluster.current != cluster.projected;
+        let can_help = has_stopping_tasks || self.tree.queues.iter().enumerate().any(has_victims);
+        can_help.then_some(scope)
+    }
+
+    /// Whether a task of `victim_queue` may be the next victim. Each queue from there up to the
+    /// ancestor that it shares with the preemptor must be borrowing.
+    pub(super) fn may_evict_from(&self, scope: &PreemptionScope, victim_queue: usize) -> bool {
+        for (index, queue) in self.tree.path_to_root(victim_queue) {
+            if let Some(&may_evict) = scope.ancestors.get(&index) {
+                return may_evict && index != victim_queue;
+            }
+            if !queue.is_borrowing() {
+                return false;
+            }
+        }
+        false
+    }
+
+    /// When the job will have waited for its queue's `preemption_delay`.
+    pub(super) fn may_preempt_at(&self, job: &Job) -> MonotonicTime {
+        job.waiting_since.plus(self.tree.queues[job.leaf].config.rules.preemption_delay)
+    }
+
+    /// Whether that agent runs a task that the job could evict now.
+    pub(super) fn could_preempt_on(&self, job: &Job, agent: &str, now: MonotonicTime) -> bool {
+        if now < self.may_preempt_at(job) {
+            return false;
+        }
+        let Some(scope) = self.preemption_scope(job) else { return false };
+        let Some(node) = self.nodes.get(agent) else { return false };
+        node.tasks.iter().any(|task| self.may_evict_from(&scope, self.jobs[&task.job].leaf))
+    }
+}

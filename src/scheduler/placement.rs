@@ -1,0 +1,73 @@
+//! Finds the agents on which a job's next placement fits now, and places its tasks there.
+
+use super::{
+    job::{AgentName, Allocation, Job, Placed},
+    state::Scheduler,
+};
+use crate::model::{JobId, MonotonicTime, TaskId};
+
+impl Scheduler {
+    /// Where the job's next placement fits now: within its quotas, on the fullest agents, and clear
+    /// of the room that is promised to preemptors.
+    pub(super) fn find_room(&self, job: &Job) -> Option<Allocation> {
+        self.find_room_limited(job, |_, count| count)
+    }
+
+    /// Like [`Self::find_room`]. `limit` is given an agent and the number of tasks that would go
+    /// there, and returns how many of them may.
+    pub(super) fn find_room_limited(
+        &self,
+        job: &Job,
+        mut limit: impl FnMut(&AgentName, u32) -> u32,
+    ) -> Option<Allocation> {
+        let demand = job.demand();
+        if !self.tree.quotas(job).all(|quota| quota.allows(&demand)) {
+            return None;
+        }
+        let mut allocation = Allocation::new();
+        let mut remaining = job.shape().together;
+        for (name, mut count) in self.nodes.with_room_for(job) {
+            let Some(node) = self.nodes.get_eligible(name, job) else { continue };
+            if !node.promised.is_empty() {
+                count = count.min(self.projected_fit(job, name));
+            }
+            count = limit(name, count.min(remaining));
+            if count > 0 {
+                allocation.push((name.clone(), count));
+                remaining -= count;
+            }
+            if remaining == 0 {
+                return Some(allocation);
+            }
+        }
+        None
+    }
+
+    /// Gives the job's first pending tasks their agents, ports and GPUs, and counts them as placed.
+    pub(super) fn place(
+        &mut self,
+        id: JobId,
+        allocation: &Allocation,
+        now: MonotonicTime,
+    ) -> Vec<(TaskId, Placed)> {
+        let agents =
+            allocation.iter().flat_map(|(name, count)| std::iter::repeat_n(name, *count as usize));
+        let mut tasks = Vec::new();
+        for agent in agents {
+            let job = &self.jobs[&id];
+            let Some(&index) = job.pending.first() else { break };
+            let Some(node) = self.nodes.get(agent) else { break };
+            let task = TaskId { job: id, index };
+            let placed = Placed {
+                agent: agent.clone(),
+                ports: node.offer.pick_ports(job, &node.used_ports, node.last_port),
+                grant: node.offer.pick_gpus(&node.load, job),
+                since: now,
+            };
+            self.occupy(task, placed.clone());
+            tasks.push((task, placed));
+        }
+        self.record_served(id);
+        tasks
+    }
+}

@@ -1,0 +1,73 @@
+//! What the scheduler remembers between passes, and the questions that it answers from that.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use super::{
+    job::{Allocation, Job, Shape},
+    nodes::Nodes,
+    queue_tree::{QueueTree, QueueUse},
+    user_queue::UserQueueId,
+};
+use crate::model::{JobId, MonotonicTime, Queues, Rules};
+
+pub struct Scheduler {
+    pub(super) tree: QueueTree,
+    pub(super) nodes: Nodes,
+    pub(super) jobs: BTreeMap<JobId, Job>,
+    /// Each preemptor, with the room that is kept for it. The oldest promise comes first.
+    pub(super) promises: Vec<(JobId, Allocation)>,
+    /// The groups of jobs that no agent could run. Passes skip them until the agents change.
+    pub(super) parked: Vec<(UserQueueId, Arc<Shape>)>,
+    /// Counts up, to give an order to `Account::last_served` and to `Job::seniority`.
+    pub(super) sequence: u64,
+    pub(super) next_wake: Option<MonotonicTime>,
+    /// While this is set, nothing is evicted. The master sets it while it expects an agent to
+    /// reconnect, because that agent's tasks may be better victims.
+    pub evictions_wait: bool,
+}
+
+impl Scheduler {
+    pub fn new(queues: Arc<Queues>) -> Self {
+        Self {
+            tree: QueueTree::new(queues),
+            nodes: Nodes::default(),
+            jobs: BTreeMap::new(),
+            promises: Vec::new(),
+            parked: Vec::new(),
+            sequence: 0,
+            next_wake: None,
+            evictions_wait: false,
+        }
+    }
+
+    /// How many of the job's tasks wait to be placed.
+    pub fn waiting(&self, id: JobId) -> usize {
+        self.jobs.get(&id).map_or(0, |job| job.pending.len())
+    }
+
+    /// Whether the job has preempted, and now waits for its victims to end.
+    pub fn has_promised_room(&self, id: JobId) -> bool {
+        self.jobs.get(&id).is_some_and(|job| job.promised > 0)
+    }
+
+    /// The rules of the job's queue.
+    pub fn rules_of(&self, id: JobId) -> Option<&Rules> {
+        Some(&self.tree.queues[self.jobs.get(&id)?.leaf].config.rules)
+    }
+
+    /// Each queue of the queue file, and then each that was removed from it and still has tasks.
+    pub fn queue_use(&self) -> impl Iterator<Item = QueueUse<'_>> {
+        self.tree.usage(self.jobs.values())
+    }
+
+    /// When a pass may decide something new even if nothing changes, as when a job's
+    /// `preemption_delay` runs out.
+    pub fn next_wake(&self) -> Option<MonotonicTime> {
+        self.next_wake
+    }
+
+    /// Asks for another pass at `time` or sooner.
+    pub(super) fn wake_by(&mut self, time: MonotonicTime) {
+        self.next_wake = Some(self.next_wake.map_or(time, |wake| wake.min(time)));
+    }
+}
