@@ -1,22 +1,23 @@
-//! What an agent offers, and when it refuses to start.
+//! The agent's flags: which GPUs and resources it offers, and when it refuses to start.
 
 use serde_json::json;
 
 use crate::{
-    fence::{TRY_ALL, fence_of},
+    fence::{OPEN_EACH_GPU, access_with},
     support::{ANA, CommandExt, Daemon, GPUS, ROOT, Sandbox},
 };
 
 crate::tests![
     ROOT_CGROUPS_GpuFlagsChooseTheManagedGpus,
-    ROOT_CGROUPS_GpuFlagsThatCannotHoldStopTheAgent,
+    ROOT_CGROUPS_InvalidGpuFlagsStopTheAgent,
     ROOT_CGROUPS_AnAgentRunsOnWithoutAWorkingDriver,
     ROOT_CGROUPS_AnAgentWithoutRootOrDeviceControlDoesNotStart,
     ROOT_CGROUPS_ASecondDaemonOnOneStateDirIsRefused,
     ROOT_CGROUPS_ResourcesAreListedByRoleAndReturnToZero,
 ];
 
-fn managed(s: &Sandbox) -> Vec<String> {
+/// The UUIDs of the GPUs that the agent offers.
+fn managed_gpus(s: &Sandbox) -> Vec<String> {
     let gpus = s.berth("gpus --json").json();
     let uuids: Vec<String> =
         gpus.as_array().unwrap().iter().map(|gpu| gpu["uuid"].as_str().unwrap().into()).collect();
@@ -37,14 +38,15 @@ fn ROOT_CGROUPS_GpuFlagsChooseTheManagedGpus(s: &Sandbox) {
     ];
     for (flags, expected) in cases {
         let _up = s.up(flags);
-        assert_eq!(managed(s), expected, "{flags}");
+        assert_eq!(managed_gpus(s), expected, "{flags}");
         assert_eq!(s.path("driver/was-loaded").exists(), !expected.is_empty(), "{flags}");
-        let fence = s.job(ROOT, &format!("run --gpus {}", expected.len()), TRY_ALL).succeeds();
-        assert_eq!(fence, fence_of(expected) + "\n", "{flags}");
+        let fence =
+            s.job(ROOT, &format!("run --gpus {}", expected.len()), OPEN_EACH_GPU).succeeds();
+        assert_eq!(fence, access_with(expected) + "\n", "{flags}");
     }
 }
 
-fn ROOT_CGROUPS_GpuFlagsThatCannotHoldStopTheAgent(s: &Sandbox) {
+fn ROOT_CGROUPS_InvalidGpuFlagsStopTheAgent(s: &Sandbox) {
     let twice = format!("--gpu-devices 0,{}", GPUS[0].1);
     for (flags, code, complaint) in [
         (
@@ -71,7 +73,7 @@ fn ROOT_CGROUPS_AnAgentRunsOnWithoutAWorkingDriver(s: &Sandbox) {
     s.write("driver/gpus", &format!("2 {}\n0 lost\n3 {}\n", GPUS[0].1, GPUS[2].1));
     let up = s.up("");
     assert!(up.log.contains("leaving out GPU 1"), "{}", up.log);
-    assert_eq!(managed(s), [GPUS[0].1, GPUS[2].1]);
+    assert_eq!(managed_gpus(s), [GPUS[0].1, GPUS[2].1]);
     drop(up);
 
     s.write("driver/init-error", "18");
@@ -84,14 +86,14 @@ fn ROOT_CGROUPS_AnAgentRunsOnWithoutAWorkingDriver(s: &Sandbox) {
     s.berth("run -- true").succeeds();
     drop(up);
 
-    // An empty file where the loader looks first is as good as no driver.
+    // An empty library, found first by the loader, hides any real driver that this host has.
     s.shell(ROOT, "mkdir none && touch none/libnvidia-ml.so.1").succeeds();
     let _master = s.master("");
     let mut agent =
         Daemon::spawn(s.agent_command("--dev-root none").env("LD_LIBRARY_PATH", "none"));
     agent.until("no NVIDIA driver is installed");
     agent.until("registered with the master");
-    assert!(managed(s).is_empty());
+    assert!(managed_gpus(s).is_empty());
 }
 
 fn ROOT_CGROUPS_AnAgentWithoutRootOrDeviceControlDoesNotStart(s: &Sandbox) {
@@ -108,14 +110,15 @@ fn ROOT_CGROUPS_AnAgentWithoutRootOrDeviceControlDoesNotStart(s: &Sandbox) {
         ]);
         command
     };
-    let hide = "mount -t tmpfs none /sys/fs/cgroup";
-    agent_after(hide, "").fails(1, "this host has no devices cgroup controller");
-    agent_after(hide, "--device-control v1")
+    let hide_cgroups = "mount -t tmpfs none /sys/fs/cgroup";
+    agent_after(hide_cgroups, "").fails(1, "this host has no devices cgroup controller");
+    agent_after(hide_cgroups, "--device-control v1")
         .fails(1, "--device-control v1 needs the v1 devices controller");
-    agent_after(hide, "--device-control ebpf").fails(1, "--device-control ebpf needs cgroup v2");
-    let freeze =
+    agent_after(hide_cgroups, "--device-control ebpf")
+        .fails(1, "--device-control ebpf needs cgroup v2");
+    let make_read_only =
         "for m in $(findmnt -rno TARGET -t cgroup,cgroup2); do mount -o remount,bind,ro $m; done";
-    agent_after(freeze, "").fails(1, "the cgroup tree is read-only");
+    agent_after(make_read_only, "").fails(1, "the cgroup tree is read-only");
 }
 
 fn ROOT_CGROUPS_ASecondDaemonOnOneStateDirIsRefused(s: &Sandbox) {

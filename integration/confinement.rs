@@ -1,15 +1,16 @@
-//! The fence holds from inside.
+//! A task cannot get out of its container: not through cgroups, namespaces, privileges or system
+//! calls.
 
 use std::os::unix::net::UnixListener;
 
 use crate::{
-    fence::{TRY_ALL, fence_of},
+    fence::{OPEN_EACH_GPU, access_with},
     support::{ANA, CommandExt, GPUS, ROOT, Sandbox},
 };
 
 crate::tests![
     ROOT_CGROUPS_ATaskCanNeitherLeaveItsCgroupNorChangeItsRules both,
-    ROOT_CGROUPS_USERNS_NamespacesOfItsOwnGetATaskNoFurther both,
+    ROOT_CGROUPS_USERNS_AUserNamespaceGivesATaskNoMoreAccess both,
     ROOT_CGROUPS_PrivilegesAreDropped,
     ROOT_CGROUPS_PYTHON_STRACE_SeccompRefusesWhatNoTaskNeedsAndSparesDebuggers,
     ROOT_CGROUPS_TheDaemonsStateAndTheHostsServicesAreOutOfReach,
@@ -36,25 +37,26 @@ fn ROOT_CGROUPS_ATaskCanNeitherLeaveItsCgroupNorChangeItsRules(s: &Sandbox) {
         grep -v ':/$' /proc/self/cgroup"#;
     std::fs::create_dir(s.path("mnt")).unwrap();
     for user in [ANA, ROOT] {
-        let printed = s.job(user, "run --gpus 1", &format!("{attempts}\n{TRY_ALL}")).succeeds();
-        assert_eq!(printed, fence_of(&[GPUS[0].1]) + "\n");
+        let printed =
+            s.job(user, "run --gpus 1", &format!("{attempts}\n{OPEN_EACH_GPU}")).succeeds();
+        assert_eq!(printed, access_with(&[GPUS[0].1]) + "\n");
     }
 }
 
-/// There a user has every capability, and could otherwise mount cgroups afresh.
-fn ROOT_CGROUPS_USERNS_NamespacesOfItsOwnGetATaskNoFurther(s: &Sandbox) {
+/// In a new user namespace a task has every capability, so it might try to mount cgroups again.
+fn ROOT_CGROUPS_USERNS_AUserNamespaceGivesATaskNoMoreAccess(s: &Sandbox) {
     let _up = s.up("");
     let attempts = r#"
         echo inside
         mount -t tmpfs none mnt && echo can mount
         mknod node c 121 0 && echo can make nodes"#;
-    s.write("inside.sh", &format!("{attempts}\n{TRY_ALL}"));
+    s.write("inside.sh", &format!("{attempts}\n{OPEN_EACH_GPU}"));
     std::fs::create_dir(s.path("mnt")).unwrap();
     s.shell(ANA, "unshare -Urm mount -t tmpfs none mnt").succeeds();
     let printed = s
         .berth_as(ANA, "run --gpus 1 -- unshare -UrmC --propagation unchanged sh inside.sh")
         .succeeds();
-    assert_eq!(printed, format!("inside\n{}\n", fence_of(&[GPUS[0].1])));
+    assert_eq!(printed, format!("inside\n{}\n", access_with(&[GPUS[0].1])));
 }
 
 fn ROOT_CGROUPS_PrivilegesAreDropped(s: &Sandbox) {
@@ -71,7 +73,10 @@ fn ROOT_CGROUPS_PrivilegesAreDropped(s: &Sandbox) {
         for set in ["CapPrm", "CapBnd"] {
             assert_eq!(field(ANA, pid, set), "0000000000000000");
             let of_root = u64::from_str_radix(&field(ROOT, pid, set), 16).unwrap();
-            let (chown, ptrace, admin, mknod) = (1, 1 << 19, 1 << 21, 1 << 27);
+            let chown = 1;
+            let ptrace = 1 << 19;
+            let admin = 1 << 21;
+            let mknod = 1 << 27;
             assert_eq!(of_root & (chown | ptrace | admin | mknod), chown);
         }
     }
@@ -84,7 +89,7 @@ fn ROOT_CGROUPS_PrivilegesAreDropped(s: &Sandbox) {
 }
 
 fn ROOT_CGROUPS_TheDaemonsStateAndTheHostsServicesAreOutOfReach(s: &Sandbox) {
-    // Over the host's, in this test's namespace alone.
+    // This hides the host's /run, in this test's mount namespace only.
     s.mount_tmpfs("/run", "mode=755");
     s.shell(ROOT, "mkdir -p /run/user/0 /run/dbus /run/other && touch /run/user/0/bus /run/dbus/bus /run/other/file").succeeds();
     let _docker = UnixListener::bind("/run/docker.sock").unwrap();
@@ -113,7 +118,8 @@ fn ROOT_CGROUPS_TasksShareNeitherProcessesNorSharedMemory(s: &Sandbox) {
 fn ROOT_CGROUPS_PYTHON_STRACE_SeccompRefusesWhatNoTaskNeedsAndSparesDebuggers(s: &Sandbox) {
     let _up = s.up("");
     const X32: libc::c_long = 0x4000_0000;
-    // With these arguments no call does anything, and root in a shell is told something else.
+    // Returns the errno of each call, outside a task and inside one. The arguments are invalid, so
+    // no call has an effect, and root gets EPERM (1) only from the seccomp filter.
     let errors = |calls: &[libc::c_long]| {
         let program = format!(
             "import ctypes\nc = ctypes.CDLL(None, use_errno=True)\n\

@@ -1,9 +1,10 @@
-//! SIGKILL at each named step, and at random.
+//! Kills the daemons with SIGKILL, at each crash point and at random. No job may be lost or run
+//! twice.
 
 use std::{collections::BTreeSet, os::unix::process::ExitStatusExt, thread};
 
 use crate::{
-    recovery::CLEAN_RUN,
+    recovery::STATES_UP_TO_RUNNING,
     support::{ANA, CommandExt, Daemon, ROOT, Sandbox, states},
 };
 
@@ -13,15 +14,27 @@ crate::tests![
     ROOT_CGROUPS_Soak,
 ];
 
-/// Runs one job, while `doomed` dies and `restart` replaces it.
-fn survive(s: &Sandbox, job: u64, step: &str, mut doomed: Daemon, restart: impl Fn() -> Daemon) {
+/// Runs one job, during which `crashing` kills itself at the crash point `step` and `restart`
+/// replaces it. The job must run exactly once. This uses the job ids `job` and `job + 1`.
+fn assert_job_survives(
+    s: &Sandbox,
+    job: u64,
+    step: &str,
+    mut crashing: Daemon,
+    restart: impl Fn() -> Daemon,
+) {
     let run = s.job(ANA, "run --gpus 4", "echo ran >>$BERTH_JOB; echo output; exit 7").start();
-    assert_eq!(doomed.wait().signal(), Some(9), "{step}");
+    assert_eq!(crashing.wait().signal(), Some(9), "{step}");
     let _restarted = restart();
     assert_eq!(run.finish().exits(7, &format!("berth: job {job}")).stdout(), "output\n", "{step}");
-    assert_eq!(states(&s.show(job)["tasks"][0]), format!("{CLEAN_RUN} TASK_FAILED"), "{step}");
+    assert_eq!(
+        states(&s.show(job)["tasks"][0]),
+        format!("{STATES_UP_TO_RUNNING} TASK_FAILED"),
+        "{step}"
+    );
     s.berth("run --gpus 4 -- true").succeeds();
-    // The request for output follows the last acknowledgement, so the next round starts clean.
+    // The agent gets this request after the last acknowledgement, so once it is answered, nothing
+    // is in flight that could reach the next round's crash point.
     s.berth(&format!("logs {}", job + 1)).succeeds();
     assert_eq!(s.read(&job.to_string()), "ran\n", "{step}");
     assert!(s.claims().is_empty(), "{step}");
@@ -44,8 +57,10 @@ fn ROOT_CGROUPS_DEBUG_TheAgentIsKilledAtEachStepOfALaunchAndATeardown(s: &Sandbo
         "teardown:archived",
     ];
     for (job, step) in (1..).step_by(2).zip(steps) {
-        let doomed = Daemon::spawn(s.agent_command("").env("BERTH_CRASH_AT", step));
-        survive(s, job, step, doomed.ready("registered with the master"), || s.agent(""));
+        let crashing = Daemon::spawn(s.agent_command("").env("BERTH_CRASH_AT", step));
+        assert_job_survives(s, job, step, crashing.ready("registered with the master"), || {
+            s.agent("")
+        });
     }
 }
 
@@ -56,12 +71,15 @@ fn ROOT_CGROUPS_DEBUG_TheMasterIsKilledOnBothSidesOfEachCommit(s: &Sandbox) {
         .into_iter()
         .flat_map(|state| ["before", "after"].map(|side| format!("{side}-commit:{state}")));
     for (job, step) in (1..).step_by(2).zip(steps) {
-        let doomed = Daemon::spawn(s.master_command("").env("BERTH_CRASH_AT", &step));
-        survive(s, job, &step, doomed.ready("agent node1 registered"), || s.master(""));
+        let crashing = Daemon::spawn(s.master_command("").env("BERTH_CRASH_AT", &step));
+        assert_job_survives(s, job, &step, crashing.ready("agent node1 registered"), || {
+            s.master("")
+        });
     }
 }
 
-/// `BERTH_SOAK=TASKS` sets its length. There is one kill for every ten tasks.
+/// Runs many tasks while it kills a random daemon once for every ten. `BERTH_SOAK` sets the number
+/// of tasks.
 fn ROOT_CGROUPS_Soak(s: &Sandbox) {
     const TASKS_IN_JOB: u64 = 10;
     let tasks: u64 = std::env::var("BERTH_SOAK").map_or(200, |tasks| tasks.parse().unwrap());
@@ -69,9 +87,10 @@ fn ROOT_CGROUPS_Soak(s: &Sandbox) {
         |which: usize| Daemon::spawn(&mut [s.master_command(""), s.agent_command("")][which]);
     let mut daemons = [s.master(""), s.agent("")];
     s.make_gate("starts");
-    // Holds the FIFO open for the tasks, and is killed with all else if the test hangs.
+    // Each task writes a line to the FIFO when it starts. A child reads it for the test, because
+    // the harness can kill a child if the test hangs.
     let mut starts = s.shell(ROOT, "exec cat <>starts").start();
-    // It fails with 99 if another task has its GPU.
+    // A task exits with 99 if another task has its GPU.
     let script = r#"exec 9>>$BERTH_GPUS; flock -n 9 || exit 99
         echo $BERTH_TASK >>ran; echo >starts; echo $BERTH_TASK; exit $(((BERTH_JOB + BERTH_TASK_INDEX) % 5))"#;
 
@@ -86,11 +105,11 @@ fn ROOT_CGROUPS_Soak(s: &Sandbox) {
             }
         });
         let mut random = fastrand::Rng::with_seed(1);
-        let mut moments: Vec<u64> = (0..tasks / 10).map(|_| random.u64(..tasks)).collect();
-        moments.sort();
+        let mut kill_points: Vec<u64> = (0..tasks / 10).map(|_| random.u64(..tasks)).collect();
+        kill_points.sort();
         for count in 0..tasks {
             starts.line();
-            for _ in moments.iter().filter(|moment| **moment == count) {
+            for _ in kill_points.iter().filter(|moment| **moment == count) {
                 let which = random.usize(..2);
                 assert!(daemons[which].process.is_alive(), "a daemon died by itself");
                 daemons[which].kill();
@@ -98,7 +117,9 @@ fn ROOT_CGROUPS_Soak(s: &Sandbox) {
             }
         }
         starts.process.kill();
-        daemons.iter_mut().for_each(Daemon::kill);
+        for daemon in &mut daemons {
+            daemon.kill();
+        }
         daemons = [s.master(""), s.agent("")];
     });
 
@@ -110,7 +131,7 @@ fn ROOT_CGROUPS_Soak(s: &Sandbox) {
             let end = if code == 0 { "TASK_FINISHED" } else { "TASK_FAILED" };
             assert_eq!(
                 (states(task), &task["exit_code"]),
-                (format!("{CLEAN_RUN} {end}"), &code.into()),
+                (format!("{STATES_UP_TO_RUNNING} {end}"), &code.into()),
                 "{task}"
             );
             output += &format!("{job}.{index}\n");

@@ -1,4 +1,4 @@
-//! `berth doctor`: each failure that it can report is provoked.
+//! `berth doctor`: the tests bring about each failure that it can report.
 
 use std::process::Command;
 
@@ -15,10 +15,12 @@ crate::tests![
     ROOT_CGROUPS_DoctorNamesWhichDaemonIsMissing,
 ];
 
-fn words(s: &Sandbox) -> String {
+fn doctor_words(s: &Sandbox) -> String {
     format!("doctor --json {}", s.host_flags(""))
 }
 
+/// Runs `berth doctor --json`, and asserts that `check` has failed with texts that contain `detail`
+/// and `remedy`.
 #[track_caller]
 pub fn expect_failure(doctor: &mut Command, check: &str, detail: &str, remedy: &str) {
     let report: Value = doctor.fails(1, "").stdout().parse().unwrap();
@@ -51,38 +53,48 @@ fn ROOT_CGROUPS_DoctorPassesAGoodHostAndProvesTheFence(s: &Sandbox) {
 
     let mut run = s.job(ANA, "run --gpus 4", "echo ready; read stop").start();
     run.line();
-    assert!(s.berth(&words(s)).succeeds().contains("all are in use, so none was granted"));
+    assert!(s.berth(&doctor_words(s)).succeeds().contains("all are in use, so none was granted"));
     run.finish();
 }
 
 fn ROOT_CGROUPS_DoctorNamesWhatTheHostLacks(s: &Sandbox) {
-    let after = |change: &str| {
+    let doctor_after = |change: &str| {
         let mut command = s.command(ROOT, "unshare");
-        command.args(["-m", "sh", "-c", &format!("{change} berth {}", words(s))]);
+        command.args(["-m", "sh", "-c", &format!("{change} berth {}", doctor_words(s))]);
         command
     };
-    expect_failure(&mut s.berth_as(ANA, &words(s)), "root", "needs root", "run it as root");
+    expect_failure(&mut s.berth_as(ANA, &doctor_words(s)), "root", "needs root", "run it as root");
     expect_failure(
-        &mut after("setarch --uname-2.6"),
+        &mut doctor_after("setarch --uname-2.6"),
         "kernel",
         "too old: Berth needs 5.14",
         "upgrade",
     );
-    let hide = "mount -t tmpfs none /sys/fs/cgroup &&";
+    let hide_cgroups = "mount -t tmpfs none /sys/fs/cgroup &&";
     expect_failure(
-        &mut after(hide),
+        &mut doctor_after(hide_cgroups),
         "cgroups",
         "no devices cgroup controller",
         "mount /sys/fs/cgroup",
     );
-    let freeze = "for m in $(findmnt -rno TARGET -t cgroup,cgroup2); do mount -o remount,bind,ro $m; done &&";
-    expect_failure(&mut after(freeze), "cgroups", "read-only", "privileged container");
+    let make_read_only = "for m in $(findmnt -rno TARGET -t cgroup,cgroup2); do mount -o remount,bind,ro $m; done &&";
+    expect_failure(
+        &mut doctor_after(make_read_only),
+        "cgroups",
+        "read-only",
+        "privileged container",
+    );
     // It looks like a host with systemd, and systemd does not answer.
-    let deaf = "mount -t tmpfs none /run && mkdir -p /run/systemd/system &&";
-    expect_failure(&mut after(deaf), "cgroups", "cannot have systemd start", "systemd-run");
+    let fake_systemd = "mount -t tmpfs none /run && mkdir -p /run/systemd/system &&";
+    expect_failure(
+        &mut doctor_after(fake_systemd),
+        "cgroups",
+        "cannot have systemd start",
+        "systemd-run",
+    );
     // Tasks do not see this folder, so the trial cannot start its program.
     let hidden = "mount -t tmpfs none /run && install -D $(which berth) /run/user/berth && PATH=/run/user:$PATH";
-    expect_failure(&mut after(hidden), "fence", "a trial task failed", "");
+    expect_failure(&mut doctor_after(hidden), "fence", "a trial task failed", "");
     let mut misplaced = s.berth("doctor --json --cgroup-parent no-such-cgroup");
     expect_failure(&mut misplaced, "cgroups", "does not exist", "make it first");
     s.command(ROOT, "setarch")
@@ -92,7 +104,7 @@ fn ROOT_CGROUPS_DoctorNamesWhatTheHostLacks(s: &Sandbox) {
 }
 
 fn ROOT_CGROUPS_DoctorNamesWhatIsWrongWithTheDriver(s: &Sandbox) {
-    let doctor = || s.berth(&words(s));
+    let doctor = || s.berth(&doctor_words(s));
     expect_failure(
         &mut s.berth("doctor --json --nvml-lib /no/such.so"),
         "driver",
@@ -101,7 +113,7 @@ fn ROOT_CGROUPS_DoctorNamesWhatIsWrongWithTheDriver(s: &Sandbox) {
     );
     expect_failure(doctor().args(["--gpu-devices", "9"]), "driver", "no such GPU", "nvidia-smi -L");
 
-    // A second node with the first one's number: whoever holds either can open both.
+    // Two nodes get the same device number, so a task that is granted one can open both.
     s.shell(ROOT, "cd driver/dev && mv nvidia1 ../kept && mknod -m 666 nvidia1 c 121 2").succeeds();
     expect_failure(
         &mut doctor(),
@@ -117,12 +129,12 @@ fn ROOT_CGROUPS_DoctorNamesWhatIsWrongWithTheDriver(s: &Sandbox) {
     expect_failure(&mut doctor(), "driver", "leaving out GPU 1", "dmesg");
     s.write("driver/init-error", "18");
     expect_failure(&mut doctor(), "driver", "version mismatch", "reboot");
-    // Without a driver, the fence is still proved.
+    // Without a driver, doctor still tests the fence, on simulated GPUs.
     assert!(doctor().run().stdout().contains("a task with no simulated GPU is denied all 2"));
 }
 
 fn ROOT_CGROUPS_DoctorNamesWhichDaemonIsMissing(s: &Sandbox) {
-    let doctor = || s.berth(&words(s));
+    let doctor = || s.berth(&doctor_words(s));
     expect_failure(&mut doctor(), "master", "no master answers", "start");
     let mut master = s.master("");
     expect_failure(&mut doctor(), "agents", "no agent is registered", "start");
@@ -168,6 +180,6 @@ fn ROOT_CGROUPS_DoctorNamesSettingsThatSystemdWouldMisread(s: &Sandbox) {
         (b"\xff\xfeB\0", "/etc/default/berth", "UTF-8"),
     ] {
         std::fs::write("/etc/default/berth", text).unwrap();
-        expect_failure(&mut s.berth(&words(s)), "settings", detail, remedy);
+        expect_failure(&mut s.berth(&doctor_words(s)), "settings", detail, remedy);
     }
 }

@@ -19,7 +19,7 @@ const LEADS: &str = "this master leads";
 const REFUSES: &str = "etcd's access control refuses this master";
 const GRANT_PREFIX: &str = "role grant-permission berth --prefix readwrite /berth/";
 
-/// An etcd with the users `root` and `berth`. The role of the second allows nothing yet.
+/// An etcd with the users `root` and `berth`. At first, `berth` has no permissions.
 struct Etcd<'a> {
     s: &'a Sandbox,
     command: Command,
@@ -42,11 +42,11 @@ impl<'a> Etcd<'a> {
         let mut etcd = Self { s, command, server: None, _network };
         etcd.start();
         for user in ["root", "berth"] {
-            etcd.ctl(&format!("user add {user} --no-password"));
-            etcd.ctl(&format!("role add {user}"));
-            etcd.ctl(&format!("user grant-role {user} {user}"));
+            etcd.etcdctl(&format!("user add {user} --no-password"));
+            etcd.etcdctl(&format!("role add {user}"));
+            etcd.etcdctl(&format!("user grant-role {user} {user}"));
         }
-        etcd.ctl("auth enable");
+        etcd.etcdctl("auth enable");
         etcd
     }
 
@@ -54,14 +54,15 @@ impl<'a> Etcd<'a> {
         self.server = Some(Daemon::spawn(&mut self.command).foreign().ready("ready to serve"));
     }
 
+    /// Runs `etcdctl WORDS` as etcd's root user.
     #[track_caller]
-    fn ctl(&self, words: &str) -> String {
+    fn etcdctl(&self, words: &str) -> String {
         let login = "--cacert ca.pem --cert root.pem --key root.key";
         self.s.shell(ROOT, &format!("etcdctl --endpoints {URL} {login} {words}")).succeeds()
     }
 
     fn leases(&self) -> usize {
-        self.ctl("lease list").lines().skip(1).count()
+        self.etcdctl("lease list").lines().skip(1).count()
     }
 }
 
@@ -88,6 +89,7 @@ fn write_certificates(s: &Sandbox) {
     }
 }
 
+/// The flags that make a master use etcd as that user.
 fn flags_of(user: &str) -> String {
     format!("--etcd {URL} --etcd-ca ca.pem --etcd-cert {user}.pem --etcd-key {user}.key")
 }
@@ -109,7 +111,7 @@ fn ROOT_CGROUPS_NETNS_ETCD_ETCD35_MastersNeedOnlyTheirPrefix(s: &Sandbox) {
 }
 
 fn masters_need_only_their_prefix(s: &Sandbox, etcd: Etcd) {
-    etcd.ctl(GRANT_PREFIX);
+    etcd.etcdctl(GRANT_PREFIX);
     let on_sqlite = s.master("");
     s.submit("", "true");
     drop(on_sqlite);
@@ -126,10 +128,10 @@ fn masters_need_only_their_prefix(s: &Sandbox, etcd: Etcd) {
     assert_eq!(s.submit("", "true"), 3);
     assert_eq!(etcd.leases(), 1);
 
-    // Another client fills etcd, so the master can know that only from etcd.
+    // Another client fills etcd, so the master cannot know from its own writes how full it is.
     s.write("megabyte", &"a".repeat(1 << 20));
     for key in ["a", "b", "c"] {
-        etcd.ctl(&format!("put /other/{key} <megabyte"));
+        etcd.etcdctl(&format!("put /other/{key} <megabyte"));
     }
     while s.berth("submit -- true").run().code == 0 {}
     s.berth("submit -- true").fails(1, "etcd is nearly full");
@@ -147,8 +149,8 @@ fn ROOT_CGROUPS_NETNS_ETCD_ETCD35_ARefusalIsExplainedAndLeavesNoLease(s: &Sandbo
 }
 
 fn a_refusal_is_explained_and_leaves_no_lease(s: &Sandbox, mut etcd: Etcd) {
-    // Who may only read gets a lease, and is refused when it tries to lead.
-    etcd.ctl("role grant-permission berth --prefix read /berth/");
+    // A user who may only read gets a lease, and is refused when it tries to lead.
+    etcd.etcdctl("role grant-permission berth --prefix read /berth/");
     drop(s.master(""));
     for user in ["berth", "stranger", "nameless"] {
         let ran = s.berth(&format!("migrate --state-dir state {}", flags_of(user))).run();
@@ -157,28 +159,29 @@ fn a_refusal_is_explained_and_leaves_no_lease(s: &Sandbox, mut etcd: Etcd) {
     }
     std::fs::remove_dir_all(s.path("state")).unwrap();
 
-    // The refusal comes after another trouble, and takes its place.
+    // First etcd is down, and then it refuses. The master must report the newer problem.
     etcd.server = None;
     let mut waiting = master(s, "").ready("check that etcd runs there");
     etcd.start();
     waiting.until(REFUSES);
     s.berth("submit -- true").fails(1, REFUSES);
-    etcd.ctl(GRANT_PREFIX);
+    etcd.etcdctl(GRANT_PREFIX);
     waiting.until(LEADS);
     assert_eq!(s.submit("", "true"), 1);
     assert_eq!(etcd.leases(), 1);
     drop(waiting);
 
-    // A master that has a copy reads only a few keys, and so it is its watch that is refused.
-    etcd.ctl("role revoke-permission berth --prefix /berth/");
-    etcd.ctl("role grant-permission berth read /berth/format /berth/leader0");
+    // A master that already has a copy of the records reads only a few keys. It may read those, so
+    // here it is its watch that etcd refuses.
+    etcd.etcdctl("role revoke-permission berth --prefix /berth/");
+    etcd.etcdctl("role grant-permission berth read /berth/format /berth/leader0");
     master(s, "").until(REFUSES);
 }
 
 fn ROOT_CGROUPS_NETNS_ETCD_ETCD35_AMasterLeadsWithoutKnowingHowFullEtcdIs(s: &Sandbox) {
-    // That takes /metrics off the client port.
+    // With this flag, etcd does not serve /metrics on its client port.
     let etcd = Etcd::new(s, etcd_3_5(), "--listen-client-http-urls https://10.0.0.1:2381");
-    etcd.ctl(GRANT_PREFIX);
+    etcd.etcdctl(GRANT_PREFIX);
     let _master = master(s, "--lease 5s").ready("etcd does not say how full it is");
     assert_eq!(s.submit("", "true"), 1);
 }

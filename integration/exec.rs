@@ -1,13 +1,13 @@
-//! `berth exec`, and terminals.
+//! `berth exec`, and tasks that run on a terminal.
 
 use crate::{
-    fence::{TRY_ALL, fence_of},
+    fence::{OPEN_EACH_GPU, access_with},
     support::{ANA, BEN, CommandExt, GPUS, Layer, Network, ROOT, Sandbox, Terminal},
 };
 
 crate::tests![
     ROOT_CGROUPS_ExecIsDeniedWhatItsTaskIsDenied both,
-    ROOT_CGROUPS_ExecCarriesStreamsAndEnds,
+    ROOT_CGROUPS_ExecPassesOnStreamsAndExitCodes,
     ROOT_CGROUPS_ExecEndsWithItsCallerAndWithItsTask,
     ROOT_CGROUPS_RunGivesARealTerminal,
     ROOT_CGROUPS_AJobEndsWithItsTerminal,
@@ -23,32 +23,32 @@ fn start_sleeper(s: &Sandbox, flags: &str) {
 fn ROOT_CGROUPS_ExecIsDeniedWhatItsTaskIsDenied(s: &Sandbox) {
     let _up = s.up("");
     let facts = format!(
-        "{TRY_ALL}; echo $(id -u; id -G; pwd; umask; echo $OWN $BERTH_GPUS; cat /proc/self/cgroup
+        "{OPEN_EACH_GPU}; echo $(id -u; id -G; pwd; umask; echo $OWN $BERTH_GPUS; cat /proc/self/cgroup
          readlink /proc/self/ns/*; grep -E '^(Cap|NoNew|Seccomp)' /proc/self/status)"
     );
     let mut task =
         s.job(ANA, "run --gpus 1 --mem 64M --env OWN=task", &format!("{facts}; read stop")).start();
     let own = [task.line(), task.line()];
-    assert_eq!(own[0], fence_of(&[GPUS[0].1]));
+    assert_eq!(own[0], access_with(&[GPUS[0].1]));
     s.wait("1.0 --state TASK_RUNNING");
     for caller in [ANA, ROOT] {
         let seen = s.job(caller, "exec 1", &facts).env("OWN", "caller").succeeds();
         assert_eq!(seen.lines().collect::<Vec<_>>(), own);
     }
     s.berth_as(BEN, "exec 1.0 -- true").fails(125, "job 1 belongs to 61000");
-    // Each cgroup looks like the root from inside, so this is the view from outside.
-    let mut guest = s.job(ANA, "exec 1", "echo; read stop").start();
-    guest.line();
+    // From inside, every cgroup namespace looks like the root, so compare from outside too.
+    let mut exec_process = s.job(ANA, "exec 1", "echo; read stop").start();
+    exec_process.line();
     let cgroups = |script: &str| {
         let pid = s.processes(&format!("sh -c {script}"))[0].pid;
         std::fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap()
     };
     assert_eq!(cgroups("echo; read stop"), cgroups(&format!("{facts}; read stop")));
-    guest.finish();
+    exec_process.finish();
     task.finish();
 }
 
-fn ROOT_CGROUPS_ExecCarriesStreamsAndEnds(s: &Sandbox) {
+fn ROOT_CGROUPS_ExecPassesOnStreamsAndExitCodes(s: &Sandbox) {
     let _up = s.up("");
     start_sleeper(s, "");
     let bytes: Vec<u8> = (0..2_000_000u32).map(|n| (n % 251) as u8).collect();
@@ -79,10 +79,10 @@ fn ROOT_CGROUPS_ExecEndsWithItsCallerAndWithItsTask(s: &Sandbox) {
         caller
     };
     let caller = start();
-    let guest = s.processes(&format!("sh -c {script}")).remove(0);
+    let exec_process = s.processes(&format!("sh -c {script}")).remove(0);
     caller.process.kill();
     caller.finish();
-    assert!(guest.exits());
+    assert!(exec_process.exits());
 
     let caller = start();
     s.berth("kill 1").succeeds();
@@ -90,9 +90,10 @@ fn ROOT_CGROUPS_ExecEndsWithItsCallerAndWithItsTask(s: &Sandbox) {
     s.wait("1 --state KILLED");
 }
 
-/// `sh` is running at that terminal.
+/// Checks the terminal's type and size, a resize, Ctrl-C and the exit code. `sh` must be running on
+/// it.
 #[track_caller]
-fn drive(mut terminal: Terminal) {
+fn exercise_shell(mut terminal: Terminal) {
     terminal.sees("$ ");
     terminal.press("echo $TERM $(stty size </dev/tty)\r");
     terminal.sees("vt100 30 100\r\n");
@@ -114,9 +115,9 @@ fn drive(mut terminal: Terminal) {
 
 fn ROOT_CGROUPS_RunGivesARealTerminal(s: &Sandbox) {
     let _up = s.up("");
-    drive(Terminal::run(s.berth_as(ANA, "run -it --gpus 1 -- sh")));
+    exercise_shell(Terminal::run(s.berth_as(ANA, "run -it --gpus 1 -- sh")));
     start_sleeper(s, "");
-    drive(Terminal::run(s.berth_as(ANA, "exec -it 2 -- sh")));
+    exercise_shell(Terminal::run(s.berth_as(ANA, "exec -it 2 -- sh")));
     s.berth("kill 2").succeeds();
     s.wait("2 --state KILLED");
 
@@ -140,24 +141,25 @@ fn ROOT_CGROUPS_AJobEndsWithItsTerminal(s: &Sandbox) {
 fn ROOT_CGROUPS_IMAGES_TerminalsWorkInAnImage(s: &Sandbox) {
     s.make_image("a", "--config.cmd sh", [Layer::base().file("only-here", 0o644, "image")]);
     let _up = s.up("");
-    drive(Terminal::run(s.berth_as(ANA, "run -it --image oci:images")));
+    exercise_shell(Terminal::run(s.berth_as(ANA, "run -it --image oci:images")));
     start_sleeper(s, "--image oci:images");
     assert_eq!(s.berth("exec 2 -- cat /only-here").succeeds(), "image");
-    drive(Terminal::run(s.berth_as(ANA, "exec -it 2 -- sh")));
+    exercise_shell(Terminal::run(s.berth_as(ANA, "exec -it 2 -- sh")));
     s.berth("kill 2").succeeds();
     s.wait("2 --state KILLED");
 }
 
 fn ROOT_CGROUPS_NETNS_TerminalsWorkFromAnotherHost(s: &Sandbox) {
-    let (network, address) = (Network::new(s, 3), "10.0.0.1:7070");
+    let network = Network::new(s, 3);
+    let address = "10.0.0.1:7070";
     let _master = s.master(&format!("--listen {address}"));
     let mut agent = s.remote_agent("far", address, &format!("--join {}", s.token("")));
     let _agent = network.spawn_on(2, &mut agent).ready("registered with the master");
     start_sleeper(s, "");
     network.on(3, || {
         s.log_in("ana", address);
-        drive(Terminal::run(s.remote("ana", "run -it -- sh")));
-        drive(Terminal::run(s.remote("ana", "exec -it 1 -- sh")));
+        exercise_shell(Terminal::run(s.remote("ana", "run -it -- sh")));
+        exercise_shell(Terminal::run(s.remote("ana", "exec -it 1 -- sh")));
         s.remote("ana", "images").succeeds();
     });
     s.berth("kill 1").succeeds();

@@ -1,4 +1,4 @@
-//! A task gets its GPUs, and the kernel denies it all others.
+//! The device fence: a task can open its own GPUs, and the kernel denies it all others.
 
 use serde_json::{Value, json};
 
@@ -9,11 +9,12 @@ crate::tests![
     ROOT_CGROUPS_FourTasksOpenOnlyTheirOwnGpusAndAFifthWaits both,
     ROOT_CGROUPS_OnlyGpuTasksOpenTheControlNodes both,
     ROOT_CGROUPS_BlockDevicesAndUnlistedDevicesAreDenied both,
-    ROOT_CGROUPS_AGpuIsGrantedAgainOnlyWhenStubbornChildrenAreGone both,
+    ROOT_CGROUPS_AGpuIsGrantedAgainOnlyWhenAllOfATasksProcessesAreGone both,
     ROOT_CGROUPS_AFailedLaunchLeaksNothing both,
 ];
 
-/// MESOS-8123: the test there expected TASK_RUNNING first, and rotted for want of a GPU.
+/// A task with a GPU can run `nvidia-smi`, and one without cannot. Mesos has a test of this name,
+/// which broke unnoticed because it needs a real GPU (MESOS-8123). This one runs without.
 fn ROOT_CGROUPS_NVIDIA_GPU_VerifyDeviceAccess(s: &Sandbox) {
     let (flags, smi) = match has_real_driver() {
         true => ("--dev-root /dev", "nvidia-smi"),
@@ -37,8 +38,10 @@ fn ROOT_CGROUPS_NVIDIA_GPU_VerifyDeviceAccess(s: &Sandbox) {
     assert!(s.berth("logs 2").succeeds().contains(task["gpus"][0].as_str().unwrap()));
 }
 
-/// Prints on one line what opening each GPU gives, by minor: in /dev, and then outside it.
-pub const TRY_ALL: &str = r#"
+/// A script that tries to open each GPU, in the order of their minors, and prints `open` or
+/// `denied` for each. It tries the nodes in /dev, and then those in the sandbox. The nodes have no
+/// driver, so ENXIO means that the open was allowed.
+pub const OPEN_EACH_GPU: &str = r#"
     for node in /dev/nvidia[0-3] driver/dev/nvidia[0-3]; do
         case $(cat $node 2>&1) in
             *"No such device or address") printf 'open ' ;;
@@ -47,8 +50,8 @@ pub const TRY_ALL: &str = r#"
         esac
     done; echo"#;
 
-/// What `TRY_ALL` must print in a task that holds these.
-pub fn fence_of(uuids: &[&str]) -> String {
+/// What `OPEN_EACH_GPU` must print in a task that has these GPUs.
+pub fn access_with(uuids: &[&str]) -> String {
     let is_held = |minor| GPUS.iter().any(|gpu| gpu.0 == minor && uuids.contains(&gpu.1));
     (0..4)
         .map(|minor| if is_held(minor) { "open " } else { "denied " })
@@ -58,7 +61,7 @@ pub fn fence_of(uuids: &[&str]) -> String {
 
 fn ROOT_CGROUPS_FourTasksOpenOnlyTheirOwnGpusAndAFifthWaits(s: &Sandbox) {
     let _up = s.up("");
-    let script = format!("echo $BERTH_GPUS; read go; {TRY_ALL}; read stop");
+    let script = format!("echo $BERTH_GPUS; read go; {OPEN_EACH_GPU}; read stop");
     let start = |user| {
         let mut run = s.job(user, "run --gpus 1", &script).start();
         (run.line(), run)
@@ -68,7 +71,7 @@ fn ROOT_CGROUPS_FourTasksOpenOnlyTheirOwnGpusAndAFifthWaits(s: &Sandbox) {
     assert_eq!(held, GPUS.map(|gpu| gpu.1));
     for (uuid, run) in &mut running {
         run.send("go");
-        assert_eq!(run.line(), fence_of(&[uuid]));
+        assert_eq!(run.line(), access_with(&[uuid]));
     }
     let listed = s.berth("gpus --json").json();
     for (index, (minor, uuid)) in GPUS.into_iter().enumerate() {
@@ -80,7 +83,7 @@ fn ROOT_CGROUPS_FourTasksOpenOnlyTheirOwnGpusAndAFifthWaits(s: &Sandbox) {
         assert_eq!(Value::from(found), expected);
     }
 
-    let fifth = s.submit("--gpus 1", TRY_ALL);
+    let fifth = s.submit("--gpus 1", OPEN_EACH_GPU);
     let why = "waiting for 1 gpus: node1 has 0 of 4 free";
     assert_eq!(
         (&s.show(fifth)["state"], &s.show(fifth)["message"]),
@@ -91,8 +94,10 @@ fn ROOT_CGROUPS_FourTasksOpenOnlyTheirOwnGpusAndAFifthWaits(s: &Sandbox) {
     third.send("stop");
     third.finish().exits(0, "");
     s.wait("5");
-    assert_eq!(s.berth("logs 5").succeeds(), fence_of(&[&freed]) + "\n");
-    running.into_iter().for_each(|(_, run)| drop(run.finish()));
+    assert_eq!(s.berth("logs 5").succeeds(), access_with(&[&freed]) + "\n");
+    for (_, run) in running {
+        run.finish();
+    }
 }
 
 fn ROOT_CGROUPS_OnlyGpuTasksOpenTheControlNodes(s: &Sandbox) {
@@ -122,7 +127,7 @@ fn ROOT_CGROUPS_BlockDevicesAndUnlistedDevicesAreDenied(s: &Sandbox) {
     s.berth("run --gpus 1 -- mknod made c 121 2").fails(1, "Operation not permitted");
 }
 
-fn ROOT_CGROUPS_AGpuIsGrantedAgainOnlyWhenStubbornChildrenAreGone(s: &Sandbox) {
+fn ROOT_CGROUPS_AGpuIsGrantedAgainOnlyWhenAllOfATasksProcessesAreGone(s: &Sandbox) {
     let _up = s.up("--gpu-devices 0");
     // The child holds a lock, so the next task can tell whether it is still there.
     let stubborn =

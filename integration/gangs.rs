@@ -1,19 +1,20 @@
-//! Gangs, with real daemons.
+//! Gangs, whose tasks start together and stop together, with real daemons.
 
 use serde_json::json;
 
 use crate::support::{ANA, CommandExt, ROOT, Sandbox, states};
 
 crate::tests![
-    ROOT_CGROUPS_AHardGangsBriefFailingIsSeenHoweverLate,
+    ROOT_CGROUPS_AHardGangTimesOutAndItsFailingStateIsRecorded,
     ROOT_CGROUPS_ASoftGangGoesOnTaskByTask,
-    ROOT_CGROUPS_AGangFindsWhereToMeet,
+    ROOT_CGROUPS_AGangsTasksGetTheSameRendezvousAddress,
     ROOT_CGROUPS_OneFailureStopsTheRestAndARetryRestartsAll,
-    ROOT_CGROUPS_AGangStopsForAMemberOutOfReach,
+    ROOT_CGROUPS_AGangRestartsWhenAMemberIsUnreachable,
 ];
 
+/// The job is FAILING only for an instant, and `wait` must still see that state. Compare
 /// YUNIKORN-2294.
-fn ROOT_CGROUPS_AHardGangsBriefFailingIsSeenHoweverLate(s: &Sandbox) {
+fn ROOT_CGROUPS_AHardGangTimesOutAndItsFailingStateIsRecorded(s: &Sandbox) {
     let _up = s.up("");
     let why = "could not start together within 200ms: no agents can fit it: it has 3 tasks";
     s.berth("run --gang hard --gang-timeout 200ms --tasks 3 --gpus 2 -- true").fails(125, why);
@@ -34,7 +35,7 @@ fn ROOT_CGROUPS_ASoftGangGoesOnTaskByTask(s: &Sandbox) {
     assert_eq!(s.read("order"), "0\n1\n2\n");
 }
 
-fn ROOT_CGROUPS_AGangFindsWhereToMeet(s: &Sandbox) {
+fn ROOT_CGROUPS_AGangsTasksGetTheSameRendezvousAddress(s: &Sandbox) {
     let _master = s.master("");
     let _agents = ["a", "b"].map(|name| {
         s.agent(&format!(
@@ -67,14 +68,15 @@ fn ROOT_CGROUPS_OneFailureStopsTheRestAndARetryRestartsAll(s: &Sandbox) {
     let job = s.show(1);
     assert_eq!(job["reason"], "EXIT_CODE");
     assert!(job["tasks"].as_array().unwrap().iter().all(|task| task["attempt"] == 2));
-    // It had finished once, and its last attempt is what counts.
+    // Task 1.1 finished in its first attempt, but `wait` goes by the last.
     s.berth("wait 1.1").fails(1, "task 1.1 ended as TASK_KILLED");
 }
 
-fn ROOT_CGROUPS_AGangStopsForAMemberOutOfReach(s: &Sandbox) {
+fn ROOT_CGROUPS_AGangRestartsWhenAMemberIsUnreachable(s: &Sandbox) {
     let _master = s.master("--agent-timeout 3s --gang-patience 100ms");
     let agent = |name| s.agent(&format!("--name {name} --state-dir {name} --simulate-gpus 1"));
-    let (_a, b) = (agent("a"), agent("b"));
+    let _a = agent("a");
+    let b = agent("b");
     s.submit("--nodes 2", "[ $BERTH_ATTEMPT = 2 ] || exec sleep 600");
     s.wait("1.1 --state TASK_RUNNING");
     b.crash();

@@ -1,4 +1,4 @@
-//! What a task finds in an image, and in its volumes.
+//! What a task finds in an image and in its volumes, and how the agent caches images.
 
 use std::fs;
 
@@ -6,28 +6,28 @@ use serde_json::json;
 use tar::EntryType;
 
 use crate::{
-    fence::{TRY_ALL, fence_of},
+    fence::{OPEN_EACH_GPU, access_with},
     support::{ANA, BEN, CommandExt, GPUS, Layer, ROOT, Sandbox, states},
 };
 
 crate::tests![
     ROOT_CGROUPS_IMAGES_VerifyDeviceAccessInAnImage both,
     ROOT_CGROUPS_IMAGES_AnImagesSettingsMeanWhatTheyDoInDocker,
-    ROOT_CGROUPS_IMAGES_TheCallerIsAtHomeAndChangesOnlyACopy,
+    ROOT_CGROUPS_IMAGES_TheCallerGetsAnAccountAndAHomeAndCannotChangeTheImage,
     ROOT_CGROUPS_IMAGES_AnImageMadeForAnotherUserCanBeWorkedIn,
     ROOT_CGROUPS_IMAGES_CachesInRootsHomeCanBeWritten,
     ROOT_CGROUPS_IMAGES_VolumesAndLayoutsAreOpenedAsTheCaller,
     ROOT_CGROUPS_IMAGES_NothingInAnImageReachesTheHostOrGainsAPrivilege,
     ROOT_CGROUPS_IMAGES_ABadImageFailsTheLaunchAndLeavesNoPartialLayer,
     ROOT_CGROUPS_IMAGES_AnArchiveMayLackItsPaddingButNotItsContent,
-    ROOT_CGROUPS_IMAGES_UnusedLayersGoPastTheCachesSize,
-    ROOT_CGROUPS_IMAGES_UnusedLayersMakeWayForAPull,
-    ROOT_CGROUPS_AnImageFolderOfSomebodyElsesIsRefused,
+    ROOT_CGROUPS_IMAGES_UnusedLayersAreEvictedWhenTheCacheIsOverItsSize,
+    ROOT_CGROUPS_IMAGES_UnusedLayersAreEvictedWhenAPullNeedsSpace,
+    ROOT_CGROUPS_AnImageDirectoryOfAnotherUserIsRefused,
     ROOT_CGROUPS_IMAGES_LocalRunsAnImageAndLeavesNothing,
     ROOT_CGROUPS_VolumesAndSharedMemoryNeedNoImage,
 ];
 
-pub const CACHE: &str = "state/agent/images";
+pub const IMAGE_CACHE: &str = "state/agent/images";
 
 fn ROOT_CGROUPS_IMAGES_VerifyDeviceAccessInAnImage(s: &Sandbox) {
     // The stand-in reads this file from beside itself.
@@ -56,19 +56,19 @@ fn ROOT_CGROUPS_IMAGES_VerifyDeviceAccessInAnImage(s: &Sandbox) {
         assert_eq!(s.berth_as(ANA, &words).succeeds(), listed);
     }
     let with_gpu = format!("run {image} --gpus 1 --env LD_LIBRARY_PATH=/opt");
-    let seen = s.job(
+    let mut seen = s.job(
         ANA,
         &with_gpu,
         "echo $LD_LIBRARY_PATH; unset LD_LIBRARY_PATH; nvidia-smi --list-gpus",
     );
-    assert_eq!({ seen }.succeeds(), format!("/opt:/usr/local/nvidia/lib64\n{listed}"));
+    assert_eq!(seen.succeeds(), format!("/opt:/usr/local/nvidia/lib64\n{listed}"));
     let task = &s.show(3)["tasks"][0];
     assert_eq!(states(task), "TASK_PENDING TASK_STAGING TASK_STARTING TASK_RUNNING TASK_FINISHED");
 
     for (count, held) in [(0, &[][..]), (1, &[GPUS[0].1])] {
         assert_eq!(
-            s.job(ROOT, &format!("run {image} --gpus {count}"), TRY_ALL).succeeds(),
-            fence_of(held) + "\n"
+            s.job(ROOT, &format!("run {image} --gpus {count}"), OPEN_EACH_GPU).succeeds(),
+            access_with(held) + "\n"
         );
     }
     s.job(ROOT, &format!("run {image} --gpus 1"), "echo >>/usr/bin/nvidia-smi")
@@ -105,7 +105,7 @@ fn ROOT_CGROUPS_IMAGES_AnImagesSettingsMeanWhatTheyDoInDocker(s: &Sandbox) {
     assert_eq!(s.berth_as(ANA, "run -f job.yaml").succeeds(), "/a\n/b/index.json\n");
 }
 
-fn ROOT_CGROUPS_IMAGES_TheCallerIsAtHomeAndChangesOnlyACopy(s: &Sandbox) {
+fn ROOT_CGROUPS_IMAGES_TheCallerGetsAnAccountAndAHomeAndCannotChangeTheImage(s: &Sandbox) {
     s.write("passwd", crate::support::USERS);
     s.write("resolver", "nameserver 127.0.0.53\n");
     s.shell(ROOT, "mount --bind passwd /etc/passwd && mount --bind resolver /etc/resolv.conf")
@@ -150,8 +150,9 @@ fn ROOT_CGROUPS_IMAGES_TheCallerIsAtHomeAndChangesOnlyACopy(s: &Sandbox) {
     assert_eq!(seen, "/root/work\nana:x:61000:61000::/theirs:/bin/sh\n");
 }
 
-/// A directory of the image's own user, who has the uid 1000 as in Jupyter's and Ubuntu's images.
-fn theirs(layer: Layer, (path, mode): (&str, u32)) -> Layer {
+/// Adds a directory that belongs to the image's own user, uid 1000 as in Jupyter's and Ubuntu's
+/// images.
+fn add_image_users_dir(layer: Layer, (path, mode): (&str, u32)) -> Layer {
     layer.entry(EntryType::Directory, path, b"", |header| {
         header.set_mode(mode);
         header.set_uid(1000);
@@ -177,7 +178,7 @@ fn ROOT_CGROUPS_IMAGES_AnImageMadeForAnotherUserCanBeWorkedIn(s: &Sandbox) {
     ];
     let jupyter = dirs
         .into_iter()
-        .fold(Layer::new(), theirs)
+        .fold(Layer::new(), add_image_users_dir)
         .file("opt/conda/bin/jupyter", 0o755, "#!/bin/sh\necho lab\n")
         .file("srv/scripts/start", 0o755, "#!/bin/sh\necho started\n")
         .link("app", "/srv/app/src");
@@ -211,7 +212,7 @@ fn ROOT_CGROUPS_IMAGES_CachesInRootsHomeCanBeWritten(s: &Sandbox) {
     let _up = s.up("");
     let script = "mkdir /root/.triton /root/.cache/vllm /root/.cache/huggingface/hub/model && \
                   find /root /home /etc -type d -user 61000 | wc -l";
-    // As many as are given, and the three new ones.
+    // Berth gives the user at most 1,000 of root's directories, and the script makes three more.
     assert_eq!(s.job(ANA, "run --image oci:images:vllm", script).succeeds(), "1003\n");
 }
 
@@ -241,7 +242,7 @@ fn ROOT_CGROUPS_IMAGES_VolumesAndLayoutsAreOpenedAsTheCaller(s: &Sandbox) {
 
     s.berth_as(BEN, "run --image oci:private/images -- true").succeeds();
     s.berth_as(ANA, "run --image oci:private/images -- true").fails(125, "Permission denied");
-    // Its layer is in the cache, and a manifest that names it is not enough to get it.
+    // The layer is in the cache, but a user who can read only the manifest must not get it.
     s.make_image("secret", "", [Layer::base(), Layer::new().noise("secret", 100_000)]);
     s.berth("run --image oci:images:secret -- true").succeeds();
     s.shell(ROOT, "find images/blobs -size +90k -size -110k -exec chmod 600 {} +").succeeds();
@@ -290,7 +291,7 @@ fn ROOT_CGROUPS_IMAGES_NothingInAnImageReachesTheHostOrGainsAPrivilege(s: &Sandb
         s.shell(ROOT, "ls -A host; cat host/file; stat -c %u host").succeeds(),
         "file\nkept\n0\n"
     );
-    s.shell(ANA, &format!("ls {CACHE}/layers")).fails(2, "Permission denied");
+    s.shell(ANA, &format!("ls {IMAGE_CACHE}/layers")).fails(2, "Permission denied");
     s.job(ROOT, "run --image oci:images:a", "/bin/busybox chmod 700 /proc/1/exe").fails(1, "");
     let null = s
         .job(ROOT, "run --image oci:images:a", "/bin/busybox stat -Lc %d /proc/self/fd/0")
@@ -321,10 +322,10 @@ fn ROOT_CGROUPS_IMAGES_ABadImageFailsTheLaunchAndLeavesNoPartialLayer(s: &Sandbo
         s.berth(&format!("run --gpus 1 --image oci:images:{tag} -- true")).fails(125, cause);
         assert_eq!(s.show(job)["tasks"][0]["reason"], "LAUNCH_FAILED");
         assert!(s.executors().iter().all(|executor| executor.exits()));
-        assert_eq!(s.layers_and_rubbish("disk/berth-images"), (1, 0), "{tag}");
+        assert_eq!(s.count_layers_and_scratch("disk/berth-images"), (1, 0), "{tag}");
     }
 
-    // Each such link takes a copy of the file.
+    // A hard link to a file in a lower layer copies that file, and the copy counts too.
     let links = ["a", "b", "c"].map(|name| Layer::new().hard_link(name, "zeros"));
     s.make_image(
         "links",
@@ -352,7 +353,7 @@ fn ROOT_CGROUPS_IMAGES_AnArchiveMayLackItsPaddingButNotItsContent(s: &Sandbox) {
         .fails(125, "/file: the archive ends in the middle");
 }
 
-fn ROOT_CGROUPS_IMAGES_UnusedLayersGoPastTheCachesSize(s: &Sandbox) {
+fn ROOT_CGROUPS_IMAGES_UnusedLayersAreEvictedWhenTheCacheIsOverItsSize(s: &Sandbox) {
     for tag in ["a", "b", "c"] {
         s.make_image(tag, "", [Layer::base(), Layer::new().file(tag, 0o644, vec![0; 10 << 20])]);
     }
@@ -379,26 +380,26 @@ fn ROOT_CGROUPS_IMAGES_UnusedLayersGoPastTheCachesSize(s: &Sandbox) {
     assert_eq!(listed(ANA), ["a true"]);
     s.berth_as(ANA, "images prune").fails(1, "root");
     assert!(s.berth("images prune").succeeds().starts_with("node1: freed 10M"));
-    assert_eq!(s.layers_and_rubbish(CACHE), (2, 1));
+    assert_eq!(s.count_layers_and_scratch(IMAGE_CACHE), (2, 1));
     running.send("go");
     assert_eq!(running.finish().exits(0, "").stdout(), "/a\n");
     assert!(first.exits());
     s.berth("images prune").succeeds();
-    assert_eq!(s.layers_and_rubbish(CACHE), (0, 0));
+    assert_eq!(s.count_layers_and_scratch(IMAGE_CACHE), (0, 0));
 }
 
-fn ROOT_CGROUPS_IMAGES_UnusedLayersMakeWayForAPull(s: &Sandbox) {
+fn ROOT_CGROUPS_IMAGES_UnusedLayersAreEvictedWhenAPullNeedsSpace(s: &Sandbox) {
     s.mount_tmpfs("disk", "size=48m");
     let _up = s.up("--image-dir disk");
     for tag in ["a", "b"] {
         s.make_image(tag, "", [Layer::base(), Layer::new().file(tag, 0o644, vec![0; 24 << 20])]);
         s.berth(&format!("run --image oci:images:{tag} -- ls /{tag}")).succeeds();
         assert!(s.executors().iter().all(|executor| executor.exits()));
-        assert_eq!(s.layers_and_rubbish("disk/berth-images"), (2, 0));
+        assert_eq!(s.count_layers_and_scratch("disk/berth-images"), (2, 0));
     }
 }
 
-fn ROOT_CGROUPS_AnImageFolderOfSomebodyElsesIsRefused(s: &Sandbox) {
+fn ROOT_CGROUPS_AnImageDirectoryOfAnotherUserIsRefused(s: &Sandbox) {
     s.shell(ROOT, "mkdir -m 1777 a b && mkdir roots").succeeds();
     s.shell(ANA, "mkdir a/berth-images && ln -s ../roots b/berth-images").succeeds();
     let run = |dir| {

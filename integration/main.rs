@@ -5,80 +5,80 @@
 //! the reason, or fails if `CI` is set.
 #![allow(non_snake_case)]
 
-mod access;
 mod agent_flags;
-mod archives;
-mod availability;
-mod cards;
-mod commands;
+mod agent_lifecycle;
+mod authorization;
 mod confinement;
 mod crashes;
 mod cuda_images;
-mod disks;
+mod device_flags;
+mod disk_space;
 mod doctor;
 mod etcd_access;
 mod exec;
 mod fence;
-mod fleet;
 mod gangs;
-mod health;
+mod gpu_health;
+mod gpu_selection;
+mod high_availability;
+mod image_archives;
+mod image_pulls;
 mod images;
-mod limits;
-mod local;
+mod job_control;
 mod monitoring;
 mod nvidia;
-mod outside;
-mod programs;
 mod protocol;
-mod pulls;
+mod queues;
 mod recovery;
 mod registry_faults;
 mod registry_logins;
 mod registry_policy;
-mod sharing;
-mod silence;
-mod stored;
+mod remote_hosts;
+mod resource_limits;
+mod run_local;
+mod state_on_disk;
 mod support;
 mod systemd;
 mod tunnel;
+mod task_environment;
 
 fn main() -> std::process::ExitCode {
     let suites = [
-        access::tests(),
         agent_flags::tests(),
-        archives::tests(),
-        availability::tests(),
-        cards::tests(),
-        commands::tests(),
+        agent_lifecycle::tests(),
+        authorization::tests(),
         confinement::tests(),
         crashes::tests(),
         cuda_images::tests(),
-        disks::tests(),
+        device_flags::tests(),
+        disk_space::tests(),
         doctor::tests(),
         etcd_access::tests(),
         exec::tests(),
         fence::tests(),
-        fleet::tests(),
         gangs::tests(),
-        health::tests(),
+        gpu_health::tests(),
+        gpu_selection::tests(),
+        high_availability::tests(),
+        image_archives::tests(),
+        image_pulls::tests(),
         images::tests(),
-        limits::tests(),
-        local::tests(),
+        job_control::tests(),
         monitoring::tests(),
         nvidia::tests(),
-        outside::tests(),
-        programs::tests(),
         protocol::tests(),
-        pulls::tests(),
+        queues::tests(),
         recovery::tests(),
         registry_faults::tests(),
         registry_logins::tests(),
         registry_policy::tests(),
-        sharing::tests(),
-        silence::tests(),
-        stored::tests(),
+        remote_hosts::tests(),
+        resource_limits::tests(),
+        run_local::tests(),
+        state_on_disk::tests(),
         systemd::tests(),
         tunnel::tests(),
+        task_environment::tests(),
     ];
     support::run(suites.into_iter().flatten())
 }

@@ -1,27 +1,28 @@
-//! What Berth shows of the use of GPUs: commands, metrics and the page.
+//! How Berth shows GPU usage: in commands, in metrics and on the web page.
 
 use std::{io::Write, net::TcpStream};
 
 use serde_json::{Value, json};
 
 use crate::{
-    health::OFTEN,
+    gpu_health::FAST_SAMPLING,
     support::{ANA, Browser, CommandExt, Daemon, GPUS, Network, ROOT, Sandbox},
 };
 
 crate::tests![
-    ROOT_CGROUPS_UseIsShownLiveAndKeptAfterTheEnd,
-    ROOT_CGROUPS_ASharesMemoryIsThatOfItsOwnProcesses,
+    ROOT_CGROUPS_UsageIsShownLiveAndKeptAfterTheEnd,
+    ROOT_CGROUPS_ATaskOnASharedGpuIsShownOnlyItsOwnMemory,
     ROOT_CGROUPS_PROMTOOL_MetricsAreValidAndNameTheRightGpu,
-    ROOT_CGROUPS_NETNS_CHROMIUM_ThePageKeepsTextAsTextAndUpdatesItself,
+    ROOT_CGROUPS_NETNS_CHROMIUM_ThePageEscapesTextAndUpdatesItself,
 ];
 
-const HOSTILE: &str = "<img/src=x/onerror=document.title=1>\"}";
+/// A job name that would run a script, or break the metrics, if it were not escaped.
+const MARKUP_NAME: &str = "<img/src=x/onerror=document.title=1>\"}";
 
-fn ROOT_CGROUPS_UseIsShownLiveAndKeptAfterTheEnd(s: &Sandbox) {
+fn ROOT_CGROUPS_UsageIsShownLiveAndKeptAfterTheEnd(s: &Sandbox) {
     s.tell_driver(0, "use", "50 4000");
     s.tell_driver(1, "use", "0 10");
-    let _up = s.up(&format!("{OFTEN} --idle-after 1s"));
+    let _up = s.up(&format!("{FAST_SAMPLING} --idle-after 1s"));
     s.make_gate("gate");
     let work = "head -c 20000000 /dev/zero >/dev/shm/held; read x <gate";
     for (job, (user, script)) in [(ANA, work), (ROOT, "exec sleep 600")].into_iter().enumerate() {
@@ -57,8 +58,8 @@ fn ROOT_CGROUPS_UseIsShownLiveAndKeptAfterTheEnd(s: &Sandbox) {
     assert_eq!(hours(1, "busy_gpu_hours"), 0.0);
 }
 
-fn ROOT_CGROUPS_ASharesMemoryIsThatOfItsOwnProcesses(s: &Sandbox) {
-    let _up = s.up(OFTEN);
+fn ROOT_CGROUPS_ATaskOnASharedGpuIsShownOnlyItsOwnMemory(s: &Sandbox) {
+    let _up = s.up(FAST_SAMPLING);
     let pids = [601, 602].map(|seconds| {
         let job = s.berth(&format!("submit --gpu-share 0.5 -- sleep {seconds}")).succeeds();
         s.wait(&format!("{job} --state RUNNING"));
@@ -70,19 +71,21 @@ fn ROOT_CGROUPS_ASharesMemoryIsThatOfItsOwnProcesses(s: &Sandbox) {
     }
     assert_eq!(s.berth("gpus --json").json()[0]["message"], Value::Null);
     s.berth("kill 1 2").succeeds();
-    (1..=2).for_each(|job| s.wait(&format!("{job} --state KILLED")));
+    for job in 1..=2 {
+        s.wait(&format!("{job} --state KILLED"));
+    }
 }
 
-/// With the address of its page.
+/// Starts `berth up` with its web page, and returns the address of that too.
 fn up_with_page(s: &Sandbox) -> (Daemon, String) {
-    let up = s.up(&format!("{OFTEN} --http 0"));
+    let up = s.up(&format!("{FAST_SAMPLING} --http 0"));
     let address = up.log.split("http://").nth(1).unwrap().split('/').next().unwrap().to_owned();
     assert!(address.starts_with("127.0.0.1:"), "{address}");
     (up, address)
 }
 
-/// The status and the body.
-fn ask(address: &str, request: &str) -> (String, String) {
+/// Sends a request such as `GET /`, and returns the status code and the body.
+fn http_request(address: &str, request: &str) -> (String, String) {
     let mut stream = TcpStream::connect(address).unwrap();
     write!(stream, "{request} HTTP/1.1\r\nHost: {address}\r\n\r\n").unwrap();
     let answer = std::io::read_to_string(stream).unwrap();
@@ -93,9 +96,9 @@ fn ROOT_CGROUPS_PROMTOOL_MetricsAreValidAndNameTheRightGpu(s: &Sandbox) {
     s.tell_driver(0, "use", "97 2");
     s.tell_driver(0, "model", "Odd \"model\" \\ }");
     let (_up, address) = up_with_page(s);
-    s.submit(&format!("--name {HOSTILE} --resources made-up:1"), "true");
+    s.submit(&format!("--name {MARKUP_NAME} --resources made-up:1"), "true");
     s.until("gpus", |gpus| gpus[0]["utilization"] == 97);
-    let (_, metrics) = ask(&address, "GET /metrics");
+    let (_, metrics) = http_request(&address, "GET /metrics");
     s.shell(ROOT, "promtool check metrics").given(metrics.clone().into()).exits(0, "");
     let of = |name: &str| metrics.lines().filter(|line| line.starts_with(name)).collect::<Vec<_>>();
     let (minor, uuid) = GPUS[0];
@@ -110,28 +113,28 @@ fn ROOT_CGROUPS_PROMTOOL_MetricsAreValidAndNameTheRightGpu(s: &Sandbox) {
     assert!(of("berth_jobs").contains(&"berth_jobs{state=\"ACCEPTED\"} 1"), "{metrics}");
     assert!(!metrics.contains("onerror") && !metrics.contains("made-up"), "{metrics}");
     for (request, status) in [("GET /healthz", "200"), ("GET /job-9", "404"), ("POST /", "405")] {
-        assert_eq!(ask(&address, request).0, status, "{request}");
+        assert_eq!(http_request(&address, request).0, status, "{request}");
     }
 }
 
-fn ROOT_CGROUPS_NETNS_CHROMIUM_ThePageKeepsTextAsTextAndUpdatesItself(s: &Sandbox) {
-    let _apart = Network::new(s, 1);
+fn ROOT_CGROUPS_NETNS_CHROMIUM_ThePageEscapesTextAndUpdatesItself(s: &Sandbox) {
+    let _network = Network::new(s, 1);
     s.tell_driver(0, "use", "97 2");
     let (up, address) = up_with_page(s);
     let mut submit =
-        s.berth_as(ANA, &format!("submit --gpus 1 --name {HOSTILE} --env KEY=secret -- sh -c"));
+        s.berth_as(ANA, &format!("submit --gpus 1 --name {MARKUP_NAME} --env KEY=secret -- sh -c"));
     submit.arg("echo secret; exec sleep 600").succeeds();
     s.berth_as(ANA, "run --name plain -- ./secret").fails(127, "secret");
     s.berth_as(ANA, "run --workdir /secret -- true").fails(125, "secret");
     let mut browser = Browser::open(s, &format!("http://{address}/"));
     browser.until(".gpu.granted", "97%");
     browser.until(".gpu.granted a", "ana 1.0");
-    browser.until("td", HOSTILE);
+    browser.until("td", MARKUP_NAME);
     assert_eq!(browser.evaluate("[document.title, document.images.length]"), json!(["Berth", 0]));
-    let color = "getComputedStyle(document.querySelector('.gpu')).position";
-    assert_eq!(browser.evaluate(color), "relative", "the style sheet is not in force");
+    let position = "getComputedStyle(document.querySelector('.gpu')).position";
+    assert_eq!(browser.evaluate(position), "relative", "the style sheet is not in force");
     for page in ["GET /", "GET /job-1", "GET /job-2", "GET /job-3"] {
-        let (status, body) = ask(&address, page);
+        let (status, body) = http_request(&address, page);
         assert!(status == "200" && !body.contains("secret") && !body.contains("://"), "{body}");
     }
 

@@ -1,4 +1,4 @@
-//! Berth on NVIDIA's own NVML and `nvidia-smi`, through the troubles of a real driver.
+//! Berth on NVIDIA's real NVML and `nvidia-smi`, with the faults that a real driver can have.
 
 use std::fs;
 
@@ -6,25 +6,25 @@ use serde_json::{Value, json};
 
 use crate::{
     doctor::expect_failure,
-    health::{OFTEN, gpu_states, granted, until_states, uuids},
+    gpu_health::{FAST_SAMPLING, gpu_states, run_with_gpus, until_gpu_states, uuids},
     support::{ANA, CommandExt, GPUS, Layer, ROOT, Sandbox},
 };
 
 crate::tests![
-    ROOT_CGROUPS_GpusThatAreSlowToWakeAreAllOffered nvml535,
+    ROOT_CGROUPS_GpusThatAreSlowToOpenAreAllOffered nvml535,
     ROOT_CGROUPS_IMAGES_NvidiaSmiListsExactlyTheGrantedGpus both nvml,
-    ROOT_CGROUPS_MemoryUseAndProcessesAreThoseThatNvmlGives nvml,
+    ROOT_CGROUPS_MemoryUtilizationAndProcessesComeFromNvml nvml,
     ROOT_CGROUPS_DesktopProgramsAndNamedOnesLeaveAGpuFree nvml,
     ROOT_CGROUPS_AnUpgradeWithNoRebootWithholdsTheGpus nvml535,
     ROOT_CGROUPS_NoTaskStartsOnADriverThatWasJustUpgraded nvml535,
     ROOT_CGROUPS_AGpuThatHangsWhenOpenedLeavesTheOthersServing nvml,
     ROOT_CGROUPS_AGpuThatFailsToOpenKeepsItsIndex nvml,
-    ROOT_CGROUPS_AGpuThatLeavesTheDriversListMovesNoOther nvml535,
+    ROOT_CGROUPS_AGpuThatLeavesTheDriversListChangesNoOthersIndex nvml535,
     ROOT_CGROUPS_NoProcessHasAQuarantinedOrUnmanagedGpuOpen nvml,
     ROOT_CGROUPS_AGpuThatFallsOffTheBusIsQuarantined nvml,
     ROOT_CGROUPS_GpusThatCudaCouldNotUseAreWithheldWithTheRemedy nvml,
-    ROOT_CGROUPS_MigModeWithNoInstancesIsToldOf nvml,
-    ROOT_CGROUPS_GpuMemTakesTheSizeOnTheBox nvml535,
+    ROOT_CGROUPS_MigModeWithNoInstancesIsReported nvml,
+    ROOT_CGROUPS_GpuMemMatchesTheNominalSize nvml535,
 ];
 
 /// What the driver's procfs shows for a GPU that has not been opened since the boot.
@@ -42,12 +42,12 @@ fn driver_check(s: &Sandbox) -> String {
     ["status", "detail", "remedy"].map(|key| check[key].as_str().unwrap_or_default()).join(": ")
 }
 
-fn states_now(s: &Sandbox) -> String {
+fn current_gpu_states(s: &Sandbox) -> String {
     gpu_states(&s.berth("gpus --json").json())
 }
 
 /// The pids of the processes that have the GPU with that index open.
-fn openers(s: &Sandbox, index: usize) -> Vec<i32> {
+fn pids_with_gpu_open(s: &Sandbox, index: usize) -> Vec<i32> {
     let held = s.path(&format!("driver/{}.held", GPUS[index].0));
     let has_it_open = |pid: &i32| {
         let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
@@ -56,6 +56,7 @@ fn openers(s: &Sandbox, index: usize) -> Vec<i32> {
     s.cgroups.processes().iter().map(|process| process.pid).filter(has_it_open).collect()
 }
 
+/// Waits until no process has the GPU with that index open.
 fn until_closed(s: &Sandbox, index: usize) {
     s.shell(ROOT, &format!("flock driver/{}.held true", GPUS[index].0)).succeeds();
 }
@@ -93,9 +94,9 @@ fn ROOT_CGROUPS_IMAGES_NvidiaSmiListsExactlyTheGrantedGpus(s: &Sandbox) {
     first.finish();
 }
 
-fn ROOT_CGROUPS_MemoryUseAndProcessesAreThoseThatNvmlGives(s: &Sandbox) {
+fn ROOT_CGROUPS_MemoryUtilizationAndProcessesComeFromNvml(s: &Sandbox) {
     s.tell_driver(0, "use", "42 1000");
-    let _up = s.up(OFTEN);
+    let _up = s.up(FAST_SAMPLING);
     let gpus = s.until("gpus", |gpus| gpus[0]["utilization"] == 42);
     for (index, (minor, uuid)) in GPUS.into_iter().enumerate() {
         let facts = ["index", "minor", "uuid", "model", "memory_mib"].map(|key| &gpus[index][key]);
@@ -106,13 +107,13 @@ fn ROOT_CGROUPS_MemoryUseAndProcessesAreThoseThatNvmlGives(s: &Sandbox) {
 
     let mut share = s.job(ANA, "run --gpu-share 0.5", "echo; read stop").start();
     share.line();
-    let stranger = s.command(ANA, "cat").start();
+    let outsider = s.command(ANA, "cat").start();
     s.tell_driver(0, "pids", &format!("{} 700", s.processes("sh -c echo; read stop")[0].pid));
-    s.tell_driver(2, "pids", &format!("{} 900", stranger.process.pid));
+    s.tell_driver(2, "pids", &format!("{} 900", outsider.process.pid));
     s.until("show 1", |job| job["tasks"][0]["usage"]["gpu_memory_mib"] == 700);
-    let message = &until_states(s, "GRANTED FREE BUSY FREE")[2]["message"];
-    assert_eq!(*message, format!("used by pid {} of {ANA}, outside Berth", stranger.process.pid));
-    stranger.finish();
+    let message = &until_gpu_states(s, "GRANTED FREE BUSY FREE")[2]["message"];
+    assert_eq!(*message, format!("used by pid {} of {ANA}, outside Berth", outsider.process.pid));
+    outsider.finish();
     share.finish();
 }
 
@@ -130,35 +131,39 @@ fn ROOT_CGROUPS_DesktopProgramsAndNamedOnesLeaveAGpuFree(s: &Sandbox) {
         s.tell_driver(index, "pids", &entry);
         s.tell_driver(index, "graphics", if draws { &entry } else { "" });
     }
-    let up = s.up(OFTEN);
-    assert_eq!(granted(s, 1), uuids(&[0]));
-    until_states(s, "FREE BUSY BUSY FREE");
+    let up = s.up(FAST_SAMPLING);
+    assert_eq!(run_with_gpus(s, 1), uuids(&[0]));
+    until_gpu_states(s, "FREE BUSY BUSY FREE");
     drop(up);
     let _up = s.up("--ignore-gpu-process a-long-named-exporter --ignore-gpu-process sim");
-    assert_eq!(granted(s, 3), uuids(&[0, 2, 3]));
-    running.into_iter().for_each(|program| drop(program.finish()));
+    assert_eq!(run_with_gpus(s, 3), uuids(&[0, 2, 3]));
+    for program in running {
+        program.finish();
+    }
 }
 
 fn ROOT_CGROUPS_AnUpgradeWithNoRebootWithholdsTheGpus(s: &Sandbox) {
-    let _up = s.up(OFTEN);
+    let _up = s.up(FAST_SAMPLING);
     s.make_gate("gate");
     s.submit("--gpus 1", "read x <gate");
     s.wait("1 --state RUNNING");
     let new_version = s.install_nvidia_packages("550");
-    let gpus = until_states(s, "GRANTED BUSY BUSY BUSY");
+    let gpus = until_gpu_states(s, "GRANTED BUSY BUSY BUSY");
     assert!(gpus[1]["message"].to_string().contains("version mismatch"), "{gpus}");
     s.berth("gpus").fails(0, "after a driver upgrade, reboot");
     let waiting = s.submit("--gpus 1", "driver/usr/bin/nvidia-smi -L");
     s.berth("run -- true").succeeds();
     assert_eq!(s.show(waiting)["state"], "ACCEPTED");
 
-    // What runs goes on, and is still watched.
+    // The running task goes on, and its usage is still sampled.
     s.tell_driver(0, "use", "77 5");
     s.until("show 1", |job| job["tasks"][0]["usage"]["gpu_utilization"] == 77);
     s.open_gate("gate");
     s.wait("1");
     s.berth("agents drain --wait node1").succeeds();
-    (0..4).for_each(|index| until_closed(s, index));
+    for index in 0..4 {
+        until_closed(s, index);
+    }
     s.write("driver/version", &new_version);
     s.berth("agents resume node1").succeeds();
     s.wait("2");
@@ -180,116 +185,124 @@ fn ROOT_CGROUPS_AGpuThatHangsWhenOpenedLeavesTheOthersServing(s: &Sandbox) {
         let _up = s.up("--nvml-timeout 5s");
         let gpus = s.until("gpus", |gpus| gpus[1]["message"] == "NVML hangs on it");
         assert_eq!(gpus[1]["uuid"], GPUS[1].1);
-        assert_eq!(granted(s, 3), uuids(&[0, 2, 3]));
+        assert_eq!(run_with_gpus(s, 3), uuids(&[0, 2, 3]));
         s.berth("gpus").fails(0, "leaving out GPU 1: NVML hangs on it");
         let doctor = &mut s.berth(&format!("doctor --json {}", s.host_flags("--nvml-timeout 5s")));
         if step == "open" {
             expect_failure(doctor, "driver", "leaving out GPU 1: NVML hangs on it", "dmesg");
         }
         s.tell_driver(1, step, "");
-        granted(s, 4);
+        run_with_gpus(s, 4);
     }
 }
 
 fn ROOT_CGROUPS_AGpuThatFailsToOpenKeepsItsIndex(s: &Sandbox) {
     s.tell_driver(1, "open", "fail");
     // As after a boot: the driver has yet to learn the UUIDs, and nobody has made the nodes.
-    (0..4).for_each(|index| s.describe_in_procfs(index, UNKNOWN_UUID));
+    for index in 0..4 {
+        s.describe_in_procfs(index, UNKNOWN_UUID);
+    }
     s.shell(ROOT, "rm /dev/nvidia[0-3]").succeeds();
     let up = s.up("--gpu-devices 2");
-    assert_eq!(granted(s, 1), uuids(&[2]));
+    assert_eq!(run_with_gpus(s, 1), uuids(&[2]));
     drop(up);
 
     let _up = s.up("");
-    let gpus = until_states(s, "FREE BUSY FREE FREE");
+    let gpus = until_gpu_states(s, "FREE BUSY FREE FREE");
     let why = "cannot open /dev/nvidia0: Input/output error (os error 5)";
     assert_eq!(json!([gpus[1]["index"], gpus[1]["message"]]), json!([1, why]));
     assert_eq!(json!([gpus[2]["index"], gpus[2]["uuid"]]), json!([2, GPUS[2].1]));
-    assert_eq!(openers(s, 2).len(), 1);
+    assert_eq!(pids_with_gpu_open(s, 2).len(), 1);
     expect_failure(&mut doctor(s), "driver", why, "dmesg");
     s.tell_driver(1, "open", "");
-    assert_eq!(granted(s, 4), uuids(&[0, 1, 2, 3]));
+    assert_eq!(run_with_gpus(s, 4), uuids(&[0, 1, 2, 3]));
 }
 
-fn ROOT_CGROUPS_AGpuThatLeavesTheDriversListMovesNoOther(s: &Sandbox) {
+fn ROOT_CGROUPS_AGpuThatLeavesTheDriversListChangesNoOthersIndex(s: &Sandbox) {
     let entry = "driver/proc/driver/nvidia/gpus/0000:02:00.0";
-    let list_anew = |change: &str| {
+    let relist_gpus = |change: &str| {
         s.berth("agents drain --wait node1").succeeds();
-        (0..4).for_each(|index| until_closed(s, index));
+        for index in 0..4 {
+            until_closed(s, index);
+        }
         s.shell(ROOT, change).succeeds();
         s.berth("agents resume node1").succeeds();
     };
     let up = s.up("--gpu-devices 2");
     for change in [format!(": >{entry}/information"), format!("rm -r {entry}")] {
-        list_anew(&change);
-        assert_eq!(granted(s, 1), uuids(&[2]));
+        relist_gpus(&change);
+        assert_eq!(run_with_gpus(s, 1), uuids(&[2]));
     }
     drop(up);
 
     s.shell(ROOT, &format!("mkdir {entry} && : >{entry}/information")).succeeds();
     let _up = s.up("--gpu-devices 2");
-    assert_eq!(granted(s, 1), uuids(&[2]));
+    assert_eq!(run_with_gpus(s, 1), uuids(&[2]));
 }
 
-fn ROOT_CGROUPS_GpusThatAreSlowToWakeAreAllOffered(s: &Sandbox) {
-    (0..4).for_each(|index| s.tell_driver(index, "open", "slow"));
+fn ROOT_CGROUPS_GpusThatAreSlowToOpenAreAllOffered(s: &Sandbox) {
+    for index in 0..4 {
+        s.tell_driver(index, "open", "slow");
+    }
     let mut up = s.up("");
-    assert_eq!(granted(s, 4), uuids(&[0, 1, 2, 3]));
+    assert_eq!(run_with_gpus(s, 4), uuids(&[0, 1, 2, 3]));
     let check = driver_check(s);
     assert!(check.starts_with("warning: 4 x") && check.contains("persistence mode"), "{check}");
     up.process.signal(rustix::process::Signal::TERM);
     assert!(up.wait().success());
-    // Together they take longer than --nvml-timeout, and none of them does.
+    // Opening all four takes longer than --nvml-timeout, but opening any one does not.
     assert!(!up.log.contains("hangs"), "{}", up.log);
 }
 
 fn ROOT_CGROUPS_NoProcessHasAQuarantinedOrUnmanagedGpuOpen(s: &Sandbox) {
     let up = s.up("--gpu-devices 0,1,2");
-    let healthy = openers(s, 1);
-    assert_eq!([0, 1, 2, 3].map(|index| openers(s, index).len()), [1, 1, 1, 0]);
+    let healthy = pids_with_gpu_open(s, 1);
+    assert_eq!([0, 1, 2, 3].map(|index| pids_with_gpu_open(s, index).len()), [1, 1, 1, 0]);
     s.submit("--gpus 1 --no-requeue", "exec sleep 600");
     s.wait("1 --state RUNNING");
     fs::write(s.path(&format!("driver/{}.xids", GPUS[0].0)), [79]).unwrap();
     s.wait("1 --state FAILED");
     assert_eq!(s.show(1)["tasks"][0]["reason"], "GPU_FAULT");
     until_closed(s, 0);
-    assert_eq!(granted(s, 2), uuids(&[1, 2]));
+    assert_eq!(run_with_gpus(s, 2), uuids(&[1, 2]));
     // The others are watched with no break, so none of their XIDs is missed.
-    assert_eq!((openers(s, 0), openers(s, 1)), (vec![], healthy));
+    assert_eq!((pids_with_gpu_open(s, 0), pids_with_gpu_open(s, 1)), (vec![], healthy));
     drop(up);
 
-    // As after a boot. To open it at all would now hang.
+    // As after a boot, the driver does not know the UUID. If the agent opened the GPU, it would hang.
     s.describe_in_procfs(0, UNKNOWN_UUID);
     s.tell_driver(0, "open", "hang");
     let mut up = s.up("");
     assert!(!up.log.contains("GPU 0"), "{}", up.log);
-    let gpus = until_states(s, "QUARANTINED FREE FREE FREE");
+    let gpus = until_gpu_states(s, "QUARANTINED FREE FREE FREE");
     assert_eq!(gpus[0]["memory_mib"], 81559);
     s.berth("gpus").fails(0, &format!("run `berth gpus resume {}`", GPUS[0].1));
     s.tell_driver(0, "open", "");
     s.berth(&format!("gpus resume {}", GPUS[0].1)).succeeds();
     up.until("lifting the quarantine");
-    granted(s, 4);
+    run_with_gpus(s, 4);
 }
 
 fn ROOT_CGROUPS_AGpuThatFallsOffTheBusIsQuarantined(s: &Sandbox) {
-    let _up = s.up(OFTEN);
+    let _up = s.up(FAST_SAMPLING);
     s.tell_driver(2, "lost", "yes");
-    let gpus = until_states(s, "FREE FREE QUARANTINED FREE");
+    let gpus = until_gpu_states(s, "FREE FREE QUARANTINED FREE");
     assert!(gpus[2]["message"].to_string().contains("fell off the bus"), "{gpus}");
     assert!(doctor(s).run().stdout().contains("agent node1 has a quarantined GPU"));
     until_closed(s, 2);
-    assert_eq!(granted(s, 3), uuids(&[0, 1, 3]));
+    assert_eq!(run_with_gpus(s, 3), uuids(&[0, 1, 3]));
 }
 
 fn ROOT_CGROUPS_GpusThatCudaCouldNotUseAreWithheldWithTheRemedy(s: &Sandbox) {
-    let (in_progress, registered, refused) = ("2 0", "3 0", "3 101");
+    let in_progress = "2 0";
+    let registered = "3 0";
+    let refused = "3 101";
     s.tell_driver(0, "fabric", in_progress);
     s.tell_driver(1, "fabric", refused);
     s.tell_driver(2, "fabric", registered);
     s.tell_driver(3, "remap", "failed");
-    let _up = s.up(OFTEN);
-    assert_eq!(states_now(s), "BUSY BUSY FREE BUSY");
+    let _up = s.up(FAST_SAMPLING);
+    assert_eq!(current_gpu_states(s), "BUSY BUSY FREE BUSY");
     let shown = s.berth("gpus").fails(0, "systemctl start nvidia-fabricmanager");
     assert!(shown.stderr.contains("have the GPU replaced"), "{shown:?}");
     assert!(shown.stdout().contains("a row remapping has failed"), "{shown:?}");
@@ -297,27 +310,27 @@ fn ROOT_CGROUPS_GpusThatCudaCouldNotUseAreWithheldWithTheRemedy(s: &Sandbox) {
     expect_failure(&mut doctor(s), "driver", "has not registered it", "nvidia-fabricmanager");
     s.tell_driver(0, "fabric", registered);
     s.tell_driver(1, "fabric", registered);
-    assert_eq!(granted(s, 3), uuids(&[0, 1, 2]));
+    assert_eq!(run_with_gpus(s, 3), uuids(&[0, 1, 2]));
 
     // NVML itself makes the node if it can, so the module is unloaded too.
     let drivers = s.read("driver/proc/devices");
     s.write("driver/proc/devices", &drivers.replace("122 nvidia-uvm\n", ""));
-    until_states(s, "BUSY BUSY BUSY BUSY");
+    until_gpu_states(s, "BUSY BUSY BUSY BUSY");
     s.berth("gpus").fails(0, "nvidia-uvm leads to no driver");
     s.shell(ROOT, "rm /dev/nvidia-uvm").succeeds();
     s.until("gpus", |gpus| gpus[0]["message"].to_string().contains("is not a device node"));
     s.berth("gpus").fails(0, "nvidia-modprobe -u -c 0");
     s.write("driver/proc/devices", &drivers);
     s.shell(ROOT, "mknod /dev/nvidia-uvm c 122 0 || test -c /dev/nvidia-uvm").succeeds();
-    granted(s, 3);
+    run_with_gpus(s, 3);
 }
 
-fn ROOT_CGROUPS_MigModeWithNoInstancesIsToldOf(s: &Sandbox) {
+fn ROOT_CGROUPS_MigModeWithNoInstancesIsReported(s: &Sandbox) {
     s.tell_driver(1, "mig", "on");
-    let _up = s.up(OFTEN);
-    assert_eq!(states_now(s), "FREE FREE FREE");
+    let _up = s.up(FAST_SAMPLING);
+    assert_eq!(current_gpu_states(s), "FREE FREE FREE");
     s.tell_driver(3, "mig", "on");
-    until_states(s, "FREE FREE");
+    until_gpu_states(s, "FREE FREE");
     for index in [1, 3] {
         s.berth("gpus")
             .fails(0, &format!("on node1, GPU {index} is in MIG mode and has no instances"));
@@ -327,10 +340,10 @@ fn ROOT_CGROUPS_MigModeWithNoInstancesIsToldOf(s: &Sandbox) {
         check.starts_with("warning: GPU 1 is in MIG mode") && check.contains("mig -cgi"),
         "{check}"
     );
-    assert_eq!(granted(s, 2), uuids(&[0, 2]));
+    assert_eq!(run_with_gpus(s, 2), uuids(&[0, 2]));
 }
 
-fn ROOT_CGROUPS_GpuMemTakesTheSizeOnTheBox(s: &Sandbox) {
+fn ROOT_CGROUPS_GpuMemMatchesTheNominalSize(s: &Sandbox) {
     let _up = s.up("");
     let submitted = s.berth("submit --gpus 1 --gpu-mem 80G -- true").fails(0, "");
     assert_eq!(submitted.stderr, "");

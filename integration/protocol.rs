@@ -39,7 +39,9 @@ fn ROOT_CGROUPS_GRPCIO_APythonMasterDrivesTheAgent(s: &Sandbox) {
     assert_eq!(s.read("listed"), format!("GPU 0: Stand-in GPU (UUID: {uuid})\n"));
 }
 
-async fn healthy_services(socket: PathBuf) -> Vec<String> {
+/// Lists Berth's services on that socket by reflection, and asserts that each is described and
+/// healthy.
+async fn check_services(socket: PathBuf) -> Vec<String> {
     let channel = grpc::connect(socket, ROOT).await;
     let ask = async |request: MessageRequest| {
         let request =
@@ -68,14 +70,14 @@ fn ROOT_CGROUPS_MasterAndExecutorOfferHealthAndReflection(s: &Sandbox) {
     let _up = s.up("");
     let mut run = s.job(ROOT, "run", "echo ready; read stop").start();
     run.line();
-    let of_master = grpc::block_on(healthy_services(s.path("master.sock")));
+    let of_master = grpc::block_on(check_services(s.path("master.sock")));
     assert_eq!(
         of_master,
         ["berth.v1.ClientService", "berth.v1.AgentService", "berth.v1.IdentityService"]
     );
     s.shell(ROOT, "ln -s state/agent/live/*/executor.sock executor.sock").succeeds();
     assert_eq!(
-        grpc::block_on(healthy_services(s.path("executor.sock"))),
+        grpc::block_on(check_services(s.path("executor.sock"))),
         ["berth.v1.ExecutorService", "berth.v1.TaskService"]
     );
     run.finish();

@@ -1,33 +1,36 @@
-//! No restart of ours ends a task, starts it twice, or gives its GPU to another.
+//! Recovery: restarting a daemon never ends a task, starts it twice, or gives its GPU to another.
 
 use rustix::process::Signal;
 use serde_json::json;
 
 use crate::{
-    fence::{TRY_ALL, fence_of},
+    fence::{OPEN_EACH_GPU, access_with},
     support::{ANA, CommandExt, Daemon, GPUS, Process, ROOT, Sandbox, states},
 };
 
 crate::tests![
     ROOT_CGROUPS_ALongTaskKeepsItsPidGpuAndFenceAcrossRestarts both,
-    ROOT_CGROUPS_ATaskThatEndsWhileTheDaemonsAreAwayIsReportedTruly,
-    ROOT_CGROUPS_FollowersGoOnWithNoGapAndNoRepeat,
+    ROOT_CGROUPS_ATaskThatEndsWhileTheDaemonsAreDownReportsItsExitCode,
+    ROOT_CGROUPS_LogsAndEventsResumeAfterARestartWithNoGapOrRepeat,
     ROOT_CGROUPS_AContainerDiesWithItsExecutor both,
     ROOT_CGROUPS_ASpawnerThatDiesIsReplacedAndEndsNoTask,
     ROOT_CGROUPS_LaunchesThatDieWithTheirSpawnerRunOnce,
     ROOT_CGROUPS_AfterARebootTasksAreGoneAndRequeued,
     ROOT_CGROUPS_AnOldExecutorServesANewAgentOnceItsBinaryIsDeleted,
-    ROOT_CGROUPS_WhatHasNoOwnerIsRemoved,
+    ROOT_CGROUPS_AContainerWithNoRecordIsRemoved,
 ];
 
-pub const CLEAN_RUN: &str = "TASK_PENDING TASK_STAGING TASK_STARTING TASK_RUNNING";
+/// The history of a task that has started with no mishap.
+pub const STATES_UP_TO_RUNNING: &str = "TASK_PENDING TASK_STAGING TASK_STARTING TASK_RUNNING";
 
 fn ROOT_CGROUPS_ALongTaskKeepsItsPidGpuAndFenceAcrossRestarts(s: &Sandbox) {
-    let (mut master, mut agent) = (s.master(""), s.agent(""));
+    let mut master = s.master("");
+    let mut agent = s.agent("");
     s.make_gate("gate");
     s.make_gate("done");
     // In each round it writes while a daemon is away, and reads what was sent meanwhile.
-    let round = format!("read x <gate; seq 20000; {TRY_ALL}; read x <done; read line; echo $line");
+    let round =
+        format!("read x <gate; seq 20000; {OPEN_EACH_GPU}; read x <done; read line; echo $line");
     s.write("task.sh", &format!("echo ready; for round in 1 2 3 4; do {round}; done; exit 3"));
     let mut run = s.berth_as(ANA, "run --gpus 1 -- sh task.sh").start();
     assert_eq!(run.line(), "ready");
@@ -40,7 +43,8 @@ fn ROOT_CGROUPS_ALongTaskKeepsItsPidGpuAndFenceAcrossRestarts(s: &Sandbox) {
             s.open_gate("gate");
             s.open_gate("done");
         };
-        let (daemon, is_crash) = (if round % 2 == 0 { &mut agent } else { &mut master }, round < 2);
+        let daemon = if round % 2 == 0 { &mut agent } else { &mut master };
+        let is_crash = round < 2;
         daemon.process.signal(if is_crash { Signal::KILL } else { Signal::TERM });
         assert_eq!(daemon.wait().success(), !is_crash);
         work_unattended();
@@ -53,16 +57,18 @@ fn ROOT_CGROUPS_ALongTaskKeepsItsPidGpuAndFenceAcrossRestarts(s: &Sandbox) {
             assert_eq!((&gpu["state"], &gpu["task"]), (&json!("GRANTED"), &json!("1.0")));
             assert_eq!(s.show(waiting)["tasks"][0]["state"], "TASK_PENDING");
         }
-        (1..=20000).for_each(|n| assert_eq!(run.line(), n.to_string()));
-        assert_eq!(run.line(), fence_of(&[GPUS[0].1]));
+        for n in 1..=20000 {
+            assert_eq!(run.line(), n.to_string());
+        }
+        assert_eq!(run.line(), access_with(&[GPUS[0].1]));
         assert_eq!(run.line(), format!("round {round}"));
     }
     assert_eq!(run.finish().exits(3, "").stdout(), "");
-    assert_eq!(states(&s.show(1)["tasks"][0]), format!("{CLEAN_RUN} TASK_FAILED"));
+    assert_eq!(states(&s.show(1)["tasks"][0]), format!("{STATES_UP_TO_RUNNING} TASK_FAILED"));
     s.wait("2");
 }
 
-fn ROOT_CGROUPS_ATaskThatEndsWhileTheDaemonsAreAwayIsReportedTruly(s: &Sandbox) {
+fn ROOT_CGROUPS_ATaskThatEndsWhileTheDaemonsAreDownReportsItsExitCode(s: &Sandbox) {
     let up = s.up("");
     s.make_gate("gate");
     s.submit("--gpus 4", "read x <gate; echo last words; exit 42");
@@ -78,19 +84,20 @@ fn ROOT_CGROUPS_ATaskThatEndsWhileTheDaemonsAreAwayIsReportedTruly(s: &Sandbox) 
     let task = &s.show(1)["tasks"][0];
     assert_eq!(
         (states(task), &task["exit_code"]),
-        (format!("{CLEAN_RUN} TASK_FAILED"), &json!(42))
+        (format!("{STATES_UP_TO_RUNNING} TASK_FAILED"), &json!(42))
     );
     assert_eq!(s.berth("logs 1").succeeds(), "last words\n");
 }
 
-fn ROOT_CGROUPS_FollowersGoOnWithNoGapAndNoRepeat(s: &Sandbox) {
-    let (master, _agent) = (s.master(""), s.agent(""));
+fn ROOT_CGROUPS_LogsAndEventsResumeAfterARestartWithNoGapOrRepeat(s: &Sandbox) {
+    let master = s.master("");
+    let _agent = s.agent("");
     s.make_gate("gate");
     s.submit("", "printf 'old\\nolder\\n' >&2; echo before; read x <gate; echo after");
     let mut whole = s.berth("logs -f 1").start();
     assert_eq!(whole.line(), "before");
-    let (mut logs, mut events) =
-        (s.berth("logs -f --tail 1 1").start(), s.berth("events --follow --json").start());
+    let mut logs = s.berth("logs -f --tail 1 1").start();
+    let mut events = s.berth("events --follow --json").start();
     assert_eq!(logs.line(), "before");
     let mut seen = vec![events.line()];
     let mut wait =
@@ -116,7 +123,8 @@ fn ROOT_CGROUPS_FollowersGoOnWithNoGapAndNoRepeat(s: &Sandbox) {
 }
 
 fn ROOT_CGROUPS_AContainerDiesWithItsExecutor(s: &Sandbox) {
-    let (_master, mut agent) = (s.master(""), s.agent(""));
+    let _master = s.master("");
+    let mut agent = s.agent("");
     let script = "echo attempt $BERTH_ATTEMPT; [ $BERTH_ATTEMPT = 3 ] || exec setsid -w sleep 602";
     let mut run =
         s.job(ANA, "run --gpus 4 --retries 2", &format!("trap '' TERM; {script}")).start();
@@ -127,7 +135,9 @@ fn ROOT_CGROUPS_AContainerDiesWithItsExecutor(s: &Sandbox) {
         if !agent_sees_it {
             agent.kill();
         }
-        s.executors().iter().for_each(|executor| executor.kill());
+        for executor in s.executors() {
+            executor.kill();
+        }
         assert!(init.exits());
         if !agent_sees_it {
             assert!(s.processes("sleep 602").is_empty());
@@ -144,25 +154,27 @@ fn ROOT_CGROUPS_ASpawnerThatDiesIsReplacedAndEndsNoTask(s: &Sandbox) {
     let mut run = s.job(ANA, "run --gpus 1", "echo ready; read line; echo $line").start();
     assert_eq!(run.line(), "ready");
     for signal in [Signal::TERM, Signal::KILL] {
-        let spawner = spawner_in(s);
+        let spawner = find_spawner(s);
         spawner.signal(signal);
         assert!(spawner.exits());
-        s.executors().iter().for_each(|executor| executor.signal(Signal::TERM));
+        for executor in s.executors() {
+            executor.signal(Signal::TERM);
+        }
         s.berth("run --gpus 1 -- true").succeeds();
     }
-    spawner_in(s).signal(Signal::STOP);
+    find_spawner(s).signal(Signal::STOP);
     s.berth("run --gpus 1 -- true").succeeds();
     run.send("still here");
     assert_eq!(run.finish().exits(0, "").stdout(), "still here\n");
     // The agent must still be able to stop.
-    spawner_in(s).signal(Signal::STOP);
+    find_spawner(s).signal(Signal::STOP);
 }
 
 fn ROOT_CGROUPS_LaunchesThatDieWithTheirSpawnerRunOnce(s: &Sandbox) {
     let mut up = s.up("");
     s.berth("run -- true").succeeds();
-    // Only a tracer can hold it against the agent's SIGCONT.
-    let spawner = spawner_in(s);
+    // The agent would undo a SIGSTOP with SIGCONT, so the test stops the spawner with ptrace.
+    let spawner = find_spawner(s);
     let pid = nix::unistd::Pid::from_raw(spawner.pid);
     nix::sys::ptrace::attach(pid).unwrap();
     nix::sys::wait::waitpid(pid, None).unwrap();
@@ -173,10 +185,10 @@ fn ROOT_CGROUPS_LaunchesThatDieWithTheirSpawnerRunOnce(s: &Sandbox) {
 
     s.wait("2");
     assert_eq!(s.read("ran").lines().count(), 2);
-    assert_eq!(states(&s.show(2)["tasks"][1]), format!("{CLEAN_RUN} TASK_FINISHED"));
+    assert_eq!(states(&s.show(2)["tasks"][1]), format!("{STATES_UP_TO_RUNNING} TASK_FINISHED"));
 }
 
-fn spawner_in(s: &Sandbox) -> Process {
+fn find_spawner(s: &Sandbox) -> Process {
     let mut spawners = s.cgroups.processes();
     spawners.retain(|process| process.name() == "berth-spawner");
     assert_eq!(spawners.len(), 1);
@@ -184,7 +196,8 @@ fn spawner_in(s: &Sandbox) -> Process {
 }
 
 fn ROOT_CGROUPS_AfterARebootTasksAreGoneAndRequeued(s: &Sandbox) {
-    let (_master, agent) = (s.master(""), s.agent(""));
+    let _master = s.master("");
+    let agent = s.agent("");
     let script = "echo attempt $BERTH_ATTEMPT; [ $BERTH_ATTEMPT = 2 ] || sleep 600";
     let mut runs = ["", "--no-requeue"].map(|flag| {
         let mut run = s.job(ANA, &format!("run --gpus 2 {flag}"), script).start();
@@ -192,11 +205,15 @@ fn ROOT_CGROUPS_AfterARebootTasksAreGoneAndRequeued(s: &Sandbox) {
         run
     });
     agent.crash();
-    s.executors().iter().for_each(|executor| executor.kill());
-    // What was not synced may be anything now, and /run is empty.
+    for executor in s.executors() {
+        executor.kill();
+    }
+    // After a power cut, files that were not synced may hold anything, and /run is empty.
     s.shell(ROOT, "for file in state/agent/live/*/*.json*; do echo garbage >$file; done")
         .succeeds();
-    s.claims().iter().for_each(|claim| std::fs::remove_file(claim).unwrap());
+    for claim in s.claims() {
+        std::fs::remove_file(claim).unwrap();
+    }
     s.set_boot_id("after-the-reboot");
 
     let _agent = s.agent("");
@@ -206,7 +223,7 @@ fn ROOT_CGROUPS_AfterARebootTasksAreGoneAndRequeued(s: &Sandbox) {
     given_up.finish().exits(125, "TASK_GONE (AGENT_REBOOTED)");
     assert_eq!(
         states(&s.show(1)["tasks"][0]),
-        format!("{CLEAN_RUN} TASK_GONE {CLEAN_RUN} TASK_FINISHED")
+        format!("{STATES_UP_TO_RUNNING} TASK_GONE {STATES_UP_TO_RUNNING} TASK_FINISHED")
     );
     assert_eq!(states(&s.show(2)), "ACCEPTED RUNNING FAILING FAILED");
 }
@@ -234,8 +251,9 @@ fn ROOT_CGROUPS_AnOldExecutorServesANewAgentOnceItsBinaryIsDeleted(s: &Sandbox) 
     run.finish().exits(143, "KILLED_BY_USER");
 }
 
-fn ROOT_CGROUPS_WhatHasNoOwnerIsRemoved(s: &Sandbox) {
-    let (_master, agent) = (s.master(""), s.agent(""));
+fn ROOT_CGROUPS_AContainerWithNoRecordIsRemoved(s: &Sandbox) {
+    let _master = s.master("");
+    let agent = s.agent("");
     let mut run = s.job(ROOT, "run --gpus 4", "echo ready; exec sleep 603").start();
     run.line();
     let sleeper = s.processes("sleep 603").pop().unwrap();

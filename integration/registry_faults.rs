@@ -1,4 +1,4 @@
-//! Registries that are busy, that count requests, or that have something to say.
+//! Registries that are overloaded, that limit requests, or that send error messages of their own.
 
 use std::{
     sync::{
@@ -11,46 +11,51 @@ use std::{
 use serde_json::json;
 
 use crate::{
-    pulls::{MIDWAY, make_index, make_saying, push_large},
-    support::{ANA, BEN, CommandExt, Network, PROXY, Proxy, Sandbox, Treat},
+    image_pulls::{MID_LAYER_BYTES, make_index, make_printing_image, push_large_image},
+    support::{ANA, BEN, CommandExt, Network, PROXY, Proxy, Reply, Sandbox},
 };
 
 crate::tests![
-    ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_APullWaitsOutTwelveBusySecondsAndKeepsItsBytes,
-    ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_AWaitPastTheBoundFailsAtOnceAndSaysWhy,
-    ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_TheRegistrysOwnTextIsShownAsText,
+    ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_APullRetriesThroughAnOutageAndResumesItsDownload,
+    ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ARetryAfterThatIsTooLongFailsAtOnceAndSaysWhy,
+    ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_TheRegistrysErrorTextIsShownEscaped,
     ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_TheTasksOfAJobShareOneManifestRequest,
 ];
 
 const OUTAGE: Duration = Duration::from_secs(12);
 
-fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_APullWaitsOutTwelveBusySecondsAndKeepsItsBytes(s: &Sandbox) {
+fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_APullRetriesThroughAnOutageAndResumesItsDownload(
+    s: &Sandbox,
+) {
     let _network = Network::new(s, 1);
     let _registry = s.registry(None);
     let _up = s.up("");
-    let large = push_large(s);
-    make_saying(s, "small", "");
+    let large = push_large_image(s);
+    make_printing_image(s, "small", "");
     s.push("small", "small", "");
 
-    // This one breaks off in the large layer, and says when to come back.
+    // This registry breaks off in the large layer, and then answers 429 with Retry-After.
     let broke_at = Arc::new(OnceLock::<Instant>::new());
     let limited = Proxy::start(move |head| {
         let broke_at = broke_at.clone();
         match broke_at.get() {
             Some(at) if at.elapsed() < OUTAGE && head.contains("range: ") => {
-                Treat::with_header("429 Too Many Requests", "Retry-After: 6")
+                Reply::with_header("429 Too Many Requests", "Retry-After: 6")
             }
-            Some(_) => Treat::pass(),
-            None => Treat::After(MIDWAY, Box::new(move || broke_at.set(Instant::now()).is_err())),
+            Some(_) => Reply::forward(),
+            None => Reply::InterruptAfter(
+                MID_LAYER_BYTES,
+                Box::new(move || broke_at.set(Instant::now()).is_err()),
+            ),
         }
     });
-    // This one fails after the manifest, and gives no time.
+    // This registry serves the manifest, and then answers 503 with no Retry-After.
     let failed_at = OnceLock::new();
     let faulty = Proxy::start_at("127.0.0.1:5002", move |head| {
         if head.contains("/blobs/") && failed_at.get_or_init(Instant::now).elapsed() < OUTAGE {
-            return Treat::answer("503 Service Unavailable", "");
+            return Reply::answer("503 Service Unavailable", "");
         }
-        Treat::pass()
+        Reply::forward()
     });
 
     let first = s.berth_as(ANA, &format!("run {large}")).start();
@@ -62,13 +67,13 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_APullWaitsOutTwelveBusySecondsAndKeepsItsB
     assert_eq!((limited.count("/manifests/"), faulty.count("/manifests/")), (1, 1));
 }
 
-fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_AWaitPastTheBoundFailsAtOnceAndSaysWhy(s: &Sandbox) {
+fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ARetryAfterThatIsTooLongFailsAtOnceAndSaysWhy(s: &Sandbox) {
     let _network = Network::new(s, 1);
     let _up = s.up("--pull-timeout 1m");
     let proxy = Proxy::start(|head| match head.split('/').nth(2) {
-        Some("hours") => Treat::with_header("429 Too Many Requests", "Retry-After: 21600"),
-        Some("minutes") => Treat::with_header("503 Service Unavailable", "Retry-After: 120"),
-        _ => Treat::answer("200 OK", "{}"),
+        Some("hours") => Reply::with_header("429 Too Many Requests", "Retry-After: 21600"),
+        Some("minutes") => Reply::with_header("503 Service Unavailable", "Retry-After: 120"),
+        _ => Reply::answer("200 OK", "{}"),
     });
     let run = |name: &str| s.berth_as(ANA, &format!("run --image {PROXY}/{name}"));
     run("hours").fails(125, "it asks for a wait of 6h, and a pull waits 5m in all");
@@ -76,25 +81,25 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_AWaitPastTheBoundFailsAtOnceAndSaysWhy(s: 
     assert_eq!(proxy.count("/manifests/"), 2);
 }
 
-fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_TheRegistrysOwnTextIsShownAsText(s: &Sandbox) {
+fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_TheRegistrysErrorTextIsShownEscaped(s: &Sandbox) {
     let _network = Network::new(s, 1);
     let _up = s.up("");
     let _elsewhere =
-        Proxy::start_at("127.0.0.1:5002", |_| Treat::answer("403 Forbidden", "internal"));
+        Proxy::start_at("127.0.0.1:5002", |_| Reply::answer("403 Forbidden", "internal"));
     let _proxy = Proxy::start(|head| {
         let licence =
             json!({"errors": [{"code": "DENIED", "message": "Accept the licence first"}]});
         match head.split('/').nth(2) {
-            Some("json") => Treat::answer("403 Forbidden", &licence.to_string()),
+            Some("json") => Reply::answer("403 Forbidden", &licence.to_string()),
             Some("plain") => {
-                Treat::answer("402 Payment Required", "\u{feff}Over\r\n quota\x1b[2J\r\n")
+                Reply::answer("402 Payment Required", "\u{feff}Over\r\n quota\x1b[2J\r\n")
             }
-            Some("html") => Treat::answer("404 Not Found", "<html><TITLE>No such site</TITLE><p>a"),
-            Some("long") => Treat::answer("400 Bad Request", &"é".repeat(100_000)),
+            Some("html") => Reply::answer("404 Not Found", "<html><TITLE>No such site</TITLE><p>a"),
+            Some("long") => Reply::answer("400 Bad Request", &"é".repeat(100_000)),
             Some("moved") => {
-                Treat::with_header("302 Found", "Location: http://127.0.0.1:5002/page")
+                Reply::with_header("302 Found", "Location: http://127.0.0.1:5002/page")
             }
-            _ => Treat::answer("200 OK", "{}"),
+            _ => Reply::answer("200 OK", "{}"),
         }
     });
     let cases = [
@@ -115,18 +120,18 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_TheTasksOfAJobShareOneManifestRequest(s: &
     let _network = Network::new(s, 1);
     let _registry = s.registry(None);
     let _up = s.up("");
-    make_saying(s, "amd64", "");
+    make_printing_image(s, "amd64", "");
     make_index(s, "index");
     s.push("index", "moving", "--all");
     let is_public = Arc::new(AtomicBool::new(true));
     let gives_tokens = is_public.clone();
     let proxy = Proxy::start(move |head| match head {
-        _ if head.contains("Bearer ticket") => Treat::pass(),
-        _ if !head.starts_with("GET /token") => Treat::challenge(PROXY),
-        _ if gives_tokens.load(Relaxed) => Treat::answer("200 OK", r#"{"token": "ticket"}"#),
-        _ => Treat::answer("401 Unauthorized", ""),
+        _ if head.contains("Bearer ticket") => Reply::forward(),
+        _ if !head.starts_with("GET /token") => Reply::challenge(PROXY),
+        _ if gives_tokens.load(Relaxed) => Reply::answer("200 OK", r#"{"token": "ticket"}"#),
+        _ => Reply::answer("401 Unauthorized", ""),
     });
-    // Gives the job's exit code, what its last task printed, and the manifest requests so far.
+    // Returns the job's exit code, what its last task printed, and the manifest requests so far.
     let run = |user, words: &str| {
         let job =
             s.berth_as(user, &format!("submit --tasks 12 --image {PROXY}/{words}")).succeeds();
@@ -137,14 +142,14 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_TheTasksOfAJobShareOneManifestRequest(s: &
     // One for the index, and one for this platform's manifest.
     assert_eq!(run(ANA, "moving"), (0, "amd64".to_owned(), 2));
 
-    make_saying(s, "newer", "");
+    make_printing_image(s, "newer", "");
     s.push("newer", "moving", "");
     assert_eq!(run(ANA, "moving"), (0, "amd64".to_owned(), 2));
     assert_eq!(run(ANA, "moving --pull"), (0, "newer".to_owned(), 3));
     assert_eq!(run(ANA, "moving --pull --max-running 1"), (0, "newer".to_owned(), 4));
     assert_eq!(run(ANA, "missing"), (1, String::new(), 5));
 
-    // What one user was told serves no other.
+    // A manifest that was fetched for one user is not reused for another.
     is_public.store(false, Relaxed);
     assert_eq!(run(BEN, "moving"), (1, String::new(), 5));
 }

@@ -1,4 +1,4 @@
-//! Where logins come from, and what happens when they or their tokens expire.
+//! Where registry logins are read from, and what happens when they or their tokens expire.
 
 use std::{
     fs,
@@ -12,12 +12,12 @@ use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine};
 use serde_json::{Value, json};
 
 use crate::{
-    pulls::{MIDWAY, make_saying, push_large},
-    support::{ANA, CommandExt, Network, PROXY, Proxy, REGISTRY, ROOT, Sandbox, Treat},
+    image_pulls::{MID_LAYER_BYTES, make_printing_image, push_large_image},
+    support::{ANA, CommandExt, Network, PROXY, Proxy, REGISTRY, ROOT, Reply, Sandbox},
 };
 
 crate::tests![
-    ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ATokenThatRunsOutInMidPullIsReplaced,
+    ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ATokenThatExpiresDuringAPullIsReplaced,
     ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ATokenIsNotSentPastItsExpiry,
     ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ALoginThatExpiresWhileTheJobWaitsIsNamed,
     ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ADamagedConfigBlocksNoPublicImage,
@@ -26,7 +26,7 @@ crate::tests![
 
 pub const DOCKER_CONFIG: &str = ".docker/config.json";
 
-/// Each login is a key, and `NAME:PASSWORD`.
+/// Writes a file of logins as Docker does. Each is a registry, and `NAME:PASSWORD`.
 pub fn write_logins(s: &Sandbox, file: &str, logins: &[(&str, &str)]) {
     let entry = |login: &str| json!({"auth": BASE64_STANDARD.encode(login)});
     let auths: Value = logins.iter().map(|&(key, login)| (key, entry(login))).collect();
@@ -34,23 +34,23 @@ pub fn write_logins(s: &Sandbox, file: &str, logins: &[(&str, &str)]) {
     s.write(file, &json!({"auths": auths}).to_string());
 }
 
-/// With the sandbox as her home.
-pub fn ana(s: &Sandbox, words: &str) -> std::process::Command {
+/// `berth WORDS` as ana. Her home is the sandbox, so she has the logins of `write_logins`.
+pub fn ana_with_logins(s: &Sandbox, words: &str) -> std::process::Command {
     let mut command = s.berth_as(ANA, words);
     command.env("HOME", s.path(""));
     command
 }
 
-fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ATokenThatRunsOutInMidPullIsReplaced(s: &Sandbox) {
+fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ATokenThatExpiresDuringAPullIsReplaced(s: &Sandbox) {
     let _network = Network::new(s, 1);
     let _registry = s.registry(None);
     let _up = s.up("");
-    let image = push_large(s);
-    let refusals: [fn() -> Treat; 3] = [
-        || Treat::answer("401 Unauthorized", ""),
-        || Treat::answer("400 Bad Request", ""),
+    let image = push_large_image(s);
+    let refusals: [fn() -> Reply; 3] = [
+        || Reply::answer("401 Unauthorized", ""),
+        || Reply::answer("400 Bad Request", ""),
         // Nothing listens there.
-        || Treat::challenge("127.0.0.1:5002"),
+        || Reply::challenge("127.0.0.1:5002"),
     ];
     for refusal in refusals {
         // The valid token's number, which rises whenever a download is broken off.
@@ -64,11 +64,13 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ATokenThatRunsOutInMidPullIsReplaced(s: &S
             };
             match head {
                 _ if head.starts_with("GET /token") => {
-                    Treat::answer("200 OK", &json!({"access_token": token}).to_string())
+                    Reply::answer("200 OK", &json!({"access_token": token}).to_string())
                 }
-                _ if head.contains(&token) => Treat::After(MIDWAY, Box::new(expire)),
+                _ if head.contains(&token) => {
+                    Reply::InterruptAfter(MID_LAYER_BYTES, Box::new(expire))
+                }
                 _ if head.contains("Bearer") => refusal(),
-                _ => Treat::challenge(PROXY),
+                _ => Reply::challenge(PROXY),
             }
         });
         s.berth_as(ANA, &format!("run {image}")).succeeds();
@@ -82,27 +84,27 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ATokenIsNotSentPastItsExpiry(s: &Sandbox) 
     let _network = Network::new(s, 1);
     let _registry = s.registry(None);
     let _up = s.up("");
-    make_saying(s, "a", "");
+    make_printing_image(s, "a", "");
     s.push("a", "a", "");
     let tokens = AtomicUsize::new(0);
     let blob_requests = Mutex::new(Vec::new());
     let proxy = Proxy::start(move |head| {
         if head.starts_with("GET /token") {
             let token = format!("token-{}", tokens.fetch_add(1, Relaxed));
-            return Treat::answer("200 OK", &json!({"token": token, "expires_in": 1}).to_string());
+            return Reply::answer("200 OK", &json!({"token": token, "expires_in": 1}).to_string());
         } else if !head.contains("Bearer") {
-            return Treat::challenge(PROXY);
+            return Reply::challenge(PROXY);
         } else if !head.contains("/blobs/") {
-            return Treat::pass();
+            return Reply::forward();
         }
         let mut seen = blob_requests.lock().unwrap();
         let is_repeat = seen.contains(&head.to_owned());
         seen.push(head.to_owned());
         match seen.len() {
             // The first layer is put off until its token has run out.
-            2 => Treat::with_header("503 Service Unavailable", "Retry-After: 1"),
-            _ if is_repeat => Treat::answer("410 Gone", "that token has expired"),
-            _ => Treat::pass(),
+            2 => Reply::with_header("503 Service Unavailable", "Retry-After: 1"),
+            _ if is_repeat => Reply::answer("410 Gone", "that token has expired"),
+            _ => Reply::forward(),
         }
     });
     s.berth_as(ANA, &format!("run --image {PROXY}/a")).succeeds();
@@ -114,7 +116,7 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ALoginThatExpiresWhileTheJobWaitsIsNamed(s
     let _network = Network::new(s, 1);
     let _registry = s.registry(None);
     let _up = s.up("");
-    make_saying(s, "a", "");
+    make_printing_image(s, "a", "");
     s.push("a", "private", "");
     s.push("a", "public", "");
     let is_expired = Arc::new(AtomicBool::new(false));
@@ -122,22 +124,22 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ALoginThatExpiresWhileTheJobWaitsIsNamed(s
     let _proxy = Proxy::start(move |head| {
         let password = head.lines().find_map(|line| line.strip_prefix("authorization: Basic "));
         match password {
-            _ if head.contains("Bearer ticket") => Treat::pass(),
-            _ if !head.starts_with("GET /token") => Treat::challenge(PROXY),
-            Some(sent) if refuses.load(Relaxed) => Treat::answer(
+            _ if head.contains("Bearer ticket") => Reply::forward(),
+            _ if !head.starts_with("GET /token") => Reply::challenge(PROXY),
+            Some(sent) if refuses.load(Relaxed) => Reply::answer(
                 "401 Unauthorized",
                 &json!({"details": format!("not {sent}")}).to_string(),
             ),
-            None if !head.contains("public") => Treat::answer("401 Unauthorized", ""),
-            _ => Treat::answer("200 OK", r#"{"token": "ticket"}"#),
+            None if !head.contains("public") => Reply::answer("401 Unauthorized", ""),
+            _ => Reply::answer("200 OK", r#"{"token": "ticket"}"#),
         }
     });
     let private = format!("--pull --image {PROXY}/private");
     write_logins(s, DOCKER_CONFIG, &[(PROXY, "team:short-lived")]);
-    ana(s, &format!("run {private}")).succeeds();
+    ana_with_logins(s, &format!("run {private}")).succeeds();
 
     s.berth("agents drain node1").succeeds();
-    ana(s, &format!("submit {private}")).succeeds();
+    ana_with_logins(s, &format!("submit {private}")).succeeds();
     is_expired.store(true, Relaxed);
     s.berth("agents resume node1").succeeds();
     s.wait("2.0 --state TASK_FAILED");
@@ -148,17 +150,18 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ALoginThatExpiresWhileTheJobWaitsIsNamed(s
 
     let claims = BASE64_URL_SAFE_NO_PAD.encode(r#"{"exp": 1000000000}"#);
     write_logins(s, DOCKER_CONFIG, &[(PROXY, &format!("team:header.{claims}.signature"))]);
-    ana(s, &format!("run {private}")).fails(125, "which expired at 2001-09-09T01:46:40Z");
-    assert_eq!(ana(s, &format!("run --image {PROXY}/public")).succeeds(), "a");
+    ana_with_logins(s, &format!("run {private}"))
+        .fails(125, "which expired at 2001-09-09T01:46:40Z");
+    assert_eq!(ana_with_logins(s, &format!("run --image {PROXY}/public")).succeeds(), "a");
 }
 
 fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ADamagedConfigBlocksNoPublicImage(s: &Sandbox) {
     let _network = Network::new(s, 1);
     let _registry = s.registry(None);
     let _up = s.up("");
-    make_saying(s, "a", "");
+    make_printing_image(s, "a", "");
     s.push("a", "a", "");
-    let run = || ana(s, &format!("run --image {REGISTRY}/a")).run();
+    let run = || ana_with_logins(s, &format!("run --image {REGISTRY}/a")).run();
     fs::create_dir_all(s.path(DOCKER_CONFIG)).unwrap();
     assert_eq!(run().exits(0, "no login in it is used").stdout(), "a");
     fs::remove_dir(s.path(DOCKER_CONFIG)).unwrap();
@@ -179,9 +182,11 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_PodmansLoginForTheLongestNamespaceIsUsed(s
     let _network = Network::new(s, 1);
     let _registry = s.registry(Some(("team", "right")));
     let _up = s.up("");
-    make_saying(s, "a", "");
+    make_printing_image(s, "a", "");
     let names = ["lab/vision/a", "lab/visionary", "lab/exact"];
-    names.iter().for_each(|name| s.push("a", name, "--dest-creds team:right"));
+    for name in names {
+        s.push("a", name, "--dest-creds team:right");
+    }
     write_logins(s, DOCKER_CONFIG, &[(REGISTRY, "team:wrong")]);
     let file = ".config/containers/auth.json";
     write_logins(s, file, &[(&format!("{REGISTRY}/lab"), "team:wrong")]);
@@ -190,7 +195,7 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_PodmansLoginForTheLongestNamespaceIsUsed(s
         s.shell(ROOT, &format!("skopeo login {login} {REGISTRY}/{name} && chmod 644 {file}"))
             .succeeds();
     }
-    let run = |name: &str| ana(s, &format!("run --image {REGISTRY}/{name}"));
+    let run = |name: &str| ana_with_logins(s, &format!("run --image {REGISTRY}/{name}"));
     assert_eq!(run("lab/vision/a").succeeds(), "a");
     assert_eq!(run("lab/exact").succeeds(), "a");
     run("lab/visionary").fails(125, "refuses your credentials");

@@ -5,14 +5,14 @@ use std::fs;
 use rcgen::{BasicConstraints, Certificate, CertificateParams, DnType, IsCa, Issuer, KeyPair};
 
 use crate::{
-    pulls::{make_saying, push_large},
-    registry_logins::{DOCKER_CONFIG, ana, write_logins},
-    support::{ANA, CommandExt, Daemon, Network, PROXY, Proxy, REGISTRY, ROOT, Sandbox, Treat},
+    image_pulls::{make_printing_image, push_large_image},
+    registry_logins::{DOCKER_CONFIG, ana_with_logins, write_logins},
+    support::{ANA, CommandExt, Daemon, Network, PROXY, Proxy, REGISTRY, ROOT, Reply, Sandbox},
 };
 
 crate::tests![
     ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_AMirrorServesFirstAndSeesNoLogin,
-    ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_AMirrorThatFailsIsPassedOver,
+    ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_AMirrorThatFailsIsSkipped,
     ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ACertificateInCertsDServesOnlyItsRegistry,
     ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_AnInsecureRegistryMayBeSelfSigned,
     ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_OnlyAllowedHostsGetRequests,
@@ -23,26 +23,26 @@ const OTHER: &str = "127.0.0.1:5002";
 fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_AMirrorServesFirstAndSeesNoLogin(s: &Sandbox) {
     let _network = Network::new(s, 1);
     let _registry = s.registry(None);
-    make_saying(s, "copy", "");
-    make_saying(s, "original", "");
+    make_printing_image(s, "copy", "");
+    make_printing_image(s, "original", "");
     s.push("copy", "library/busybox", "");
     s.push("copy", "cache/public", "");
     s.push("original", "public", "");
     s.push("original", "private", "");
     let ask_for_password =
-        || Treat::with_header("401 Unauthorized", "WWW-Authenticate: Basic realm=\"a\"");
+        || Reply::with_header("401 Unauthorized", "WWW-Authenticate: Basic realm=\"a\"");
     let mirror = Proxy::start_at(OTHER, move |head| match head.contains("private") {
         true => ask_for_password(),
-        false => Treat::pass(),
+        false => Reply::forward(),
     });
     let origin = Proxy::start(move |head| match head.contains("authorization: Basic") {
-        true => Treat::pass(),
+        true => Reply::forward(),
         false => ask_for_password(),
     });
     let _up =
         s.up(&format!("--registry-mirror http://{OTHER} --registry-mirror {PROXY}={OTHER}/cache"));
     write_logins(s, DOCKER_CONFIG, &[(PROXY, "team:secret"), ("docker.io", "team:secret")]);
-    let run = |name: &str| ana(s, &format!("run --image {name}")).succeeds();
+    let run = |name: &str| ana_with_logins(s, &format!("run --image {name}")).succeeds();
 
     assert_eq!(run("busybox"), "copy");
     assert_eq!(run(&format!("{PROXY}/public")), "copy");
@@ -52,18 +52,18 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_AMirrorServesFirstAndSeesNoLogin(s: &Sandb
     assert_eq!(mirror.count("authorization"), 0);
 }
 
-fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_AMirrorThatFailsIsPassedOver(s: &Sandbox) {
+fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_AMirrorThatFailsIsSkipped(s: &Sandbox) {
     let _network = Network::new(s, 1);
     let _registry = s.registry(None);
-    let image = push_large(s);
-    let _origin = Proxy::start(|_| Treat::pass());
+    let image = push_large_image(s);
+    let _origin = Proxy::start(|_| Reply::forward());
     // One is down, one is busy, and one has the manifest and then breaks off each layer.
     let busy = Proxy::start_at("127.0.0.1:5003", |_| {
-        Treat::with_header("503 Service Unavailable", "Retry-After: 100")
+        Reply::with_header("503 Service Unavailable", "Retry-After: 100")
     });
     let partial = Proxy::start_at("127.0.0.1:5004", |head| match head.contains("range: ") {
-        true => Treat::answer("404 Not Found", ""),
-        false => Treat::After(100_000, Box::new(|| false)),
+        true => Reply::answer("404 Not Found", ""),
+        false => Reply::InterruptAfter(100_000, Box::new(|| false)),
     });
     let flags =
         [5002, 5003, 5004].map(|port| format!("--registry-mirror {PROXY}=127.0.0.1:{port}"));
@@ -79,7 +79,8 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_AMirrorThatFailsIsPassedOver(s: &Sandbox) 
         .exits(125, "note: the mirror 127.0.0.1:5003 failed too: 503");
 }
 
-/// Of an authority, as `openssl req -x509` makes it, though it has a server's name too.
+/// The parameters and key of a certificate authority, as `openssl req -x509` makes one. It is also
+/// valid as the certificate of the server `name`.
 fn authority(name: &str) -> (CertificateParams, KeyPair) {
     let mut params = CertificateParams::new([name.to_owned()]).unwrap();
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
@@ -101,7 +102,7 @@ fn tls_registry(s: &Sandbox, port: u16, certificate: &Certificate, key: &KeyPair
 fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ACertificateInCertsDServesOnlyItsRegistry(s: &Sandbox) {
     let _network = Network::new(s, 1);
     let _plain = s.registry(None);
-    make_saying(s, "a", "");
+    make_printing_image(s, "a", "");
     s.push("a", "a", "");
     let (params, ca_key) = authority("10.0.0.1");
     let ca = params.self_signed(&ca_key).unwrap();
@@ -126,7 +127,7 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ACertificateInCertsDServesOnlyItsRegistry(
     };
     let run = |port: u16| s.berth_as(ANA, &format!("run --pull --image 10.0.0.1:{port}/a"));
 
-    // skopeo's own folder, which it needs no more.
+    // The tmpfs hides skopeo's configuration too, which is fine now that the push is done.
     const CERTS: &str = "/etc/containers/certs.d";
     s.mount_tmpfs("/etc/containers", "mode=755");
     let up = s.up("");
@@ -153,12 +154,12 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ACertificateInCertsDServesOnlyItsRegistry(
 fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_AnInsecureRegistryMayBeSelfSigned(s: &Sandbox) {
     let _network = Network::new(s, 1);
     let _plain = s.registry(None);
-    make_saying(s, "a", "");
+    make_printing_image(s, "a", "");
     s.push("a", "a", "");
     let (params, key) = authority("another.name");
     let certificate = params.self_signed(&key).unwrap();
     let _registries = [6001, 6002].map(|port| tls_registry(s, port, &certificate, &key));
-    let _without_tls = Proxy::start_at("10.0.0.1:6003", |_| Treat::pass());
+    let _without_tls = Proxy::start_at("10.0.0.1:6003", |_| Reply::forward());
     let _up = s.up("--insecure-registry 10.0.0.1:6001 --insecure-registry 10.0.0.1:6003");
     let run = |port: u16| s.berth_as(ANA, &format!("run --image 10.0.0.1:{port}/a"));
     assert_eq!(run(6001).succeeds(), "a");
@@ -169,26 +170,28 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_AnInsecureRegistryMayBeSelfSigned(s: &Sand
 fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_OnlyAllowedHostsGetRequests(s: &Sandbox) {
     let _network = Network::new(s, 1);
     let _registry = s.registry(None);
-    make_saying(s, "a", "");
-    ["plain", "token", "moved"].iter().for_each(|name| s.push("a", name, ""));
+    make_printing_image(s, "a", "");
+    for name in ["plain", "token", "moved"] {
+        s.push("a", name, "");
+    }
     let other = Proxy::start_at(OTHER, |head| match head.starts_with("GET /token") {
-        true => Treat::answer("200 OK", r#"{"token": "ticket"}"#),
-        false => Treat::pass(),
+        true => Reply::answer("200 OK", r#"{"token": "ticket"}"#),
+        false => Reply::forward(),
     });
     let _proxy = Proxy::start(|head| {
         let path = head.split(' ').nth(1).unwrap();
         match path.split('/').nth(2) {
             Some("token" | "moved") if head.contains("Bearer") && path.contains("/blobs/") => {
-                Treat::with_header(
+                Reply::with_header(
                     "307 Temporary Redirect",
                     &format!("Location: http://{OTHER}{path}"),
                 )
             }
-            Some("token") if !head.contains("Bearer") => Treat::challenge(OTHER),
+            Some("token") if !head.contains("Bearer") => Reply::challenge(OTHER),
             Some("moved") => {
-                Treat::with_header("302 Found", &format!("Location: http://{OTHER}{path}"))
+                Reply::with_header("302 Found", &format!("Location: http://{OTHER}{path}"))
             }
-            _ => Treat::pass(),
+            _ => Reply::forward(),
         }
     });
     let run = |name: &str| s.berth_as(ANA, &format!("run --image {name}"));

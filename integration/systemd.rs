@@ -12,23 +12,23 @@ use crate::{
 };
 
 crate::tests![
-    ROOT_TESTHOST_ATaskSeesNoChangeWhateverSystemdDoes,
+    ROOT_TESTHOST_SystemdRestartsAndUpgradesLeaveATaskUnchanged,
     ROOT_TESTHOST_ThePackageTakesJobsFencesLoginsAndPurgesClean,
     ROOT_TESTHOST_ThePackageInstallsWhileMaskedAndKeepsWhatItNeeds,
     ROOT_TESTHOST_BerthWorksFromARootLogin,
-    ROOT_TESTHOST_WithoutSystemdACgroupMustBeFreeToHandDownControllers,
+    ROOT_TESTHOST_WithoutSystemdTheAgentNeedsACgroupThatCanDelegate,
 ];
 
 static HOST: Mutex<()> = Mutex::new(());
 
-/// Has the host to itself, with the user `ana`, and puts it back as it was.
+/// Exclusive use of the host, with a user `ana`. Dropping it undoes what the tests install.
 struct Host(#[expect(dead_code)] std::sync::MutexGuard<'static, ()>);
 
 impl Host {
     fn take() -> Self {
         let host = Self(HOST.lock().unwrap_or_else(|poisoned| poisoned.into_inner()));
         sh("id ana || useradd --create-home ana").succeeds();
-        // The strictest that an administrator could choose.
+        // The strictest setting that an administrator could choose: a logout kills all processes.
         let strict = "mkdir -p /etc/systemd/logind.conf.d && cd $_ && printf '[Login]\\nKillUserProcesses=yes\\nKillExcludeUsers=\\nUserStopDelaySec=0\\n' >strict.conf";
         sh(&format!("{strict} && systemctl restart systemd-logind")).succeeds();
         host
@@ -44,7 +44,7 @@ impl Drop for Host {
     }
 }
 
-/// As root, outside any sandbox.
+/// Runs a script as root, outside any sandbox.
 fn sh(script: &str) -> Command {
     let mut command = Command::new("timeout");
     command
@@ -53,19 +53,21 @@ fn sh(script: &str) -> Command {
     command
 }
 
-/// In a session that logind knows, beneath `user.slice`.
+/// Runs a script in a login session of that user, which logind puts beneath `user.slice`.
 fn login(user: &str, script: &str) -> Command {
     let mut command = sh(r#"exec runuser --login "$0" --command "$1""#);
     command.args([user, script]);
     command
 }
 
+/// Installs that revision of the Debian package.
 fn install(revision: u32) {
     sh(&format!("dpkg --install /job/packages/{revision}.deb")).succeeds();
 }
 
-/// The stand-in driver, with its nodes in the host's own `/dev`.
-fn install_driver_and_set(s: &Sandbox, flags: &str) {
+/// Installs the stand-in driver, with its nodes in the host's own `/dev`, and restarts Berth with
+/// these flags for the agent.
+fn install_driver(s: &Sandbox, flags: &str) {
     let gpus = s.read("driver/gpus");
     let nodes = "for n in 0 1 2 3; do mknod -m 666 /dev/nvidia$n c 121 $n; done; mknod -m 666 /dev/nvidiactl c 121 255; mknod -m 666 /dev/nvidia-uvm c 122 0";
     sh(&format!("{nodes}; cp -rT /job/driver /opt/driver; printf '{gpus}' >/opt/driver/gpus"))
@@ -77,8 +79,8 @@ fn install_driver_and_set(s: &Sandbox, flags: &str) {
     .succeeds();
 }
 
-/// Keeps reopening its own GPU and another's. It says what it sees whenever that changes, and
-/// whenever a file named `ask` appears.
+/// A task that keeps opening its own GPU and another, and reading its limits. It prints the results
+/// whenever they change, and whenever a file named `ask` appears.
 const WATCHER: &str = r#"
 import errno, os, time
 def attempt(minor):
@@ -95,10 +97,10 @@ while True:
     time.sleep(0.05)
 "#;
 
-fn ROOT_TESTHOST_ATaskSeesNoChangeWhateverSystemdDoes(s: &Sandbox) {
+fn ROOT_TESTHOST_SystemdRestartsAndUpgradesLeaveATaskUnchanged(s: &Sandbox) {
     let _host = Host::take();
     install(1);
-    install_driver_and_set(s, "--max-processes 77");
+    install_driver(s, "--max-processes 77");
     std::fs::write("/home/ana/watcher.py", WATCHER).unwrap();
     let submit = "berth submit --gpus 1 --cpus 0.5 --cpu-limit 0.5 --mem 64M -- python3 watcher.py; cat /proc/self/cgroup; read logout";
     let mut session = login("ana", submit).start();
@@ -122,22 +124,22 @@ fn ROOT_TESTHOST_ATaskSeesNoChangeWhateverSystemdDoes(s: &Sandbox) {
     login("ana", "berth run -- systemd-run --user --machine ana@ true").fails(1, "Failed to");
     sh("berth run -- systemd-run true").fails(1, "Failed to");
 
-    let mut is_unchanged_by = |action: &str| {
+    let mut assert_unchanged_by = |action: &str| {
         sh(&format!("{action}; touch /home/ana/ask")).succeeds();
         assert_eq!(logs.line(), format!("same {seen}"), "{action}");
         assert!(task.is_alive(), "{action}");
     };
     session.finish();
-    is_unchanged_by("systemctl stop user-$(id -u ana).slice");
-    is_unchanged_by("systemctl restart berth");
-    is_unchanged_by("systemctl stop berth; systemctl start berth");
-    is_unchanged_by("systemctl kill --signal KILL berth; systemctl restart berth");
-    is_unchanged_by("systemctl daemon-reload");
-    is_unchanged_by("systemctl daemon-reexec");
-    is_unchanged_by("dpkg --install /job/packages/2.deb");
-    is_unchanged_by("systemctl start berth-master berth-agent");
-    is_unchanged_by("systemctl restart berth-agent; systemctl restart berth-master");
-    is_unchanged_by("dpkg --install /job/packages/2.deb");
+    assert_unchanged_by("systemctl stop user-$(id -u ana).slice");
+    assert_unchanged_by("systemctl restart berth");
+    assert_unchanged_by("systemctl stop berth; systemctl start berth");
+    assert_unchanged_by("systemctl kill --signal KILL berth; systemctl restart berth");
+    assert_unchanged_by("systemctl daemon-reload");
+    assert_unchanged_by("systemctl daemon-reexec");
+    assert_unchanged_by("dpkg --install /job/packages/2.deb");
+    assert_unchanged_by("systemctl start berth-master berth-agent");
+    assert_unchanged_by("systemctl restart berth-agent; systemctl restart berth-master");
+    assert_unchanged_by("dpkg --install /job/packages/2.deb");
     assert_eq!(
         sh("systemctl is-active berth berth-master berth-agent").run().stdout(),
         "inactive\nactive\nactive\n"
@@ -170,7 +172,7 @@ fn ROOT_TESTHOST_ThePackageTakesJobsFencesLoginsAndPurgesClean(s: &Sandbox) {
         .succeeds();
     sh("berth agent --state-dir /tmp/other --fence other.service")
         .fails(1, "write system.slice/other.service");
-    install_driver_and_set(s, "--fence user.slice --fence system.slice/other.service");
+    install_driver(s, "--fence user.slice --fence system.slice/other.service");
     let fenced = "grep -q 'fenced.*other.service' <(exec journalctl --follow --unit berth 2>&-)";
     let probe =
         sh(&format!("systemctl start other; {fenced}; echo >/run/go; cat /run/go")).succeeds();
@@ -201,7 +203,7 @@ fn ROOT_TESTHOST_ThePackageTakesJobsFencesLoginsAndPurgesClean(s: &Sandbox) {
     sh("dpkg --remove berth").succeeds();
     login("ana", "cat /dev/nvidia0").fails(1, "No such device or address");
     sh("dpkg --purge berth").succeeds();
-    assert_nothing_of_berth();
+    assert_no_units_or_cgroups();
     assert_eq!(
         sh("ls -d /var/lib/berth /etc/default/berth /run/berth /etc/systemd/system/*/berth*")
             .fails(2, "")
@@ -227,10 +229,10 @@ fn ROOT_TESTHOST_ThePackageInstallsWhileMaskedAndKeepsWhatItNeeds(_: &Sandbox) {
     sh("systemctl mask berth").succeeds();
     install(2);
     sh("dpkg --purge berth; systemctl unmask berth").succeeds();
-    assert_nothing_of_berth();
+    assert_no_units_or_cgroups();
 }
 
-fn assert_nothing_of_berth() {
+fn assert_no_units_or_cgroups() {
     let units = "systemctl list-units --all --plain --no-legend 'berth*'; systemctl list-unit-files --no-legend 'berth*' || true";
     let cgroups = "find /sys/fs/cgroup/{system,user}.slice -maxdepth 1 -name 'berth*'";
     assert_eq!(sh(&format!("{units}; {cgroups}")).succeeds(), "");
@@ -245,7 +247,7 @@ fn ROOT_TESTHOST_BerthWorksFromARootLogin(s: &Sandbox) {
     )
     .succeeds();
     assert_eq!(probe, "/dev/nvidia0  allowed  (simulated)\n/dev/nvidia1  denied   (simulated)\n");
-    assert_nothing_of_berth();
+    assert_no_units_or_cgroups();
     login("root", "berth up --state-dir /tmp/login --fence user.slice")
         .fails(1, "it holds this agent");
 
@@ -258,11 +260,11 @@ fn ROOT_TESTHOST_BerthWorksFromARootLogin(s: &Sandbox) {
     sh("berth run -- true; berth kill 1; berth wait 1 --state KILLED").succeeds();
     assert_eq!(sh("berth show --json 1").json()["tasks"][0]["signal"], 15);
     sh("systemctl stop again; rm -r /tmp/login").succeeds();
-    assert_nothing_of_berth();
+    assert_no_units_or_cgroups();
 }
 
-/// As in a container.
-fn ROOT_TESTHOST_WithoutSystemdACgroupMustBeFreeToHandDownControllers(s: &Sandbox) {
+/// The sandbox hides systemd, so the agent is on its own, as it is in a container.
+fn ROOT_TESTHOST_WithoutSystemdTheAgentNeedsACgroupThatCanDelegate(s: &Sandbox) {
     let (directory, path) = s.cgroups.in_v2("container");
     let inside = |script: &str| {
         s.shell(0, &format!("echo 0 >{}/cgroup.procs; {script}", directory.display()))

@@ -1,5 +1,5 @@
-//! Agents that speak the protocol and start nothing. A task of `sleep` runs for ever, and any other
-//! ends at once.
+//! Simulated agents, which speak the protocol but start no process. A task whose command is `sleep`
+//! runs forever, and any other ends at once.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,37 +15,41 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use uuid::Uuid;
 
 use crate::pb::{
-    self, TaskState, agent_message::Kind as Up, agent_service_client::AgentServiceClient,
-    master_message::Kind as Down,
+    self, TaskState, agent_message::Kind as ToMaster, agent_service_client::AgentServiceClient,
+    master_message::Kind as FromMaster,
 };
 
 const GPUS: u32 = 8;
-const REDIAL_AFTER: Duration = Duration::from_millis(500);
-/// These two are the real agent's.
-const HEARTBEAT: Duration = Duration::from_secs(15);
+const RECONNECT_DELAY: Duration = Duration::from_millis(500);
+/// The two intervals are the real agent's defaults.
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(15);
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(5);
 
-enum Milestone {
+enum Progress {
     Registered(String),
     Sleeping,
 }
 
+/// Runs `count` agents. Prints a line each time all have registered, and when all their GPUs are
+/// in use. The harness waits for those lines.
 pub async fn simulate(socket: &str, count: usize) -> Result<()> {
-    let (milestones, mut reached) = unbounded_channel();
+    let (progress, mut events) = unbounded_channel();
     for number in 0..count {
-        let (mut agent, socket) = (Agent::new(number, milestones.clone()), socket.to_owned());
+        let mut agent = Agent::new(number, progress.clone());
+        let socket = socket.to_owned();
         tokio::spawn(async move {
             loop {
                 agent.session(&socket).await.ok();
-                tokio::time::sleep(REDIAL_AFTER).await;
+                tokio::time::sleep(RECONNECT_DELAY).await;
             }
         });
     }
-    let (mut registered, mut sleeping) = (BTreeSet::new(), 0);
-    while let Some(milestone) = reached.recv().await {
-        match milestone {
-            Milestone::Registered(name) => _ = registered.insert(name),
-            Milestone::Sleeping => sleeping += 1,
+    let mut registered = BTreeSet::new();
+    let mut sleeping = 0;
+    while let Some(event) = events.recv().await {
+        match event {
+            Progress::Registered(name) => _ = registered.insert(name),
+            Progress::Sleeping => sleeping += 1,
         }
         if registered.len() == count {
             registered.clear();
@@ -61,13 +65,13 @@ pub async fn simulate(socket: &str, count: usize) -> Result<()> {
 struct Agent {
     register: pb::Register,
     free_gpus: Vec<String>,
-    /// Until the last update is acknowledged.
+    /// Each attempt is kept until its last update is acknowledged.
     attempts: BTreeMap<String, (pb::AttemptReport, Vec<pb::Update>)>,
-    milestones: UnboundedSender<Milestone>,
+    progress: UnboundedSender<Progress>,
 }
 
 impl Agent {
-    fn new(number: usize, milestones: UnboundedSender<Milestone>) -> Self {
+    fn new(number: usize, progress: UnboundedSender<Progress>) -> Self {
         let scalar = |(name, amount): (&str, u64)| pb::Resource {
             name: name.to_owned(),
             thousandths: amount * 1000,
@@ -89,32 +93,36 @@ impl Agent {
             ..Default::default()
         };
         let free_gpus = register.gpus.iter().map(|gpu| gpu.uuid.clone()).collect();
-        Self { register, free_gpus, attempts: BTreeMap::new(), milestones }
+        Self { register, free_gpus, attempts: BTreeMap::new(), progress }
     }
 
     async fn session(&mut self, socket: &str) -> Result<()> {
-        let mut master = AgentServiceClient::new(crate::dial(socket).await?);
+        let mut master = AgentServiceClient::new(crate::connect(socket).await?);
         let (outbox, messages) = unbounded_channel();
-        let send =
-            |kind: Up| outbox.send(pb::AgentMessage { kind: Some(kind) }).ok().context("it broke");
+        let send = |kind: ToMaster| {
+            outbox.send(pb::AgentMessage { kind: Some(kind) }).ok().context("the session has ended")
+        };
         let attempts = self.attempts.values().map(|(report, _)| report.clone()).collect();
-        send(Up::Register(pb::Register { attempts, ..self.register.clone() }))?;
+        send(ToMaster::Register(pb::Register { attempts, ..self.register.clone() }))?;
         let mut inbox = master.session(UnboundedReceiverStream::new(messages)).await?.into_inner();
-        // Real agents are not in step.
+        // A random first tick spreads the agents' messages over time, as in a real cluster.
         let every = |period: Duration| {
             interval_at(Instant::now() + period.mul_f64(fastrand::f64()), period)
         };
-        let (mut beats, mut rounds) = (every(HEARTBEAT), every(SAMPLE_INTERVAL));
+        let mut heartbeats = every(HEARTBEAT_INTERVAL);
+        let mut sampling = every(SAMPLE_INTERVAL);
         loop {
             let answers = tokio::select! {
-                _ = beats.tick() => vec![Up::Heartbeat(pb::Heartbeat {})],
-                _ = rounds.tick() => vec![Up::Samples(self.samples())],
+                _ = heartbeats.tick() => vec![ToMaster::Heartbeat(pb::Heartbeat {})],
+                _ = sampling.tick() => vec![ToMaster::Samples(self.samples())],
                 message = inbox.message() => match message?.and_then(|message| message.kind) {
-                    Some(order) => self.obey(order).into_iter().map(Up::Update).collect(),
+                    Some(order) => self.on_order(order).into_iter().map(ToMaster::Update).collect(),
                     None => return Ok(()),
                 },
             };
-            answers.into_iter().try_for_each(send)?;
+            for answer in answers {
+                send(answer)?;
+            }
         }
     }
 
@@ -127,22 +135,22 @@ impl Agent {
         }
     }
 
-    fn obey(&mut self, order: Down) -> Vec<pb::Update> {
+    fn on_order(&mut self, order: FromMaster) -> Vec<pb::Update> {
         match order {
-            Down::Registered(registered) => {
+            FromMaster::Registered(registered) => {
                 self.register.cluster_id = registered.cluster_id;
-                self.milestones.send(Milestone::Registered(self.register.name.clone())).ok();
+                self.progress.send(Progress::Registered(self.register.name.clone())).ok();
                 self.attempts.values().flat_map(|(_, updates)| updates.clone()).collect()
             }
-            Down::Launch(launch) => self.launch(*launch),
-            Down::Acknowledge(pb::Acknowledge { attempt_id, uuid }) => {
+            FromMaster::Launch(launch) => self.launch(*launch),
+            FromMaster::Acknowledge(pb::Acknowledge { attempt_id, uuid }) => {
                 let last = self.attempts.get(&attempt_id).and_then(|(_, updates)| updates.last());
                 if last.is_some_and(|last| last.ended && last.uuid == uuid) {
                     self.attempts.remove(&attempt_id);
                 }
                 Vec::new()
             }
-            Down::Refused(refused) => {
+            FromMaster::Refused(refused) => {
                 eprintln!("{} is refused: {}", self.register.name, refused.message);
                 Vec::new()
             }
@@ -168,7 +176,7 @@ impl Agent {
         };
         let updates: Vec<pb::Update> = states[..2 + usize::from(ends)].iter().map(update).collect();
         if !ends {
-            self.milestones.send(Milestone::Sleeping).ok();
+            self.progress.send(Progress::Sleeping).ok();
         }
         let report = pb::AttemptReport {
             attempt_id: launch.attempt_id.clone(),

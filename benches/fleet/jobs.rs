@@ -7,7 +7,7 @@ use tonic::transport::Channel;
 use crate::pb::{self, client_service_client::ClientServiceClient, event::Change};
 
 /// How many jobs may be live at once.
-const CALLERS: usize = 1000;
+const MAX_LIVE_JOBS: usize = 1000;
 
 pub async fn run(channel: Channel, jobs: usize, task_count: u32) -> Result<()> {
     let task = pb::TaskSpec {
@@ -18,7 +18,7 @@ pub async fn run(channel: Channel, jobs: usize, task_count: u32) -> Result<()> {
     let request = pb::SubmitJobRequest { task: Some(task), task_count, ..Default::default() };
     let mut live = JoinSet::new();
     for _ in 0..jobs {
-        if live.len() == CALLERS {
+        if live.len() == MAX_LIVE_JOBS {
             live.join_next().await.transpose()?.transpose()?;
         }
         live.spawn(run_one(ClientServiceClient::new(channel.clone()), request.clone()));
@@ -26,14 +26,15 @@ pub async fn run(channel: Channel, jobs: usize, task_count: u32) -> Result<()> {
     live.join_all().await.into_iter().collect()
 }
 
-/// As `berth submit` and then `berth wait` do it.
+/// Submits a job and waits for it, with the calls that `berth submit` and `berth wait` make.
 async fn run_one(
     mut client: ClientServiceClient<Channel>,
     request: pb::SubmitJobRequest,
 ) -> Result<()> {
     let job = client.submit_job(request).await?.into_inner().job;
     let watch = pb::WatchEventsRequest { job: Some(job), after: None, follow: true };
-    let (mut events, mut last) = (client.watch_events(watch).await?.into_inner(), None);
+    let mut events = client.watch_events(watch).await?.into_inner();
+    let mut last = None;
     while let Some(event) = events.message().await? {
         last = event.change;
     }

@@ -1,6 +1,6 @@
-//! A load for a real master, over its socket. `benches/compare` drives it.
+//! Generates load for a real master, over its socket. `benches/compare` drives it.
 //!
-//! `fleet agents SOCKET COUNT` is that many simulated agents, each with its own connection.
+//! `fleet agents SOCKET COUNT` runs that many simulated agents, each with its own connection.
 //! `fleet jobs SOCKET JOBS TASKS-EACH` submits jobs, and ends when all have completed.
 
 mod agent;
@@ -17,18 +17,18 @@ mod pb {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
-    let (_, most) = getrlimit(RLIMIT_NOFILE)?;
-    setrlimit(RLIMIT_NOFILE, most, most)?;
+    let (_, hard_limit) = getrlimit(RLIMIT_NOFILE)?;
+    setrlimit(RLIMIT_NOFILE, hard_limit, hard_limit)?;
     let words: Vec<String> = std::env::args().skip(1).collect();
     match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["agents", socket, count] => agent::simulate(socket, count.parse()?).await,
         ["jobs", socket, jobs, tasks] => {
-            jobs::run(dial(socket).await?, jobs.parse()?, tasks.parse()?).await
+            jobs::run(connect(socket).await?, jobs.parse()?, tasks.parse()?).await
         }
         _ => bail!("usage: fleet agents SOCKET COUNT, or fleet jobs SOCKET JOBS TASKS-EACH"),
     }
 }
 
-async fn dial(socket: &str) -> Result<Channel> {
+async fn connect(socket: &str) -> Result<Channel> {
     Ok(Endpoint::from_shared(format!("unix://{socket}"))?.connect().await?)
 }

@@ -1,6 +1,6 @@
 //! How programs in an image find the host's driver. glibc's loader and `ldconfig` are real, and so
 //! are the loaders of EGL, Vulkan and OpenCL, and NVIDIA's MPS daemon. The libraries that they load
-//! are stand-ins, which say who they are.
+//! are stand-ins, which print a label when loaded.
 
 mod tree;
 
@@ -21,7 +21,7 @@ crate::tests![
     ROOT_CGROUPS_IMAGES_CC_EXTRAS_EachTaskHasItsOwnMpsDaemon,
 ];
 
-/// That of the stand-in for NVML.
+/// The driver version that the stand-in for NVML reports.
 const VERSION: &str = "550.54.15";
 const COMPAT: &str = "usr/local/cuda-12.4/compat";
 const JIT: &str = "libnvidia-ptxjitcompiler.so";
@@ -40,12 +40,13 @@ fn up_with_driver(s: &Sandbox) -> Daemon {
     s.up("--driver-root host")
 }
 
-/// `image` is a tag, and any further flags.
+/// A task with one GPU that runs `script`. `image` is a tag, which more flags may follow.
 fn task(s: &Sandbox, user: u32, image: &str, script: &str) -> Command {
     s.job(user, &format!("run --gpus 1 --image oci:images:{image}"), script)
 }
 
-/// Every way must lead to that one, also after the task has run `ldconfig` itself.
+/// Asserts that each way of loading libcuda gives the library with that label, also after the task
+/// has run `ldconfig` itself.
 #[track_caller]
 fn assert_libcuda_is(s: &Sandbox, image: &str, label: &str) {
     let expected = format!("{label}\n").repeat(4);
@@ -140,7 +141,8 @@ fn ROOT_CGROUPS_IMAGES_CC_StubsAndStaleDriversInAnImageAreNotLoaded(s: &Sandbox)
     }
 }
 
-/// `branches` is what its ELF note lists, if it has one.
+/// Commits the image with a CUDA forward-compatibility library of that version. `branches` are the
+/// driver branches that its ELF note lists, if it has a note.
 fn commit_with_compat(image: &Tree, tag: &str, version: &str, branches: Option<&str>) {
     let note = branches.map(|list| format!("-DBRANCHES='\"{list}\"'")).unwrap_or_default();
     image.run(&format!("rm -rf {COMPAT}"));
@@ -241,7 +243,7 @@ fn ROOT_CGROUPS_IMAGES_CC_LOADERS_EXTRAS_LoadersFindTheDriverInDebiansLayout(s: 
     assert_loaders_find_the_driver(s);
 }
 
-/// That of NVIDIA's RPM packages, whose manifest for Vulkan has the library's whole path.
+/// The layout of NVIDIA's RPM packages, whose Vulkan manifest has the library's full path.
 fn ROOT_CGROUPS_IMAGES_CC_LOADERS_EXTRAS_LoadersFindTheDriverInNvidiasLayout(s: &Sandbox) {
     host_with_graphics(s, "usr/lib64").run(&format!(
         "mkdir -p usr/bin usr/share/nvidia usr/share/vulkan/icd.d

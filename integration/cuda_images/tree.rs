@@ -5,7 +5,7 @@ use crate::support::{CommandExt, Layer, ROOT, Sandbox};
 pub const SYSTEM: &str = "usr/lib/x86_64-linux-gnu";
 const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/integration/cuda_images");
 
-/// A folder of the sandbox.
+/// A directory in the sandbox, which becomes the root of an image or of a driver.
 pub struct Tree<'a> {
     s: &'a Sandbox,
     name: &'a str,
@@ -17,7 +17,7 @@ impl<'a> Tree<'a> {
         Self { s, name }
     }
 
-    /// As NVIDIA's CUDA images are laid out, with `ldconfig` and the program `load`.
+    /// A tree with the layout of NVIDIA's CUDA images, with `ldconfig` and the program `load`.
     pub fn cuda_image(s: &'a Sandbox, name: &'a str) -> Self {
         let tree = Self::new(s, name);
         tree.run(&format!(
@@ -59,7 +59,7 @@ impl<'a> Tree<'a> {
         ));
     }
 
-    /// As a step of the image's build.
+    /// Runs `ldconfig` in the tree, as a step of an image's build would.
     pub fn ldconfig(&self, arguments: &str) {
         self.run(&format!("chroot . /sbin/ldconfig {arguments}"));
     }

@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 
 use super::{Background, CommandExt, ROOT, Sandbox};
 
-/// Its messages end with a NUL, and ours with a line feed.
-const START: &str = r"stdbuf -o0 tr '\n' '\0' |
+/// Chromium ends each message with a NUL. The two `tr` commands translate to and from lines.
+const START_SCRIPT: &str = r"stdbuf -o0 tr '\n' '\0' |
     HOME=$PWD TMPDIR=$PWD chromium --headless --no-sandbox --disable-gpu --disable-crash-reporter \
         --user-data-dir=browser --remote-debugging-pipe 3<&0 4>&1 >&2 |
     stdbuf -o0 tr '\0' '\n'";
@@ -17,7 +17,7 @@ pub struct Browser {
 
 impl Browser {
     pub fn open(s: &Sandbox, url: &str) -> Self {
-        let mut browser = Self { pipe: s.shell(ROOT, START).start(), session: json!("") };
+        let mut browser = Self { pipe: s.shell(ROOT, START_SCRIPT).start(), session: json!("") };
         let target = browser.call("Target.createTarget", json!({"url": "about:blank"}));
         let attach = json!({"targetId": target["targetId"], "flatten": true});
         browser.session = browser.call("Target.attachToTarget", attach)["sessionId"].take();
@@ -26,16 +26,18 @@ impl Browser {
         browser
     }
 
-    fn next(&mut self, is_wanted: impl Fn(&Value) -> bool) -> Value {
+    /// Skips messages until one is wanted.
+    fn next_message(&mut self, is_wanted: impl Fn(&Value) -> bool) -> Value {
         std::iter::repeat_with(|| serde_json::from_str(&self.pipe.line()).unwrap())
             .find(is_wanted)
             .unwrap()
     }
 
+    /// Calls a method of the DevTools protocol, and returns its result.
     fn call(&mut self, method: &str, params: Value) -> Value {
         let call = json!({"id": 1, "sessionId": self.session, "method": method, "params": params});
         self.pipe.send(&call.to_string());
-        let mut answer = self.next(|message| message["id"] == 1);
+        let mut answer = self.next_message(|message| message["id"] == 1);
         assert!(
             answer["error"].is_null() && answer["result"]["exceptionDetails"].is_null(),
             "{answer}"
@@ -45,17 +47,19 @@ impl Browser {
 
     pub fn visit(&mut self, url: &str) {
         self.call("Page.navigate", json!({"url": url}));
-        self.next(|message| message["method"] == "Page.loadEventFired");
+        self.next_message(|message| message["method"] == "Page.loadEventFired");
     }
 
+    /// Runs JavaScript in the page, and returns its value.
     pub fn evaluate(&mut self, expression: &str) -> Value {
         let params = json!({"expression": expression, "awaitPromise": true, "returnByValue": true});
         self.call("Runtime.evaluate", params)["result"]["value"].take()
     }
 
-    /// Returns once such an element has that text in it.
+    /// Waits until an element that matches `selector` contains `text`.
     pub fn until(&mut self, selector: &str, text: &str) {
-        let (selector, text) = (json!(selector), json!(text));
+        let selector = json!(selector);
+        let text = json!(text);
         self.evaluate(&format!(
             "new Promise(done => {{
                 const has = element => element.textContent.includes({text});

@@ -1,5 +1,6 @@
-//! A cgroup for each test, beneath our own. All that the test starts is inside it, so that nothing
-//! can be overlooked or left behind. It shares no code with the product that it checks.
+//! A cgroup for each test, beneath the suite's own. Every process that the test starts is inside
+//! it, so the harness can find and kill them all. This file shares no code with Berth, so that a
+//! bug there cannot hide a leak.
 
 use std::{
     collections::BTreeSet,
@@ -12,7 +13,7 @@ use std::{
 
 use super::Process;
 
-/// Our own cgroup in that v1 controller's hierarchy or, for "", in the v2 one.
+/// The suite's own cgroup in the hierarchy of that v1 controller, or for "" in the v2 hierarchy.
 pub fn own_directory(controller: &str) -> Option<PathBuf> {
     let own = fs::read_to_string("/proc/self/cgroup").unwrap();
     own.lines().find_map(|line| {
@@ -40,16 +41,19 @@ pub fn is_pure_v2() -> bool {
     Path::new("/sys/fs/cgroup/cgroup.controllers").exists()
 }
 
-/// On v2, only a cgroup without processes can hand controllers down. So the suite starts again in a
-/// scope of its own, which systemd removes afterwards, and steps aside within that.
+/// Under cgroup v2, only a cgroup without processes can enable controllers for its children. So the
+/// suite executes itself again in a new systemd scope, and then moves into a child of that scope.
+/// systemd removes the scope afterwards.
 pub fn prepare_pure_v2() {
-    const MARK: &str = "BERTH_TEST_SCOPE";
-    if std::env::var_os(MARK).is_none() {
-        let mut again = Command::new("systemd-run");
-        again.args(["--quiet", "--scope", "-pDelegate=yes", "-pTasksMax=infinity"]).env(MARK, "1");
+    const IS_IN_SCOPE: &str = "BERTH_TEST_SCOPE";
+    if std::env::var_os(IS_IN_SCOPE).is_none() {
+        let mut rerun = Command::new("systemd-run");
+        rerun
+            .args(["--quiet", "--scope", "-pDelegate=yes", "-pTasksMax=infinity"])
+            .env(IS_IN_SCOPE, "1");
         panic!(
             "on pure cgroup v2 the suite needs systemd: {}",
-            again.args(std::env::args_os()).exec()
+            rerun.args(std::env::args_os()).exec()
         );
     }
     let own = own_directories().first().unwrap();
@@ -68,6 +72,7 @@ pub fn are_writable() -> bool {
     !own_directories().is_empty() && own_directories().iter().all(is_writable)
 }
 
+/// One test's cgroup in each hierarchy.
 #[derive(Clone)]
 pub struct TestCgroups(pub Vec<PathBuf>);
 
@@ -75,7 +80,9 @@ impl TestCgroups {
     pub fn create() -> Self {
         let name = format!("berth-test-{:08x}", fastrand::u32(..));
         let dirs: Vec<PathBuf> = own_directories().iter().map(|own| own.join(&name)).collect();
-        dirs.iter().for_each(|dir| fs::create_dir(dir).unwrap());
+        for dir in &dirs {
+            fs::create_dir(dir).unwrap();
+        }
         if is_pure_v2() {
             fs::write(dirs[0].join("cgroup.subtree_control"), CONTROLLERS).unwrap();
             fs::create_dir(dirs[0].join(LEAF)).unwrap();
@@ -83,7 +90,7 @@ impl TestCgroups {
         Self(dirs)
     }
 
-    /// A child in the v2 tree: its directory, and its path from that tree's root.
+    /// For a child of the test's v2 cgroup: its directory, and its path from the hierarchy's root.
     pub fn in_v2(&self, name: &str) -> (PathBuf, String) {
         let root = if is_pure_v2() { "/sys/fs/cgroup" } else { "/sys/fs/cgroup/unified" };
         let directory: PathBuf = self
@@ -98,24 +105,29 @@ impl TestCgroups {
         (directory, path)
     }
 
+    /// Kills the processes in that cgroup, and removes it with all beneath it.
     pub fn remove_tree(&self, directory: &Path) {
         Self(vec![directory.to_owned()]).remove();
     }
 
-    /// A new process writes 0 to each of these. `tasks` is the quick way on v1.
-    pub fn entrances(&self) -> Vec<PathBuf> {
-        let entrance = |dir: &PathBuf| {
+    /// A process joins the test's cgroups by writing `0` to each of these files. Under v1, `tasks`
+    /// is faster than `cgroup.procs`.
+    pub fn join_files(&self) -> Vec<PathBuf> {
+        let join_file = |dir: &PathBuf| {
             Some(dir.join("tasks")).filter(|f| f.exists()).unwrap_or(dir.join("cgroup.procs"))
         };
-        self.0.iter().map(|dir| entrance(&dir.join(if is_pure_v2() { LEAF } else { "" }))).collect()
+        self.0
+            .iter()
+            .map(|dir| join_file(&dir.join(if is_pure_v2() { LEAF } else { "" })))
+            .collect()
     }
 
-    /// Those that a test or the product has made.
+    /// The cgroups that the test or Berth has made beneath the test's own.
     pub fn descendants(&self) -> Vec<PathBuf> {
         self.all_descendants().into_iter().filter(|dir| !dir.ends_with(LEAF)).collect()
     }
 
-    /// Deepest first.
+    /// Every cgroup beneath the test's own, the deepest first.
     fn all_descendants(&self) -> Vec<PathBuf> {
         fn visit(dir: &Path, found: &mut Vec<PathBuf>) {
             for entry in
@@ -126,7 +138,9 @@ impl TestCgroups {
             }
         }
         let mut found = Vec::new();
-        self.0.iter().for_each(|dir| visit(dir, &mut found));
+        for dir in &self.0 {
+            visit(dir, &mut found);
+        }
         found
     }
 
@@ -141,6 +155,7 @@ impl TestCgroups {
     pub fn processes(&self) -> Vec<Process> {
         let mut processes: Vec<Process> =
             self.pids().into_iter().filter_map(Process::open).collect();
+        // A pid may have been reused before it was opened, so check again that each is in there.
         let still_ours = self.pids();
         processes.retain(|process| still_ours.contains(&process.pid));
         processes
@@ -148,8 +163,12 @@ impl TestCgroups {
 
     pub fn kill_all(&self) {
         while let processes @ [_, ..] = &self.processes()[..] {
-            processes.iter().for_each(Process::kill);
-            processes.iter().for_each(|process| _ = process.exits());
+            for process in processes {
+                process.kill();
+            }
+            for process in processes {
+                process.exits();
+            }
         }
     }
 
@@ -157,7 +176,9 @@ impl TestCgroups {
         // A process that has exited leaves its cgroup a moment later, and v1 has no event for that.
         for _ in 0..100_000 {
             self.kill_all();
-            self.all_descendants().iter().chain(&self.0).for_each(|dir| drop(fs::remove_dir(dir)));
+            for dir in self.all_descendants().iter().chain(&self.0) {
+                fs::remove_dir(dir).ok();
+            }
             if !self.0.iter().any(|dir| dir.exists()) {
                 return;
             }

@@ -11,13 +11,15 @@ use rustix::process::Signal;
 
 use super::Process;
 
-/// Stops in good order when dropped.
+/// When dropped, it gets SIGTERM, and the test fails unless it exits cleanly. If the test has
+/// already failed, its log is printed.
 pub struct Daemon {
     child: Child,
     pub process: Process,
     lines: mpsc::Receiver<String>,
+    /// As much of its standard error as has been read so far.
     pub log: String,
-    is_ours: bool,
+    is_berth: bool,
 }
 
 impl Daemon {
@@ -33,17 +35,18 @@ impl Daemon {
             child,
             lines,
             log: String::new(),
-            is_ours: true,
+            is_berth: true,
         }
     }
 
-    /// For a program that is not ours, and that may dawdle when it is asked to stop.
+    /// Marks a program other than Berth, such as etcd. It is killed when dropped, because it may be
+    /// slow to stop, and its exit status is ignored.
     pub fn foreign(mut self) -> Self {
-        self.is_ours = false;
+        self.is_berth = false;
         self
     }
 
-    /// Returns at the next line that contains `text`.
+    /// Reads the log up to the next line that contains `text`.
     #[track_caller]
     pub fn until(&mut self, text: &str) {
         for line in &self.lines {
@@ -55,23 +58,27 @@ impl Daemon {
         panic!("the daemon ended without saying {text:?}");
     }
 
+    /// Like `until`, for use right after `spawn`.
     #[track_caller]
     pub fn ready(mut self, text: &str) -> Self {
         self.until(text);
         self
     }
 
+    /// Waits for it to exit, and reads the rest of its log.
     pub fn wait(&mut self) -> ExitStatus {
         let status = self.child.wait().unwrap();
         self.log.extend(self.lines.iter().map(|line| line + "\n"));
         status
     }
 
+    /// Sends SIGKILL, and waits for it to exit.
     pub fn kill(&mut self) {
         self.process.kill();
         self.wait();
     }
 
+    /// Like `kill`, for a daemon that the test does not use again.
     pub fn crash(mut self) {
         self.kill();
     }
@@ -79,7 +86,7 @@ impl Daemon {
 
 impl Drop for Daemon {
     fn drop(&mut self) {
-        if !self.is_ours {
+        if !self.is_berth {
             return self.kill();
         }
         let was_running = self.process.is_alive();

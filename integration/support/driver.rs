@@ -1,4 +1,4 @@
-//! The library stand-in for NVIDIA's driver: a library, `nvidia-smi`, and device nodes.
+//! Installs the stand-in for NVML (`driver/nvml.c`), with an `nvidia-smi` and device nodes.
 
 use std::{
     fs::{self, Permissions},
@@ -12,7 +12,8 @@ use tempfile::TempDir;
 
 use super::{CommandExt, ROOT, Sandbox};
 
-/// Minor and UUID, by index. As on real hosts, no minor equals its index.
+/// Each GPU's device minor and UUID, by index. No minor equals its index, which catches code that
+/// confuses the two. They often differ on real hosts too.
 pub const GPUS: [(u32, &str); 4] = [
     (2, "GPU-aaaaaaaa-0000-0000-0000-000000000000"),
     (0, "GPU-bbbbbbbb-0000-0000-0000-000000000000"),
@@ -21,13 +22,13 @@ pub const GPUS: [(u32, &str); 4] = [
 ];
 
 const LIBRARY: &str = "libnvidia-ml.so.1";
-const VERSIONED: &str = "libnvidia-ml.so.550.54.15";
+const VERSIONED_LIBRARY: &str = "libnvidia-ml.so.550.54.15";
 
 pub fn has_real_driver() -> bool {
     Path::new("/dev/nvidiactl").exists()
 }
 
-/// Puts `berth` and the stand-in where every user can run them.
+/// Compiles the stand-ins, and puts them and `berth` in a directory that every user can read.
 pub fn build_tools() -> TempDir {
     let open_to_all = Permissions::from_mode(0o755);
     rustix::process::umask(Mode::from(0o022));
@@ -52,11 +53,12 @@ pub fn build_tools() -> TempDir {
     dir
 }
 
+/// Sets up the stand-in and its four GPUs in `home`.
 pub fn install(tools: &Path, home: &Path) {
     fs::create_dir_all(home.join("dev/infiniband")).unwrap();
     fs::copy(tools.join("nvidia-smi"), home.join("nvidia-smi")).unwrap();
-    fs::copy(tools.join(LIBRARY), home.join(VERSIONED)).unwrap();
-    std::os::unix::fs::symlink(VERSIONED, home.join(LIBRARY)).unwrap();
+    fs::copy(tools.join(LIBRARY), home.join(VERSIONED_LIBRARY)).unwrap();
+    std::os::unix::fs::symlink(VERSIONED_LIBRARY, home.join(LIBRARY)).unwrap();
     fs::write(home.join("gpus"), GPUS.map(|(minor, uuid)| format!("{minor} {uuid}\n")).concat())
         .unwrap();
     let gpus = GPUS.map(|(minor, _)| (format!("nvidia{minor}"), 121, minor));
@@ -67,7 +69,7 @@ pub fn install(tools: &Path, home: &Path) {
     {
         make_node(&home.join("dev").join(name), major, minor);
     }
-    // As on a real host, where this folder's name also begins with "nvidia".
+    // Real hosts have this directory. Its name begins with "nvidia" although it is no device.
     fs::create_dir(home.join("dev/nvidia-caps")).unwrap();
 }
 
@@ -77,14 +79,16 @@ pub fn make_node(path: &Path, major: u32, minor: u32) {
 }
 
 impl Sandbox {
-    /// Replaces one of the stand-in's files about the GPU with that index, in one step.
+    /// Sets what the stand-in reports about the GPU with that index. It atomically replaces the
+    /// file `MINOR.WHAT`. The top of `driver/nvml.c` and of `driver/kernel.c` lists those files.
     pub fn tell_driver(&self, index: usize, what: &str, text: &str) {
         self.write("driver/draft", text);
         let file = self.path(&format!("driver/{}.{what}", GPUS[index].0));
         fs::rename(self.path("driver/draft"), file).unwrap();
     }
 
-    /// For `--driver-root driver`. The script runs among the nodes.
+    /// Installs a shell script as `nvidia-modprobe`, for an agent with `--driver-root driver`. The
+    /// script runs in the directory of the device nodes.
     pub fn install_modprobe(&self, script: &str) {
         let script = format!("#!/bin/sh\ncd {} && {script}\n", self.path("driver/dev").display());
         self.write("driver/draft", &script);

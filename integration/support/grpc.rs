@@ -1,4 +1,4 @@
-//! Speaks the protocol directly, as any user.
+//! A raw gRPC client, for tests that speak the protocol without the `berth` command.
 
 use std::{os::unix::net::UnixStream, path::PathBuf, sync::Mutex, thread};
 
@@ -17,6 +17,8 @@ pub fn block_on<T>(work: impl Future<Output = T>) -> T {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(work)
 }
 
+/// Connects to a Unix socket as that user. The server reads the uid from the socket, so a
+/// short-lived thread takes on the uid and connects.
 pub async fn connect(socket: PathBuf, user: u32) -> Channel {
     let connecting = thread::spawn(move || {
         set_thread_uid(Uid::from_raw(user)).unwrap();

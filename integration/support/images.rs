@@ -1,4 +1,4 @@
-//! Images, which umoci makes, and a registry to push them to.
+//! Builds container images with umoci, and runs a registry to push them to.
 
 use std::{fs, path::Path};
 
@@ -8,7 +8,8 @@ use super::{CommandExt, Daemon, ROOT, Sandbox};
 
 pub const REGISTRY: &str = "127.0.0.1:5000";
 
-/// An archive whose names are written as they are given, however hostile.
+/// Builds a layer's tar archive. Paths are written exactly as given, so a test can include bad
+/// ones.
 pub struct Layer(Builder<Vec<u8>>);
 
 impl Layer {
@@ -16,7 +17,7 @@ impl Layer {
         Self(Builder::new(Vec::new()))
     }
 
-    /// BusyBox, and this host's C library.
+    /// A layer with BusyBox and this host's C library.
     pub fn base() -> Self {
         let dirs = ["bin", "etc", "usr", "usr/bin", "usr/lib", "usr/lib/x86_64-linux-gnu", "lib64"];
         let mut layer = dirs.into_iter().fold(Self::new(), Self::dir).link("lib", "usr/lib");
@@ -30,7 +31,7 @@ impl Layer {
         applets.into_iter().fold(layer, |layer, name| layer.link(&format!("bin/{name}"), "busybox"))
     }
 
-    /// All that is in `folder`, with its owners and modes.
+    /// A layer with everything in `folder`, with its owners and modes.
     pub fn of_folder(folder: &Path) -> Self {
         let mut layer = Self::new();
         layer.0.follow_symlinks(false);
@@ -38,7 +39,7 @@ impl Layer {
         layer
     }
 
-    /// Bytes that no compression shrinks.
+    /// Adds a file of random bytes, which keeps its size when the layer is compressed.
     pub fn noise(self, path: &str, bytes: usize) -> Self {
         let mut noise = vec![0; bytes];
         fastrand::Rng::with_seed(bytes as u64).fill(&mut noise);
@@ -65,7 +66,7 @@ impl Layer {
         })
     }
 
-    /// Of the next entry.
+    /// Sets extended attributes for the next entry.
     pub fn attributes(mut self, all: &[(&str, &[u8])]) -> Self {
         let all: Vec<_> =
             all.iter().map(|(name, value)| (format!("SCHILY.xattr.{name}"), *value)).collect();
@@ -75,6 +76,7 @@ impl Layer {
         self
     }
 
+    /// Adds an entry that belongs to root and has mode 755, unless `change` alters its header.
     pub fn entry(
         mut self,
         kind: EntryType,
@@ -113,7 +115,8 @@ impl Sandbox {
         self.shell(ROOT, &script).succeeds();
     }
 
-    /// At [`REGISTRY`], so the test needs a network of its own. `login` is a name and a password.
+    /// Starts a registry at [`REGISTRY`]. The port is fixed, so the test needs its own `Network`.
+    /// `login` is the name and password that the registry then requires.
     pub fn registry(&self, login: Option<(&str, &str)>) -> Daemon {
         let mut config = format!(
             "version: 0.1\nhttp: {{addr: '{REGISTRY}'}}\nstorage: {{filesystem: {{rootdirectory: registry}}}}\n"
@@ -127,17 +130,19 @@ impl Sandbox {
         Daemon::spawn(command.args(["serve", "registry.yaml"])).foreign().ready("listening on")
     }
 
+    /// Copies `oci:images:TAG` to the registry as `name`. `flags` are for `skopeo copy`.
     #[track_caller]
     pub fn push(&self, tag: &str, name: &str, flags: &str) {
-        // So that skopeo leaves none of its caches on the host.
+        // The tmpfs keeps skopeo from leaving its caches on the host.
         let copy = format!(
             "mount -t tmpfs none /var/lib && skopeo copy -q --dest-tls-verify=false {flags} oci:images:{tag} docker://{REGISTRY}/{name}"
         );
         self.command(ROOT, "unshare").args(["-m", "sh", "-c", &copy]).succeeds();
     }
 
-    /// How many layers the agent has, and how many things of its cache are neither whole nor in use.
-    pub fn layers_and_rubbish(&self, cache: &str) -> (usize, usize) {
+    /// How many unpacked layers an agent's image cache has, and how many entries are in its scratch
+    /// directory.
+    pub fn count_layers_and_scratch(&self, cache: &str) -> (usize, usize) {
         let entries = |name: &str| fs::read_dir(self.path(cache).join(name)).unwrap().flatten();
         let has_files = |layer: &fs::DirEntry| layer.path().join("files").exists();
         (entries("layers").filter(has_files).count(), entries("scratch").count())

@@ -1,4 +1,5 @@
-//! The harness.
+//! The harness of the root suite: lists the tests, skips those that the host cannot run, and runs
+//! each of the others in a `Sandbox` of its own.
 
 mod browser;
 mod cgroups;
@@ -27,21 +28,26 @@ pub use self::{
     needs::{grpc_python, unpacked},
     network::{Network, USERS},
     process::{Background, CommandExt, Process},
-    proxy::{PROXY, Proxy, Treat},
+    proxy::{PROXY, Proxy, Reply},
     sandbox::{ANA, BEN, ROOT, Sandbox, states},
     terminal::Terminal,
 };
 
+/// One run of a test function. A function has several if it is marked in `tests!`.
 pub struct Test {
     pub name: &'static str,
     pub body: fn(&Sandbox),
+    /// The agents' `--device-control`: `v1` or `ebpf`. With `None`, they choose for themselves.
     pub device_control: Option<&'static str>,
-    /// The series of NVIDIA's own libraries that it runs on, instead of the library stand-in.
+    /// The driver series, such as `535`, whose real NVML it uses. With `None`, it uses a stand-in.
     pub nvidia: Option<&'static str>,
 }
 
-/// Lists test functions. One marked `both` runs once for each kind of device control. One marked
-/// `nvml` runs on each series of NVIDIA's own libraries, and one marked `nvml535` on that alone.
+/// Defines a file's `tests()` from a list of its test functions. Marks may follow each name:
+///
+/// - `both`: run once with each kind of device control, cgroup v1 and eBPF.
+/// - `nvml`: run once on each series of NVIDIA's real libraries.
+/// - `nvml535`: run on the real libraries of series 535 only.
 #[macro_export]
 macro_rules! tests {
     ($($name:ident $($mark:ident)*),* $(,)?) => {
@@ -52,6 +58,7 @@ macro_rules! tests {
     };
 }
 
+/// Expands a test function into one `Test` for each combination that its marks ask for.
 pub fn variants(name: &'static str, body: fn(&Sandbox), marks: &[&str]) -> Vec<Test> {
     let mut controls = vec![None];
     let mut series = vec![None];
@@ -69,11 +76,12 @@ pub fn variants(name: &'static str, body: fn(&Sandbox), marks: &[&str]) -> Vec<T
     controls.into_iter().flat_map(with).collect()
 }
 
+/// The suite's `main`.
 pub fn run(tests: impl Iterator<Item = Test>) -> ExitCode {
     let mut arguments = Arguments::from_args();
     let mut tests: Vec<Test> = tests.collect();
     test_host::select(&mut tests, &arguments);
-    // Most of a test's time goes to waiting for a daemon.
+    // A test spends most of its time waiting for a daemon, so run two for each core.
     let cores = thread::available_parallelism().map_or(1, usize::from);
     arguments.test_threads.get_or_insert(cores * 2);
     let will_run = !arguments.list && nix::unistd::geteuid().is_root();
@@ -89,14 +97,15 @@ pub fn run(tests: impl Iterator<Item = Test>) -> ExitCode {
     .exit_code()
 }
 
+/// Wraps a test for the runner: checks what it needs, runs it in a sandbox, and checks for leaks.
 fn trial(test: Test, tools: Arc<PathBuf>) -> Trial {
     let parts = [Some(test.name), test.device_control, test.nvidia];
     let name = parts.into_iter().flatten().collect::<Vec<_>>().join("/");
-    Trial::ignorable_test(name, move || match needs::first_lacking(&test) {
-        Some(lack) if std::env::var_os("CI").is_some() => Err(lack.into()),
-        Some(lack) => Ok(Completion::ignored_with(lack)),
+    Trial::ignorable_test(name, move || match needs::first_unmet(&test) {
+        Some(reason) if std::env::var_os("CI").is_some() => Err(reason.into()),
+        Some(reason) => Ok(Completion::ignored_with(reason)),
         None => {
-            // The sandbox's mount namespace is this thread's, and ends with it.
+            // The sandbox unshares its thread's mount namespace, so each test needs a new thread.
             let outcome = thread::spawn(move || {
                 let sandbox = Sandbox::new(&tools, &test);
                 (test.body)(&sandbox);

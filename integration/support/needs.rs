@@ -1,4 +1,5 @@
-//! Checks the host against the words that begin a test's name.
+//! What a test needs of the host. The upper-case words that begin its name say that, as in
+//! `ROOT_CGROUPS_ETCD_`.
 
 use std::{
     os::unix::process::CommandExt,
@@ -8,27 +9,29 @@ use std::{
 
 use super::{Test, cgroups};
 
-pub fn first_lacking(test: &Test) -> Option<String> {
+/// Why the test cannot run on this host. `None` if it can.
+pub fn first_unmet(test: &Test) -> Option<String> {
     let words = test.name.split('_').take_while(|word| *word == word.to_uppercase());
     words
         .chain(test.device_control)
         .chain(test.nvidia)
-        .find_map(lack)
-        .map(|lack| format!("needs {lack}"))
+        .find_map(unmet)
+        .map(|what| format!("needs {what}"))
 }
 
-fn lack(need: &str) -> Option<&'static str> {
+/// Describes the need if this host does not meet it.
+fn unmet(need: &str) -> Option<&'static str> {
     let (is_met, what) = match need {
         "ROOT" => (nix::unistd::geteuid().is_root(), "root"),
         "CGROUPS" => (cgroups::are_writable(), "a writable cgroup tree"),
-        // Without a real driver, the stand-in serves.
+        // These tests use the stand-in driver on a host that has no real one.
         "NVIDIA" | "GPU" => return None,
         "DEBUG" => (cfg!(debug_assertions), "a debug build, which has the crash points"),
         "USERNS" => {
             let made = Command::new("unshare").args(["-Ur", "true"]).uid(super::ANA).output();
             (made.is_ok_and(|made| made.status.success()), "user namespaces for ordinary users")
         }
-        "PYTHON" => (has(&["python3"]), "/usr/bin/python3"),
+        "PYTHON" => (are_installed(&["python3"]), "/usr/bin/python3"),
         "GRPCIO" => {
             (grpc_python().is_some(), "grpcio and grpcio-tools, which scripts/test installs")
         }
@@ -44,21 +47,21 @@ fn lack(need: &str) -> Option<&'static str> {
                 "network namespaces, iproute2 and nftables",
             )
         }
-        "ETCD" => (has(&["etcd", "etcdctl"]), "etcd-server and etcd-client"),
+        "ETCD" => (are_installed(&["etcd", "etcdctl"]), "etcd-server and etcd-client"),
         "ETCD35" => (unpacked("etcd-3.5").exists(), "etcd 3.5, which scripts/test unpacks"),
-        "CC" => (has(&["cc"]), "a C compiler"),
+        "CC" => (are_installed(&["cc"]), "a C compiler"),
         "LOADERS" => (unpacked("loaders").exists(), "the ICD loaders, which scripts/test unpacks"),
         "EXTRAS" => (
             unpacked("nvidia-extras").exists(),
             "NVIDIA's MPS and ICD files, which scripts/test unpacks",
         ),
-        "IMAGES" => (has(&["umoci", "busybox"]), "umoci and busybox-static"),
+        "IMAGES" => (are_installed(&["umoci", "busybox"]), "umoci and busybox-static"),
         "REGISTRY" => (
-            has(&["docker-registry", "skopeo", "htpasswd"]),
+            are_installed(&["docker-registry", "skopeo", "htpasswd"]),
             "docker-registry, skopeo and apache2-utils",
         ),
-        "PROMTOOL" => (has(&["promtool"]), "promtool"),
-        "CHROMIUM" => (has(&["chromium"]), "chromium"),
+        "PROMTOOL" => (are_installed(&["promtool"]), "promtool"),
+        "CHROMIUM" => (are_installed(&["chromium"]), "chromium"),
         "535" | "550" => (
             super::nvidia::packages("535").exists() && super::nvidia::packages("550").exists(),
             "NVIDIA's libraries, which scripts/test-packages unpacks",
@@ -67,14 +70,14 @@ fn lack(need: &str) -> Option<&'static str> {
             Path::new("/proc/self/ns/pid").read_link().unwrap() == Path::new("pid:[4026531836]"),
             "the host's PID namespace",
         ),
-        "STRACE" => (has(&["strace"]), "strace"),
+        "STRACE" => (are_installed(&["strace"]), "strace"),
         "ebpf" | "UNIFIED" => (cgroups::own_directory("").is_some(), "cgroup v2"),
         unknown => panic!("a test's name begins with {unknown}, which is not a known need"),
     };
     (!is_met).then_some(what)
 }
 
-fn has(programs: &[&str]) -> bool {
+fn are_installed(programs: &[&str]) -> bool {
     programs
         .iter()
         .all(|name| ["/usr/bin", "/bin"].iter().any(|dir| Path::new(dir).join(name).exists()))
@@ -85,6 +88,7 @@ pub fn unpacked(folder: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("target/packages").join(folder)
 }
 
+/// A Python that can import grpcio and grpcio-tools.
 pub fn grpc_python() -> Option<PathBuf> {
     let venv = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/venv/bin/python");
     [venv, "/usr/bin/python3".into()].into_iter().find(|python| {

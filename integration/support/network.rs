@@ -1,4 +1,5 @@
-//! Hosts in network namespaces, joined by veth to a bridge. All of it ends with the test's thread.
+//! Simulates several hosts with network namespaces, joined by veth pairs to a bridge. The
+//! namespaces disappear when the test's thread and processes have ended.
 
 use std::{fs::File, process::Command};
 
@@ -6,10 +7,11 @@ use nix::sched::{CloneFlags, setns, unshare};
 
 use super::{CommandExt, Daemon, ROOT, Sandbox};
 
+/// An `/etc/passwd` with root, ana and ben.
 pub const USERS: &str =
     "root:x:0:0::/root:/bin/sh\nana:x:61000:61000::/:/bin/sh\nben:x:62000:62000::/:/bin/sh\n";
 
-/// Host N is at 10.0.0.N, and host 0 has the bridge, and no address but loopback.
+/// Host N has the address 10.0.0.N. Host 0 is only the switch: it has the bridge, and no address.
 pub struct Network<'a> {
     sandbox: &'a Sandbox,
     hosts: Vec<File>,
@@ -21,7 +23,8 @@ fn new_namespace() -> File {
 }
 
 impl<'a> Network<'a> {
-    /// Every host knows ana and ben. The test is then on host 1.
+    /// Makes hosts 1 to `count`, and moves the test to host 1. All of them have the accounts of
+    /// `USERS`.
     pub fn new(sandbox: &'a Sandbox, count: usize) -> Self {
         sandbox.write("passwd", USERS);
         sandbox.shell(ROOT, "mount --bind passwd /etc/passwd").succeeds();
@@ -43,7 +46,7 @@ impl<'a> Network<'a> {
         network
     }
 
-    /// What `work` starts is on that host.
+    /// Runs `work` on that host, so that the processes and sockets that it makes are there.
     pub fn on<T>(&self, host: usize, work: impl FnOnce() -> T) -> T {
         setns(&self.hosts[host], CloneFlags::CLONE_NEWNET).unwrap();
         let result = work();
@@ -61,7 +64,8 @@ impl<'a> Network<'a> {
         self.on(host, || Daemon::spawn(command))
     }
 
-    /// Drops, without a word, what the host sends or gets that one of these nftables rules matches.
+    /// Silently drops the packets to and from that host that match one of these nftables
+    /// expressions.
     pub fn cut(&self, host: usize, matches: &[&str]) {
         let rules: String = matches.iter().map(|rule| format!("{rule} drop; ")).collect();
         let chains = ["input", "output"]
@@ -69,18 +73,21 @@ impl<'a> Network<'a> {
         self.run_on(host, &format!("nft 'table inet cut {{ {} }}'", chains.concat()));
     }
 
+    /// Undoes `cut`.
     pub fn heal(&self, host: usize) {
         self.run_on(host, "nft delete table inet cut");
     }
 }
 
 impl Sandbox {
+    /// Runs `berth token create FLAGS`, and returns the token.
     #[track_caller]
     pub fn token(&self, flags: &str) -> String {
         self.berth(&format!("token create {flags}")).succeeds().trim().to_owned()
     }
 
-    /// One with a GPU, which is named after its state directory.
+    /// The command for an agent that connects over TCP. It has one simulated GPU, and `name` is
+    /// also its state directory.
     pub fn remote_agent(&self, name: &str, masters: &str, flags: &str) -> Command {
         let own = self.host_flags(&format!(
             "--name {name} --state-dir {name} --simulate-gpus 1 --resources cpus:8 {flags}"
@@ -88,13 +95,15 @@ impl Sandbox {
         self.berth(&format!("agent --master {masters} {own}"))
     }
 
-    /// A client that has only the login which is kept under that name, and is none of those users.
+    /// `berth WORDS` as a client on another host, with the certificate that `log_in` saved for
+    /// `login`. It runs under an unrelated uid, so that only the certificate can identify it.
     pub fn remote(&self, login: &str, words: &str) -> Command {
         let mut command = self.berth_as(64_000, words);
         command.env_remove("BERTH_MASTER").env("HOME", self.path(&format!("home-{login}")));
         command
     }
 
+    /// Runs `berth login` for that user, so that `remote` can act as them.
     #[track_caller]
     pub fn log_in(&self, user: &str, masters: &str) {
         let token = self.token(&format!("--user {user}"));

@@ -1,4 +1,5 @@
-//! NVIDIA's own NVML and `nvidia-smi`, over the stand-in for the kernel driver.
+//! Installs NVIDIA's real NVML and `nvidia-smi`, over the stand-in for the kernel driver
+//! (`driver/kernel.c`).
 
 use std::{
     fs,
@@ -12,16 +13,18 @@ use super::{GPUS, Sandbox, driver::make_node};
 const LIBRARIES: &str = "driver/usr/lib/x86_64-linux-gnu";
 const NVIDIA_MAJOR: u32 = 195;
 
+/// Where `scripts/test-packages` has unpacked that series of NVIDIA's libraries.
 pub fn packages(series: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("target/packages/nvidia-{series}/usr/lib"))
 }
 
+/// The variables that make a process load the stand-in and NVIDIA's library.
 pub fn environment(s: &Sandbox) -> [(&'static str, PathBuf); 2] {
     [("LD_PRELOAD", s.path("driver/kernel.so")), ("LD_LIBRARY_PATH", s.path(LIBRARIES))]
 }
 
-/// NVML knows no other place than /dev, and as root it makes nodes there. So the test gets a /dev of
-/// its own, and with it a /run for the claims on those nodes.
+/// NVML looks for device nodes only in /dev, and as root it creates them there. So the test gets a
+/// private /dev, and a private /run for the claims on those nodes.
 pub fn install(s: &Sandbox, tools: &Path, series: &str) {
     let write = |name: &str, text: &str| {
         let path = s.path("driver").join(name);
@@ -62,12 +65,13 @@ pub fn install(s: &Sandbox, tools: &Path, series: &str) {
 }
 
 impl Sandbox {
-    /// Replaces the library and `nvidia-smi`, as an upgrade does, and gives their version.
+    /// Replaces the library and `nvidia-smi`, as an upgrade does, and returns their version.
     pub fn install_nvidia_packages(&self, series: &str) -> String {
         const LIBRARY: &str = "libnvidia-ml.so.1";
         let from = packages(series).join("x86_64-linux-gnu/nvidia/current");
         let name = from.join(LIBRARY).read_link().unwrap();
-        let (libraries, programs) = (self.path(LIBRARIES), self.path("driver/usr/bin"));
+        let libraries = self.path(LIBRARIES);
+        let programs = self.path("driver/usr/bin");
         for folder in [&libraries, &programs] {
             fs::create_dir_all(folder).unwrap();
         }
@@ -75,16 +79,21 @@ impl Sandbox {
         fs::copy(from.join(&name), libraries.join(&name)).unwrap();
         std::os::unix::fs::symlink(&name, libraries.join("draft")).unwrap();
         fs::rename(libraries.join("draft"), libraries.join(LIBRARY)).unwrap();
-        old.into_iter().for_each(|old| fs::remove_file(old).unwrap());
-        // Not written by this process: a thread that forks meanwhile would keep it from being run.
+        if let Ok(old) = old {
+            fs::remove_file(old).unwrap();
+        }
+        // Another process copies the program. If this one had it open for writing while another
+        // test forked, executing it could fail with ETXTBSY.
         let mut install = std::process::Command::new("install");
         install.arg(packages(series).join("nvidia/current/nvidia-smi")).arg(programs);
         assert!(install.status().unwrap().success());
         name.to_str().unwrap().strip_prefix("libnvidia-ml.so.").unwrap().to_owned()
     }
 
+    /// Writes the GPU's entry under `/proc/driver/nvidia/gpus`, in the stand-in's copy of procfs.
     pub fn describe_in_procfs(&self, index: usize, uuid: &str) {
-        let (bus, minor) = (format!("0000:0{}:00.0", index + 1), GPUS[index].0);
+        let bus = format!("0000:0{}:00.0", index + 1);
+        let minor = GPUS[index].0;
         let folder = self.path("driver/proc/driver/nvidia/gpus").join(&bus);
         fs::create_dir_all(&folder).unwrap();
         let information = format!(

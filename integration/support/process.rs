@@ -15,6 +15,7 @@ use rustix::{
     process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal},
 };
 
+/// A handle on a process, through a pidfd, so that a reused pid is never signalled.
 pub struct Process {
     pub pid: i32,
     pidfd: OwnedFd,
@@ -33,7 +34,7 @@ impl Process {
         self.signal(Signal::KILL);
     }
 
-    /// Waits for that, and gives up only when it is plain that it never will.
+    /// Waits for the process to exit. Returns false if it still runs after 30 seconds.
     pub fn exits(&self) -> bool {
         self.exits_within(30)
     }
@@ -65,10 +66,12 @@ impl Process {
     }
 }
 
+/// What a finished command returned.
 #[derive(Debug)]
 pub struct Ran {
-    /// Minus the signal, if one ended it.
+    /// The exit code, or the negated number of the signal that killed it.
     pub code: i32,
+    /// Its standard output.
     pub bytes: Vec<u8>,
     pub stderr: String,
 }
@@ -85,10 +88,12 @@ impl Ran {
         String::from_utf8_lossy(&self.bytes).into()
     }
 
+    /// Asserts the exit code, and that the standard error contains `complaint`.
     #[track_caller]
     pub fn exits(self, code: i32, complaint: &str) -> Self {
         let stdout: String = self.stdout().chars().take(2000).collect();
-        let (found, stderr) = (self.code, &self.stderr);
+        let found = self.code;
+        let stderr = &self.stderr;
         assert!(
             found == code && stderr.contains(complaint),
             "expected {code} and {complaint:?}, got {found}\nstdout: {stdout}\nstderr: {stderr}"
@@ -98,25 +103,31 @@ impl Ran {
 }
 
 pub trait CommandExt {
+    /// Starts it in the background, with pipes for all three streams.
     fn start(&mut self) -> Background;
+    /// Runs it to its end, whatever its exit code.
     fn run(&mut self) -> Ran;
 
-    /// Its standard output.
+    /// Runs it, asserts that it exits with 0, and returns its standard output.
     #[track_caller]
     fn succeeds(&mut self) -> String {
         self.run().exits(0, "").stdout()
     }
 
+    /// Runs it, and asserts its exit code and that its standard error contains `complaint`. With
+    /// code 0, this checks for a warning.
     #[track_caller]
     fn fails(&mut self, code: i32, complaint: &str) -> Ran {
         self.run().exits(code, complaint)
     }
 
+    /// Like `succeeds`, and parses the output.
     #[track_caller]
     fn json(&mut self) -> serde_json::Value {
         serde_json::from_str(&self.succeeds()).unwrap()
     }
 
+    /// Runs it with `input` on its standard input.
     fn given(&mut self, input: Vec<u8>) -> Ran {
         let mut running = self.start();
         let mut stdin = running.child.stdin.take().unwrap();
@@ -129,10 +140,10 @@ impl CommandExt for Command {
     #[allow(clippy::zombie_processes)]
     fn start(&mut self) -> Background {
         let piped = self.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        // Out of the foreground, in case the suite runs at a terminal.
+        // A new process group keeps it out of the foreground if the suite runs at a terminal.
         let mut child = piped.process_group(0).spawn().unwrap();
-        let (stdout, stderr) =
-            (child.stdout.take().map(BufReader::new), child.stderr.take().unwrap());
+        let stdout = child.stdout.take().map(BufReader::new);
+        let stderr = child.stderr.take().unwrap();
         let stderr = thread::spawn(move || std::io::read_to_string(stderr).unwrap());
         Background { process: Process::open(child.id() as i32).unwrap(), child, stdout, stderr }
     }
@@ -142,6 +153,7 @@ impl CommandExt for Command {
     }
 }
 
+/// A running command, whose input and output the test can use.
 pub struct Background {
     child: Child,
     pub process: Process,
@@ -150,6 +162,7 @@ pub struct Background {
 }
 
 impl Background {
+    /// The next line of its standard output, without the newline.
     #[track_caller]
     pub fn line(&mut self) -> String {
         let mut line = String::new();
@@ -157,22 +170,26 @@ impl Background {
         line.strip_suffix('\n').expect("the output ended early").to_owned()
     }
 
-    /// For a command that would go on for ever, which is then ended.
+    /// Reads up to a line that contains `text`, and then kills the command.
     pub fn until_line(mut self, text: &str) {
         while !self.line().contains(text) {}
         self.process.kill();
         self.finish();
     }
 
+    /// Writes a line to its standard input.
     pub fn send(&mut self, line: &str) {
         writeln!(self.child.stdin.as_mut().unwrap(), "{line}").unwrap();
     }
 
-    /// Closes its input, and gives the rest of its output.
+    /// Closes its standard input, waits for it to exit, and returns the output that was not read
+    /// yet.
     pub fn finish(mut self) -> Ran {
         drop(self.child.stdin.take());
         let mut stdout = Vec::new();
-        self.stdout.map(|mut pipe| pipe.read_to_end(&mut stdout).unwrap());
+        if let Some(mut pipe) = self.stdout {
+            pipe.read_to_end(&mut stdout).unwrap();
+        }
         let status = self.child.wait().unwrap();
         Output { status, stdout, stderr: self.stderr.join().unwrap().into() }.into()
     }

@@ -1,4 +1,4 @@
-//! Stands before the registry, to count requests and to be a bad network.
+//! An HTTP proxy in front of the registry, which counts requests and injects faults.
 
 use std::{
     io::{self, BufRead, BufReader, Read, Write},
@@ -11,16 +11,19 @@ use super::REGISTRY;
 
 pub const PROXY: &str = "127.0.0.1:5001";
 
-pub enum Treat {
-    /// A status, any headers, and a body.
+/// What the proxy does with one request.
+pub enum Reply {
+    /// Answers without asking the registry: a status, header lines, and a body.
     Answer(&'static str, String, String),
-    /// Passes that many bytes of the answer, and then the rest only if this returns true.
-    After(u64, Box<dyn FnOnce() -> bool>),
+    /// Forwards the request and that many bytes of the response, and then calls the function. If
+    /// that returns true it forwards the rest, and otherwise it closes the connection.
+    InterruptAfter(u64, Box<dyn FnOnce() -> bool>),
 }
 
-impl Treat {
-    pub fn pass() -> Self {
-        Self::After(u64::MAX, Box::new(|| true))
+impl Reply {
+    /// Forwards the request and the whole response.
+    pub fn forward() -> Self {
+        Self::InterruptAfter(u64::MAX, Box::new(|| true))
     }
 
     pub fn answer(status: &'static str, body: &str) -> Self {
@@ -31,7 +34,7 @@ impl Treat {
         Self::Answer(status, format!("{header}\r\n"), String::new())
     }
 
-    /// Asks for a token from the service at that address.
+    /// Answers 401, and tells the client to get a token from the service at that address.
     pub fn challenge(address: &str) -> Self {
         let realm = format!("realm=\"http://{address}/token\",service=\"test\"");
         Self::with_header("401 Unauthorized", &format!("WWW-Authenticate: Bearer {realm}"))
@@ -40,25 +43,28 @@ impl Treat {
 
 pub struct Proxy {
     listener: TcpListener,
-    heads: Arc<Mutex<Vec<String>>>,
+    request_heads: Arc<Mutex<Vec<String>>>,
 }
 
 impl Proxy {
-    /// `rule` is given each request's head.
-    pub fn start(rule: impl Fn(&str) -> Treat + Send + Sync + 'static) -> Self {
+    /// Listens at [`PROXY`]. `rule` is given each request's head: its first line and its headers.
+    pub fn start(rule: impl Fn(&str) -> Reply + Send + Sync + 'static) -> Self {
         Self::start_at(PROXY, rule)
     }
 
-    pub fn start_at(address: &str, rule: impl Fn(&str) -> Treat + Send + Sync + 'static) -> Self {
-        let proxy = Self { listener: TcpListener::bind(address).unwrap(), heads: Arc::default() };
-        let (listener, heads, rule) =
-            (proxy.listener.try_clone().unwrap(), proxy.heads.clone(), Arc::new(rule));
+    pub fn start_at(address: &str, rule: impl Fn(&str) -> Reply + Send + Sync + 'static) -> Self {
+        let proxy =
+            Self { listener: TcpListener::bind(address).unwrap(), request_heads: Arc::default() };
+        let listener = proxy.listener.try_clone().unwrap();
+        let request_heads = proxy.request_heads.clone();
+        let rule = Arc::new(rule);
         thread::spawn(move || {
             for client in listener.incoming().map_while(Result::ok) {
-                let (heads, rule) = (heads.clone(), rule.clone());
+                let request_heads = request_heads.clone();
+                let rule = rule.clone();
                 thread::spawn(move || {
                     serve(client, |head| {
-                        heads.lock().unwrap().push(head.to_owned());
+                        request_heads.lock().unwrap().push(head.to_owned());
                         rule(head)
                     })
                 });
@@ -67,8 +73,9 @@ impl Proxy {
         proxy
     }
 
+    /// How many requests so far had `text` in their head.
     pub fn count(&self, text: &str) -> usize {
-        self.heads.lock().unwrap().iter().filter(|head| head.contains(text)).count()
+        self.request_heads.lock().unwrap().iter().filter(|head| head.contains(text)).count()
     }
 }
 
@@ -78,9 +85,9 @@ impl Drop for Proxy {
     }
 }
 
-fn serve(mut client: TcpStream, rule: impl FnOnce(&str) -> Treat) -> io::Result<()> {
+fn serve(mut client: TcpStream, rule: impl FnOnce(&str) -> Reply) -> io::Result<()> {
     let mut request = BufReader::new(&client);
-    // It speaks no TLS.
+    // Hang up on a TLS handshake, which unlike an HTTP method starts with no capital letter.
     if !request.fill_buf()?.first().is_some_and(u8::is_ascii_uppercase) {
         return Ok(());
     }
@@ -90,20 +97,19 @@ fn serve(mut client: TcpStream, rule: impl FnOnce(&str) -> Treat) -> io::Result<
         .take_while(|line| !line.is_empty())
         .map(|line| line + "\r\n")
         .collect();
-    let (bytes, goes_on): (u64, Box<dyn FnOnce() -> bool>) = match rule(&head) {
-        Treat::Answer(status, headers, body) => {
+    let (bytes, should_continue): (u64, Box<dyn FnOnce() -> bool>) = match rule(&head) {
+        Reply::Answer(status, headers, body) => {
             let length = body.len();
             return write!(
                 client,
                 "HTTP/1.1 {status}\r\nConnection: close\r\nContent-Length: {length}\r\n{headers}\r\n{body}"
             );
         }
-
-        Treat::After(bytes, goes_on) => (bytes, goes_on),
+        Reply::InterruptAfter(bytes, should_continue) => (bytes, should_continue),
     };
     let mut registry = TcpStream::connect(REGISTRY)?;
     write!(registry, "{head}Connection: close\r\n\r\n")?;
-    if io::copy(&mut (&registry).take(bytes), &mut client)? == bytes && goes_on() {
+    if io::copy(&mut (&registry).take(bytes), &mut client)? == bytes && should_continue() {
         io::copy(&mut registry, &mut client)?;
     }
     Ok(())

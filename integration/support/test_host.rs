@@ -5,28 +5,29 @@ use libtest_mimic::Arguments;
 
 use super::Test;
 
-/// Each is the last word of a test's name.
+/// The tests that run there too, each by its name without the needs at its start.
 const REPEATED: &[&str] = &[
-    // Limits and use are other files on cgroup v2.
+    // Limits and usage are in different files under cgroup v2.
     "RunningOutOfMemoryEndsTheWholeTaskAndSaysSo",
     "ATaskSeesItsOwnLimits",
     "TheCpuCapThrottles",
     "TheProcessLimitStopsAForkBomb",
-    "UseIsShownLiveAndKeptAfterTheEnd",
-    // One hierarchy holds the fence and the limits, and is found, made and removed otherwise.
+    "UsageIsShownLiveAndKeptAfterTheEnd",
+    // Under cgroup v2 one hierarchy has both the device rules and the limits, and Berth finds,
+    // makes and removes its cgroups differently.
     "VerifyDeviceAccess",
     "BlockDevicesAndUnlistedDevicesAreDenied",
-    "AGpuIsGrantedAgainOnlyWhenStubbornChildrenAreGone",
+    "AGpuIsGrantedAgainOnlyWhenAllOfATasksProcessesAreGone",
     "AFailedLaunchLeaksNothing",
     "ATaskCanNeitherLeaveItsCgroupNorChangeItsRules",
-    "NamespacesOfItsOwnGetATaskNoFurther",
+    "AUserNamespaceGivesATaskNoMoreAccess",
     "ALongTaskKeepsItsPidGpuAndFenceAcrossRestarts",
     "AContainerDiesWithItsExecutor",
-    "WhatHasNoOwnerIsRemoved",
+    "AContainerWithNoRecordIsRemoved",
     "ASlowTeardownHoldsOnlyItsOwnGpus",
     "ExecIsDeniedWhatItsTaskIsDenied",
     "LocalShowsTheFenceOnSimulatedGpusAndLeavesNothing",
-    "LocalEndsItsJobHoweverItEnds",
+    "LocalEndsItsJobOnAnySignal",
     "AFenceDeniesTheManagedGpusUntilItIsLifted",
     "AFenceAroundTheAgentIsRefused",
     "AnAgentWithoutRootOrDeviceControlDoesNotStart",
@@ -43,7 +44,8 @@ const REPEATED: &[&str] = &[
     "NoProcessHasAQuarantinedOrUnmanagedGpuOpen",
 ];
 
-/// On the test host, and unless a name was asked for, keeps only those that are meant for it.
+/// On the test host, keeps only the `TESTHOST` tests and those in `REPEATED`, unless the command
+/// line names tests. On any host, checks that each entry of `REPEATED` is a test.
 pub fn select(tests: &mut Vec<Test>, arguments: &Arguments) {
     let is_named = |test: &Test, word: &str| test.name.rsplit('_').next() == Some(word);
     for word in REPEATED {

@@ -1,4 +1,4 @@
-//! Queues, preemption and the files that describe them, with real daemons.
+//! Queues, preemption and dependencies between jobs, with real daemons.
 
 use rustix::process::Signal;
 use serde_json::json;
@@ -11,12 +11,12 @@ crate::tests![
     ROOT_CGROUPS_TheExampleFilesWork,
     ROOT_CGROUPS_ABadReloadChangesNothingAndARemovedQueueFinishes,
     ROOT_CGROUPS_OneUsersJobsDoNotLockOutAnothers,
-    ROOT_CGROUPS_AJobComesAfterOthersOrFailsWithThem,
+    ROOT_CGROUPS_AJobWaitsForItsDependenciesAndFailsWithThem,
 ];
 
-/// YUNIKORN-1790.
+/// In YuniKorn the choice of victim followed a map's iteration order (YUNIKORN-1790).
 fn ROOT_CGROUPS_TheVictimIsTheSameWhicheverAgentCameFirst(s: &Sandbox) {
-    let queues = |delay: &str| {
+    let write_queues = |delay: &str| {
         let children =
             "[{name: child1, guaranteed: {first: 5}}, {name: child2, guaranteed: {first: 5}}]";
         let parent = format!(
@@ -28,7 +28,7 @@ fn ROOT_CGROUPS_TheVictimIsTheSameWhicheverAgentCameFirst(s: &Sandbox) {
         s.write("queues.yaml", &root);
     };
     for (order, names) in [["node1", "node2"], ["node2", "node1"]].into_iter().enumerate() {
-        queues("1h");
+        write_queues("1h");
         let master =
             format!("master --state-dir master{order} --socket master.sock --queues queues.yaml");
         let master = crate::support::Daemon::spawn(&mut s.berth(&master)).ready("listening");
@@ -52,14 +52,16 @@ fn ROOT_CGROUPS_TheVictimIsTheSameWhicheverAgentCameFirst(s: &Sandbox) {
             || (1..=4).map(|job| s.show(job)["tasks"][0]["attempt"].clone()).collect::<Vec<_>>();
         assert_eq!(attempts(), [1, 1, 1, 1]);
 
-        queues("300ms");
+        write_queues("300ms");
         master.process.signal(Signal::HUP);
         s.wait("5 --state RUNNING");
         assert_eq!(attempts(), [[1, 2, 1, 1], [1, 1, 1, 2]][order]);
         assert_eq!(s.show(5)["tasks"][0]["agent"], "node1");
         assert_eq!(s.berth("events").succeeds().matches("TASK_KILLING").count(), 1);
         s.berth("kill 2 4 1 3 5").succeeds();
-        (1..=5).for_each(|job| s.wait(&format!("{job} --state KILLED")));
+        for job in 1..=5 {
+            s.wait(&format!("{job} --state KILLED"));
+        }
     }
 }
 
@@ -68,7 +70,8 @@ fn ROOT_CGROUPS_AVictimGetsItsGraceAndRunsAgainThroughAMasterRestart(s: &Sandbox
         "queues.yaml",
         "preemption_delay: 0\nqueues: [{name: default}, {name: own, guaranteed: {gpus: 4}}]",
     );
-    let (master, _agent) = (s.master("--queues queues.yaml"), s.agent(""));
+    let master = s.master("--queues queues.yaml");
+    let _agent = s.agent("");
     s.make_gate("gate");
     let script = "[ $BERTH_ATTEMPT = 2 ] && exec echo resumed >>order
         trap 'read x <gate; echo saved >>order; exit 0' TERM; echo ready; sleep 600 & wait";
@@ -157,8 +160,9 @@ fn ROOT_CGROUPS_OneUsersJobsDoNotLockOutAnothers(s: &Sandbox) {
     s.wait("1 --state KILLED");
 }
 
-fn ROOT_CGROUPS_AJobComesAfterOthersOrFailsWithThem(s: &Sandbox) {
-    let (master, _agent) = (s.master(""), s.agent(""));
+fn ROOT_CGROUPS_AJobWaitsForItsDependenciesAndFailsWithThem(s: &Sandbox) {
+    let master = s.master("");
+    let _agent = s.agent("");
     s.make_gate("gate");
     s.submit("", "read x <gate; echo first >>order");
     s.berth("run -- true").succeeds();

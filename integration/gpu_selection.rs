@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::json;
 
 use crate::{
-    fence::{TRY_ALL, fence_of},
+    fence::{OPEN_EACH_GPU, access_with},
     support::{ANA, BEN, Background, CommandExt, GPUS, ROOT, Sandbox},
 };
 
@@ -16,33 +16,35 @@ crate::tests![
     ROOT_CGROUPS_AMigInstanceIsDeniedItsSiblingsCapNodes both,
     ROOT_CGROUPS_OnlyOneUsersTasksShareAGpu,
     ROOT_CGROUPS_NoShareJoinsABusyGpu,
-    ROOT_CGROUPS_AJobOutlastsTheGpusThatItWasPlacedFor,
+    ROOT_CGROUPS_AJobWaitsAgainIfItsGpusVanishAfterPlacement,
 ];
 
-/// A task that stays until its input ends, and its GPUs.
-fn hold(s: &Sandbox, user: u32, flags: &str) -> (String, Background) {
+/// Starts a task that keeps its GPUs until its input is closed. Returns its `BERTH_GPUS` too.
+fn start_holder(s: &Sandbox, user: u32, flags: &str) -> (String, Background) {
     let mut run = s.job(user, &format!("run {flags}"), "echo $BERTH_GPUS; exec cat").start();
     (run.line(), run)
 }
 
-fn release(held: impl IntoIterator<Item = (String, Background)>) {
-    held.into_iter().for_each(|(_, run)| drop(run.finish().exits(0, "")));
+fn end_holders(held: impl IntoIterator<Item = (String, Background)>) {
+    for (_, run) in held {
+        run.finish().exits(0, "");
+    }
 }
 
 fn ROOT_CGROUPS_TasksStayInsideAnNvLinkGroup(s: &Sandbox) {
-    // The groups alternate, so that going by index would break both.
+    // The two NVLink groups alternate, so that choosing by index would mix them.
     let group = |minor: u32| 1 + minor % 2;
     s.write(
         "driver/gpus",
         &(0..8).map(|n| format!("{n} GPU-{}-{n}\n", group(n))).collect::<String>(),
     );
-    (0..8).for_each(|n| {
-        s.write(&format!("driver/{n}.place"), &format!("{} {} {}", group(n), n / 2, n / 4))
-    });
+    for n in 0..8 {
+        s.write(&format!("driver/{n}.place"), &format!("{} {} {}", group(n), n / 2, n / 4));
+    }
     s.shell(ROOT, "for n in 4 5 6 7; do mknod -m 666 driver/dev/nvidia$n c 121 $n; done")
         .succeeds();
     let _up = s.up("");
-    let held = [1, 1, 2, 4].map(|count| hold(s, ROOT, &format!("--gpus {count}")));
+    let held = [1, 1, 2, 4].map(|count| start_holder(s, ROOT, &format!("--gpus {count}")));
     for (gpus, _) in &held {
         assert_eq!(
             gpus.split(',').map(|uuid| &uuid[..5]).collect::<BTreeSet<_>>().len(),
@@ -50,7 +52,7 @@ fn ROOT_CGROUPS_TasksStayInsideAnNvLinkGroup(s: &Sandbox) {
             "{gpus}"
         );
     }
-    release(held);
+    end_holders(held);
 }
 
 fn ROOT_CGROUPS_WithoutNvLinkASwitchComesBeforeANumaNode(s: &Sandbox) {
@@ -58,10 +60,10 @@ fn ROOT_CGROUPS_WithoutNvLinkASwitchComesBeforeANumaNode(s: &Sandbox) {
         s.tell_driver(index, "place", place);
     }
     let _up = s.up("");
-    let held = [2, 2].map(|count| hold(s, ROOT, &format!("--gpus {count}")));
+    let held = [2, 2].map(|count| start_holder(s, ROOT, &format!("--gpus {count}")));
     let pair = |a: usize, b: usize| format!("{},{}", GPUS[a].1, GPUS[b].1);
     assert_eq!([&held[0].0, &held[1].0], [&pair(1, 3), &pair(0, 2)]);
-    release(held);
+    end_holders(held);
 }
 
 fn ROOT_CGROUPS_ModelAndMemoryChooseAmongMixedGpus(s: &Sandbox) {
@@ -71,7 +73,7 @@ fn ROOT_CGROUPS_ModelAndMemoryChooseAmongMixedGpus(s: &Sandbox) {
     }
     let _up = s.up("");
     let held = ["", "--gpu-mem 40G", "--gpu-model h100"]
-        .map(|flags| hold(s, ROOT, &format!("--gpus 1 {flags}")));
+        .map(|flags| start_holder(s, ROOT, &format!("--gpus 1 {flags}")));
     assert_eq!(held.each_ref().map(|(gpu, _)| gpu.as_str()), [1, 2, 0].map(|index| GPUS[index].1));
     let waiting = s.submit("--gpus 1 --gpu-model L40", "true");
     assert_eq!(
@@ -80,12 +82,13 @@ fn ROOT_CGROUPS_ModelAndMemoryChooseAmongMixedGpus(s: &Sandbox) {
     );
     s.berth("run --gpus 1 -- true").succeeds();
     s.berth("submit --gpus 1 --gpu-mem 100G -- true").fails(0, "no agent can fit it");
-    release(held);
+    end_holders(held);
     s.wait("4");
 }
 
 fn ROOT_CGROUPS_AMigInstanceIsDeniedItsSiblingsCapNodes(s: &Sandbox) {
-    // The GPU at index 0 has minor 2, so a table that is read by index gives 30 and 31.
+    // The table is keyed by minor, and GPU 0 has minor 2. Code that used the index instead would
+    // wrongly pick the nodes 30 and 31.
     s.tell_driver(0, "mig", "1 0 1g.10gb MIG-small\n2 0 3g.40gb MIG-large\n");
     let table = "config 1\nmonitor 2\ngpu0/gi1/access 30\ngpu0/gi1/ci0/access 31\n\
                  gpu2/gi1/access 10\ngpu2/gi1/ci0/access 11\ngpu2/gi2/access 20\ngpu2/gi2/ci0/access 21\n";
@@ -109,45 +112,46 @@ fn ROOT_CGROUPS_AMigInstanceIsDeniedItsSiblingsCapNodes(s: &Sandbox) {
                 *) printf 'unclear ' ;;
             esac
         done; done; echo $BERTH_GPUS"#;
-    let in_task = |flags: &str| s.job(ANA, flags, &format!("{try_caps}; {TRY_ALL}")).succeeds();
-    let of_parent = fence_of(&[GPUS[0].1]);
-    let sibling = hold(s, BEN, "--mig 3g.40gb");
+    let in_task =
+        |flags: &str| s.job(ANA, flags, &format!("{try_caps}; {OPEN_EACH_GPU}")).succeeds();
+    let of_parent = access_with(&[GPUS[0].1]);
+    let sibling = start_holder(s, BEN, "--mig 3g.40gb");
     assert_eq!(in_task("run --mig 1g.10gb"), format!("10 11 10 11 MIG-small\n{of_parent}\n"));
-    release([sibling]);
+    end_holders([sibling]);
     assert_eq!(in_task("run --mig 3g.40gb"), format!("20 21 20 21 MIG-large\n{of_parent}\n"));
-    assert_eq!(in_task("run --gpus 1"), format!("{}\n{}\n", GPUS[1].1, fence_of(&[GPUS[1].1])));
+    assert_eq!(in_task("run --gpus 1"), format!("{}\n{}\n", GPUS[1].1, access_with(&[GPUS[1].1])));
     s.berth("submit --mig 7g.80gb -- true").fails(0, "no agent can fit it");
 }
 
 fn ROOT_CGROUPS_OnlyOneUsersTasksShareAGpu(s: &Sandbox) {
     let up = s.up("--gpu-devices 0,1");
-    let mut held = Vec::from([ANA, BEN, ANA].map(|user| hold(s, user, "--gpu-share 0.4")));
+    let mut held = Vec::from([ANA, BEN, ANA].map(|user| start_holder(s, user, "--gpu-share 0.4")));
     assert_eq!(held.iter().map(|(gpu, _)| gpu).collect::<Vec<_>>(), [0, 1, 0].map(|n| GPUS[n].1));
     up.crash();
     let _up = s.up("--gpu-devices 0,1");
     assert_eq!(s.berth("gpus --json").json()[0]["tasks"], json!(["1.0", "3.0"]));
-    let fence = s.job(ANA, "run --gpu-share 0.2", TRY_ALL).succeeds();
-    assert_eq!(fence, fence_of(&[GPUS[0].1]) + "\n");
+    let fence = s.job(ANA, "run --gpu-share 0.2", OPEN_EACH_GPU).succeeds();
+    assert_eq!(fence, access_with(&[GPUS[0].1]) + "\n");
     let third_user = s.submit("--gpu-share 0.1", "echo $BERTH_GPUS");
-    release([held.remove(0)]);
+    end_holders([held.remove(0)]);
     assert_eq!(s.show(third_user)["state"], "ACCEPTED");
-    release([held.remove(1)]);
+    end_holders([held.remove(1)]);
     assert_eq!(s.berth("logs -f 5").succeeds().trim(), GPUS[0].1);
-    release(held);
+    end_holders(held);
 }
 
 fn ROOT_CGROUPS_NoShareJoinsABusyGpu(s: &Sandbox) {
     let _up = s.up("--sample-interval 1h");
-    let first = hold(s, ANA, "--gpu-share 0.4");
-    let stranger = s.command(BEN, "cat").start();
-    s.tell_driver(0, "pids", &format!("{} 900", stranger.process.pid));
+    let first = start_holder(s, ANA, "--gpu-share 0.4");
+    let outsider = s.command(BEN, "cat").start();
+    s.tell_driver(0, "pids", &format!("{} 900", outsider.process.pid));
     let second = s.job(ANA, "run --gpu-share 0.4", "echo $BERTH_GPUS").succeeds();
     assert_eq!([first.0.as_str(), second.trim()], [GPUS[0].1, GPUS[1].1]);
-    stranger.finish();
-    release([first]);
+    outsider.finish();
+    end_holders([first]);
 }
 
-fn ROOT_CGROUPS_AJobOutlastsTheGpusThatItWasPlacedFor(s: &Sandbox) {
+fn ROOT_CGROUPS_AJobWaitsAgainIfItsGpusVanishAfterPlacement(s: &Sandbox) {
     let _master = s.master("");
     let agent = s.agent("--resources mig-1g.10gb:2");
     let offered = &s.berth("agents --json").json()[0]["resources"];

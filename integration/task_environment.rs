@@ -5,7 +5,7 @@ use std::{ffi::OsStr, os::unix::ffi::OsStrExt};
 use crate::support::{ANA, CommandExt, ROOT, Sandbox};
 
 crate::tests![
-    ROOT_CGROUPS_ScriptsGiveWhatTheyGiveInAShell,
+    ROOT_CGROUPS_ScriptsBehaveAsInAShell,
     ROOT_CGROUPS_InputAndOutputPassByteForByte,
     ROOT_CGROUPS_PYTHON_MultiprocessingAndTerminalsWork,
     ROOT_CGROUPS_ChildrenLeftBehindEndWithTheTask,
@@ -14,7 +14,7 @@ crate::tests![
     ROOT_CGROUPS_TheOutputFileIsOpenedAsTheUser,
 ];
 
-fn ROOT_CGROUPS_ScriptsGiveWhatTheyGiveInAShell(s: &Sandbox) {
+fn ROOT_CGROUPS_ScriptsBehaveAsInAShell(s: &Sandbox) {
     let _up = s.up("");
     s.shell(ROOT, "echo 'echo no interpreter line' >script && chmod 755 script").succeeds();
     let scripts = [
@@ -29,7 +29,8 @@ fn ROOT_CGROUPS_ScriptsGiveWhatTheyGiveInAShell(s: &Sandbox) {
     ];
     for user in [ROOT, ANA] {
         for script in scripts {
-            let (shell, task) = (s.shell(user, script).run(), s.job(user, "run -q", script).run());
+            let shell = s.shell(user, script).run();
+            let task = s.job(user, "run -q", script).run();
             assert_eq!(
                 (task.code, task.stdout(), task.stderr),
                 (shell.code, shell.stdout(), shell.stderr),
@@ -104,7 +105,7 @@ fn ROOT_CGROUPS_ChildrenLeftBehindEndWithTheTask(s: &Sandbox) {
         assert_eq!(s.job(user, "run --grace 100ms", script).succeeds(), "done\n");
         assert!(s.processes("sleep 601").is_empty());
     }
-    // What is only finishing its work is let finish.
+    // A child that is only writing the last of the output gets to finish.
     let mut run = s
         .job(ANA, "run", "exec bash -c 'exec > >(exec cat); echo first; read go; echo last words'")
         .start();
@@ -114,15 +115,15 @@ fn ROOT_CGROUPS_ChildrenLeftBehindEndWithTheTask(s: &Sandbox) {
 
 fn ROOT_CGROUPS_ATaskStartsWithTheCallersSettingsAndNothingElse(s: &Sandbox) {
     let flags = s.host_flags("--state-dir state --socket master.sock");
-    let careless = format!(
+    let untidy_start = format!(
         "trap '' HUP USR2; exec 7</etc/passwd; umask 077; OF_AGENT=1 exec berth up {flags}"
     );
-    let _up = crate::support::Daemon::spawn(&mut s.shell(ROOT, &careless))
+    let _up = crate::support::Daemon::spawn(&mut s.shell(ROOT, &untidy_start))
         .ready("registered with the master");
 
     let signals = s.berth_as(ANA, "run -- grep -E ^Sig(Blk|Ign) /proc/self/status").succeeds();
     assert_eq!(signals, "SigBlk:\t0000000000000000\nSigIgn:\t0000000000000000\n");
-    // The fourth is that of `ls` itself.
+    // Descriptor 3 is the directory that `ls` is reading.
     assert_eq!(s.berth_as(ANA, "run -- ls /proc/self/fd").succeeds(), "0\n1\n2\n3\n");
     let limits = "umask 027; ulimit -n 700; ulimit -Sn 300; berth run -- sh -c 'umask; ulimit -Sn; ulimit -Hn'";
     assert_eq!(s.shell(ANA, limits).succeeds(), "0027\n300\n700\n");

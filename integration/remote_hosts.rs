@@ -1,4 +1,4 @@
-//! Agents and users on other hosts than their master.
+//! Agents and users on other hosts than the master: tokens, certificates and revocation.
 
 use std::{
     io::{Read, Write},
@@ -13,11 +13,11 @@ crate::tests![
     ROOT_CGROUPS_NETNS_PYTHON_ThreeAgentsJoinAndAGangRunsAcrossThem,
     ROOT_CGROUPS_NETNS_PYTHON_AGangFindsATaskOnTheMastersOwnHost,
     ROOT_CGROUPS_NETNS_BadTokensAndTakenNamesChangeNothing,
-    ROOT_CGROUPS_NETNS_StrangersAreRefusedAndLimited,
+    ROOT_CGROUPS_NETNS_UnauthenticatedConnectionsAreRefusedAndLimited,
     ROOT_CGROUPS_NETNS_ACertificateIsGoodForItsHolderAlone,
     ROOT_CGROUPS_NETNS_ARevokedLoginEndsAtOnce,
-    ROOT_CGROUPS_NETNS_AHostThatKnowsTheUserOtherwiseFailsTheLaunch,
-    ROOT_CGROUPS_NETNS_ARemovedAgentIsToldOnlyThat,
+    ROOT_CGROUPS_NETNS_AMissingUserOrADifferentUidFailsTheLaunch,
+    ROOT_CGROUPS_NETNS_ARemovedAgentsCertificateIsRefusedWithTheReason,
     ROOT_CGROUPS_NETNS_CertificatesRenewThemselves,
     ROOT_CGROUPS_NETNS_AnAgentThatARestoredMasterHasForgottenJoinsAgain,
 ];
@@ -25,13 +25,14 @@ crate::tests![
 const MASTER: &str = "10.0.0.1:7070";
 const LISTEN: &str = "--listen 10.0.0.1:7070";
 
-fn join(s: &Sandbox, network: &Network, host: usize, name: &str) -> Daemon {
+/// Starts an agent on that host with a new token, and waits until it has registered.
+fn join_agent(s: &Sandbox, network: &Network, host: usize, name: &str) -> Daemon {
     let mut agent = s.remote_agent(name, MASTER, &format!("--join {}", s.token("")));
     network.spawn_on(host, &mut agent).ready("registered with the master")
 }
 
 /// Each task tells task 0 its rank and its address, and task 0 prints what it has heard.
-const MEET: &str = r#"
+const RENDEZVOUS_PROGRAM: &str = r#"
 import os, socket
 rank, count = int(os.environ["NODE_RANK"]), int(os.environ["PET_NNODES"])
 place = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
@@ -46,17 +47,20 @@ else:
     socket.create_connection(place).send(b"%d" % rank)
 "#;
 
-fn prepare_meeting(s: &Sandbox) {
-    s.write("meet.py", MEET);
-    ["gate1", "gate2"].into_iter().for_each(|gate| s.make_gate(gate));
+fn write_rendezvous_program(s: &Sandbox) {
+    s.write("meet.py", RENDEZVOUS_PROGRAM);
+    for gate in ["gate1", "gate2"] {
+        s.make_gate(gate);
+    }
 }
 
 fn ROOT_CGROUPS_NETNS_PYTHON_ThreeAgentsJoinAndAGangRunsAcrossThem(s: &Sandbox) {
     let network = Network::new(s, 5);
     let master = s.master(LISTEN);
-    let agents = [(2, "a"), (3, "b"), (4, "c")].map(|(host, name)| join(s, &network, host, name));
+    let agents =
+        [(2, "a"), (3, "b"), (4, "c")].map(|(host, name)| join_agent(s, &network, host, name));
     assert_eq!(network.run_on(2, "ss -Htln"), "", "an agent has a port open");
-    prepare_meeting(s);
+    write_rendezvous_program(s);
     network.on(5, || {
         s.log_in("ana", MASTER);
         let met = s.remote("ana", "run --nodes 3 --gpus 1 -- /usr/bin/python3 meet.py").succeeds();
@@ -71,7 +75,7 @@ fn ROOT_CGROUPS_NETNS_PYTHON_ThreeAgentsJoinAndAGangRunsAcrossThem(s: &Sandbox) 
         }
     });
 
-    // Neither needs its token again.
+    // After a restart, neither the agent nor the user needs a token again.
     drop((master, agents));
     let _master = s.master(LISTEN);
     let _agent = network.spawn_on(2, &mut s.remote_agent("a", MASTER, "")).ready("registered with");
@@ -83,8 +87,8 @@ fn ROOT_CGROUPS_NETNS_PYTHON_ThreeAgentsJoinAndAGangRunsAcrossThem(s: &Sandbox) 
 fn ROOT_CGROUPS_NETNS_PYTHON_AGangFindsATaskOnTheMastersOwnHost(s: &Sandbox) {
     let network = Network::new(s, 2);
     let _up = s.up("--name a --simulate-gpus 1 --resources cpus:8 --listen 0.0.0.0:7070");
-    let _agent = join(s, &network, 2, "b");
-    prepare_meeting(s);
+    let _agent = join_agent(s, &network, 2, "b");
+    write_rendezvous_program(s);
     let met = s.berth("run --nodes 2 -- /usr/bin/python3 meet.py").succeeds();
     assert_eq!(met, "0 10.0.0.1 1@10.0.0.2\n");
 }
@@ -95,13 +99,16 @@ fn ROOT_CGROUPS_NETNS_BadTokensAndTakenNamesChangeNothing(s: &Sandbox) {
     s.berth("token create").fails(1, "start it with --listen");
     drop(master);
     let _master = s.master(LISTEN);
-    let (used, expired, good, of_user) =
-        (s.token(""), s.token("--lifetime 0"), s.token(""), s.token("--user ana"));
+    let used = s.token("");
+    let expired = s.token("--lifetime 0");
+    let good = s.token("");
+    let of_user = s.token("--user ana");
     let _first = network
         .spawn_on(2, &mut s.remote_agent("a", MASTER, &format!("--join {used}")))
         .ready("registered with");
     let state = || ["token list", "agents", "events"].map(|words| s.berth(words).succeeds());
-    let (before, zeros) = (state(), "0".repeat(32));
+    let before = state();
+    let zeros = "0".repeat(32);
     for (token, code, complaint) in [
         (&used, 1, "the token is used up"),
         (&expired, 1, "the token expired"),
@@ -115,8 +122,8 @@ fn ROOT_CGROUPS_NETNS_BadTokensAndTakenNamesChangeNothing(s: &Sandbox) {
         assert!(!refused.stderr.contains(&token[40..]), "the secret is shown");
     }
     s.remote_agent("b", MASTER, "").fails(1, "it has no certificate");
-    let namesake = s.host_flags(&format!("--name a --state-dir other --join {good}"));
-    s.berth(&format!("agent --master {MASTER} {namesake}")).fails(1, "another agent is named a");
+    let same_name = s.host_flags(&format!("--name a --state-dir other --join {good}"));
+    s.berth(&format!("agent --master {MASTER} {same_name}")).fails(1, "another agent is named a");
     s.remote("ana", &format!("login {MASTER} --token {good}")).fails(1, "that is an agent's token");
     s.berth("token create --user nobody-at-all").fails(1, "has no user nobody-at-all");
     assert_eq!(state(), before);
@@ -124,7 +131,7 @@ fn ROOT_CGROUPS_NETNS_BadTokensAndTakenNamesChangeNothing(s: &Sandbox) {
         .until("registered with");
 }
 
-fn ROOT_CGROUPS_NETNS_StrangersAreRefusedAndLimited(s: &Sandbox) {
+fn ROOT_CGROUPS_NETNS_UnauthenticatedConnectionsAreRefusedAndLimited(s: &Sandbox) {
     let network = Network::new(s, 2);
     let other = Daemon::spawn(
         &mut s.berth(&format!("master --state-dir other --socket master.sock {LISTEN}")),
@@ -135,7 +142,7 @@ fn ROOT_CGROUPS_NETNS_StrangersAreRefusedAndLimited(s: &Sandbox) {
     let mut master = s.master(LISTEN);
     s.log_in("ana", MASTER);
     s.remote("ben", "ps").fails(1, "its certificate is from another cluster's authority");
-    // This one trusts our authority, and has a certificate from the other.
+    // Make ben trust this cluster's authority, while his certificate is still the other one's.
     let [ours, theirs] =
         ["ana", "ben"].map(|user| s.read(&format!("home-{user}/.config/berth/login.pem")));
     let authority = |pem: &str| pem.rfind("-----BEGIN").unwrap();
@@ -154,16 +161,20 @@ fn ROOT_CGROUPS_NETNS_StrangersAreRefusedAndLimited(s: &Sandbox) {
         network.on(2, || (0..65).map(|_| TcpStream::connect(MASTER).unwrap()).collect());
     assert_eq!(idle.pop().unwrap().read(&mut [0]).unwrap(), 0);
     assert_eq!(s.remote("ana", "ps --all --json").json(), json!([]));
-    // Each is hung up on in the end, and then that host is let in again.
-    idle.iter().for_each(|mut stream| assert_eq!(stream.read(&mut [0]).unwrap(), 0));
+    // The master closes each idle connection in the end, and then accepts that host again.
+    for mut stream in &idle {
+        assert_eq!(stream.read(&mut [0]).unwrap(), 0);
+    }
     network.on(2, || s.remote("ana", "ps").succeeds());
 }
 
 fn ROOT_CGROUPS_NETNS_ACertificateIsGoodForItsHolderAlone(s: &Sandbox) {
     let network = Network::new(s, 2);
     let _master = s.master(LISTEN);
-    let agent = join(s, &network, 2, "a");
-    ["ana", "ben", "root"].into_iter().for_each(|user| s.log_in(user, MASTER));
+    let agent = join_agent(s, &network, 2, "a");
+    for user in ["ana", "ben", "root"] {
+        s.log_in(user, MASTER);
+    }
     s.remote("ana", "submit --env KEY=secret -- sh -c")
         .arg("echo secret; exec sleep 600")
         .succeeds();
@@ -188,7 +199,7 @@ fn ROOT_CGROUPS_NETNS_ACertificateIsGoodForItsHolderAlone(s: &Sandbox) {
     s.wait("1 --state KILLED");
 
     drop(agent);
-    let posing = |name: &str, certificate: &str| {
+    let agent_with_certificate = |name: &str, certificate: &str| {
         s.shell(
             ROOT,
             &format!("mkdir -p {name}/agent && cp {certificate} {name}/agent/credentials.pem"),
@@ -196,9 +207,10 @@ fn ROOT_CGROUPS_NETNS_ACertificateIsGoodForItsHolderAlone(s: &Sandbox) {
         .succeeds();
         Daemon::spawn(&mut s.remote_agent(name, MASTER, ""))
     };
-    posing("b", "home-root/.config/berth/login.pem")
+    agent_with_certificate("b", "home-root/.config/berth/login.pem")
         .until("a user's certificate cannot act as an agent");
-    posing("c", "a/agent/credentials.pem").until("its certificate is that of agent a");
+    agent_with_certificate("c", "a/agent/credentials.pem")
+        .until("its certificate is that of agent a");
     s.write("home-ben/.config/berth/login.pem", &s.read("a/agent/credentials.pem"));
     s.remote("ben", "ps").fails(1, "an agent's certificate cannot act as a user");
     assert_eq!(s.berth("agents --json").json().as_array().unwrap().len(), 1);
@@ -207,7 +219,9 @@ fn ROOT_CGROUPS_NETNS_ACertificateIsGoodForItsHolderAlone(s: &Sandbox) {
 fn ROOT_CGROUPS_NETNS_ARevokedLoginEndsAtOnce(s: &Sandbox) {
     let _network = Network::new(s, 1);
     let _master = s.master(LISTEN);
-    ["ana", "ben"].into_iter().for_each(|user| s.log_in(user, MASTER));
+    for user in ["ana", "ben"] {
+        s.log_in(user, MASTER);
+    }
     let unused = s.token("--user ana");
     s.remote("ana", "submit -- true").succeeds();
     let mut following = s.remote("ana", "events --follow").start();
@@ -221,13 +235,13 @@ fn ROOT_CGROUPS_NETNS_ARevokedLoginEndsAtOnce(s: &Sandbox) {
     s.remote("ben", "ps").fails(1, "revoked");
     s.berth(&format!("token revoke {id}")).fails(1, "there is no such token or login");
     s.berth(&format!("token revoke {}", s.token(""))).succeeds();
-    // Her uid, and so her jobs, may pass to somebody else.
+    // If her uid is given to somebody else, her login must not reach that uid's jobs.
     s.log_in("ana", MASTER);
     s.write("passwd", &USERS.replace("ana:", "eve:"));
     s.remote("ana", "kill 1").fails(1, "the leading master's host has no user ana");
 }
 
-fn ROOT_CGROUPS_NETNS_AHostThatKnowsTheUserOtherwiseFailsTheLaunch(s: &Sandbox) {
+fn ROOT_CGROUPS_NETNS_AMissingUserOrADifferentUidFailsTheLaunch(s: &Sandbox) {
     let network = Network::new(s, 2);
     let _master = s.master(LISTEN);
     s.log_in("ana", MASTER);
@@ -236,10 +250,10 @@ fn ROOT_CGROUPS_NETNS_AHostThatKnowsTheUserOtherwiseFailsTheLaunch(s: &Sandbox) 
         &USERS.replace("ana:x:61000", "eve:x:61000").replace("ben:x:62000", "ben:x:62005"),
     );
     let agent = s.remote_agent("a", MASTER, &format!("--join {}", s.token("")));
-    let mut apart = s.command(ROOT, "unshare");
-    apart.args(["-m", "sh", "-c", "mount --bind other-passwd /etc/passwd && exec \"$@\"", "sh"]);
+    let mut unshared = s.command(ROOT, "unshare");
+    unshared.args(["-m", "sh", "-c", "mount --bind other-passwd /etc/passwd && exec \"$@\"", "sh"]);
     let _agent = network
-        .spawn_on(2, apart.arg(agent.get_program()).args(agent.get_args()))
+        .spawn_on(2, unshared.arg(agent.get_program()).args(agent.get_args()))
         .ready("registered with");
     s.remote("ana", "run -- touch ran").fails(125, "this host has no user ana");
     s.berth_as(BEN, "run -- touch ran")
@@ -249,10 +263,10 @@ fn ROOT_CGROUPS_NETNS_AHostThatKnowsTheUserOtherwiseFailsTheLaunch(s: &Sandbox) 
     assert_eq!(s.shell(ROOT, "setpriv --regid 4 --groups 5 berth run -- id -G").succeeds(), "0\n");
 }
 
-fn ROOT_CGROUPS_NETNS_ARemovedAgentIsToldOnlyThat(s: &Sandbox) {
+fn ROOT_CGROUPS_NETNS_ARemovedAgentsCertificateIsRefusedWithTheReason(s: &Sandbox) {
     let network = Network::new(s, 2);
     let _master = s.master(LISTEN);
-    let mut agent = join(s, &network, 2, "a");
+    let mut agent = join_agent(s, &network, 2, "a");
     s.submit("", "[ $BERTH_ATTEMPT = 2 ] || exec sleep 600");
     s.wait("1 --state RUNNING");
     let certificate = s.read("a/agent/credentials.pem");
@@ -262,15 +276,17 @@ fn ROOT_CGROUPS_NETNS_ARemovedAgentIsToldOnlyThat(s: &Sandbox) {
     s.write("home-ana/.config/berth/login.pem", &certificate);
     s.remote("ana", "ps").fails(1, "an operator removed this agent");
     s.remote_agent("a", MASTER, "").fails(1, "it has no certificate");
-    let _again = join(s, &network, 2, "a");
+    let _again = join_agent(s, &network, 2, "a");
     s.wait("1");
 }
 
 fn ROOT_CGROUPS_NETNS_CertificatesRenewThemselves(s: &Sandbox) {
     let network = Network::new(s, 2);
     let master = s.master(&format!("{LISTEN} --certificate-lifetime 9s"));
-    ["ana", "ben"].into_iter().for_each(|user| s.log_in(user, MASTER));
-    let mut agent = join(s, &network, 2, "a");
+    for user in ["ana", "ben"] {
+        s.log_in(user, MASTER);
+    }
+    let mut agent = join_agent(s, &network, 2, "a");
     // Each renewal comes two seconds or more after the last.
     for _ in 0..6 {
         agent.until("renewed the agent's certificate");
@@ -290,13 +306,15 @@ fn ROOT_CGROUPS_NETNS_AnAgentThatARestoredMasterHasForgottenJoinsAgain(s: &Sandb
     let network = Network::new(s, 2);
     drop(s.master(LISTEN));
     s.shell(ROOT, "cp -a state/master backup").succeeds();
-    let (master, agent) = (s.master(LISTEN), join(s, &network, 2, "a"));
+    let master = s.master(LISTEN);
+    let agent = join_agent(s, &network, 2, "a");
     s.submit("", "exec sleep 600");
     s.wait("1 --state RUNNING");
     agent.crash();
     drop(master);
     s.shell(ROOT, "rm -r state/master && mv backup state/master").succeeds();
-    let (_master, _agent) = (s.master(LISTEN), join(s, &network, 2, "a"));
+    let _master = s.master(LISTEN);
+    let _agent = join_agent(s, &network, 2, "a");
     assert_eq!(s.show(2)["name"], "adopted-1.0");
     s.berth("kill 2").succeeds();
     s.wait("2 --state KILLED");

@@ -1,4 +1,4 @@
-//! Several masters on a real etcd.
+//! High availability: several masters on a real etcd, through failovers, outages and a migration.
 
 use std::{
     collections::BTreeSet,
@@ -12,7 +12,7 @@ use rustix::process::Signal;
 use crate::support::{ANA, CommandExt, Daemon, Network, ROOT, Sandbox, states};
 
 crate::tests![
-    ROOT_CGROUPS_NETNS_ETCD_NoJobIsLostOrRunTwiceWhateverBefallsTheLeader,
+    ROOT_CGROUPS_NETNS_ETCD_NoJobIsLostOrRunTwiceThroughFailovers,
     ROOT_CGROUPS_NETNS_ETCD_WithEtcdDownTasksRunOnAndSubmitFails,
     ROOT_CGROUPS_NETNS_ETCD_AnIdleLeaderNoticesThatEtcdWasRestored,
     ROOT_CGROUPS_NETNS_ETCD_AStandbysSocketServesItsUsersAsThemselves,
@@ -21,15 +21,23 @@ crate::tests![
 ];
 
 const MASTERS: &str = "10.0.0.1:7070,10.0.0.2:7070,10.0.0.3:7070";
-const ONE_ETCD: &str = "--etcd http://10.0.0.1:2379 --lease 3s";
+const SINGLE_ETCD_FLAGS: &str = "--etcd http://10.0.0.1:2379 --lease 3s";
+/// What a master logs when it wins the election.
 const LEADS: &str = "this master leads";
 
-fn etcd(s: &Sandbox, network: &Network, host: usize, members: &[usize], flags: &str) -> Daemon {
+/// Starts etcd on `host`, as a member of a cluster on the hosts `members`.
+fn etcd_member(
+    s: &Sandbox,
+    network: &Network,
+    host: usize,
+    members: &[usize],
+    flags: &str,
+) -> Daemon {
     let scheme = if flags.contains("cert") { "https" } else { "http" };
     let peers: Vec<String> =
         members.iter().map(|n| format!("e{n}=http://10.0.0.{n}:2380")).collect();
-    let (client, peer) =
-        (format!("{scheme}://10.0.0.{host}:2379"), format!("http://10.0.0.{host}:2380"));
+    let client = format!("{scheme}://10.0.0.{host}:2379");
+    let peer = format!("http://10.0.0.{host}:2380");
     let flags = format!(
         "--name e{host} --initial-cluster {} --listen-client-urls {client} --advertise-client-urls {client} \
          --listen-peer-urls {peer} --initial-advertise-peer-urls {peer} {flags}",
@@ -38,11 +46,11 @@ fn etcd(s: &Sandbox, network: &Network, host: usize, members: &[usize], flags: &
     network.spawn_on(host, s.command(ROOT, "etcd").args(flags.split_whitespace())).foreign()
 }
 
-fn lone_etcd(s: &Sandbox, network: &Network, flags: &str) -> Daemon {
-    etcd(s, network, 1, &[1], flags).ready("ready to serve")
+fn single_etcd(s: &Sandbox, network: &Network, flags: &str) -> Daemon {
+    etcd_member(s, network, 1, &[1], flags).ready("ready to serve")
 }
 
-/// The first has the sandbox's socket.
+/// The master for that host. The one on host 1 has the socket that `Sandbox::berth` uses.
 fn master_command(s: &Sandbox, host: usize, flags: &str) -> std::process::Command {
     let socket = if host == 1 { "master.sock".to_owned() } else { format!("master{host}.sock") };
     s.berth(&format!(
@@ -50,29 +58,30 @@ fn master_command(s: &Sandbox, host: usize, flags: &str) -> std::process::Comman
     ))
 }
 
-fn join(s: &Sandbox, network: &Network, host: usize) -> Daemon {
+fn join_agent(s: &Sandbox, network: &Network, host: usize) -> Daemon {
     let mut agent =
         s.remote_agent(&format!("node{host}"), MASTERS, &format!("--join {}", s.token("")));
     network.spawn_on(host, &mut agent).ready("registered with the master")
 }
 
-/// Returns once more jobs have been acknowledged, and a new one has run.
-fn until_progress(s: &Sandbox, acknowledged: &Receiver<u64>, all: &mut Vec<u64>) {
+/// Waits until six more submissions are acknowledged and a new job has run. Adds the ids of
+/// acknowledged jobs to `all`.
+fn wait_for_progress(s: &Sandbox, acknowledged: &Receiver<u64>, all: &mut Vec<u64>) {
     all.extend(acknowledged.try_iter());
     all.extend(acknowledged.iter().take(6));
     s.remote("ana", "run --on node4 -- true").succeeds();
 }
 
-fn ROOT_CGROUPS_NETNS_ETCD_NoJobIsLostOrRunTwiceWhateverBefallsTheLeader(s: &Sandbox) {
+fn ROOT_CGROUPS_NETNS_ETCD_NoJobIsLostOrRunTwiceThroughFailovers(s: &Sandbox) {
     let network = Network::new(s, 9);
     let mut members = [7, 8, 9]
-        .map(|host| etcd(s, &network, host, &[7, 8, 9], ""))
+        .map(|host| etcd_member(s, &network, host, &[7, 8, 9], ""))
         .map(|e| e.ready("ready to serve"));
     let flags = "--etcd http://10.0.0.7:2379,http://10.0.0.8:2379,http://10.0.0.9:2379 --lease 3s --agent-timeout 4s";
     let start = |host| network.spawn_on(host, &mut master_command(s, host, flags));
     let mut masters =
         [start(1).ready(LEADS), start(2).ready("stands by"), start(3).ready("stands by")];
-    let _agents = [4, 5].map(|host| join(s, &network, host));
+    let _agents = [4, 5].map(|host| join_agent(s, &network, host));
     s.log_in("ana", MASTERS);
     s.make_gate("gate");
     s.shell(ANA, ": >runs").succeeds();
@@ -80,40 +89,42 @@ fn ROOT_CGROUPS_NETNS_ETCD_NoJobIsLostOrRunTwiceWhateverBefallsTheLeader(s: &San
     let mut long = network.on(6, || s.remote("ana", "run --on node5 -- sh -c").arg(long).start());
     assert_eq!(long.line(), "before");
     let leader = || loop {
-        let seat =
+        let record =
             network.run_on(6, "etcdctl --endpoints 10.0.0.7:2379,10.0.0.8:2379 get /berth/leader");
-        match (1..=3).find(|host| seat.contains(&format!("10.0.0.{host}:7070"))) {
+        match (1..=3).find(|host| record.contains(&format!("10.0.0.{host}:7070"))) {
             Some(host) => break host,
             None => drop(network.on(6, || s.remote("ana", "ps").succeeds())),
         }
     };
 
     let mut submit = s.remote("ana", "submit --gpus 1 -- sh -c");
-    let ((sender, acknowledged), mut all) = (mpsc::channel(), Vec::new());
+    let (sender, acknowledged) = mpsc::channel();
+    let mut all = Vec::new();
+    // A thread submits jobs throughout, and sends the id of each one that was acknowledged.
     let load = network.on(6, || {
         thread::spawn(move || {
             submit.arg("echo $BERTH_JOB >>runs");
             while sender.send(submit.succeeds().trim().parse::<u64>().unwrap()).is_ok() {}
         })
     });
-    until_progress(s, &acknowledged, &mut all);
+    wait_for_progress(s, &acknowledged, &mut all);
 
     let killed = leader();
     masters[killed - 1].kill();
-    until_progress(s, &acknowledged, &mut all);
+    wait_for_progress(s, &acknowledged, &mut all);
     masters[killed - 1] = start(killed).ready("stands by");
 
     let frozen = leader();
     masters[frozen - 1].process.signal(Signal::STOP);
-    until_progress(s, &acknowledged, &mut all);
+    wait_for_progress(s, &acknowledged, &mut all);
     masters[frozen - 1].process.signal(Signal::CONT);
     masters[frozen - 1].until("no longer leads");
-    until_progress(s, &acknowledged, &mut all);
+    wait_for_progress(s, &acknowledged, &mut all);
 
     let cut_off = leader();
     network.cut(cut_off, &["tcp dport 2379", "tcp sport 2379"]);
     masters[cut_off - 1].until("it cannot use etcd");
-    until_progress(s, &acknowledged, &mut all);
+    wait_for_progress(s, &acknowledged, &mut all);
     assert_ne!(leader(), cut_off);
     network.heal(cut_off);
     masters[cut_off - 1].until("stands by");
@@ -121,12 +132,12 @@ fn ROOT_CGROUPS_NETNS_ETCD_NoJobIsLostOrRunTwiceWhateverBefallsTheLeader(s: &San
     network.cut(5, &["meta l4proto tcp"]);
     let mut events = s.remote("ana", "events --follow --job 1 --json").start();
     s.remote("ana", "wait 1.0 --state TASK_UNREACHABLE").succeeds();
-    until_progress(s, &acknowledged, &mut all);
+    wait_for_progress(s, &acknowledged, &mut all);
     network.heal(5);
     while !events.line().contains("is back") {}
-    until_progress(s, &acknowledged, &mut all);
+    wait_for_progress(s, &acknowledged, &mut all);
     members[2].kill();
-    until_progress(s, &acknowledged, &mut all);
+    wait_for_progress(s, &acknowledged, &mut all);
     drop(acknowledged);
     load.join().unwrap();
 
@@ -142,15 +153,16 @@ fn ROOT_CGROUPS_NETNS_ETCD_NoJobIsLostOrRunTwiceWhateverBefallsTheLeader(s: &San
     assert_eq!(distinct.len(), runs.len(), "a job has run twice");
     assert!(all.is_sorted_by(|a, b| a < b), "an id was given twice");
     assert!(all.iter().all(|job| distinct.contains(job)), "a job is lost");
-    // At most the last was stored as the load ended; no retry of a submission made a second job.
+    // No retry of a submission made a second job. A job that ran and is not in `all` can only have
+    // been submitted as the load ended.
     assert!(runs.iter().filter(|job| !all.contains(job)).all(|job| Some(job) > all.last()));
 }
 
 fn ROOT_CGROUPS_NETNS_ETCD_WithEtcdDownTasksRunOnAndSubmitFails(s: &Sandbox) {
     let network = Network::new(s, 4);
-    let server = lone_etcd(s, &network, "");
-    let mut master = Daemon::spawn(&mut master_command(s, 1, ONE_ETCD)).ready(LEADS);
-    let _agent = join(s, &network, 4);
+    let server = single_etcd(s, &network, "");
+    let mut master = Daemon::spawn(&mut master_command(s, 1, SINGLE_ETCD_FLAGS)).ready(LEADS);
+    let _agent = join_agent(s, &network, 4);
     s.log_in("ana", "10.0.0.1:7070");
     s.make_gate("gate");
     let mut run = s.job(ROOT, "run", "echo before; read x <gate; echo after; exit 3").start();
@@ -161,14 +173,14 @@ fn ROOT_CGROUPS_NETNS_ETCD_WithEtcdDownTasksRunOnAndSubmitFails(s: &Sandbox) {
         .fails(1, "the job was not stored: this master does not lead: it cannot use etcd");
     s.remote("ana", "submit -- true").fails(1, "it cannot use etcd: http://10.0.0.1:2379");
     s.open_gate("gate");
-    let _server = lone_etcd(s, &network, "");
+    let _server = single_etcd(s, &network, "");
     assert_eq!(run.finish().exits(3, "").stdout(), "after\n");
     assert_eq!(s.submit("--on nowhere", "true"), 2);
 }
 
 fn ROOT_CGROUPS_NETNS_ETCD_AnIdleLeaderNoticesThatEtcdWasRestored(s: &Sandbox) {
     let network = Network::new(s, 1);
-    let server = lone_etcd(s, &network, "");
+    let server = single_etcd(s, &network, "");
     // The backup has the leader's lease, which is long enough to outlast the restore.
     let flags = "--etcd http://10.0.0.1:2379 --lease 20s";
     let mut master = Daemon::spawn(&mut master_command(s, 1, flags)).ready(LEADS);
@@ -180,7 +192,7 @@ fn ROOT_CGROUPS_NETNS_ETCD_AnIdleLeaderNoticesThatEtcdWasRestored(s: &Sandbox) {
     let member =
         format!("--name e1 --initial-cluster e1={peer} --initial-advertise-peer-urls {peer}");
     network.run_on(1, &format!("etcdctl snapshot restore backup.db --data-dir restored {member}"));
-    let _server = lone_etcd(s, &network, "--data-dir restored");
+    let _server = single_etcd(s, &network, "--data-dir restored");
     master.until("no longer leads");
     master.until(LEADS);
     let jobs = s.berth("ps --json").json();
@@ -189,17 +201,17 @@ fn ROOT_CGROUPS_NETNS_ETCD_AnIdleLeaderNoticesThatEtcdWasRestored(s: &Sandbox) {
 
 fn ROOT_CGROUPS_NETNS_ETCD_AStandbysSocketServesItsUsersAsThemselves(s: &Sandbox) {
     let network = Network::new(s, 2);
-    let _server = lone_etcd(s, &network, "");
-    let leader = network.spawn_on(2, &mut master_command(s, 2, ONE_ETCD)).ready(LEADS);
-    let mut up = s.up(&format!("--listen 10.0.0.1:7070 {ONE_ETCD}"));
+    let _server = single_etcd(s, &network, "");
+    let leader = network.spawn_on(2, &mut master_command(s, 2, SINGLE_ETCD_FLAGS)).ready(LEADS);
+    let mut up = s.up(&format!("--listen 10.0.0.1:7070 {SINGLE_ETCD_FLAGS}"));
     assert_eq!(s.job(ANA, "run --gpus 1", "id -un").succeeds(), "ana\n");
     s.berth_as(crate::support::BEN, "logs 1").fails(1, "job 1 belongs to ana");
     s.berth_as(ANA, "token create").fails(1, "only root");
     s.berth_as(65_000, "run -- true").fails(125, "the leading master's host has no user 65000");
-    // A client that knows only the standby is led on.
+    // A client that knows only the standby is redirected to the leader.
     s.log_in("ana", "10.0.0.1:7070");
     s.remote("ana", "show 1").succeeds();
-    s.berth(&format!("master --state-dir deaf --socket deaf.sock {ONE_ETCD}"))
+    s.berth(&format!("master --state-dir deaf --socket deaf.sock {SINGLE_ETCD_FLAGS}"))
         .fails(1, "give --listen");
     drop(leader);
     up.until(LEADS);
@@ -210,10 +222,8 @@ fn ROOT_CGROUPS_NETNS_ETCD_AClusterMovesToEtcdOverTlsWhileItsTasksRun(s: &Sandbo
     let mut params = CertificateParams::default();
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     params.distinguished_name.push(rcgen::DnType::CommonName, "an authority for etcd");
-    let (authority, key) = (
-        CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap(),
-        KeyPair::generate().unwrap(),
-    );
+    let authority = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
+    let key = KeyPair::generate().unwrap();
     s.write("ca.pem", &authority.pem());
     s.write("key.pem", &key.serialize_pem());
     s.write(
@@ -225,7 +235,7 @@ fn ROOT_CGROUPS_NETNS_ETCD_AClusterMovesToEtcdOverTlsWhileItsTasksRun(s: &Sandbo
             .pem(),
     );
     let network = Network::new(s, 4);
-    let _server = lone_etcd(
+    let _server = single_etcd(
         s,
         &network,
         "--cert-file cert.pem --key-file key.pem --client-cert-auth --trusted-ca-file ca.pem",
@@ -236,7 +246,7 @@ fn ROOT_CGROUPS_NETNS_ETCD_AClusterMovesToEtcdOverTlsWhileItsTasksRun(s: &Sandbo
     drop(Daemon::spawn(&mut master_command(s, 1, "")).ready("listening"));
     master_command(s, 1, flags).fails(1, "has a cluster of its own");
     let master = Daemon::spawn(&mut master_command(s, 1, "")).ready("listening");
-    let _agent = join(s, &network, 4);
+    let _agent = join_agent(s, &network, 4);
     s.log_in("ana", MASTERS);
     s.make_gate("gate");
     s.remote("ana", "run -- echo first").succeeds();
@@ -261,15 +271,15 @@ fn ROOT_CGROUPS_NETNS_ETCD_AClusterMovesToEtcdOverTlsWhileItsTasksRun(s: &Sandbo
 
 fn ROOT_CGROUPS_NETNS_ETCD_DEBUG_ALargeJobIsStoredWholeOrNotAtAll(s: &Sandbox) {
     let network = Network::new(s, 1);
-    let _server = lone_etcd(s, &network, "");
+    let _server = single_etcd(s, &network, "");
     for (step, jobs_before_the_repeat) in [("intent-written", 0), ("intent-partly-applied", 2)] {
-        let mut doomed = master_command(s, 1, ONE_ETCD);
-        let mut doomed =
-            Daemon::spawn(doomed.env("BERTH_CRASH_AT", format!("etcd:{step}"))).ready(LEADS);
+        let mut crashing = master_command(s, 1, SINGLE_ETCD_FLAGS);
+        let mut crashing =
+            Daemon::spawn(crashing.env("BERTH_CRASH_AT", format!("etcd:{step}"))).ready(LEADS);
         let submit = s.berth("submit --tasks 10000 -- true").start();
-        assert!(!doomed.wait().success());
+        assert!(!crashing.wait().success());
         submit.process.signal(Signal::STOP);
-        let _next = Daemon::spawn(&mut master_command(s, 1, ONE_ETCD)).ready(LEADS);
+        let _next = Daemon::spawn(&mut master_command(s, 1, SINGLE_ETCD_FLAGS)).ready(LEADS);
         assert_eq!(s.berth("ps --json").json().as_array().unwrap().len(), jobs_before_the_repeat);
         submit.process.signal(Signal::CONT);
         let job = submit.finish().exits(0, "").stdout().trim().parse().unwrap();

@@ -1,9 +1,10 @@
-//! `--fence` and `--allow-device`: devices beyond a task's own GPUs, and processes beyond tasks.
+//! The agent's `--fence`, which denies GPUs to processes outside Berth, and `--allow-device`, which
+//! gives tasks more devices.
 
 use std::process::Command;
 
 use crate::{
-    fence::fence_of,
+    fence::access_with,
     support::{ANA, CommandExt, Daemon, GPUS, ROOT, Sandbox},
 };
 
@@ -19,12 +20,14 @@ fn ROOT_CGROUPS_UNIFIED_AFenceDeniesTheManagedGpusUntilItIsLifted(s: &Sandbox) {
     let in_login = |script: &str| -> Command {
         s.shell(ROOT, &format!("echo 0 >{}/session/cgroup.procs; {script}", directory.display()))
     };
-    let outside = crate::fence::TRY_ALL.replace("/dev/nvidia[0-3] ", "driver/dev/nvidia[0-3] ");
-    let opens = |uuids: &[&str]| assert_eq!(in_login(&outside).succeeds(), fence_of(uuids) + "\n");
+    let outside =
+        crate::fence::OPEN_EACH_GPU.replace("/dev/nvidia[0-3] ", "driver/dev/nvidia[0-3] ");
+    let assert_login_opens =
+        |uuids: &[&str]| assert_eq!(in_login(&outside).succeeds(), access_with(uuids) + "\n");
     let [a, b, c, d] = GPUS.map(|gpu| gpu.1);
 
     let up = s.up(&format!("--fence {path} --gpu-devices 0,1"));
-    opens(&[c, d]);
+    assert_login_opens(&[c, d]);
     in_login("cat driver/dev/nvidiactl").fails(1, "No such device or address");
     assert!(
         in_login("berth run --gpus 1 -- berth gpus --probe")
@@ -32,11 +35,11 @@ fn ROOT_CGROUPS_UNIFIED_AFenceDeniesTheManagedGpusUntilItIsLifted(s: &Sandbox) {
             .contains("/dev/nvidia2     allowed")
     );
     up.crash();
-    opens(&[c, d]);
+    assert_login_opens(&[c, d]);
 
     // A restart replaces the fence, and does not add to it.
     let mut up = s.up(&format!("--fence {path} --gpu-devices 1,2"));
-    opens(&[a, d]);
+    assert_login_opens(&[a, d]);
     let told = s.berth(&format!("doctor {}", s.host_flags(""))).run().stdout();
     assert!(
         told.lines().any(|line| line.contains("GPUs are denied under") && line.contains(&path)),
@@ -44,21 +47,21 @@ fn ROOT_CGROUPS_UNIFIED_AFenceDeniesTheManagedGpusUntilItIsLifted(s: &Sandbox) {
     );
     s.berth_as(ANA, &format!("unfence {path}")).fails(1, "only root");
     assert!(s.berth(&format!("unfence {path}")).succeeds().starts_with("lifted the fence from"));
-    opens(&[a, b, c, d]);
+    assert_login_opens(&[a, b, c, d]);
     assert_eq!(s.berth(&format!("unfence {path}")).succeeds(), "there was no fence\n");
 
-    // As when a service restarts.
+    // The fenced cgroup is removed and made again, as when a service restarts.
     s.cgroups.remove_tree(&directory);
     std::fs::create_dir_all(directory.join("session")).unwrap();
     up.until("fenced");
-    opens(&[a, d]);
+    assert_login_opens(&[a, d]);
     drop(up);
-    // An agent that cannot tell which GPUs are its own does not open them.
+    // An agent that cannot tell which GPUs are its own denies them all.
     s.write("driver/init-error", "18");
     drop(s.up(&format!("--fence {path}")));
-    opens(&[]);
+    assert_login_opens(&[]);
     drop(s.up(""));
-    opens(&[a, b, c, d]);
+    assert_login_opens(&[a, b, c, d]);
     s.cgroups.remove_tree(&directory);
 }
 

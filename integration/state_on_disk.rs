@@ -1,16 +1,16 @@
-//! What is on disk: earlier formats, later ones, damage, and backups.
+//! The daemons' state on disk: older and newer formats, damaged files, and restored backups.
 
 use std::{fs, path::Path};
 
 use serde_json::json;
 
 use crate::{
-    recovery::CLEAN_RUN,
+    recovery::STATES_UP_TO_RUNNING,
     support::{CommandExt, GPUS, ROOT, Sandbox, states},
 };
 
 crate::tests![
-    ROOT_CGROUPS_TheStateOfFormat1OpensAndGoesOn,
+    ROOT_CGROUPS_StateOfFormat1OpensAndItsJobsContinue,
     ROOT_CGROUPS_ANewerOrDamagedIdentityIsRefusedUntouched,
     ROOT_CGROUPS_AnAgentRefusesAMasterOlderThanOneItHasServed,
     ROOT_CGROUPS_ATornLastUpdateIsDropped,
@@ -19,7 +19,7 @@ crate::tests![
 ];
 
 /// In the fixture, job 1 has completed, job 2 ended while both daemons were down, and job 3 waits.
-fn ROOT_CGROUPS_TheStateOfFormat1OpensAndGoesOn(s: &Sandbox) {
+fn ROOT_CGROUPS_StateOfFormat1OpensAndItsJobsContinue(s: &Sandbox) {
     let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1/state");
     s.command(ROOT, "cp").arg("-r").arg(fixture).arg("state").succeeds();
     s.set_boot_id("boot-of-the-fixture");
@@ -28,7 +28,7 @@ fn ROOT_CGROUPS_TheStateOfFormat1OpensAndGoesOn(s: &Sandbox) {
     let task = &s.show(2)["tasks"][0];
     assert_eq!(
         (states(task), &task["exit_code"]),
-        (format!("{CLEAN_RUN} TASK_FAILED"), &json!(42))
+        (format!("{STATES_UP_TO_RUNNING} TASK_FAILED"), &json!(42))
     );
     for (job, output) in [(1, "first\n"), (2, "second\n"), (3, "third\n")] {
         assert_eq!(s.berth(&format!("logs {job}")).succeeds(), output);
@@ -50,11 +50,15 @@ fn ROOT_CGROUPS_ANewerOrDamagedIdentityIsRefusedUntouched(s: &Sandbox) {
 }
 
 fn ROOT_CGROUPS_ATornLastUpdateIsDropped(s: &Sandbox) {
-    let (_master, agent) = (s.master(""), s.agent(""));
+    let _master = s.master("");
+    let agent = s.agent("");
     s.submit("--gpus 4", "sleep 600");
     s.wait("1 --state RUNNING");
     agent.crash();
-    s.executors().iter().for_each(|executor| assert!((executor.kill(), executor.exits()).1));
+    for executor in s.executors() {
+        executor.kill();
+        assert!(executor.exits());
+    }
     s.shell(ROOT, r#"printf '{"uuid":"12' >>$(ls state/agent/live/*/updates.jsonl)"#).succeeds();
 
     let agent = s.agent("");
@@ -64,7 +68,8 @@ fn ROOT_CGROUPS_ATornLastUpdateIsDropped(s: &Sandbox) {
 }
 
 fn ROOT_CGROUPS_DamagedRecordsAreKeptAndTheirGpusWithheld(s: &Sandbox) {
-    let (_master, mut agent) = (s.master(""), s.agent(""));
+    let _master = s.master("");
+    let mut agent = s.agent("");
     let cases: [&[&str]; 3] =
         [&["record.json"], &["updates.jsonl"], &["record.json", "updates.jsonl"]];
     for files in cases {
@@ -72,7 +77,9 @@ fn ROOT_CGROUPS_DamagedRecordsAreKeptAndTheirGpusWithheld(s: &Sandbox) {
         assert_eq!(run.line(), GPUS[0].1);
         agent.kill();
         let dir = s.live_attempt();
-        files.iter().for_each(|file| fs::write(dir.join(file), "damage\n").unwrap());
+        for file in files {
+            fs::write(dir.join(file), "damage\n").unwrap();
+        }
 
         agent = s.agent("");
         assert!(
@@ -85,15 +92,16 @@ fn ROOT_CGROUPS_DamagedRecordsAreKeptAndTheirGpusWithheld(s: &Sandbox) {
         run.finish().exits(6, "");
         s.berth("run --gpus 4 -- true").succeeds();
         let kept = s.path("state/agent/damaged").join(dir.file_name().unwrap());
-        files
-            .iter()
-            .for_each(|file| assert!(fs::read(kept.join(file)).unwrap().starts_with(b"damage\n")));
+        for file in files {
+            assert!(fs::read(kept.join(file)).unwrap().starts_with(b"damage\n"));
+        }
         assert!(s.claims().is_empty());
     }
 }
 
 fn ROOT_CGROUPS_AMasterRestoredFromABackupStartsNothingTwice(s: &Sandbox) {
-    let (master, _agent) = (s.master(""), s.agent(""));
+    let master = s.master("");
+    let _agent = s.agent("");
     s.make_gate("gate");
     s.submit("--gpus 1", "echo ran >>count; read x <gate; exit 5");
     s.wait("1 --state RUNNING");
@@ -125,7 +133,8 @@ fn ROOT_CGROUPS_AnAgentRefusesAMasterOlderThanOneItHasServed(s: &Sandbox) {
         s.master("")
     };
     drop(s.master(""));
-    let (later, mut agent) = (master_at(1 << 60), s.agent(""));
+    let later = master_at(1 << 60);
+    let mut agent = s.agent("");
     drop(later);
     let earlier = master_at(1);
     s.submit("", "echo ran >>runs");

@@ -1,4 +1,4 @@
-//! Who may make which call.
+//! Authorization on the master's socket: who may make which call, and who may see what.
 
 use std::collections::BTreeSet;
 
@@ -14,9 +14,10 @@ use crate::support::{
 crate::tests![
     ROOT_CGROUPS_EachCallIsTriedAsEachKindOfCaller,
     ROOT_CGROUPS_OthersSeeAJobButNotWhatItRuns,
-    ROOT_CGROUPS_AnAgentObeysOnlyTheMasterUser,
+    ROOT_CGROUPS_AnAgentAcceptsOnlyAMasterThatRunsAsTheMasterUser,
 ];
 
+/// An ordinary user who runs the master.
 const OPERATOR: u32 = 63_000;
 
 fn master_as_operator(s: &Sandbox) -> Daemon {
@@ -24,12 +25,12 @@ fn master_as_operator(s: &Sandbox) -> Daemon {
         .ready("listening")
 }
 
-/// The status that a call of any kind ends with, when it is sent one message.
+/// Sends one message to a method of any kind, and returns the status that the call ends with.
 async fn status_of(channel: Channel, path: &str, message: impl Message + 'static) -> Code {
     let mut client = Grpc::new(channel);
     client.ready().await.unwrap();
-    let (request, codec) =
-        (Request::new(tokio_stream::once(message)), ProstCodec::<_, ()>::default());
+    let request = Request::new(tokio_stream::once(message));
+    let codec = ProstCodec::<_, ()>::default();
     match client.streaming(request, path.parse().unwrap(), codec).await {
         Ok(response) if path.ends_with("Health/Watch") => drop(response),
         Ok(mut response) => loop {
@@ -47,21 +48,25 @@ async fn status_of(channel: Channel, path: &str, message: impl Message + 'static
 fn ROOT_CGROUPS_EachCallIsTriedAsEachKindOfCaller(s: &Sandbox) {
     let _daemons = (master_as_operator(s), s.agent(&format!("--master-user {OPERATOR}")));
     s.berth_as(ANA, "run -- true").succeeds();
-    let (anyone, owner, operators) =
-        (&[ROOT, OPERATOR, ANA, BEN][..], &[ROOT, ANA][..], &[ROOT, OPERATOR][..]);
+    let anyone = &[ROOT, OPERATOR, ANA, BEN][..];
+    let owners = &[ROOT, ANA][..];
+    let operators = &[ROOT, OPERATOR][..];
+    let nobody: &[u32] = &[];
     let task = Some(pb::TaskId { job: 1, index: 0 });
     let spec = pb::TaskSpec {
         command: vec![b"true".into()],
         resources: [("none".into(), 1)].into(),
         ..Default::default()
     };
-    let mut tried = BTreeSet::new();
+    let mut tried_paths = BTreeSet::new();
+    // Makes the call as each user. Those who are allowed must get the given status, by default
+    // `Ok`, and all others `PermissionDenied`.
     macro_rules! try_call {
         ($path:expr, $message:expr, $allowed:expr) => {
             try_call!($path, $message, $allowed, Code::Ok)
         };
         ($path:expr, $message:expr, $allowed:expr, $answer:expr) => {
-            tried.insert($path.to_owned());
+            tried_paths.insert($path.to_owned());
             for &caller in anyone {
                 let code = grpc::block_on(async {
                     status_of(grpc::connect(s.path("master.sock"), caller).await, $path, $message)
@@ -90,23 +95,23 @@ fn ROOT_CGROUPS_EachCallIsTriedAsEachKindOfCaller(s: &Sandbox) {
     try_call!(
         "/berth.v1.ClientService/KillJob",
         pb::KillJobRequest { job: 1, ..Default::default() },
-        owner
+        owners
     );
     try_call!(
         "/berth.v1.ClientService/ReadOutput",
         pb::ReadOutputRequest { task, ..Default::default() },
-        owner
+        owners
     );
-    try_call!("/berth.v1.ClientService/WriteInput", input.clone(), owner);
+    try_call!("/berth.v1.ClientService/WriteInput", input.clone(), owners);
     let start = pb::ExecStart { task, command: vec![b"true".into()], ..Default::default() };
     let exec = pb::ExecInput { start: Some(start), ..Default::default() };
-    try_call!("/berth.v1.ClientService/Exec", exec.clone(), owner, Code::FailedPrecondition);
+    try_call!("/berth.v1.ClientService/Exec", exec.clone(), owners, Code::FailedPrecondition);
     let method = "/berth.v1.OutputService/Read".to_owned();
     let tunnel = pb::TunnelRequest {
         target: Some(pb::TunnelTarget { task, method, ..Default::default() }),
         frame: Some(pb::TunnelFrame { message: Some(Default::default()), is_last: true }),
     };
-    try_call!("/berth.v1.ClientService/Tunnel", tunnel.clone(), owner);
+    try_call!("/berth.v1.ClientService/Tunnel", tunnel.clone(), owners);
     try_call!("/berth.v1.ClientService/ListImages", (), anyone);
     try_call!("/berth.v1.ClientService/PruneImages", (), operators);
     try_call!("/berth.v1.ClientService/ChangeAgent", resume.clone(), operators);
@@ -119,7 +124,7 @@ fn ROOT_CGROUPS_EachCallIsTriedAsEachKindOfCaller(s: &Sandbox) {
     try_call!("/berth.v1.IdentityService/Join", (), anyone, Code::InvalidArgument);
     let large = pb::JoinRequest { request: vec![0; 16 << 10], ..Default::default() };
     try_call!("/berth.v1.IdentityService/Join", large.clone(), anyone, Code::OutOfRange);
-    try_call!("/berth.v1.IdentityService/Renew", (), anyone[..0]);
+    try_call!("/berth.v1.IdentityService/Renew", (), nobody);
     try_call!("/berth.v1.IdentityService/CreateToken", (), operators, Code::FailedPrecondition);
     try_call!("/berth.v1.IdentityService/ListGrants", (), operators);
     try_call!("/berth.v1.IdentityService/Revoke", (), operators, Code::InvalidArgument);
@@ -131,13 +136,14 @@ fn ROOT_CGROUPS_EachCallIsTriedAsEachKindOfCaller(s: &Sandbox) {
         anyone,
         Code::InvalidArgument
     );
-    try_call!("/berth.v1.ClientService/Unheard", (), anyone[..0]);
+    try_call!("/berth.v1.ClientService/Unheard", (), nobody);
     // The master does not serve these. An executor does, in a directory that only root can enter.
-    try_call!("/berth.v1.ExecutorService/Attach", (), anyone[..0]);
-    try_call!("/berth.v1.ExecutorService/FollowOutput", (), anyone[..0]);
-    try_call!("/berth.v1.ExecutorService/FeedInput", (), anyone[..0]);
-    try_call!("/berth.v1.ExecutorService/Exec", (), anyone[..0]);
+    try_call!("/berth.v1.ExecutorService/Attach", (), nobody);
+    try_call!("/berth.v1.ExecutorService/FollowOutput", (), nobody);
+    try_call!("/berth.v1.ExecutorService/FeedInput", (), nobody);
+    try_call!("/berth.v1.ExecutorService/Exec", (), nobody);
 
+    // Every method in the protocol must have been tried.
     for file in prost_types::FileDescriptorSet::decode(grpc::DESCRIPTORS).unwrap().file {
         for service in &file.service {
             for method in &service.method {
@@ -146,7 +152,7 @@ fn ROOT_CGROUPS_EachCallIsTriedAsEachKindOfCaller(s: &Sandbox) {
                 if ["TaskService", "OutputService", "ImageService"].contains(&service.name()) {
                     try_call!(path.as_str(), (), anyone[..0]);
                 }
-                assert!(tried.contains(&path), "{path} has no line in this test");
+                assert!(tried_paths.contains(&path), "{path} has no line in this test");
             }
         }
     }
@@ -171,7 +177,7 @@ fn ROOT_CGROUPS_OthersSeeAJobButNotWhatItRuns(s: &Sandbox) {
     }
 }
 
-fn ROOT_CGROUPS_AnAgentObeysOnlyTheMasterUser(s: &Sandbox) {
+fn ROOT_CGROUPS_AnAgentAcceptsOnlyAMasterThatRunsAsTheMasterUser(s: &Sandbox) {
     let _master = master_as_operator(s);
     let _agent = Daemon::spawn(&mut s.agent_command(""))
         .ready("it runs as uid 63000, which --master-user does not name");

@@ -1,4 +1,4 @@
-//! `berth run --local`.
+//! `berth run --local`, which runs a job with no daemon.
 
 use rustix::process::Signal;
 
@@ -6,7 +6,7 @@ use crate::support::{CommandExt, GPUS, ROOT, Sandbox};
 
 crate::tests![
     ROOT_CGROUPS_LocalShowsTheFenceOnSimulatedGpusAndLeavesNothing both,
-    ROOT_CGROUPS_LocalEndsItsJobHoweverItEnds,
+    ROOT_CGROUPS_LocalEndsItsJobOnAnySignal,
     ROOT_CGROUPS_LocalAndADaemonNeverGrantTheSameGpu,
 ];
 
@@ -28,12 +28,12 @@ fn ROOT_CGROUPS_LocalShowsTheFenceOnSimulatedGpusAndLeavesNothing(s: &Sandbox) {
     local("--gpus 3 -- true").fails(125, "it needs 3 gpus, and the most on offer is 2");
     local("-- no-such-program").fails(127, "command not found");
     assert_eq!(local("-- cat").given(b"typed".into()).stdout(), "typed");
-    // At once, and not only once something has caught up.
+    // All must be gone by the time the command exits, and not only a little later.
     assert!(s.cgroups.processes().is_empty() && s.cgroups.descendants().is_empty());
     assert_tmp_is_empty(s);
 }
 
-fn ROOT_CGROUPS_LocalEndsItsJobHoweverItEnds(s: &Sandbox) {
+fn ROOT_CGROUPS_LocalEndsItsJobOnAnySignal(s: &Sandbox) {
     s.mount_tmpfs("tmp", "");
     for (signal, code) in [(Signal::INT, 143), (Signal::HUP, 143), (Signal::KILL, -9)] {
         let flags = format!("run --local --gpus 1 {}", s.host_flags(""));
@@ -49,13 +49,13 @@ fn ROOT_CGROUPS_LocalEndsItsJobHoweverItEnds(s: &Sandbox) {
 
 fn ROOT_CGROUPS_LocalAndADaemonNeverGrantTheSameGpu(s: &Sandbox) {
     let _up = s.up("");
-    let hold = |words: &str| {
+    let start_holder = |words: &str| {
         let mut run = s.job(ROOT, words, "echo $BERTH_GPUS; read stop").start();
         (run.line(), run)
     };
-    let (of_daemon, first) = hold("run --gpus 1");
-    let (of_local, local) = hold(&format!("run --local --gpus 2 {}", s.host_flags("")));
-    let (of_daemon_later, second) = hold("run --gpus 1");
+    let (of_daemon, first) = start_holder("run --gpus 1");
+    let (of_local, local) = start_holder(&format!("run --local --gpus 2 {}", s.host_flags("")));
+    let (of_daemon_later, second) = start_holder("run --gpus 1");
     let [a, b, c, d] = GPUS.map(|gpu| gpu.1);
     assert_eq!([of_daemon, of_local, of_daemon_later], [a, &format!("{b},{c}"), d]);
     assert_eq!(s.berth("gpus --json").json()[1]["state"], "BUSY");
@@ -65,5 +65,6 @@ fn ROOT_CGROUPS_LocalAndADaemonNeverGrantTheSameGpu(s: &Sandbox) {
     local.finish();
     s.wait("3");
     assert_eq!(s.berth("logs 3").succeeds(), format!("{b}\n"));
-    drop((first.finish(), second.finish()));
+    first.finish();
+    second.finish();
 }

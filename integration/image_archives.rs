@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::{
-    pulls::{make_index, make_saying},
+    image_pulls::{make_index, make_printing_image},
     support::{ANA, BEN, CommandExt, Layer, Network, ROOT, Sandbox},
 };
 
@@ -13,14 +13,15 @@ crate::tests![
     ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_AnArchiveThatSkopeoWritesRuns,
     ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_EachLayoutOfDockerSaveRuns,
     ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_AnArchiveIsReadWithItsUsersRightsAndChecked,
-    ROOT_CGROUPS_IMAGES_ASparseFileIsWhatTarWasGiven,
+    ROOT_CGROUPS_IMAGES_ASparseFileIsUnpackedWithItsContentAndHoles,
     ROOT_CGROUPS_IMAGES_ASparseFileWithABadMapIsRefused,
     ROOT_CGROUPS_IMAGES_PlainAmd64IsChosenOverAVariant,
 ];
 
+/// Writes `oci:images:TAG` to a tar file. `destination` is as skopeo takes it.
 #[track_caller]
-fn save(s: &Sandbox, tag: &str, destination: &str) {
-    // So that skopeo leaves none of its caches on the host.
+fn save_archive(s: &Sandbox, tag: &str, destination: &str) {
+    // The tmpfs keeps skopeo from leaving its caches on the host.
     let copy = format!(
         "mount -t tmpfs none /var/lib && skopeo --tmpdir . copy -q oci:images:{tag} {destination} && chmod 644 *.tar"
     );
@@ -34,12 +35,12 @@ fn read_json(s: &Sandbox, path: &str) -> Value {
 fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_AnArchiveThatSkopeoWritesRuns(s: &Sandbox) {
     let _network = Network::new(s, 1);
     let _up = s.up("");
-    make_saying(s, "a", "");
-    save(s, "a", "docker-archive:Saved.tar:team/a:1");
-    save(s, "a", "oci-archive:oci.tar:v1");
+    make_printing_image(s, "a", "");
+    save_archive(s, "a", "docker-archive:Saved.tar:team/a:1");
+    save_archive(s, "a", "oci-archive:oci.tar:v1");
     s.shell(ROOT, "gzip -1k Saved.tar").succeeds();
-    let squeezed = zstd::encode_all(fs::File::open(s.path("oci.tar")).unwrap(), 1).unwrap();
-    fs::write(s.path("oci.tar.zst"), squeezed).unwrap();
+    let compressed = zstd::encode_all(fs::File::open(s.path("oci.tar")).unwrap(), 1).unwrap();
+    fs::write(s.path("oci.tar.zst"), compressed).unwrap();
     let run = |image: &str| s.berth_as(ANA, &format!("run --image {image}"));
     for image in [
         "docker-archive:Saved.tar",
@@ -59,12 +60,12 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_EachLayoutOfDockerSaveRuns(s: &Sandbox) {
     let _network = Network::new(s, 1);
     let _up = s.up("");
     let run = |image: &str| s.berth_as(ANA, &format!("run --image docker-archive:{image}"));
-    make_saying(s, "a", "");
-    make_saying(s, "b", "");
+    make_printing_image(s, "a", "");
+    make_printing_image(s, "b", "");
 
     // Before Docker 25, each layer is a `layer.tar`, which may be a link to another. Other tools
     // compress them.
-    save(s, "a", "docker-archive:a.tar:a:1");
+    save_archive(s, "a", "docker-archive:a.tar:a:1");
     s.shell(ROOT, "mkdir old && tar -C old -xf a.tar && mkdir old/linked old/squeezed").succeeds();
     let mut listed = read_json(s, "old/manifest.json");
     let [base, top] = [0, 1].map(|n| listed[0]["Layers"][n].as_str().unwrap().to_owned());
@@ -100,13 +101,13 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_AnArchiveIsReadWithItsUsersRightsAndChecke
     let _network = Network::new(s, 1);
     let _up = s.up("--max-image 32M");
     let run = |user, file: &str| s.berth_as(user, &format!("run --image docker-archive:{file}"));
-    make_saying(s, "secret", "");
-    save(s, "secret", "docker-archive:bens.tar");
+    make_printing_image(s, "secret", "");
+    save_archive(s, "secret", "docker-archive:bens.tar");
     s.shell(ROOT, &format!("chown {BEN} bens.tar && chmod 600 bens.tar")).succeeds();
     assert_eq!(run(BEN, "bens.tar").succeeds(), "secret");
     run(ANA, "bens.tar").fails(125, "Permission denied");
 
-    // The cache has that layer now, and knowing its digest is not enough to get it.
+    // The cache has that layer now. An archive that only names its digest must not get it.
     s.shell(ROOT, "mkdir forged && tar -C forged -xf bens.tar").succeeds();
     let top = read_json(s, "forged/manifest.json")[0]["Layers"][1].as_str().unwrap().to_owned();
     let script = format!(
@@ -136,7 +137,7 @@ fn add_layer(s: &Sandbox, tag: &str) {
     s.shell(ROOT, &format!("{add} && chmod -R a+rX images")).succeeds();
 }
 
-fn ROOT_CGROUPS_IMAGES_ASparseFileIsWhatTarWasGiven(s: &Sandbox) {
+fn ROOT_CGROUPS_IMAGES_ASparseFileIsUnpackedWithItsContentAndHoles(s: &Sandbox) {
     let _up = s.up("--max-image 64M");
     s.make_image("base", "", [Layer::base()]);
     // Enough parts that the map of format 1.0 takes several blocks, and a hole at each end.
@@ -208,12 +209,12 @@ fn ROOT_CGROUPS_IMAGES_ASparseFileWithABadMapIsRefused(s: &Sandbox) {
 fn ROOT_CGROUPS_IMAGES_PlainAmd64IsChosenOverAVariant(s: &Sandbox) {
     let _up = s.up("");
     let run = |tag: &str| s.berth_as(ANA, &format!("run --image oci:images:{tag}")).succeeds();
-    make_saying(s, "amd64-v9", "");
-    make_saying(s, "amd64-v2", "");
+    make_printing_image(s, "amd64-v9", "");
+    make_printing_image(s, "amd64-v2", "");
     make_index(s, "variants");
     assert_eq!(run("variants"), "amd64-v2");
-    make_saying(s, "amd64-v4", "");
-    make_saying(s, "amd64", "");
+    make_printing_image(s, "amd64-v4", "");
+    make_printing_image(s, "amd64", "");
     make_index(s, "all");
     assert_eq!(run("all"), "amd64");
 }

@@ -1,4 +1,4 @@
-//! Memory, CPU, processes and time.
+//! A task's limits on memory, CPU, processes and time.
 
 use serde_json::json;
 
@@ -20,13 +20,13 @@ fn cgroup_file(v1: &str, v2: &str) -> String {
 
 fn ROOT_CGROUPS_RunningOutOfMemoryEndsTheWholeTaskAndSaysSo(s: &Sandbox) {
     let _up = s.up("");
-    // The shell would outlive the hog, and call that a success.
-    let hogs = [
+    // If only the process that uses the memory were killed, the shell would go on and succeed.
+    let cases = [
         (ROOT, "tail /dev/zero; sleep 600"),
         (ANA, "tail /dev/zero; true"),
         (ANA, "cat /dev/zero >/dev/shm/big"),
     ];
-    for (job, (user, script)) in (1..).zip(hogs) {
+    for (job, (user, script)) in (1..).zip(cases) {
         s.job(user, "run -q --mem 32M", script)
             .fails(137, "(MEMORY_LIMIT): ran out of memory: its limit is 32 MiB");
         let shown = s.show(job);
@@ -101,10 +101,10 @@ fn ROOT_CGROUPS_EveryProcessGetsSigtermAndTheGracePeriod(s: &Sandbox) {
     s.open_gate("saved");
     assert_eq!(run.finish().exits(143, "KILLED_BY_USER").stdout(), "saved\n");
 
-    let mut deaf = s.job(ANA, "run --grace 1h", "trap '' TERM; echo ready; sleep 600").start();
-    deaf.line();
+    let mut ignoring = s.job(ANA, "run --grace 1h", "trap '' TERM; echo ready; sleep 600").start();
+    ignoring.line();
     s.berth("kill 2").succeeds();
     s.berth("kill --grace 0 2").succeeds();
-    deaf.finish().exits(137, "KILLED_BY_USER");
+    ignoring.finish().exits(137, "KILLED_BY_USER");
     assert_eq!(states(&s.show(2)), "ACCEPTED RUNNING KILLING KILLED");
 }

@@ -1,4 +1,5 @@
-//! Watching and steering jobs that really run.
+//! The commands that follow and control running jobs: `run`, `wait`, `logs` and `kill`, and
+//! signals.
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -6,18 +7,18 @@ use serde_json::{Value, json};
 use crate::support::{ANA, CommandExt, ROOT, Sandbox, states};
 
 crate::tests![
-    ROOT_CGROUPS_TasksFailIndependentlyAndTheFirstFailureIsTheJobs,
+    ROOT_CGROUPS_TasksFailIndependentlyAndTheJobReportsTheFirstFailure,
     ROOT_CGROUPS_SignalsAndAClosedPipeKillTheJob,
     ROOT_CGROUPS_OnlyCtrlCSkipsTheGracePeriod,
     ROOT_CGROUPS_AHangUpLeavesTheJobRunning,
     ROOT_CGROUPS_CtrlCStopsAShellLoop,
-    ROOT_CGROUPS_RetriesAreToldInOrder,
+    ROOT_CGROUPS_RetriesAreReportedInOrder,
     ROOT_CGROUPS_LogsKeepTheStreamsApart,
     ROOT_CGROUPS_OneTaskCanBeKilledAlone,
-    ROOT_CGROUPS_JobsRunInTheOrderTheyCame,
+    ROOT_CGROUPS_JobsRunInTheOrderOfSubmission,
 ];
 
-fn ROOT_CGROUPS_TasksFailIndependentlyAndTheFirstFailureIsTheJobs(s: &Sandbox) {
+fn ROOT_CGROUPS_TasksFailIndependentlyAndTheJobReportsTheFirstFailure(s: &Sandbox) {
     let _up = s.up("--gpu-devices 1");
     let script = "echo $BERTH_TASK of $BERTH_TASK_COUNT; exit $((BERTH_TASK_INDEX % 3 * 5))";
     let ran = s
@@ -40,7 +41,7 @@ fn ROOT_CGROUPS_TasksFailIndependentlyAndTheFirstFailureIsTheJobs(s: &Sandbox) {
     assert_eq!(job["tasks"][3]["resources"], json!({"cpus": 1, "gpus": 1}));
     assert_eq!(job["tasks"][3]["agent"], "node1");
 
-    // However brief a state was, and however late anyone asks.
+    // `wait` sees a past state, however brief it was and however late it is asked.
     s.wait("1 --state FAILING --timeout 0");
     s.wait("1.3");
     s.wait("1.1 --state task_starting");
@@ -63,7 +64,7 @@ fn ROOT_CGROUPS_SignalsAndAClosedPipeKillTheJob(s: &Sandbox) {
     run.finish().exits(141, "");
     assert_eq!(s.show(3)["state"], "KILLED");
 
-    // A clean exit on SIGTERM is still no success.
+    // A killed task does not count as a success, even if it exits with 0.
     let mut run = s.job(ANA, "run", "trap 'exit 0' TERM; sleep 600 & echo ready; wait").start();
     run.line();
     s.berth("kill 4").succeeds();
@@ -85,14 +86,14 @@ fn ROOT_CGROUPS_OnlyCtrlCSkipsTheGracePeriod(s: &Sandbox) {
     let _up = s.up("");
     s.make_gate("gate");
     let script = "trap 'echo saving; read x <gate; echo saved' TERM; sleep 600 & echo ready; wait";
-    for (again, code, rest) in [(Signal::TERM, 143, "saved\n"), (Signal::INT, 137, "")] {
+    for (second_signal, code, rest) in [(Signal::TERM, 143, "saved\n"), (Signal::INT, 137, "")] {
         let mut run = s.job(ANA, "run", script).start();
         assert_eq!(run.line(), "ready");
         run.process.signal(Signal::TERM);
         assert_eq!(run.line(), "saving");
-        run.process.signal(again);
-        if again == Signal::TERM {
-            // A whole job, in which a second kill would have taken effect.
+        run.process.signal(second_signal);
+        if second_signal == Signal::TERM {
+            // Run a whole job, to give a second kill time to take effect if one was sent.
             s.berth("run -- true").succeeds();
             s.open_gate("gate");
         }
@@ -128,7 +129,7 @@ fn ROOT_CGROUPS_CtrlCStopsAShellLoop(s: &Sandbox) {
     s.berth("show 2").fails(1, "there is no job 2");
 }
 
-fn ROOT_CGROUPS_RetriesAreToldInOrder(s: &Sandbox) {
+fn ROOT_CGROUPS_RetriesAreReportedInOrder(s: &Sandbox) {
     let _up = s.up("");
     let expected = "berth: job 1
 oops
@@ -178,7 +179,7 @@ fn ROOT_CGROUPS_OneTaskCanBeKilledAlone(s: &Sandbox) {
     assert_eq!(s.show(1)["tasks"][0]["state"], "TASK_FINISHED");
 }
 
-fn ROOT_CGROUPS_JobsRunInTheOrderTheyCame(s: &Sandbox) {
+fn ROOT_CGROUPS_JobsRunInTheOrderOfSubmission(s: &Sandbox) {
     let _up = s.up("");
     s.make_gate("gate");
     s.submit("--gpus 1", "read x <gate; echo first >>order");

@@ -1,26 +1,28 @@
-//! Output is capped, old things expire, and a full disk heals.
+//! Disk space: output is capped, old output and jobs expire, and the daemons survive a full disk.
 
 use serde_json::json;
 
 use crate::support::{ANA, CommandExt, ROOT, Sandbox};
 
 crate::tests![
-    ROOT_CGROUPS_UnreadOutputKeepsItsEndsAndNeverBlocks,
-    ROOT_CGROUPS_ASlowRunHoldsTheTaskBackAndLosesNothing,
+    ROOT_CGROUPS_UnreadOutputKeepsItsHeadAndTailAndNeverBlocks,
+    ROOT_CGROUPS_ASlowReaderBlocksTheTaskAndLosesNoOutput,
     ROOT_CGROUPS_OldOutputAndOldJobsExpire,
-    ROOT_CGROUPS_AFullDiskRefusesJobsKeepsTasksAndHeals,
-    ROOT_CGROUPS_AFloodLeavesRoomForRecordsAndMakesWayLater,
+    ROOT_CGROUPS_AFullDiskRefusesJobsKeepsTasksAndRecovers,
+    ROOT_CGROUPS_EndlessOutputLeavesSpaceForRecordsAndIsRemovedLater,
 ];
 
+/// What `seq COUNT` prints.
 fn numbers(count: u32) -> String {
     (1..=count).map(|n| format!("{n}\n")).collect()
 }
 
-fn ROOT_CGROUPS_UnreadOutputKeepsItsEndsAndNeverBlocks(s: &Sandbox) {
+fn ROOT_CGROUPS_UnreadOutputKeepsItsHeadAndTailAndNeverBlocks(s: &Sandbox) {
     let _up = s.up("--max-output 64K");
     s.submit("--output whole", "seq 200000");
     s.wait("1");
-    let (all, logs) = (numbers(200_000), s.berth("logs 1").fails(0, "were dropped"));
+    let all = numbers(200_000);
+    let logs = s.berth("logs 1").fails(0, "were dropped");
     let (head, tail) = logs.bytes.split_at(16 << 10);
     assert!(all.as_bytes().starts_with(head) && all.as_bytes().ends_with(tail));
     assert!((56 << 10..=64 << 10).contains(&logs.bytes.len()));
@@ -32,16 +34,17 @@ fn ROOT_CGROUPS_UnreadOutputKeepsItsEndsAndNeverBlocks(s: &Sandbox) {
     assert!(s.read("whole") == all);
 }
 
-fn ROOT_CGROUPS_ASlowRunHoldsTheTaskBackAndLosesNothing(s: &Sandbox) {
-    let (mut master, mut agent) = (s.master(""), s.agent("--max-output 1M"));
-    // Far more than the cap and every buffer on the way, and we read none of it for now.
+fn ROOT_CGROUPS_ASlowReaderBlocksTheTaskAndLosesNoOutput(s: &Sandbox) {
+    let mut master = s.master("");
+    let mut agent = s.agent("--max-output 1M");
+    // This writes far more than the cap and all buffers hold, and the test reads one line for now.
     let flood = "seq 4000000; touch finished-$BERTH_JOB";
     let mut slow = s.job(ANA, "run -q", flood).start();
     slow.line();
-    // The same work with no reader, begun later, gets to its end.
+    // The same work with no reader finishes, although it starts later.
     s.submit("", flood);
     s.wait("2");
-    // Nor does it lose what was on its way when a daemon dies.
+    // Output that is in flight when a daemon dies must not be lost either.
     master.kill();
     let _master = s.master("");
     agent.kill();
@@ -52,7 +55,7 @@ fn ROOT_CGROUPS_ASlowRunHoldsTheTaskBackAndLosesNothing(s: &Sandbox) {
     let ran = slow.finish().exits(0, "");
     assert!(ran.stderr.is_empty() && ran.stdout() == numbers(4_000_000)[2..]);
 
-    // Once the reader is gone, nothing holds the task.
+    // Once its reader has died, a task is no longer blocked.
     let mut lost = s.job(ANA, "run -q", flood).start();
     lost.line();
     lost.process.kill();
@@ -60,7 +63,8 @@ fn ROOT_CGROUPS_ASlowRunHoldsTheTaskBackAndLosesNothing(s: &Sandbox) {
 }
 
 fn ROOT_CGROUPS_OldOutputAndOldJobsExpire(s: &Sandbox) {
-    let (master, mut agent) = (s.master(""), s.agent("--keep-output 1s"));
+    let master = s.master("");
+    let mut agent = s.agent("--keep-output 1s");
     s.berth("run -- echo old").succeeds();
     agent.until("removed the output of 1 attempt");
     s.berth("logs 1").fails(1, "it has expired");
@@ -76,9 +80,10 @@ fn ROOT_CGROUPS_OldOutputAndOldJobsExpire(s: &Sandbox) {
     assert_eq!(s.submit("--gpus 5", "true"), 3);
 }
 
-fn ROOT_CGROUPS_AFullDiskRefusesJobsKeepsTasksAndHeals(s: &Sandbox) {
+fn ROOT_CGROUPS_AFullDiskRefusesJobsKeepsTasksAndRecovers(s: &Sandbox) {
     s.mount_tmpfs("state", "size=48m");
-    let (mut master, agent) = (s.master(""), s.agent(""));
+    let mut master = s.master("");
+    let agent = s.agent("");
     s.make_gate("gate");
     s.submit("--gpus 4", "read x <gate; echo nowhere to go; exit 9");
     s.submit("--gpus 1", "true");
@@ -92,7 +97,7 @@ fn ROOT_CGROUPS_AFullDiskRefusesJobsKeepsTasksAndHeals(s: &Sandbox) {
     agent.crash();
     let _agent = s.agent("");
     assert_eq!(s.berth("ps --json").json()[0]["state"], "RUNNING");
-    // The store has some room of its own, but not enough for everything.
+    // The store keeps some spare space: enough to kill a small job, but not all the large ones.
     s.berth(&format!("kill {small}")).succeeds();
     let refused = large
         .map(|job| s.berth(&format!("kill {job}")).run())
@@ -114,7 +119,7 @@ fn ROOT_CGROUPS_AFullDiskRefusesJobsKeepsTasksAndHeals(s: &Sandbox) {
     s.berth("run -- true").succeeds();
 }
 
-fn ROOT_CGROUPS_AFloodLeavesRoomForRecordsAndMakesWayLater(s: &Sandbox) {
+fn ROOT_CGROUPS_EndlessOutputLeavesSpaceForRecordsAndIsRemovedLater(s: &Sandbox) {
     s.mount_tmpfs("state", "size=32m");
     let mut up = s.up("");
     s.make_gate("full");

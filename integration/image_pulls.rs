@@ -1,4 +1,4 @@
-//! Images from a registry.
+//! Pulling images from a registry.
 
 use std::{
     collections::BTreeMap,
@@ -12,8 +12,8 @@ use serde_json::{Value, json};
 use tar::EntryType;
 
 use crate::{
-    images::CACHE,
-    support::{ANA, BEN, CommandExt, Layer, Network, PROXY, Proxy, REGISTRY, ROOT, Sandbox, Treat},
+    images::IMAGE_CACHE,
+    support::{ANA, BEN, CommandExt, Layer, Network, PROXY, Proxy, REGISTRY, ROOT, Reply, Sandbox},
 };
 
 crate::tests![
@@ -22,15 +22,16 @@ crate::tests![
     ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_APrivateImageServesOnlyThoseWhoMayReadIt,
     ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ATokenIsFetchedAndABrokenDownloadResumed,
     ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ManyTasksCauseOnePullAndSayWhatTheyWaitFor,
-    ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_KillingAnyoneDuringAPullLeavesAUsableCache,
-    ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ASlowRegistryHoldsUpNoOtherAndIsGivenUp,
+    ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_KillingAnyProcessDuringAPullLeavesAUsableCache,
+    ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ASlowRegistryBlocksNoOtherAndTimesOut,
 ];
 
-/// More than any answer but that with the large layer.
-pub const MIDWAY: u64 = 4 << 20;
+/// An offset within the large layer of `push_large_image`. Every other response is shorter.
+pub const MID_LAYER_BYTES: u64 = 4 << 20;
 
-/// All that a program could see of each file, but for the times of directories.
-fn describe(
+/// Adds to `tree` all that a program could see of each file beneath `path`, except the times of
+/// directories. `inodes` has the first name of each file, to recognize hard links.
+fn describe_tree(
     root: &Path,
     path: &Path,
     tree: &mut BTreeMap<PathBuf, String>,
@@ -41,9 +42,10 @@ fn describe(
         .map(|entry| path.join(entry.unwrap().file_name()))
         .collect();
     names.sort();
-    let berths = ["proc", "dev", "sys", "tmp", "root", "etc"].map(Path::new);
-    for name in names.into_iter().filter(|name| !berths.contains(&name.as_path())) {
-        let (file, mut value) = (root.join(&name), [0; 64]);
+    let added_by_berth = ["proc", "dev", "sys", "tmp", "root", "etc"].map(Path::new);
+    for name in names.into_iter().filter(|name| !added_by_berth.contains(&name.as_path())) {
+        let file = root.join(&name);
+        let mut value = [0; 64];
         let stat = file.symlink_metadata().unwrap();
         let attributes = ["user.note", "security.capability"].map(|key| {
             rustix::fs::lgetxattr(&file, key, &mut value)
@@ -52,7 +54,7 @@ fn describe(
         });
         let mut facts = format!("{:o} {}:{} {attributes:?}", stat.mode(), stat.uid(), stat.gid());
         if stat.is_dir() {
-            describe(root, &name, tree, inodes);
+            describe_tree(root, &name, tree, inodes);
         } else {
             let first_name = inodes.entry((stat.dev(), stat.ino())).or_insert(name.clone());
             let content = stat.is_file().then(|| {
@@ -69,8 +71,8 @@ fn describe(
 }
 
 fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_TheTreeIsTheOneThatUmociUnpacks(s: &Sandbox) {
-    let (_network, text) =
-        (Network::new(s, 1), |layer: Layer, path: &str| layer.file(path, 0o644, path));
+    let _network = Network::new(s, 1);
+    let text = |layer: Layer, path: &str| layer.file(path, 0o644, path);
     let net_raw = [1, 0, 0, 2, 0, 32, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
     let lower = ["gone", "gone-dir", "gone-dir/deep", "opaque", "opaque/kept", "was-dir", "again"]
         .into_iter()
@@ -125,7 +127,8 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_TheTreeIsTheOneThatUmociUnpacks(s: &Sandbo
         )
     });
     s.make_image("a", "", [Layer::base(), lower, upper].into_iter().chain(many));
-    let (_registry, _up) = (s.registry(None), s.up(""));
+    let _registry = s.registry(None);
+    let _up = s.up("");
     s.push("a", "deep", "");
     s.shell(ROOT, "umoci unpack --image images:a bundle").succeeds();
 
@@ -134,7 +137,7 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_TheTreeIsTheOneThatUmociUnpacks(s: &Sandbo
     let inside = format!("/proc/{}/root", s.processes("sh -c echo; read stop")[0].pid);
     let [ours, theirs] = [inside.into(), s.path("bundle/rootfs")].map(|root: PathBuf| {
         let mut tree = BTreeMap::new();
-        describe(&root, Path::new(""), &mut tree, &mut BTreeMap::new());
+        describe_tree(&root, Path::new(""), &mut tree, &mut BTreeMap::new());
         tree
     });
     assert!(theirs.len() > 120 && theirs[Path::new("owned")].contains(&format!("{net_raw:?}")));
@@ -144,7 +147,8 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_TheTreeIsTheOneThatUmociUnpacks(s: &Sandbo
     task.finish();
 }
 
-/// Tags an index of all the layout's images, each of which is for the ARCHITECTURE[-VARIANT] of its tag.
+/// Adds an index of all the layout's images under `tag`. Each image's own tag, in the form
+/// ARCHITECTURE[-VARIANT], gives its platform.
 pub fn make_index(s: &Sandbox, tag: &str) {
     const TAG: &str = "org.opencontainers.image.ref.name";
     const INDEX: &str = "application/vnd.oci.image.index.v1+json";
@@ -167,7 +171,8 @@ pub fn make_index(s: &Sandbox, tag: &str) {
     s.write("images/index.json", &layout.to_string());
 }
 
-pub fn make_saying(s: &Sandbox, tag: &str, config: &str) {
+/// Makes an image whose command prints its tag. `config` is more flags for `umoci config`.
+pub fn make_printing_image(s: &Sandbox, tag: &str, config: &str) {
     s.make_image(
         tag,
         &format!("--config.cmd cat --config.cmd /says {config}"),
@@ -177,20 +182,21 @@ pub fn make_saying(s: &Sandbox, tag: &str, config: &str) {
 
 fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_EachFormatRunsAndATagIsKeptUntilPulledAgain(s: &Sandbox) {
     let _network = Network::new(s, 1);
-    let (registry, _up) = (s.registry(None), s.up(""));
+    let registry = s.registry(None);
+    let _up = s.up("");
     let run = |words: &str| s.berth_as(ANA, &format!("run --image {REGISTRY}/{words}"));
-    make_saying(s, "s390x", "--architecture s390x");
+    make_printing_image(s, "s390x", "--architecture s390x");
     make_index(s, "foreign");
     s.push("foreign", "foreign", "--all");
     run("foreign").fails(125, "it is built for linux/s390x, and this host is linux/amd64");
     s.shell(ROOT, "umoci rm --image images:foreign").succeeds();
-    make_saying(s, "amd64", "");
+    make_printing_image(s, "amd64", "");
     make_index(s, "both");
     for (name, flags) in [("index", "--all"), ("list", "--all --format v2s2")] {
         s.push("both", name, flags);
         assert_eq!(run(name).succeeds(), "amd64");
     }
-    make_saying(s, "zstd", "");
+    make_printing_image(s, "zstd", "");
     s.push("zstd", "squeezed", "--dest-compress-format zstd --digestfile digest");
     s.shell(ROOT, "grep -rq tar+zstd registry").succeeds();
     assert_eq!(run(&format!("squeezed@{}", s.read("digest"))).succeeds(), "zstd");
@@ -205,9 +211,11 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_EachFormatRunsAndATagIsKeptUntilPulledAgai
 }
 
 fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_APrivateImageServesOnlyThoseWhoMayReadIt(s: &Sandbox) {
-    let (_network, password) = (Network::new(s, 1), "open-sesame");
-    let (_registry, mut up) = (s.registry(Some(("team", password))), s.up(""));
-    make_saying(s, "private", "");
+    let _network = Network::new(s, 1);
+    let password = "open-sesame";
+    let _registry = s.registry(Some(("team", password)));
+    let mut up = s.up("");
+    make_printing_image(s, "private", "");
     s.push("private", "private", &format!("--dest-creds team:{password}"));
     let log_in = |password: &str| {
         let auth =
@@ -229,7 +237,7 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_APrivateImageServesOnlyThoseWhoMayReadIt(s
     assert_eq!(s.berth_as(BEN, "images --json").json(), json!([]));
     log_in(password);
     assert_eq!(run(BEN, "").exits(0, "").stdout(), "private");
-    assert_eq!(s.layers_and_rubbish(CACHE).0, 2);
+    assert_eq!(s.count_layers_and_scratch(IMAGE_CACHE).0, 2);
     s.shell(ROOT, "chmod 600 .docker/config.json").succeeds();
     run(BEN, "").exits(0, "config.json`: Permission denied");
 
@@ -246,7 +254,9 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_APrivateImageServesOnlyThoseWhoMayReadIt(s
     drop(s.up(""));
 }
 
-pub fn push_large(s: &Sandbox) -> String {
+/// Pushes an image with a layer of 8 MiB. Returns the `--image` flag that pulls it through the
+/// proxy.
+pub fn push_large_image(s: &Sandbox) -> String {
     s.make_image("a", "--config.cmd true", [Layer::base(), Layer::new().noise("large", 8 << 20)]);
     s.push("a", "large", "");
     format!("--image {PROXY}/large")
@@ -254,31 +264,34 @@ pub fn push_large(s: &Sandbox) -> String {
 
 fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ATokenIsFetchedAndABrokenDownloadResumed(s: &Sandbox) {
     let _network = Network::new(s, 1);
-    let (_registry, _up, image) = (s.registry(None), s.up(""), push_large(s));
+    let _registry = s.registry(None);
+    let _up = s.up("");
+    let image = push_large_image(s);
     let fault = Mutex::new(Some("503 Service Unavailable"));
     let proxy = Proxy::start(move |head| {
         if head.starts_with("GET /token?service=test&scope=repository%3Alarge%3Apull ") {
-            Treat::answer("200 OK", r#"{"token": "ticket"}"#)
+            Reply::answer("200 OK", r#"{"token": "ticket"}"#)
         } else if !head.contains("Bearer ticket") {
-            Treat::challenge(PROXY)
+            Reply::challenge(PROXY)
         } else if let Some(status) = fault.lock().unwrap().take_if(|_| head.contains("/blobs/")) {
-            Treat::answer(status, "")
+            Reply::answer(status, "")
         } else {
-            Treat::After(MIDWAY, Box::new(|| false))
+            Reply::InterruptAfter(MID_LAYER_BYTES, Box::new(|| false))
         }
     });
     s.berth_as(ANA, &format!("run {image}")).succeeds();
     assert_eq!(proxy.count("range: bytes="), 2);
 }
 
-/// Each download of the large layer meets the test twice at that barrier: when it is half done, and to go on.
-fn stall() -> (Proxy, Arc<Barrier>) {
+/// A proxy that pauses each download of the large layer halfway. The test waits at the barrier once
+/// to learn that a download has paused, and once more to let it go on.
+fn stalling_proxy() -> (Proxy, Arc<Barrier>) {
     let barrier = Arc::new(Barrier::new(2));
     let theirs = barrier.clone();
     let proxy = Proxy::start(move |_| {
         let barrier = theirs.clone();
-        Treat::After(
-            MIDWAY,
+        Reply::InterruptAfter(
+            MID_LAYER_BYTES,
             Box::new(move || {
                 barrier.wait();
                 barrier.wait();
@@ -291,10 +304,12 @@ fn stall() -> (Proxy, Arc<Barrier>) {
 
 fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ManyTasksCauseOnePullAndSayWhatTheyWaitFor(s: &Sandbox) {
     let _network = Network::new(s, 1);
-    let (_registry, _up, image, (proxy, midway)) =
-        (s.registry(None), s.up(""), push_large(s), stall());
+    let _registry = s.registry(None);
+    let _up = s.up("");
+    let image = push_large_image(s);
+    let (proxy, barrier) = stalling_proxy();
     let mut first = s.shell(ANA, &format!("berth run {image} 2>&1")).start();
-    midway.wait();
+    barrier.wait();
     while !first.line().contains("pulling its image: ") {}
     s.berth_as(BEN, &format!("submit --tasks 4 {image}")).succeeds();
     let waits =
@@ -302,48 +317,58 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ManyTasksCauseOnePullAndSayWhatTheyWaitFor
     s.until("show 2", |job| job["tasks"].as_array().unwrap().iter().all(waits));
     s.berth("kill 2.3").succeeds();
     s.wait("2.3 --state TASK_KILLED");
-    midway.wait();
+    barrier.wait();
     first.finish().exits(0, "");
-    (0..3).for_each(|index| s.wait(&format!("2.{index}")));
+    for index in 0..3 {
+        s.wait(&format!("2.{index}"));
+    }
     // Each job reads the configuration, and one task the two layers.
     assert_eq!(proxy.count("GET /v2/large/blobs/"), 2 + 2);
 }
 
-fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_KillingAnyoneDuringAPullLeavesAUsableCache(s: &Sandbox) {
+fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_KillingAnyProcessDuringAPullLeavesAUsableCache(s: &Sandbox) {
     let _network = Network::new(s, 1);
-    let (_registry, _master, image, (_proxy, midway)) =
-        (s.registry(None), s.master(""), push_large(s), stall());
+    let _registry = s.registry(None);
+    let _master = s.master("");
+    let image = push_large_image(s);
+    let (_proxy, barrier) = stalling_proxy();
     let mut agent = s.agent("");
     let check = format!("{image} -- ls -s /large");
     for (job, victim) in (1..).zip(["executor", "puller", "agent"]) {
         s.berth(&format!("submit {check}")).succeeds();
-        midway.wait();
+        barrier.wait();
         let puller = s.processes("berth puller").remove(0);
         agent.kill();
         match victim {
-            "executor" => s.executors().iter().for_each(|executor| executor.kill()),
+            "executor" => {
+                for executor in s.executors() {
+                    executor.kill();
+                }
+            }
             "puller" => puller.kill(),
             _ => {}
         }
         assert!(victim == "agent" || puller.exits());
-        midway.wait();
+        barrier.wait();
         agent = s.agent("");
         let ended = s.berth(&format!("wait {job}")).run();
         assert_eq!(ended.code, i32::from(victim != "agent"), "{victim}: {}", ended.stderr);
     }
     assert_eq!(s.berth(&format!("run {check}")).succeeds().trim(), "8192 /large");
     assert!(s.executors().iter().all(|executor| executor.exits()));
-    assert_eq!(s.layers_and_rubbish(CACHE), (2, 0));
+    assert_eq!(s.count_layers_and_scratch(IMAGE_CACHE), (2, 0));
 }
 
-fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ASlowRegistryHoldsUpNoOtherAndIsGivenUp(s: &Sandbox) {
+fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ASlowRegistryBlocksNoOtherAndTimesOut(s: &Sandbox) {
     let _network = Network::new(s, 1);
-    let (_registry, _up, image, (_proxy, midway)) =
-        (s.registry(None), s.up(""), push_large(s), stall());
+    let _registry = s.registry(None);
+    let _up = s.up("");
+    let image = push_large_image(s);
+    let (_proxy, barrier) = stalling_proxy();
     s.berth(&format!("submit {image}")).succeeds();
-    midway.wait();
+    barrier.wait();
     s.berth(&format!("run --image {REGISTRY}/large")).succeeds();
-    midway.wait();
+    barrier.wait();
     s.wait("1");
 
     let _silent = std::net::TcpListener::bind("127.0.0.1:5002").unwrap();
