@@ -1,17 +1,17 @@
-"""Runs the works that are named, or all. `benches/compare` starts it, apart from the host."""
+"""Runs the named benchmarks, or all. `benches/compare` starts it, isolated from the host."""
 
 import os
 import platform
 import sys
 from pathlib import Path
 
-from contenders import BERTH
 from many_hosts import fleet, history
 from one_host import batch, launch, memory, output
 from processes import output_of
 from profiles import profile
+from setups import BERTH
 
-WORKS = {work.__name__: work for work in [launch, batch, memory, output, fleet, history, profile]}
+BENCHMARKS = {run.__name__: run for run in [launch, batch, memory, output, fleet, history, profile]}
 
 
 def describe_machine() -> None:
@@ -23,13 +23,14 @@ def describe_machine() -> None:
 
 
 def main(scratch: str, *names: str) -> None:
-    if unknown := set(names) - set(WORKS):
-        sys.exit(f"error: no work is called {min(unknown)}\n  help: choose from {', '.join(WORKS)}")
+    if unknown := set(names) - set(BENCHMARKS):
+        known = ", ".join(BENCHMARKS)
+        sys.exit(f"error: no benchmark is called {min(unknown)}\n  help: choose from {known}")
     os.chdir(scratch)
     describe_machine()
-    for name in names or WORKS:
+    for name in names or BENCHMARKS:
         print(name, flush=True)
-        WORKS[name]()
+        BENCHMARKS[name]()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The work of a real master, with the simulated agents of benches/fleet."""
+"""Benchmarks of a real master, with the simulated agents of benches/fleet."""
 
 import json
 import os
@@ -8,30 +8,30 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import median
 
-from contenders import Master, berth_master, new_folder
-from one_host import take_turns
-from processes import daemon, mebibytes, output_of, seconds_of, wait_until
+from one_host import time_interleaved
+from processes import daemon, mebibytes, output_of, time_command, wait_until
 from report import at_most, figure
+from setups import Master, berth_master, new_folder
 
-SIZES = [500, 5000]
+AGENT_COUNTS = [500, 5000]
 
 
 @contextmanager
 def agents(master: Master, count: int) -> Iterator[None]:
     log = master.folder / "fleet.log"
     with daemon([os.environ["FLEET"], "agents", master.socket, str(count)], log):
-        wait_until(lambda: sessions_of(master) == 1)
+        wait_until(lambda: registration_rounds(master) == 1)
         yield
 
 
-def sessions_of(master: Master) -> int:
-    """How often all agents have been registered."""
+def registration_rounds(master: Master) -> int:
+    """How many times the whole fleet has registered, which is once for each start of a master."""
     return (master.folder / "fleet.log").read_text().count("all registered")
 
 
 def run_jobs(master: Master, jobs: int, tasks_each: int) -> float:
-    """Each task takes one GPU, and ends as soon as it runs."""
-    return seconds_of([os.environ["FLEET"], "jobs", master.socket, str(jobs), str(tasks_each)])
+    """Returns the seconds until all jobs end. Each task takes one GPU, and ends at once."""
+    return time_command([os.environ["FLEET"], "jobs", master.socket, str(jobs), str(tasks_each)])
 
 
 def fleet() -> None:
@@ -39,21 +39,21 @@ def fleet() -> None:
         with berth_master(new_folder()) as master, agents(master, count):
             return run_jobs(master, count // 5, 100)
 
-    turns = [[seconds_on(count) for count in SIZES] for _ in range(3)]
+    turns = [[seconds_on(count) for count in AGENT_COUNTS] for _ in range(3)]
     small, large = (median(times) for times in zip(*turns))
-    for count, took in zip(SIZES, [small, large]):
+    for count, took in zip(AGENT_COUNTS, [small, large]):
         figure(f"{count * 20:,} tasks on {count:,} agents", took, "s")
         figure("placements", count * 20 / took, "a second")
     at_most("5,000 agents / 500", large / small, 12)
-    with berth_master(new_folder()) as master, agents(master, SIZES[1]):
-        recover(master, SIZES[1])
+    with berth_master(new_folder()) as master, agents(master, AGENT_COUNTS[1]):
+        time_recovery(master, AGENT_COUNTS[1])
 
 
-def recover(master: Master, count: int) -> None:
-    """With every GPU in use, and the rest of 20 tasks an agent waiting."""
+def time_recovery(master: Master, count: int) -> None:
+    """Times a restart of the master, with 8 tasks running and 12 waiting for each agent."""
     endless = master.command("submit", "--gpus", "1", "--tasks", "10000", "--", "sleep")
     for _ in range(count * 20 // 10_000):
-        seconds_of(endless)
+        time_command(endless)
 
     def is_full() -> bool:
         queues = json.loads(output_of(master.command("queues", "--json")))
@@ -69,7 +69,7 @@ def recover(master: Master, count: int) -> None:
     began = time.perf_counter()
     with berth_master(master.folder):
         figure("from SIGKILL until a new master answers", time.perf_counter() - began, "s")
-        wait_until(lambda: sessions_of(master) == 2)
+        wait_until(lambda: registration_rounds(master) == 2)
         figure("until every agent has registered again", time.perf_counter() - began, "s")
         if not is_full():
             raise RuntimeError("the new master has lost running tasks")
@@ -85,6 +85,6 @@ def history() -> None:
         # `submit` comes last, since its jobs stay to be listed.
         for words in [["ps"], ["show", "1"], ["submit", "--", "true"]]:
             commands = {"empty": empty.command(*words), "full": full.command(*words)}
-            times = take_turns(commands, turns=200, runs=1, pause=0)
+            times = time_interleaved(commands, turns=200, runs=1, pause=0)
             ms = [figure(f"{words[0]}, {name} store", median(times[name]), "ms") for name in times]
             at_most("full / empty", ms[1] / ms[0], 2)

@@ -1,23 +1,23 @@
-"""The work of one host, with real tasks."""
+"""Benchmarks of one host, with real tasks."""
 
 import json
 import time
 from pathlib import Path
 from statistics import median, quantiles
 
-from contenders import GPUS, berth, floor, runtime, slurm
-from processes import Command, descendants, mebibytes, output_of, seconds_of, wait_until
+from processes import Command, descendants, mebibytes, output_of, time_command, wait_until
 from report import at_least, at_most, figure
+from setups import GPUS, berth, floor, runtime, slurm
 
 
 def launch() -> None:
     with berth() as (master, _), slurm() as cluster:
         commands = {"berth run": master.launch(), "srun": cluster.launch(), "floor": floor(1, 1)}
         commands |= {f"{name} run": runtime(name) for name in ["crun", "runc"]}
-        take_turns(commands, turns=1, runs=5, pause=0)
+        time_interleaved(commands, turns=1, runs=5, pause=0)
         for how, times in [
-            ("back to back", take_turns(commands, turns=10, runs=30, pause=0)),
-            ("after 100 ms", take_turns(commands, turns=100, runs=1, pause=0.1)),
+            ("back to back", time_interleaved(commands, turns=10, runs=30, pause=0)),
+            ("after 100 ms", time_interleaved(commands, turns=100, runs=1, pause=0.1)),
         ]:
             ms = {name: figure(f"{name}, {how}", median(times[name]), "ms") for name in times}
             at_most("berth / crun", ms["berth run"] / ms["crun run"], 0.5)
@@ -26,16 +26,19 @@ def launch() -> None:
             at_most("berth's p99 / its median", p99 / ms["berth run"], 3)
 
 
-def take_turns(
+def time_interleaved(
     commands: dict[str, Command], turns: int, runs: int, pause: float
 ) -> dict[str, list[float]]:
-    """In milliseconds."""
+    """Runs each command `runs` times in each of `turns` turns, and returns the milliseconds.
+
+    Taking turns spreads any drift in the machine's speed evenly over the commands.
+    """
     times: dict[str, list[float]] = {name: [] for name in commands}
     for _ in range(turns):
         for name, command in commands.items():
             for _ in range(runs):
                 time.sleep(pause)
-                times[name].append(seconds_of(command) * 1000)
+                times[name].append(time_command(command) * 1000)
     return times
 
 
@@ -44,9 +47,9 @@ def batch() -> None:
         times: dict[str, list[float]] = {"few": [], "floor": [], "many": []}
         for _ in range(3):
             for _ in range(3):
-                times["few"].append(seconds_of(master.batch(1000)))
-                times["floor"].append(seconds_of(floor(1000, GPUS)))
-            times["many"].append(seconds_of(master.batch(10_000)))
+                times["few"].append(time_command(master.batch(1000)))
+                times["floor"].append(time_command(floor(1000, GPUS)))
+            times["many"].append(time_command(master.batch(10_000)))
         own, bare, many = map(median, times.values())
         figure("berth, 1,000 tasks", 1000 / own, "a second")
         figure("floor, 1,000 tasks", 1000 / bare, "a second")
@@ -60,7 +63,7 @@ def batch() -> None:
 def memory() -> None:
     tasks = 200
     with berth() as (master, agent), slurm() as cluster:
-        seconds_of(cluster.launch())
+        time_command(cluster.launch())
         own = figure("idle agent, resident", mebibytes(agent, "VmRSS"), "MiB")
         peer = figure("idle slurmd, resident", mebibytes(cluster.slurmd, "VmRSS"), "MiB")
         at_most("agent / slurmd", own / peer, 2)
@@ -83,26 +86,27 @@ def memory() -> None:
         output_of(master.command("wait", job, "--state", "KILLED"))
 
 
-def piped(before: Command, mib: int) -> Command:
+def piped(wrapper: Command, mib: int) -> Command:
+    """A command that pipes `mib` MiB out of `dd`, run under `wrapper`, and checks the count."""
     source = f"dd if=/dev/zero bs=64K count={mib * 16} status=none"
-    return ["sh", "-c", f'[ "$("$@" {source} | wc -c)" = {mib << 20} ]', "sh", *before]
+    return ["sh", "-c", f'[ "$("$@" {source} | wc -c)" = {mib << 20} ]', "sh", *wrapper]
 
 
 def output() -> None:
-    def pipeline(before: Command, mib: int) -> float:
+    def throughput(wrapper: Command, mib: int) -> float:
         """In MiB a second."""
-        return mib / seconds_of(piped(before, mib))
+        return mib / time_command(piped(wrapper, mib))
 
     with berth() as (master, agent):
         run = master.command("run", "--")
-        turns = [(pipeline(run, 1024), pipeline([], 1024)) for _ in range(5)]
+        turns = [(throughput(run, 1024), throughput([], 1024)) for _ in range(5)]
         own, plain = (median(rates) for rates in zip(*turns))
         figure("berth run, 1 GiB", own, "MiB a second")
         figure("a plain pipe, 1 GiB", plain, "MiB a second")
         at_least("berth / pipe", own / plain, 0.25)
     for mib in [128, 1024]:
         with berth() as (master, agent):
-            pipeline(["time", "-f%M", "-opeak", *master.command("run", "--")], mib)
+            throughput(["time", "-f%M", "-opeak", *master.command("run", "--")], mib)
             peak = int(Path("peak").read_text()) / 1024
             peak += mebibytes(master.pid, "VmHWM") + mebibytes(agent, "VmHWM")
             figure(f"peaks of client, master and agent together, {mib} MiB", peak, "MiB")

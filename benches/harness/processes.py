@@ -1,4 +1,4 @@
-"""Starts, times and weighs processes."""
+"""Starts processes, and measures their time and memory."""
 
 import os
 import subprocess
@@ -10,7 +10,8 @@ from pathlib import Path
 Command = list[str]
 
 
-def seconds_of(command: Command) -> float:
+def time_command(command: Command) -> float:
+    """Runs the command with no input or output, and returns the seconds that it took."""
     quiet = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in range(3)]
     environment = dict(os.environ)
     began = time.perf_counter()
@@ -29,9 +30,9 @@ def succeeds(command: Command) -> bool:
     return subprocess.run(command, capture_output=True, check=False).returncode == 0
 
 
-def wait_until(holds: Callable[[], bool], pause: float = 0.01) -> None:
+def wait_until(condition: Callable[[], bool], pause: float = 0.01) -> None:
     deadline = time.monotonic() + 1200
-    while not holds():
+    while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError("waited for 20 minutes")
         time.sleep(pause)
@@ -56,7 +57,7 @@ def mebibytes(pid: int, field: str) -> float:
 
 
 def descendants(pid: int) -> Iterator[tuple[int, str]]:
-    """Each with its name."""
+    """The pid and the name of each descendant."""
     for listing in Path(f"/proc/{pid}/task").glob("*/children"):
         for child in map(int, listing.read_text().split()):
             yield child, Path(f"/proc/{child}/comm").read_text().strip()

@@ -5,12 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from statistics import median
 
-from contenders import GPUS, berth, floor, runtime
 from one_host import piped
-from processes import Command, descendants, output_of, seconds_of
+from processes import Command, descendants, output_of, time_command
 from report import figure
+from setups import GPUS, berth, floor, runtime
 
-# Each step of a launch ends with the next such event, in a process of that name.
+# The steps of a launch: what happens, and the process name and the perf event that end the step.
+# An empty name matches any process.
 STEPS = [
     ("the client starts", "berth", "syscalls:sys_enter_connect"),
     ("submit, place and commit", "", "syscalls:sys_exit_fsync"),
@@ -21,12 +22,12 @@ STEPS = [
     ("init exits", "init", "sched:sched_process_exit"),
     ("teardown, report and commit", "berth", "syscalls:sys_enter_exit_group"),
 ]
-SAMPLES_A_MS = 4
+SAMPLES_PER_MS = 4
 CLIENT_THREADS = {"berth": "client", "tokio-rt-worker": "client"}
 
 
 def record(command: Command, flags: list[str], fields: str) -> Iterator[list[str]]:
-    seconds_of(["perf", "record", "--all-cpus", "--no-buildid", *flags, "--", *command])
+    time_command(["perf", "record", "--all-cpus", "--no-buildid", *flags, "--", *command])
     lines = output_of(["perf", "script", "--fields", f"comm,{fields}"]).splitlines()
     return (line.strip().rsplit(maxsplit=fields.count(",") + 1) for line in lines)
 
@@ -38,21 +39,24 @@ def repeated(command: Command, times: int, pause: str = "") -> Command:
 def timeline(launch: Command) -> None:
     events = [f"--event={event}" for event in {event for _, _, event in STEPS}]
     took: dict[str, list[float]] = defaultdict(list)
-    ahead, since = STEPS[:0], 0.0
+    remaining = STEPS[:0]
+    step_began = 0.0
     for name, time, event in record(repeated(launch, 100, "sleep 0.1;"), events, "time,event"):
         now = float(time.rstrip(":")) * 1000
         if (name, event) == ("berth", "sched:sched_process_exec:"):
-            ahead, since = STEPS, now
-        elif ahead and ahead[0][1] in [name, ""] and event == f"{ahead[0][2]}:":
-            took[ahead[0][0]].append(now - since)
-            ahead, since = ahead[1:], now
+            remaining = STEPS
+            step_began = now
+        elif remaining and remaining[0][1] in [name, ""] and event == f"{remaining[0][2]}:":
+            took[remaining[0][0]].append(now - step_began)
+            remaining = remaining[1:]
+            step_began = now
     for step, _, _ in STEPS:
         figure(f"{step} ({len(took[step])} seen)", median(took[step]), "ms")
 
 
 def cpu_time(what: str, command: Command, units: int, roles: dict[int, str]) -> None:
-    """By process, less those with under 1%."""
-    flags = ["--event=cpu-clock", f"--freq={SAMPLES_A_MS * 1000}"]
+    """Prints the CPU time for each of `units`, by process. Those under 1% are left out."""
+    flags = ["--event=cpu-clock", f"--freq={SAMPLES_PER_MS * 1000}"]
     spent: Counter[str] = Counter()
     in_kernel = 0
     for name, pid, address in record(command, flags, "pid,ip"):
@@ -62,10 +66,12 @@ def cpu_time(what: str, command: Command, units: int, roles: dict[int, str]) -> 
             spent[role if int(pid) > 0 else "kernel threads and the rest"] += 1
             in_kernel += int(address, 16) >> 63
     total = spent.total()
-    figure(what, total / SAMPLES_A_MS / units, f"ms of CPU, {in_kernel / total:.0%} in the kernel")
+    figure(
+        what, total / SAMPLES_PER_MS / units, f"ms of CPU, {in_kernel / total:.0%} in the kernel"
+    )
     for name, samples in spent.most_common():
         if samples * 100 >= total:
-            figure(f"  {name}", samples / SAMPLES_A_MS / units, "ms")
+            figure(f"  {name}", samples / SAMPLES_PER_MS / units, "ms")
 
 
 def profile() -> None:

@@ -1,4 +1,4 @@
-"""Prints figures, and how they stand to their targets."""
+"""Prints figures, and whether they meet their targets."""
 
 
 def figure(what: str, value: float, unit: str = "") -> float:

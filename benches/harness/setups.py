@@ -1,4 +1,4 @@
-"""Sets up Berth and each peer for the same work: `true`, with one of 8 GPUs and 256 MiB."""
+"""Sets up Berth and each rival for the same task: `true`, with one of 8 GPUs and 256 MiB."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from processes import Command, daemon, output_of, seconds_of, succeeds, wait_until
+from processes import Command, daemon, output_of, succeeds, time_command, wait_until
 
 BERTH = os.environ["BERTH"]
 HERE = Path(__file__).resolve().parent
@@ -26,7 +26,7 @@ def new_folder() -> Path:
 
 
 def stand_in_driver() -> Path:
-    """The test suite's NVML, and device nodes that have no driver. /run is this run's own."""
+    """Builds the test suite's NVML and its device nodes, in the /run of `benches/isolated`."""
     folder = Path(tempfile.mkdtemp(dir="/run"))
     output_of([str(HERE / "../../integration/driver/build"), str(folder)])
     nodes = {f"nvidia{n}": (GPU_MAJOR, n) for n in range(GPUS)}
@@ -58,7 +58,8 @@ class Master:
 
     def batch(self, tasks: int) -> Command:
         shape = ["--tasks", str(tasks), "--gpus", "1", "--mem", "256M"]
-        submit, wait = self.command("submit", *shape, "--", TRUE), self.command("wait")
+        submit = self.command("submit", *shape, "--", TRUE)
+        wait = self.command("wait")
         return ["sh", "-ec", f"job=$({shlex.join(submit)}); {shlex.join(wait)} $job"]
 
 
@@ -73,26 +74,28 @@ def berth_master(folder: Path) -> Iterator[Master]:
 
 @contextmanager
 def berth() -> Iterator[tuple[Master, int]]:
-    """Gives the master, and the pid of its agent."""
-    folder, driver = new_folder(), stand_in_driver()
+    """Starts a master and an agent. Yields the master, and the agent's pid."""
+    folder = new_folder()
+    driver = stand_in_driver()
     flags = ["--state-dir", str(folder), "--resources", "cpus:256", "--dev-root", f"{driver}/dev"]
     flags += ["--nvml-lib", f"{driver}/libnvidia-ml.so.1"]
     with (
         berth_master(folder) as master,
         daemon(master.command("agent", *flags), folder / "agent.log") as agent,
     ):
-        seconds_of(master.launch())
+        time_command(master.launch())
         yield master, agent
 
 
 def floor(launches: int, workers: int) -> Command:
+    """The command for floor.c, which makes only the system calls that any launch needs."""
     if not Path("floor").exists():
         output_of(["gcc", "-O2", "-Wall", "-Werror", "-static", "-o", "floor", f"{HERE}/floor.c"])
     return ["./floor", str(launches), str(workers)]
 
 
 def runtime(name: str) -> Command:
-    """crun or runc: with its state in memory, and no network namespace, seccomp or new keyring."""
+    """The command for crun or runc, with state in memory and no network namespace or seccomp."""
     bundle = new_folder()
     (bundle / "rootfs").mkdir()
     libraries = [word for word in output_of(["ldd", TRUE]).split() if word.startswith("/")]
@@ -100,7 +103,8 @@ def runtime(name: str) -> Command:
     output_of([name, "spec", "--bundle", str(bundle)])
     config = json.loads((bundle / "config.json").read_text())
     config["process"].update(terminal=False, args=[TRUE])
-    linux, gpu = config["linux"], {"type": "c", "major": GPU_MAJOR, "minor": 0}
+    linux = config["linux"]
+    gpu = {"type": "c", "major": GPU_MAJOR, "minor": 0}
     linux["namespaces"] = [{"type": kind} for kind in ["pid", "ipc", "mount", "cgroup"]]
     del config["hostname"]
     linux["devices"] = [{"path": "/dev/nvidia0", **gpu}]
@@ -122,7 +126,7 @@ class Slurm:
         began = time.perf_counter()
         array = ["sbatch", f"--array=1-{tasks}", "--output=/dev/null", *self.shape, "--wrap", TRUE]
         output_of(array)
-        # `sbatch --wait` looks only every few seconds.
+        # `sbatch --wait` would poll only every few seconds.
         wait_until(lambda: not output_of(["squeue", "--noheader"]), pause=0.25)
         took = time.perf_counter() - began
         ends = ["squeue", "--noheader", "--array", "--states=all", "--name=wrap", "--format=%T"]
@@ -134,7 +138,8 @@ class Slurm:
 
 @contextmanager
 def slurm() -> Iterator[Slurm]:
-    folder, driver = new_folder(), stand_in_driver()
+    folder = new_folder()
+    driver = stand_in_driver()
     (folder / "slurm.conf").write_text((HERE / "slurm.conf").read_text().replace("@", str(folder)))
     (folder / "gres.conf").write_text(f"Name=gpu File={driver}/dev/nvidia[0-{GPUS - 1}]\n")
     limits = "CgroupPlugin=cgroup/v1\nConstrainDevices=yes\nConstrainRAMSpace=yes\n"
