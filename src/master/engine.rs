@@ -17,12 +17,12 @@ use super::{
     store::{Store, StoreError},
 };
 use crate::{
-    model::{AgentMessage, Event, MasterMessage, Subject, Time},
+    model::{AgentMessage, Event, MasterMessage, Now, Subject, Time},
     os::crash_point,
 };
 
 const CALLS_IN_BATCH: usize = 512;
-/// A follower that is further behind catches up from the store.
+/// For clients that follow events. One that is further behind catches up from the store.
 const BATCHES_KEPT: usize = 64;
 
 type Answer = Box<dyn FnOnce(Result<(), String>) + Send>;
@@ -33,11 +33,11 @@ pub struct Core {
     pub store: Store,
     sessions: BTreeMap<SessionId, UnboundedSender<MasterMessage>>,
     last_session: SessionId,
-    /// For each key that has connected. Its connections end when its entry is dropped.
-    standings: BTreeMap<String, watch::Sender<()>>,
+    /// For each certified key that has connected. Dropping an entry closes that key's connections.
+    revocation_signals: BTreeMap<String, watch::Sender<()>>,
 }
 
-/// The services' way to the engine.
+/// How the services call the engine.
 #[derive(Clone)]
 pub struct Handle {
     calls: mpsc::Sender<Option<Call>>,
@@ -85,7 +85,7 @@ impl Handle {
             .map_err(|_| Status::unavailable("the master is stopping, or no longer leads"))?
     }
 
-    /// If the engine has stopped, so is the process about to.
+    /// A call to an engine that has stopped is dropped, which its caller sees.
     fn post(&self, call: Call) {
         self.calls.send(Some(call)).ok();
     }
@@ -110,6 +110,7 @@ impl Handle {
         }));
     }
 
+    /// Drops `work` if the session has been closed meanwhile.
     pub fn in_session(&self, session: SessionId, work: impl FnOnce(&mut Cluster) + Send + 'static) {
         self.post_work(move |core| {
             if core.sessions.contains_key(&session) {
@@ -118,30 +119,21 @@ impl Handle {
         });
     }
 
-    /// Who holds that key, and a channel that closes when that no longer holds.
+    /// Who holds that key, and a channel that closes when the key is revoked.
     pub async fn identify(
         &self,
         key: String,
     ) -> Result<(Identity, Option<watch::Receiver<()>>), Status> {
         self.call(move |core| {
-            Ok(
-                match core
-                    .cluster
-                    .credentials()
-                    .certificates
-                    .get(&key)
-                    .map(|found| found.holder.clone())
-                {
-                    None => (Identity::Revoked, None),
-                    Some(holder) if core.cluster.is_removed(&holder) => {
-                        (Identity::RemovedAgent, None)
-                    }
-                    Some(holder) => {
-                        let standing = core.standings.entry(key.clone()).or_default().subscribe();
-                        (Identity::Certified { key, holder }, Some(standing))
-                    }
-                },
-            )
+            let Some(credential) = core.cluster.credentials().certificates.get(&key) else {
+                return Ok((Identity::Revoked, None));
+            };
+            let holder = credential.holder.clone();
+            if core.cluster.is_removed(&holder) {
+                return Ok((Identity::RemovedAgent, None));
+            }
+            let revoked = core.revocation_signals.entry(key.clone()).or_default().subscribe();
+            Ok((Identity::Certified { key, holder }, Some(revoked)))
         })
         .await
     }
@@ -167,20 +159,21 @@ impl Engine {
         settings: Settings,
         keep_jobs: Duration,
     ) -> (Self, Handle) {
-        let cluster = Cluster::restore(snapshot, settings, Uuid::new_v4().as_u128());
+        let cluster = Cluster::restore(snapshot, settings, Now::read(), Uuid::new_v4().as_u128());
         let core = Core {
             cluster,
             store,
             sessions: BTreeMap::new(),
             last_session: 0,
-            standings: BTreeMap::new(),
+            revocation_signals: BTreeMap::new(),
         };
-        let ((sender, calls), events) = (mpsc::channel(), broadcast::Sender::new(BATCHES_KEPT));
+        let (sender, calls) = mpsc::channel();
+        let events = broadcast::Sender::new(BATCHES_KEPT);
         let handle = Handle { calls: sender, events: events.clone() };
         (Self { core, calls, events, keep_jobs }, handle)
     }
 
-    /// Until `Handle::stop`, until this master no longer leads, or until the store cannot be read.
+    /// Runs until `Handle::stop`, until this master no longer leads, or the store is unreadable.
     pub fn run(mut self) -> Result<(), StoreError> {
         let tick = (self.core.cluster.settings.agent_timeout / 10).min(Duration::from_secs(1));
         let mut next_tick = Instant::now() + tick;
@@ -193,7 +186,7 @@ impl Engine {
                 Err(mpsc::RecvTimeoutError::Timeout) => None,
                 Err(mpsc::RecvTimeoutError::Disconnected) => return Ok(()),
             };
-            self.core.cluster.set_time(Time::now());
+            self.core.cluster.set_time(Now::read());
             let mut answers = Vec::new();
             for call in first.into_iter().chain(self.calls.try_iter().take(CALLS_IN_BATCH)) {
                 let Some(call) = call else { return Ok(()) };
@@ -209,12 +202,13 @@ impl Engine {
                     Err(error) => tracing::warn!("cannot remove old jobs: {error}"),
                 }
             }
-            let stored = self.settle()?;
+            let stored = self.commit_batch()?;
             answers.into_iter().for_each(|answer| answer(stored.clone()));
         }
     }
 
-    fn settle(&mut self) -> Result<Result<(), String>, StoreError> {
+    /// Commits the batch and acts on it. The inner error is for its callers: nothing was stored.
+    fn commit_batch(&mut self) -> Result<Result<(), String>, StoreError> {
         let effects = self.core.cluster.settle();
         reach_crash_points("before-commit", &effects);
         if let Err(error) = self.core.store.commit(&effects.changes) {
@@ -229,16 +223,19 @@ impl Engine {
             self.core.cluster = Cluster::restore(
                 snapshot,
                 self.core.cluster.settings.clone(),
+                Now::read(),
                 Uuid::new_v4().as_u128(),
             );
             return Ok(Err(format!("nothing was stored: {error}")));
         }
         reach_crash_points("after-commit", &effects);
-        self.end_lapsed_standings(&effects);
+        self.close_revoked_connections(&effects);
         let events: Arc<[Event]> = effects.events().cloned().collect();
         // Neither an agent that has just left nor an absence of followers is an error.
         for (session, message) in effects.messages {
-            self.core.sessions.get(&session).map(|outbox| outbox.send(message));
+            if let Some(outbox) = self.core.sessions.get(&session) {
+                outbox.send(message).ok();
+            }
         }
         for session in effects.closed {
             self.core.sessions.remove(&session);
@@ -249,16 +246,16 @@ impl Engine {
         Ok(Ok(()))
     }
 
-    fn end_lapsed_standings(&mut self, effects: &Effects) {
-        let Core { cluster, standings, .. } = &mut self.core;
-        let has_lapsed = |change: &Change| {
+    fn close_revoked_connections(&mut self, effects: &Effects) {
+        let Core { cluster, revocation_signals, .. } = &mut self.core;
+        let revokes = |change: &Change| {
             matches!(change, Change::Credential(_, None) | Change::AgentRemoved { .. })
         };
-        if effects.changes.iter().any(has_lapsed) {
+        if effects.changes.iter().any(revokes) {
             let holder = |key: &String| {
                 cluster.credentials().certificates.get(key).map(|found| &found.holder)
             };
-            standings.retain(|key, _| {
+            revocation_signals.retain(|key, _| {
                 holder(key).is_some_and(|holder: &Holder| !cluster.is_removed(holder))
             });
         }

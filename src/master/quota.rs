@@ -5,18 +5,18 @@ use std::{
     sync::{Arc, Mutex, PoisonError, Weak},
 };
 
-/// For connections, and again for open streams, each of which may cost an agent descriptors.
+/// The limit on a user's connections, and again on their open streams, which cost agents descriptors.
 pub const PER_USER: usize = 2048;
 
 pub struct Quota<K> {
     most: usize,
     exempt: Option<K>,
-    /// A caller's count is that of the references to their entry.
+    /// The reference count of a caller's entry is how much they have taken.
     taken: Mutex<BTreeMap<K, Weak<()>>>,
 }
 
 impl Quota<u32> {
-    /// Root has none.
+    /// Root has no limit.
     pub fn per_user() -> Self {
         Self { exempt: Some(0), ..Self::new(PER_USER) }
     }
@@ -27,7 +27,7 @@ impl<K: Ord> Quota<K> {
         Self { most, exempt: None, taken: Mutex::default() }
     }
 
-    /// It is given back by being dropped.
+    /// Takes one unit of the caller's quota, or `None` at the limit. Dropping it gives it back.
     pub fn take(&self, caller: K) -> Option<Arc<()>> {
         let mut taken = self.taken.lock().unwrap_or_else(PoisonError::into_inner);
         let Some(share) = taken.get(&caller).and_then(Weak::upgrade) else {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{AttemptId, GPUS};
+use super::{AttemptId, GPUS, pb, wire::non_empty};
 
 /// With a profile, the name of the resource that counts such MIG instances.
 pub const MIG_PREFIX: &str = "mig-";
@@ -13,7 +13,7 @@ pub const MIG_PREFIX: &str = "mig-";
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gpu {
     pub uuid: String,
-    /// An instance has that of its GPU, like `minor`.
+    /// A MIG instance has the index and the minor of its GPU.
     pub index: u32,
     pub minor: u32,
     pub model: String,
@@ -28,7 +28,7 @@ pub fn mig_resource(profile: &str) -> String {
 }
 
 impl Gpu {
-    /// The one that counts it.
+    /// The name of the resource that counts this GPU or instance.
     pub fn resource(&self) -> String {
         self.mig_profile.as_deref().map_or_else(|| GPUS.to_owned(), mig_resource)
     }
@@ -51,7 +51,7 @@ pub struct GpuWish {
     /// Part of the model's name, in any case.
     pub model: Option<String>,
     pub least_memory_mib: Option<u64>,
-    /// Its `gpus` is a fraction of one, which its user's other tasks may share.
+    /// The task asks for a fraction of one GPU, which its user's other tasks may share.
     pub is_share: bool,
 }
 
@@ -62,8 +62,8 @@ impl GpuWish {
             && kind.memory_mib.map(nominal_mib) >= self.least_memory_mib
     }
 
-    /// For an agent that compares with the memory that a GPU reports, as older ones do: asks for no
-    /// more than each of its GPUs reports that will do.
+    /// Older agents compare the request with the memory that a GPU reports, which is less than its
+    /// nominal size. This lowers the request to the least that a matching GPU of theirs reports.
     pub fn in_reported_sizes(&self, gpus: &[Gpu]) -> Self {
         let admitted = gpus.iter().filter(|gpu| self.admits(&gpu.kind()));
         let least = admitted.map(|gpu| gpu.memory_mib).fold(self.least_memory_mib, Option::min);
@@ -71,8 +71,20 @@ impl GpuWish {
     }
 }
 
-/// The size on the box of a GPU that reports `mib`. The driver keeps a little for itself, and on the
-/// cards of these sizes ECC can take a sixteenth more.
+impl From<GpuWish> for pb::GpuWish {
+    fn from(GpuWish { model, least_memory_mib, is_share }: GpuWish) -> Self {
+        Self { model: model.unwrap_or_default(), least_memory_mib, share: is_share }
+    }
+}
+
+impl From<pb::GpuWish> for GpuWish {
+    fn from(pb::GpuWish { model, least_memory_mib, share }: pb::GpuWish) -> Self {
+        Self { model: non_empty(model), least_memory_mib, is_share: share }
+    }
+}
+
+/// The size that a GPU which reports `mib` is sold as. The driver keeps a little for itself, and on
+/// cards of the listed sizes ECC can take a sixteenth more.
 fn nominal_mib(mib: u64) -> u64 {
     const GIB_WITH_ECC: [u64; 7] = [8, 12, 16, 20, 24, 32, 48];
     let mut sizes =
@@ -85,13 +97,13 @@ fn nominal_mib(mib: u64) -> u64 {
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default)]
 pub struct GpuGrant {
-    /// One for each, on a host that has several kinds.
+    /// The kind of each GPU, on a host that has several kinds.
     pub kinds: Vec<GpuKind>,
     /// Tasks on one agent with the same number share a GPU.
     pub share_group: Option<u64>,
 }
 
-/// By UUID.
+/// The GPUs that an agent cannot grant now, by UUID.
 pub type BusyGpus = BTreeMap<String, Withheld>;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -118,7 +130,7 @@ pub struct Usage {
 }
 
 impl Usage {
-    /// With what was known before, which a restarted agent has forgotten.
+    /// Merges in earlier figures, which an agent forgets when it restarts.
     pub fn or(self, earlier: Self) -> Self {
         Self {
             cpu_ms: self.cpu_ms.max(earlier.cpu_ms),
@@ -129,12 +141,12 @@ impl Usage {
     }
 }
 
-/// One look at an agent's GPUs and tasks. It is never stored.
+/// One sampling of an agent's GPUs and tasks. It is never stored.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Samples {
     pub gpus: BTreeMap<String, GpuSample>,
     pub attempts: BTreeMap<AttemptId, TaskSample>,
-    /// It repeats the last readings, and is sent only for the progress of a pull.
+    /// The sample repeats the last readings, and is sent only to show the progress of a pull.
     pub is_interim: bool,
 }
 
@@ -142,7 +154,7 @@ pub struct Samples {
 pub struct GpuSample {
     pub utilization: Option<u32>,
     pub memory_used_mib: Option<u64>,
-    /// How long it has been granted and unused.
+    /// How long the GPU has been granted and unused.
     pub idle_ms: Option<u64>,
     pub note: Option<String>,
 }

@@ -4,7 +4,10 @@ use std::{fmt, path::PathBuf, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use super::OsText;
+use super::{
+    OsText, pb,
+    wire::{WireError, invalid, non_empty},
+};
 
 pub const DOCKER_HUB: &str = "docker.io";
 const MAX_REFERENCE_BYTES: usize = 4096;
@@ -16,8 +19,9 @@ const LOCAL_TRANSPORTS: [&str; 3] = ["oci", "oci-archive", "docker-archive"];
 pub struct Image {
     pub source: ImageSource,
     pub login: Option<Login>,
-    /// Empty for none at all.
+    /// Replaces the image's entrypoint. Empty means that there is none.
     pub entrypoint: Option<OsText>,
+    /// Ask the registry what the tag means now, even if the host has the image.
     pub pulls_anew: bool,
 }
 
@@ -26,6 +30,12 @@ pub struct Login {
     /// Without it, the secret is an OAuth refresh token.
     pub username: Option<String>,
     pub secret: String,
+}
+
+impl Login {
+    pub fn bytes(&self) -> usize {
+        self.secret.len() + self.username.as_ref().map_or(0, String::len)
+    }
 }
 
 impl fmt::Debug for Login {
@@ -78,6 +88,42 @@ pub enum ReferenceError {
     Case,
     #[error("a digest is `sha256:` and 64 hex digits")]
     Digest,
+}
+
+impl From<Image> for pb::Image {
+    fn from(Image { source, login, entrypoint, pulls_anew }: Image) -> Self {
+        let (username, secret) = login
+            .map(|login| (login.username.unwrap_or_default(), login.secret))
+            .unwrap_or_default();
+        let entrypoint = entrypoint.map(|text| text.0);
+        Self { reference: source.to_string(), username, secret, entrypoint, pull: pulls_anew }
+    }
+}
+
+impl TryFrom<pb::Image> for Image {
+    type Error = WireError;
+
+    fn try_from(image: pb::Image) -> Result<Self, WireError> {
+        Ok(Self {
+            source: image.reference.parse().map_err(invalid("image"))?,
+            login: non_empty(image.secret)
+                .map(|secret| Login { username: non_empty(image.username), secret }),
+            entrypoint: image.entrypoint.map(OsText),
+            pulls_anew: image.pull,
+        })
+    }
+}
+
+impl From<Volume> for pb::Volume {
+    fn from(Volume { source, target, is_read_only }: Volume) -> Self {
+        Self { source: source.0, target: target.0, read_only: is_read_only }
+    }
+}
+
+impl From<pb::Volume> for Volume {
+    fn from(pb::Volume { source, target, read_only }: pb::Volume) -> Self {
+        Self { source: OsText(source), target: OsText(target), is_read_only: read_only }
+    }
 }
 
 impl Digest {

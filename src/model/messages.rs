@@ -57,7 +57,7 @@ pub enum MasterMessage {
     ResumeGpu(String),
 }
 
-/// One master's spell in charge of one cluster.
+/// The time for which one master leads one cluster, as in Raft.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Term {
     pub cluster_id: String,
@@ -159,7 +159,7 @@ impl Launch {
             id: self.id,
             ended: false,
             task: self.task,
-            // There may be thousands of them, in each of a thousand reports.
+            // A user may have thousands of groups, and a registration a thousand reports.
             user: User { groups: Vec::new(), ..self.user.clone() },
             queue: self.queue.clone(),
             resources: self.spec.resources.clone(),
@@ -172,7 +172,7 @@ impl Launch {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Kill {
     pub reason: Reason,
-    /// `None` for the task's own.
+    /// `None` means the grace period in the task's spec.
     pub grace: Option<Duration>,
 }
 
@@ -184,7 +184,7 @@ pub struct Update {
     pub time: Time,
     pub outcome: Outcome,
     pub gpus: Vec<String>,
-    /// In the last.
+    /// Set in an attempt's last update.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub usage: Option<Usage>,
 }

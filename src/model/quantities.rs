@@ -8,14 +8,14 @@ use super::Scalar;
 
 pub const CPUS: &str = "cpus";
 pub const GPUS: &str = "gpus";
-/// In MiB.
+/// Memory, counted in MiB.
 pub const MEM: &str = "mem";
 pub const PORTS: &str = "ports";
 
-/// Each task takes one, so that an agent runs only so many. No agent can offer this name.
+/// A resource of which each task takes one, to limit the tasks on an agent. No agent can offer it.
 pub const TASK_SLOTS: &str = "task slots";
 
-/// The scheduler does many sums, and those of these resources need no allocation.
+/// The usual resources are kept in an array, so that the scheduler's many sums do not allocate.
 const COMMON: [&str; 5] = [CPUS, GPUS, MEM, PORTS, TASK_SLOTS];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -62,14 +62,14 @@ impl Quantities {
         }
     }
 
-    /// Leaves out zeros.
+    /// Each resource whose amount is not zero.
     pub fn iter(&self) -> impl Iterator<Item = (&str, Scalar)> {
         let common =
             COMMON.into_iter().zip(self.common).filter(|(_, amount)| *amount > Scalar::ZERO);
         common.chain(self.others.iter().map(|(name, amount)| (name.as_str(), *amount)))
     }
 
-    /// Skips some resources that `other` has none of.
+    /// `combine` must leave an amount as it is when the second is zero, since it may not be called.
     fn merge(&mut self, other: &Self, combine: impl Fn(Scalar, Scalar) -> Scalar) {
         for (own, amount) in self.common.iter_mut().zip(other.common) {
             *own = combine(*own, amount);
@@ -93,7 +93,7 @@ impl Quantities {
         product
     }
 
-    /// How many times over it covers `wanted`.
+    /// How many times `wanted` fits into these amounts.
     pub fn count_of(&self, wanted: &Self) -> u32 {
         let counts =
             wanted.iter().map(|(name, n)| self.get(name).thousandths() / n.thousandths().max(1));
@@ -103,14 +103,15 @@ impl Quantities {
     /// Takes all of `other` away, or changes nothing.
     pub fn subtract(&mut self, other: &Self) -> Result<(), Underflow> {
         if let Some(name) = self.first_short_of(other) {
-            let (wanted, present) = (other.get(name), self.get(name));
+            let wanted = other.get(name);
+            let present = self.get(name);
             return Err(Underflow { name: name.to_owned(), wanted, present });
         }
         self.set_aside(other);
         Ok(())
     }
 
-    /// For an account that `other` was added to, and that is wrong if it lacks any of it.
+    /// Subtracts what was added earlier. If any of it is missing, the accounting has a bug.
     pub fn debit(&mut self, other: &Self) {
         if let Err(error) = self.subtract(other) {
             tracing::error!("an account is wrong: {error}");
@@ -118,7 +119,7 @@ impl Quantities {
         }
     }
 
-    /// Takes as much of `other` as there is. For working out what is left, never for accounts.
+    /// Subtracts down to zero at most. This is for estimates: in accounting it would hide a bug.
     pub fn set_aside(&mut self, other: &Self) {
         self.merge(other, |own, amount| own.checked_sub(amount).unwrap_or_default());
     }

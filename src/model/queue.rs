@@ -7,7 +7,7 @@ use super::{CPUS, DEFAULT_QUEUE, GPUS, JobSpec, Quantities, Scalar, User, printa
 
 pub const ROOT_QUEUE: &str = "root";
 
-/// Bounds on the resources that it names. Unlike [`Quantities`], it tells 0 from no mention.
+/// Upper bounds by resource. Unlike in [`Quantities`], a bound of 0 differs from no bound.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Limits(pub BTreeMap<String, Scalar>);
 
@@ -20,7 +20,7 @@ impl Limits {
         self.0.is_empty()
     }
 
-    /// A limit that `wanted` would pass. Those on resources that it does not ask for cannot be.
+    /// A limit that adding `wanted` would exceed. Only resources that `wanted` asks for count.
     pub fn passed_by(&self, used: &Quantities, wanted: &Quantities) -> Option<(&str, Scalar)> {
         self.iter().find(|&(name, limit)| {
             wanted.get(name) > Scalar::ZERO && used.get(name).plus(wanted.get(name)) > limit
@@ -30,16 +30,16 @@ impl Limits {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Queue {
-    /// In full, as in `root.research.vision`.
+    /// The full name, as in `root.research.vision`.
     pub name: String,
     /// An index in [`Queues`].
     pub parent: Option<usize>,
     pub guaranteed: Limits,
     pub max: Limits,
     pub weight: Scalar,
-    /// `None` for everyone.
+    /// Who may submit. `None` means everyone.
     pub members: Option<Members>,
-    /// Counted over this queue and all beneath it, for jobs that no deeper queue has one for.
+    /// Counted over this queue and all beneath it. A deeper queue's own limit replaces it.
     pub max_per_user: Option<Limits>,
     pub rules: Rules,
 }
@@ -51,7 +51,7 @@ pub struct Members {
     pub groups: Vec<u32>,
 }
 
-/// What a queue has from its parent, unless it says otherwise.
+/// Settings that a queue inherits from its parent, unless it has its own.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rules {
     pub preemption_delay: Duration,
@@ -148,7 +148,7 @@ impl Queues {
         self.0.get(index + 1).is_none_or(|next| next.parent != Some(index))
     }
 
-    /// From that queue up to the root.
+    /// The queues from that one up to the root.
     pub fn path(&self, index: usize) -> impl Iterator<Item = &Queue> {
         std::iter::successors(self.0.get(index), |queue| self.0.get(queue.parent?))
     }
@@ -158,7 +158,8 @@ impl Queues {
         let name = full_queue_name(&spec.queue);
         let index = self.find(&name).ok_or(Refusal::Unknown(name))?;
         let Queue { name, rules, .. } = &self.0[index];
-        let (task, priority) = (&mut spec.task, spec.placement.priority);
+        let task = &mut spec.task;
+        let priority = spec.placement.priority;
         if let Some(leaf) = (index..).find(|&i| self.is_leaf(i)).filter(|&leaf| leaf != index) {
             return Err(Refusal::NotALeaf(name.clone(), self.0[leaf].name.clone()));
         } else if let Some(queue) = self.path(index).find(|queue| !queue.admits(user)) {

@@ -26,7 +26,7 @@ impl Role {
         (self.0 != "*").then_some(&self.0)
     }
 
-    /// It is unreserved, or reserved for that queue or one above it.
+    /// True if the role is unreserved, or names that queue or one above it.
     pub fn admits(&self, queue: &str) -> bool {
         self.queue().is_none_or(|role| {
             queue.strip_prefix(role).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
@@ -48,7 +48,7 @@ impl FromStr for Role {
     }
 }
 
-/// Keeps explicit zeros: `gpus:0` says something that no mention of GPUs does not.
+/// Explicit zeros are kept: `gpus:0` offers no GPU, while leaving `gpus` out offers all.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Resources {
     scalars: BTreeMap<String, BTreeMap<Role, Scalar>>,
@@ -134,7 +134,7 @@ impl Resources {
         }
     }
 
-    /// Gives it these unreserved ports, unless it mentions ports already.
+    /// Adds these ports as unreserved, unless ports are mentioned already.
     pub fn or_default_ports(&mut self, ports: Ports) {
         if self.ports.is_empty() {
             self.ports.insert(Role::unreserved(), ports);
@@ -169,7 +169,9 @@ impl Resources {
             Some((name, rest)) => (name, rest.strip_suffix(')').ok_or(Problem::Shape)?),
             None => (head, "*"),
         };
-        let (name, role, value) = (name.trim(), role.trim().parse()?, value.trim());
+        let name = name.trim();
+        let role = role.trim().parse()?;
+        let value = value.trim();
         if name == PORTS {
             self.add_ports(role, &value.parse()?)
         } else if value.starts_with('{') {

@@ -58,7 +58,7 @@ impl TaskState {
         matches!(self, Self::Finished | Self::Failed | Self::Killed | Self::Gone)
     }
 
-    /// Whether it holds resources on an agent.
+    /// Whether a task in this state holds resources on an agent.
     pub fn is_placed(self) -> bool {
         self != Self::Pending && !self.has_ended()
     }
@@ -76,7 +76,7 @@ impl TaskState {
         progress(self) > progress(other)
     }
 
-    /// Within one attempt.
+    /// Whether one attempt may go from this state to the next.
     pub fn may_become(self, next: Self) -> bool {
         use TaskState::*;
         match (self, next) {

@@ -48,6 +48,11 @@ impl OsText {
         Path::new(self)
     }
 
+    /// Its size as `execve` counts it: with a terminator, and a pointer to it.
+    pub fn execve_bytes(&self) -> usize {
+        self.0.len() + 1 + size_of::<usize>()
+    }
+
     /// The two halves of `NAME=value`.
     pub fn as_variable(&self) -> Option<(&OsStr, &OsStr)> {
         let at = self.0.iter().position(|&byte| byte == b'=').filter(|&at| at > 0)?;

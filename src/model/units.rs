@@ -37,7 +37,7 @@ pub fn parse_bytes(text: &str) -> Result<u64, UnitError> {
     u64::try_from(u128::from(number.thousandths()) * unit / 1000).map_err(|_| UnitError::Size)
 }
 
-/// In MiB, as resources count memory.
+/// Reads a size, and gives it in MiB, as resources count memory.
 pub fn parse_size(text: &str) -> Result<Scalar, UnitError> {
     let thousandths = (u128::from(parse_bytes(text)?) * 1000).div_ceil(1 << 20);
     Scalar::from_thousandths(thousandths as u64).map_err(|_| UnitError::Size)
@@ -47,7 +47,7 @@ pub fn bytes_of(mib: Scalar) -> u64 {
     u64::try_from(u128::from(mib.thousandths()) * (1 << 20) / 1000).unwrap_or(u64::MAX)
 }
 
-/// Such as `4 gpus`.
+/// An amount with its resource, such as `4 gpus`.
 pub fn format_amount(resource: &str, amount: Scalar) -> String {
     format!("{amount} {}{resource}", if resource == MEM { "MiB of " } else { "" })
 }
@@ -85,7 +85,7 @@ fn suffixed_millis(mut text: &str) -> Option<u64> {
     }
 }
 
-/// The two largest units, such as `2h30m`.
+/// Shows the two largest units, such as `2h30m`.
 pub fn format_duration(duration: Duration) -> String {
     let mut left = duration.as_millis() as u64;
     let units = DURATION_UNITS.iter().skip_while(move |(_, scale)| *scale > left).take(2);

@@ -115,6 +115,17 @@ pub enum GpuFault {
 }
 
 impl Waiting {
+    /// The resource of which agents offer too little, or have too little free.
+    pub fn lacking_resource(&self) -> Option<&str> {
+        let Self::Unplaced { why, .. } = self else { return None };
+        match &why.obstacle {
+            Obstacle::TaskTooLarge { need, .. } | Obstacle::Shortage { need, .. } => {
+                Some(&need.resource)
+            }
+            _ => None,
+        }
+    }
+
     /// `None` if nothing waits to start, as far as the master knows.
     pub fn reason(&self) -> Option<WaitReason> {
         match self {

@@ -1,13 +1,11 @@
 //! Conversion of the types that all three protocols share.
 
-use std::collections::BTreeMap;
-
 use uuid::Uuid;
 
 use super::{WireEnum, WireError, decode_duration, invalid, non_empty, pb};
 use crate::model::{
-    AgentMessage, AttemptId, Kill, Offsets, Outcome, OutputRange, PORTS, Ports, Quantities, Reason,
-    Resources, Role, Scalar, Stream, TaskId, TaskState, Time, Update, User,
+    AgentMessage, AttemptId, Kill, Offsets, Outcome, OutputRange, PORTS, Ports, Reason, Resources,
+    Role, Scalar, Stream, TaskId, TaskState, Time, Update, User,
 };
 
 impl From<TaskId> for pb::TaskId {
@@ -40,21 +38,6 @@ impl TryFrom<pb::User> for User {
         }
         let name = non_empty(user.name).unwrap_or_else(|| uid.to_string());
         Ok(Self { name, uid, gid, groups: user.groups })
-    }
-}
-
-pub fn encode_quantities(amounts: &Quantities) -> BTreeMap<String, u64> {
-    amounts.iter().map(|(name, amount)| (name.to_owned(), amount.thousandths())).collect()
-}
-
-impl TryFrom<&BTreeMap<String, u64>> for Quantities {
-    type Error = WireError;
-
-    fn try_from(amounts: &BTreeMap<String, u64>) -> Result<Self, WireError> {
-        let checked = amounts.iter().map(|(name, &thousandths)| {
-            Scalar::from_thousandths(thousandths).map(|amount| (name.as_str(), amount))
-        });
-        checked.collect::<Result<_, _>>().map_err(invalid("resources"))
     }
 }
 
@@ -130,7 +113,7 @@ impl From<Update> for pb::Update {
 /// Gives `Update`, or `UnknownUpdate` for a live state that is not an agent's to report.
 pub fn decode_update(mut update: pb::Update) -> Result<AgentMessage, WireError> {
     use TaskState::*;
-    // It is stored, so it is cut to what any honest agent stays within.
+    // The update is stored, so it is cut to sizes that no honest agent exceeds.
     update.message.truncate(update.message.floor_char_boundary(16 << 10));
     update.gpus.retain(|uuid| uuid.len() <= 128);
     update.gpus.truncate(256);
@@ -147,14 +130,13 @@ pub fn decode_update(mut update: pb::Update) -> Result<AgentMessage, WireError> 
         exit_code: update.exit_code,
         signal: update.signal,
     };
-    let (time, gpus) = (Time(update.time_ms), update.gpus);
     Ok(AgentMessage::Update(Update {
         uuid,
         attempt,
         state,
-        time,
+        time: Time(update.time_ms),
         outcome,
-        gpus,
+        gpus: update.gpus,
         usage: update.usage.map(Into::into),
     }))
 }

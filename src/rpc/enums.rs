@@ -1,7 +1,7 @@
 //! The model's enums and their numbers on the wire.
 
 use super::pb;
-use crate::model::{JobState, Reason, Stream, TaskState};
+use crate::model::{JobState, Reason, Stream, TaskState, WaitReason};
 
 pub trait WireEnum: Sized {
     fn to_wire(self) -> i32;
@@ -65,6 +65,17 @@ wire_enum!(Reason = Reason {
     DependencyFailed = DependencyFailed,
     GpuFault = GpuFault,
     GpuBusy = GpuBusy,
+});
+
+wire_enum!(WaitReason = WaitReason {
+    Resources = Resources,
+    Priority = Priority,
+    QueueLimit = QueueLimit,
+    UserLimit = UserLimit,
+    Dependency = Dependency,
+    RetryPause = RetryPause,
+    Image = Image,
+    NoAgentFits = NoAgentFits,
 });
 
 wire_enum!(Stream = OutputStream { Stdout = Stdout, Stderr = Stderr });

@@ -1,8 +1,8 @@
-//! Conversion of what is said about GPUs and their use.
+//! Converts GPUs, grants and samples between the model and the wire.
 
 use super::{non_empty, pb};
 use crate::model::{
-    BusyGpus, Gpu, GpuGrant, GpuKind, GpuSample, GpuWish, Samples, TaskSample, Usage, Withheld,
+    BusyGpus, Gpu, GpuGrant, GpuKind, GpuSample, Samples, TaskSample, Usage, Withheld,
 };
 
 impl From<Gpu> for pb::Gpu {
@@ -32,18 +32,6 @@ impl From<pb::Gpu> for Gpu {
             simulated,
             mig_profile: non_empty(mig_profile),
         }
-    }
-}
-
-impl From<GpuWish> for pb::GpuWish {
-    fn from(GpuWish { model, least_memory_mib, is_share }: GpuWish) -> Self {
-        Self { model: model.unwrap_or_default(), least_memory_mib, share: is_share }
-    }
-}
-
-impl From<pb::GpuWish> for GpuWish {
-    fn from(pb::GpuWish { model, least_memory_mib, share }: pb::GpuWish) -> Self {
-        Self { model: non_empty(model), least_memory_mib, is_share: share }
     }
 }
 

@@ -12,7 +12,7 @@ impl World {
         self.check_sharing();
         for (id, name) in &self.acknowledged {
             assert!(
-                self.store.jobs.get(id).is_some_and(|job| job.name == *name),
+                self.store.jobs.get(id).is_some_and(|job| job.spec.name == *name),
                 "job {id} is lost"
             );
         }
@@ -20,7 +20,7 @@ impl World {
             let mut sum = Quantities::default();
             for task in self.store.tasks.values().filter(|task| task.state.is_placed()) {
                 if task.current_run().unwrap().agent == agent.record.info.name {
-                    sum.add(&self.store.jobs[&task.id.job].resources);
+                    sum.add(&self.store.jobs[&task.id.job].spec.task.resources);
                 }
             }
             assert_eq!(agent.used, sum, "`used` is not the sum of the live tasks");
@@ -33,7 +33,8 @@ impl World {
         for task in self.store.tasks.values() {
             let job = &self.store.jobs[&task.id.job];
             if let Some(run) = task.current_run().filter(|_| task.state.is_placed()) {
-                gpus_of_b += if job.queue == "root.b" { job.resources.gpus() } else { 0 };
+                gpus_of_b +=
+                    if job.spec.queue == "root.b" { job.spec.task.resources.gpus() } else { 0 };
                 assert!(
                     run.ports.iter().all(|port| ports.insert((&run.agent, port))),
                     "a port is held twice"
@@ -82,7 +83,7 @@ impl World {
                 .all(|agent| agent.used == Quantities::default())
         );
         assert!(
-            self.store.jobs.values().all(|job| !job.name.starts_with("adopted")),
+            self.store.jobs.values().all(|job| !job.spec.name.starts_with("adopted")),
             "an ended attempt is adopted"
         );
         for task in self.store.tasks.values() {

@@ -6,8 +6,11 @@ use std::{
 };
 
 use crate::{
-    master::cluster::{AgentRecord, Change, Head, Snapshot, StoredJob, StoredSpec},
-    model::{Event, Job, JobId, JobState, Outcome, Subject, Task, TaskId, TaskState},
+    master::cluster::{AgentRecord, Change, Head, Snapshot, StoredJob},
+    model::{
+        Event, Job, JobId, JobState, Outcome, Secrets, Subject, Task, TaskId, TaskState,
+        ledger::Ledger,
+    },
 };
 
 pub struct Store {
@@ -19,7 +22,9 @@ pub struct Store {
     /// How each attempt of each task ended.
     pub ends: BTreeMap<(TaskId, u32), (TaskState, Outcome)>,
     pub kinds_of_event: BTreeSet<String>,
-    specs: BTreeMap<JobId, Arc<StoredSpec>>,
+    pub ledger: Ledger,
+    secrets: BTreeMap<JobId, Secrets>,
+    environments: BTreeSet<Arc<str>>,
     last_seq: u64,
     last_of_job: BTreeMap<JobId, JobState>,
     last_of_task: BTreeMap<TaskId, (u32, TaskState, bool)>,
@@ -35,7 +40,9 @@ impl Store {
             removed_agents: BTreeSet::new(),
             ends: BTreeMap::new(),
             kinds_of_event: BTreeSet::new(),
-            specs: BTreeMap::new(),
+            ledger: Ledger::new(),
+            secrets: BTreeMap::new(),
+            environments: BTreeSet::new(),
             last_seq: 0,
             last_of_job: BTreeMap::new(),
             last_of_task: BTreeMap::new(),
@@ -50,9 +57,16 @@ impl Store {
             match change {
                 Change::Head(head) => self.head = head,
                 Change::Job(job) => drop(self.jobs.insert(job.id, *job)),
-                Change::Spec(job, spec) => {
-                    assert!(self.specs.insert(job, spec).is_none(), "job {job} is reused")
+                Change::Secrets(job, Some(secrets)) => {
+                    assert!(!self.jobs.contains_key(&job), "job {job} is reused");
+                    assert!(self.secrets.insert(job, secrets).is_none(), "job {job} is reused");
                 }
+                Change::Secrets(job, None) => drop(self.secrets.remove(&job)),
+                Change::Environment(environment) => {
+                    drop(self.environments.insert(environment.digest))
+                }
+                Change::EnvironmentRemoved(digest) => assert!(self.environments.remove(&digest)),
+                Change::Ledger(key, time) => drop(self.ledger.insert(key, time)),
                 Change::Task(task) => drop(self.tasks.insert(task.id, task)),
                 Change::Event(event) => self.append(event),
                 Change::Agent(agent) => drop(self.agents.insert(agent.info.name.clone(), agent)),
@@ -64,7 +78,13 @@ impl Store {
             }
         }
         assert_eq!(self.head.last_seq, self.last_seq);
-        assert!(self.jobs.values().map(|job| job.state).eq(self.last_of_job.values().copied()));
+        let live = self.jobs.values().filter(|job| !job.status.state.has_ended());
+        assert!(live.map(|job| &job.id).eq(self.secrets.keys()), "secrets are lost, or left over");
+        let in_use: BTreeSet<_> = self.secrets.values().map(|s| &s.environment.digest).collect();
+        assert!(self.environments.iter().eq(in_use), "an environment is lost, or left over");
+        assert!(
+            self.jobs.values().map(|job| job.status.state).eq(self.last_of_job.values().copied())
+        );
         let told = self.last_of_task.values().map(|&(attempt, state, _)| (attempt, state));
         assert!(
             self.tasks.values().map(|task| (task.attempt, task.state)).eq(told),
@@ -107,7 +127,7 @@ impl Store {
     pub fn load(&self) -> Snapshot {
         let stored = |job: &Job| StoredJob {
             job: job.clone(),
-            spec: self.specs[&job.id].clone(),
+            secrets: self.secrets[&job.id].clone(),
             tasks: self.tasks.values().filter(|task| task.id.job == job.id).cloned().collect(),
         };
         Snapshot {
@@ -115,7 +135,13 @@ impl Store {
             agents: self.agents.values().cloned().collect(),
             removed_agents: self.removed_agents.clone(),
             credentials: Default::default(),
-            jobs: self.jobs.values().filter(|job| !job.state.has_ended()).map(stored).collect(),
+            ledger: self.ledger.clone(),
+            jobs: self
+                .jobs
+                .values()
+                .filter(|job| !job.status.state.has_ended())
+                .map(stored)
+                .collect(),
         }
     }
 }

@@ -37,7 +37,7 @@ pub fn job(random: &mut fastrand::Rng, store: &Store) -> JobSpec {
     let shape = format!("cpus:0.{};gpus:{gpus}", random.u32(1..10));
     let task =
         TaskSpec { resources: shape.parse::<Resources>().unwrap().total(), ..TaskSpec::default() };
-    let live = store.jobs.values().filter(|job| !job.state.has_ended()).map(|job| job.id);
+    let live = store.jobs.values().filter(|job| !job.status.state.has_ended()).map(|job| job.id);
     let after = live.filter(|_| random.u32(..12) == 0).collect();
     JobSpec {
         task_count: random.u32(1 + u32::from(gang.is_some())..=AGENTS as u32),

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     agent::machine::Machine,
     master::cluster::{AgentChange, Cluster},
-    model::{AgentMessage, AttemptId, JobId, MasterMessage, Target, Time, User},
+    model::{AgentMessage, AttemptId, JobId, MasterMessage, Now, Target, User},
 };
 
 pub const AGENTS: usize = 2;
@@ -25,7 +25,7 @@ pub struct World {
     /// Indexed by session. A stream keeps its order, and what is on it when it breaks is lost.
     links: Vec<Link>,
     random: fastrand::Rng,
-    now: Time,
+    now: Now,
     bug: Option<Bug>,
     is_healing: bool,
 }
@@ -92,7 +92,7 @@ impl World {
             acknowledged: Vec::new(),
             links: Vec::new(),
             random: fastrand::Rng::with_seed(seed),
-            now: Time(0),
+            now: Now::default(),
             bug,
             is_healing: false,
         }
@@ -123,7 +123,7 @@ impl World {
                 self.check();
             }
             let hosts_are_idle = self.nodes.iter().all(|node| node.host.borrow().live.is_empty());
-            if hosts_are_idle && self.store.jobs.values().all(|job| job.state.has_ended()) {
+            if hosts_are_idle && self.store.jobs.values().all(|job| job.status.state.has_ended()) {
                 return;
             }
         }
@@ -183,6 +183,7 @@ impl World {
             self.master = Some(Cluster::restore(
                 self.store.load(),
                 workload::settings(),
+                self.now,
                 self.random.u128(..),
             ));
         }
@@ -283,7 +284,8 @@ impl World {
 
     fn time_passes(&mut self, n: usize) {
         let elapsed = Duration::from_secs(if self.is_healing { 2 } else { self.random.u64(1..6) });
-        self.now = self.now.plus(elapsed);
+        self.now.wall = self.now.wall.plus(elapsed);
+        self.now.monotonic = self.now.monotonic.plus(elapsed);
         self.in_master(|master| master.tick(elapsed));
         self.in_agent(n, Machine::tick);
         self.nodes[n]
@@ -353,7 +355,8 @@ impl World {
     }
 
     fn kill(&mut self, _: usize) {
-        let live = self.store.jobs.values().filter(|job| !job.state.has_ended()).map(|job| job.id);
+        let live =
+            self.store.jobs.values().filter(|job| !job.status.state.has_ended()).map(|job| job.id);
         if let Some(job) = self.random.choice(live.collect::<Vec<_>>()) {
             let target = Target { job, index: self.random.bool().then_some(0) };
             self.in_master(|master| master.kill(target, None));

@@ -68,8 +68,9 @@ fn row(job: json::Job) -> [String; 9] {
         let seconds = until.duration_since(started.0).as_secs();
         format_duration(Duration::from_secs(seconds.try_into().unwrap_or(0)))
     });
-    let (id, tasks, message) =
-        (job.id.to_string(), job.task_count.to_string(), headline(job.message.as_deref()));
+    let id = job.id.to_string();
+    let tasks = job.task_count.to_string();
+    let message = headline(job.message.as_deref());
     let queue = job.queue.strip_prefix("root.").unwrap_or(&job.queue).to_owned();
     [id, job.name, job.user, queue, job.state, tasks, gpus, run_time.unwrap_or_default(), message]
 }

@@ -12,7 +12,7 @@ use crate::{
             stdin,
         },
         client::{Client, MasterFlag, persist},
-        flags::{host::HostFlags, job::JobFlags},
+        flags::{host::HostFlags, job::JobArgs},
         local,
         output::{
             print::say,
@@ -25,7 +25,8 @@ use crate::{
     sys,
 };
 
-/// For a job that has lost its terminal. A shell there ignores SIGTERM, and would idle on its GPUs.
+/// The grace period of a job that has lost its terminal. It is short, because a shell there ignores
+/// SIGTERM, and would idle on its GPUs.
 const TERMINAL_GRACE_MS: u64 = 2000;
 
 #[derive(clap::Args)]
@@ -42,7 +43,7 @@ pub struct Args {
     #[command(flatten)]
     terminal: TerminalFlags,
     #[command(flatten)]
-    job: JobFlags,
+    job: JobArgs,
     #[command(flatten, next_help_heading = "With --local")]
     host: HostFlags,
 }
@@ -55,17 +56,20 @@ pub async fn run(args: Args) -> Result<u8> {
         if spec.task_count > 1 || spec.retries > 0 {
             usage_error("run", "a job with a terminal has one task, and no retries");
         }
-        (spec.task.terminal, spec.task.takes_input, spec.requeue) =
-            (Some(tty::size()), true, false);
+        spec.task.terminal = Some(tty::size());
+        spec.task.takes_input = true;
+        spec.requeue = false;
         spec.task.environment.insert(0, tty::term_variable());
     }
-    let mut run = Run { is_quiet: args.quiet, is_local: args.local, first_signal: None };
+    let mut run = Foreground { is_quiet: args.quiet, is_local: args.local, first_signal: None };
     let code = match args.local {
         true => {
-            local::with_own_daemons(args.host, async |client| run.attend(client, spec).await)
-                .await?
+            local::with_own_daemons(args.host, async |client| {
+                run.submit_and_follow(client, spec).await
+            })
+            .await?
         }
-        false => run.attend(args.master.connect().await?, spec).await?,
+        false => run.submit_and_follow(args.master.connect().await?, spec).await?,
     };
     // A shell stops its loop or script at Ctrl-C only if the command has died of it.
     if run.first_signal == Some(libc::SIGINT as u8) && code != 0 && is_in_foreground() {
@@ -79,22 +83,23 @@ fn is_in_foreground() -> bool {
     terminal.is_ok_and(|terminal| nix::unistd::tcgetpgrp(terminal) == Ok(nix::unistd::getpgrp()))
 }
 
-struct Run {
+struct Foreground {
     first_signal: Option<u8>,
     is_quiet: bool,
     is_local: bool,
 }
 
-impl Run {
-    async fn attend(&mut self, client: Client, spec: JobSpec) -> Result<u8> {
-        // From before the job exists, so that an early Ctrl-C cannot leave it running.
-        let (takes_input, has_terminal) = (spec.task.takes_input, spec.task.terminal.is_some());
+impl Foreground {
+    async fn submit_and_follow(&mut self, client: Client, spec: JobSpec) -> Result<u8> {
+        let takes_input = spec.task.takes_input;
+        let has_terminal = spec.task.terminal.is_some();
+        // Signals are caught before the job exists, so that an early Ctrl-C cannot leave it running.
         let mut signals = Signals::new(self.is_local || has_terminal)?;
         let shows_pulls = spec.task.image.is_some() && !self.is_quiet;
-        let pb::SubmitJobResponse { job, message, fits_no_agent, .. } =
+        let pb::SubmitJobResponse { job, message, fits_no_agent, waiting, .. } =
             submit(&client, spec).await?;
         if fits_no_agent && self.is_local {
-            let help = if message.contains(GPUS) {
+            let help = if waiting.is_some_and(|waiting| waiting.resource == GPUS) {
                 "\n  help: on a host without GPUs, try --simulate-gpus"
             } else {
                 ""
@@ -122,7 +127,8 @@ impl Run {
         };
         let mut following = Box::pin(follower.until_end());
 
-        let (mut kills, grace_ms) = (0, has_terminal.then_some(TERMINAL_GRACE_MS));
+        let grace_ms = has_terminal.then_some(TERMINAL_GRACE_MS);
+        let mut kills = 0;
         let end = loop {
             tokio::select! {
                 end = &mut following => break end,
@@ -147,7 +153,7 @@ impl Run {
         };
         match end {
             Ok(end) => Ok(exit_code(&end, self.first_signal)),
-            // Our own output cannot be written, so nobody gets what the job is for.
+            // This command's own output cannot be written, so nobody would see the job's.
             Err(error) if error.is::<std::io::Error>() => {
                 let killed = async {
                     kill(client.clone(), job, grace_ms).await?;

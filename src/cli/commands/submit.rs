@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use crate::{
     cli::{
         client::{Client, MasterFlag, Waiting, answer, failure},
-        flags::job::JobFlags,
+        flags::job::JobArgs,
         output::print::{print_line, say},
     },
     model::{DEFAULT_GRACE, JobSpec, units::format_duration},
@@ -22,7 +22,7 @@ pub struct Args {
     #[command(flatten)]
     master: MasterFlag,
     #[command(flatten)]
-    job: JobFlags,
+    job: JobArgs,
 }
 
 pub async fn run(args: Args) -> Result<u8> {

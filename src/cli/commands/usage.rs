@@ -16,7 +16,7 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Only within this time [default: all that is stored]
+    /// Only within this time [default: all time]
     #[arg(long, value_name = "DUR", value_parser = parse_duration)]
     since: Option<Duration>,
     /// Print an array of totals
@@ -31,7 +31,7 @@ struct Total {
     user: String,
     queue: String,
     granted_gpu_hours: f64,
-    /// The part of those for which utilization is known.
+    /// The part of the granted hours for which utilization is known.
     measured_gpu_hours: f64,
     busy_gpu_hours: Option<f64>,
     mig_hours: f64,
@@ -53,8 +53,8 @@ pub async fn run(args: Args) -> Result<u8> {
 }
 
 fn total(total: pb::UsageTotal) -> Total {
-    let (hours, is_measured) =
-        (|seconds: f64| (seconds / 3600.0 * 1e6).round() / 1e6, total.measured_seconds > 0.0);
+    let hours = |seconds: f64| (seconds / 3600.0 * 1e6).round() / 1e6;
+    let is_measured = total.measured_seconds > 0.0;
     Total {
         granted_gpu_hours: hours(total.granted_seconds),
         measured_gpu_hours: hours(total.measured_seconds),

@@ -9,6 +9,7 @@ use serde_json::{Map, Value};
 use crate::{
     model::{
         GPUS, JobState, PORTS, Quantities, Reason, Resources, Role, Scalar, TaskId, TaskState,
+        WaitReason,
     },
     rpc::{WireEnum, non_empty, pb},
 };
@@ -77,7 +78,8 @@ impl From<&pb::Event> for Event {
             }
             None => (None, None, UNKNOWN.to_owned()),
         };
-        let (time, message) = (Time::new(event.time_ms), non_empty(event.message.clone()));
+        let time = Time::new(event.time_ms);
+        let message = non_empty(event.message.clone());
         Self {
             seq: event.seq,
             time,
@@ -116,6 +118,21 @@ pub struct Job {
     pub ended: Option<Time>,
     pub reason: Option<String>,
     pub message: Option<String>,
+    pub waiting: Option<Waiting>,
+}
+
+#[derive(Serialize)]
+pub struct Waiting {
+    pub reason: String,
+    /// The job's place in line. No master reports this or the next yet.
+    pub position: Option<u32>,
+    pub expected_start: Option<Time>,
+}
+
+impl From<pb::Waiting> for Waiting {
+    fn from(waiting: pb::Waiting) -> Self {
+        Self { reason: name_of::<WaitReason>(waiting.reason), position: None, expected_start: None }
+    }
 }
 
 impl From<pb::Job> for Job {
@@ -144,6 +161,7 @@ impl From<pb::Job> for Job {
             ended: job.ended_ms.map(Time::new),
             reason: reason(job.reason),
             message: non_empty(job.message),
+            waiting: job.waiting.map(Into::into),
         }
     }
 }
@@ -246,8 +264,10 @@ pub struct Agent {
 impl From<pb::Agent> for Agent {
     fn from(agent: pb::Agent) -> Self {
         let offered = Resources::try_from(agent.resources.as_slice()).unwrap_or_default();
-        let (total, in_use) = (offered.total(), quantities(&agent.used));
-        let (mut resources, mut used) = (Map::new(), amounts(&in_use));
+        let total = offered.total();
+        let in_use = quantities(&agent.used);
+        let mut resources = Map::new();
+        let mut used = amounts(&in_use);
         let mut by_role: BTreeMap<&Role, Map<String, Value>> = BTreeMap::new();
         for (name, role, amount) in offered.scalars() {
             resources.insert(name.to_owned(), number(total.get(name)));

@@ -4,19 +4,24 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Credential, Credentials, JoinToken, SessionId};
-use crate::model::{AgentInfo, Event, Job, JobId, MasterMessage, Task, TaskSpec, Term};
+use super::{AgentRecord, Credential, Credentials, JoinToken, SessionId};
+use crate::model::{
+    Environment, Event, Job, JobId, MasterMessage, Secrets, Task, Term,
+    ledger::{GpuTime, Ledger, LedgerKey},
+};
 
+/// The cluster's identity and counters.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Head {
     pub cluster_id: String,
+    /// Grows each time that a master begins to lead.
     pub epoch: u64,
     pub last_job: JobId,
     pub last_seq: u64,
 }
 
 impl Head {
-    /// That of a new cluster.
+    /// The head of a new cluster.
     pub fn new() -> Self {
         Self { cluster_id: uuid::Uuid::new_v4().to_string(), epoch: 0, last_job: 0, last_seq: 0 }
     }
@@ -26,40 +31,30 @@ impl Head {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct AgentRecord {
-    pub info: AgentInfo,
-    pub draining: bool,
-    pub unreachable: bool,
-}
-
-/// What is needed to run a job. It holds the environment, and is erased when the job ends.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct StoredSpec {
-    pub task: Arc<TaskSpec>,
-    pub retries: u32,
-    pub requeue: bool,
-}
-
-/// Each replaces what was stored under the same key.
+/// Each replaces what was stored under the same key. A value of `None` deletes it.
 #[derive(Clone, Debug)]
 pub enum Change {
     Head(Head),
     Job(Box<Job>),
-    Spec(JobId, Arc<StoredSpec>),
+    /// The record names its environment by digest. The variables are stored by `Environment`.
+    Secrets(JobId, Option<Secrets>),
+    Environment(Environment),
+    /// No live job has the environment with this digest any more.
+    EnvironmentRemoved(Arc<str>),
     Task(Task),
     Event(Event),
+    Ledger(LedgerKey, GpuTime),
     Agent(AgentRecord),
     AgentRemoved {
         name: String,
         id: String,
     },
-    /// By its id; `None` deletes it.
     Token(String, Option<JoinToken>),
     Credential(String, Option<Credential>),
 }
 
-/// The changes are stored together or not at all. Only then does the rest happen, in this order.
+/// The changes are stored together or not at all. Only then are the messages sent, and after
+/// those the sessions closed.
 #[derive(Default)]
 pub struct Effects {
     pub changes: Vec<Change>,
@@ -79,16 +74,17 @@ impl Effects {
 pub struct Snapshot {
     pub head: Head,
     pub agents: Vec<AgentRecord>,
-    /// Their ids.
+    /// The ids of the agents that an operator has removed.
     pub removed_agents: BTreeSet<String>,
     pub credentials: Credentials,
-    /// The live ones.
+    pub ledger: Ledger,
+    /// Live jobs only.
     pub jobs: Vec<StoredJob>,
 }
 
 pub struct StoredJob {
     pub job: Job,
-    pub spec: Arc<StoredSpec>,
+    pub secrets: Secrets,
     /// In the order of their indexes.
     pub tasks: Vec<Task>,
 }

@@ -3,8 +3,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Cluster, LiveJob};
-use crate::model::{GpuFault, JobId, MonotonicTime, Task, TaskState, WaitReason, Waiting};
+use super::{Cluster, state::LiveJob};
+use crate::model::{GpuFault, JobId, Task, TaskState, WaitReason, Waiting};
 
 /// How many of the jobs that a job awaits are named in its explanation.
 const MAX_DEPENDENCIES_NAMED: usize = 5;
@@ -12,8 +12,7 @@ const MAX_DEPENDENCIES_NAMED: usize = 5;
 impl Cluster {
     /// Answers for each of `ids` that waits.
     pub fn explain(&self, ids: &BTreeSet<JobId>) -> BTreeMap<JobId, Waiting> {
-        let mut unschedulable =
-            self.scheduler.explain(ids.iter().copied(), MonotonicTime(self.now.0));
+        let mut unschedulable = self.scheduler.explain(ids.iter().copied(), self.now.monotonic);
         // Looking for a faulty agent takes a walk over all agents, so do it only if it is needed.
         let any_fits_no_agent =
             unschedulable.values().any(|why| why.obstacle.reason() == WaitReason::NoAgentFits);
@@ -25,7 +24,7 @@ impl Cluster {
             let Some(live) = self.jobs.get(&id) else { continue };
             if let Some(why) = unschedulable.remove(&id) {
                 let gpu_fault = match why.obstacle.reason() {
-                    _ if live.spec.task.gpu_units().is_none() => None,
+                    _ if live.job.spec.task.gpu_units().is_none() => None,
                     WaitReason::NoAgentFits => agent_fault.clone(),
                     _ => all_withheld.clone(),
                 };
@@ -62,14 +61,14 @@ impl Cluster {
 
     /// For a job none of whose tasks waits to be placed.
     fn wait_outside_scheduler(&self, LiveJob { job, tasks, .. }: &LiveJob) -> Option<Waiting> {
-        if !job.awaits.is_empty() {
+        if !job.status.awaits.is_empty() {
             let first: Vec<JobId> =
-                job.awaits.iter().take(MAX_DEPENDENCIES_NAMED).copied().collect();
-            let more = job.awaits.len() - first.len();
+                job.status.awaits.iter().take(MAX_DEPENDENCIES_NAMED).copied().collect();
+            let more = job.status.awaits.len() - first.len();
             return Some(Waiting::Dependencies { first, more });
         }
         let of_task = tasks.iter().find_map(|task| self.wait_of_task(task));
-        of_task.or(job.restart.is_some().then_some(Waiting::GangRestart))
+        of_task.or(job.status.restart.is_some().then_some(Waiting::GangRestart))
     }
 
     fn wait_of_task(&self, task: &Task) -> Option<Waiting> {
@@ -78,7 +77,8 @@ impl Cluster {
                 Some(Waiting::AgentUnreachable { agent: task.current_run()?.agent.clone() })
             }
             TaskState::Pending => {
-                Some(Waiting::RetryPause { task: task.id, left: task.not_before?.since(self.now) })
+                let due = self.jobs.get(&task.id.job)?.retry_times.get(&task.id.index)?;
+                Some(Waiting::RetryPause { task: task.id, left: due.since(self.now.monotonic) })
             }
             TaskState::Starting => {
                 let progress = self.sample_of(task)?.note.clone()?;

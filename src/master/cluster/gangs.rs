@@ -4,162 +4,178 @@ use std::time::Duration;
 
 use super::Cluster;
 use crate::model::{
-    Job, JobId, JobState, MonotonicTime, Outcome, Reason, Restart, Task, TaskId, TaskState, Time,
+    Job, JobId, JobState, MonotonicTime, Outcome, Reason, Restart, Task, TaskId, TaskState,
     units::format_duration,
 };
 
-/// Neither ending, nor being stopped in order to start again.
+/// How often a gang past its timeout is looked at again while tasks are being preempted for it.
+const TIMEOUT_RECHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The gang is neither ending, nor being stopped in order to start again.
 fn is_intact(job: &Job) -> bool {
-    matches!(job.state, JobState::Accepted | JobState::Running) && job.restart.is_none()
+    matches!(job.status.state, JobState::Accepted | JobState::Running)
+        && job.status.restart.is_none()
 }
 
 impl Cluster {
-    /// `restart` is what this end would lead to for a task on its own.
-    pub(super) fn end_member(
+    /// `own_restart` is what this end would lead to if the task were not in a gang.
+    pub(super) fn end_gang_member(
         &mut self,
         id: TaskId,
         state: TaskState,
         outcome: Outcome,
-        restart: Option<Restart>,
+        own_restart: Option<Restart>,
     ) {
         let Some(live) = self.jobs.get_mut(&id.job) else { return };
-        live.ended += 1;
-        let (is_last, was_intact) = (live.ended == live.tasks.len(), is_intact(&live.job));
-        let is_first_failure = was_intact && state != TaskState::Finished;
-        // An eviction came too late if all have finished.
+        live.ended_count += 1;
+        let is_last = live.ended_count == live.tasks.len();
+        let has_finished = state == TaskState::Finished;
+        let was_intact = is_intact(&live.job);
+        let is_first_failure = was_intact && !has_finished;
+        // If all tasks have finished, a preemption came too late, and nothing is to run again.
         let others_finished =
-            || live.tasks.iter().all(|t| t.id == id || t.state == TaskState::Finished);
-        if is_last && state == TaskState::Finished && others_finished() {
-            live.job.restart = None;
+            || live.tasks.iter().all(|task| task.id == id || task.state == TaskState::Finished);
+        if is_last && has_finished && others_finished() {
+            live.job.status.restart = None;
         }
-        let restart = if is_first_failure { restart } else { live.job.restart };
-        // One that has finished runs again if another fails.
-        let may_run_again = restart.is_some() || (was_intact && !is_first_failure && !is_last);
-        if state != TaskState::Finished && restart.is_none() && live.job.state != JobState::Failing
-        {
-            self.task_went_wrong(id, state, &outcome);
+        let restart = if is_first_failure { own_restart } else { live.job.status.restart };
+        // A task that has finished runs again if another fails later.
+        let may_run_again = restart.is_some() || (was_intact && has_finished && !is_last);
+        if !has_finished && restart.is_none() && live.job.status.state != JobState::Failing {
+            self.on_task_failed(id, state, &outcome);
         }
-        self.enter(id, state, outcome, !may_run_again);
+        self.set_task_state(id, state, outcome, !may_run_again);
         if is_first_failure {
-            self.break_up(id.job, restart);
-            self.stop_rest(id, None, "has failed");
+            self.restart_or_end_gang(id.job, restart);
+            self.stop_other_members(id, None, "has failed");
         }
-        if let Some(restart) = restart.filter(|_| is_last) {
+        if is_last && let Some(restart) = restart {
             self.restart_gang(id.job, restart);
         }
     }
 
-    /// Settles what becomes of a gang that must stop.
-    fn break_up(&mut self, id: JobId, restart: Option<Restart>) {
-        let Some(job) = self.edit_job(id) else { return };
-        job.restart = restart;
+    /// Marks a gang that must stop: to start again if there is a `restart`, and otherwise as ending.
+    fn restart_or_end_gang(&mut self, id: JobId, restart: Option<Restart>) {
+        let Some(status) = self.status_mut(id) else { return };
+        status.restart = restart;
         if restart.is_none() {
-            let outcome = job.outcome.clone();
-            let is_evicted = outcome.reason == Some(Reason::Preempted);
-            self.move_job(
-                id,
-                if is_evicted { JobState::Killing } else { JobState::Failing },
-                outcome,
-            );
+            let outcome = status.outcome.clone();
+            let was_preempted = outcome.reason == Some(Reason::Preempted);
+            let state = if was_preempted { JobState::Killing } else { JobState::Failing };
+            self.set_job_state(id, state, outcome);
         }
     }
 
-    pub(super) fn stop_rest(&mut self, culprit: TaskId, grace: Option<Duration>, what: &str) {
-        let outcome = Outcome::because(Reason::GangMemberFailed, format!("task {culprit} {what}"));
-        for id in
-            self.tasks_where(culprit.job, |task| !task.state.has_ended() && task.kill.is_none())
+    /// The same, for a cause that is not the end of one of its tasks.
+    fn interrupt_gang(&mut self, id: JobId, restart: Option<Restart>, why: &Outcome) {
+        if restart.is_none()
+            && let Some(status) = self.status_mut(id)
         {
+            status.outcome = why.clone();
+        }
+        self.restart_or_end_gang(id, restart);
+    }
+
+    /// `what` says what has happened to the task `cause`, as in "has failed".
+    pub(super) fn stop_other_members(
+        &mut self,
+        cause: TaskId,
+        grace: Option<Duration>,
+        what: &str,
+    ) {
+        let outcome = Outcome::because(Reason::GangMemberFailed, format!("task {cause} {what}"));
+        let runs_on = |task: &Task| !task.state.has_ended() && task.kill.is_none();
+        for id in self.tasks_where(cause.job, runs_on) {
             self.kill_task(id, grace, &outcome);
         }
     }
 
     fn restart_gang(&mut self, id: JobId, restart: Restart) {
-        self.edit_job(id).map(|job| job.restart.take());
-        self.jobs.entry(id).and_modify(|live| live.ended = 0);
+        let Some(live) = self.jobs.get_mut(&id) else { return };
+        live.job.status.restart = None;
+        live.ended_count = 0;
+        self.batch.changed_jobs.insert(id);
         for task in self.tasks_where(id, |_| true) {
             self.begin_next_attempt(task, restart);
         }
     }
 
-    /// One that is not intact is stopping already.
-    pub(super) fn evict_gang(&mut self, member: TaskId, why: &Outcome) {
+    /// Does nothing to a gang that is stopping already.
+    pub(super) fn preempt_gang(&mut self, member: TaskId, why: &Outcome) {
         if self.job(member.job).is_some_and(is_intact) {
             let restart = self.task(member).and_then(|t| self.restart_after(t, Reason::Preempted));
-            self.give_up_gang(member.job, restart, why);
-            self.tasks_where(member.job, |_| true)
-                .into_iter()
-                .for_each(|id| self.kill_task(id, None, why));
+            self.interrupt_gang(member.job, restart, why);
+            for id in self.tasks_where(member.job, |_| true) {
+                self.kill_task(id, None, why);
+            }
         }
     }
 
-    fn give_up_gang(&mut self, id: JobId, restart: Option<Restart>, why: &Outcome) {
-        if let Some(job) = self.edit_job(id).filter(|_| restart.is_none()) {
-            job.outcome = why.clone();
-        }
-        self.break_up(id, restart);
-    }
-
-    /// The rest of each gang cannot go on without the tasks there. They start again only once those
-    /// are known to have ended. A gang that is all out of reach may be doing well, and is left.
+    /// Stops each gang that has a task on an agent which has long been unreachable. It starts again
+    /// only once that task is known to have ended. A gang whose tasks are all unreachable may be
+    /// running well, and is left alone.
     pub(super) fn stop_gangs_on(&mut self, agent: &str) {
+        let patience = self.settings.gang_patience;
         let mut members = self.tasks_on(agent);
         members.dedup_by_key(|member| member.job);
         for member in members {
             let Some((live, task)) = self.jobs.get(&member.job).zip(self.task(member)) else {
                 continue;
             };
-            // After an outage of them all, the first agent to return does not end the gang.
+            // After an outage of all its agents, the first to return must give the others time too.
             let has_long_waited = |task: &Task| {
-                let agent = task.current_run().and_then(|run| self.agents.get(&run.agent));
-                task.state.is_placed()
-                    && agent.is_some_and(|a| a.in_reach_for > self.settings.gang_patience)
+                let agent = task.current_run().and_then(|attempt| self.agents.get(&attempt.agent));
+                task.state.is_placed() && agent.is_some_and(|agent| agent.reachable_for > patience)
             };
             if live.job.is_gang() && is_intact(&live.job) && live.tasks.iter().any(has_long_waited)
             {
-                let what = format!(
-                    "has been unreachable for {}",
-                    format_duration(self.settings.gang_patience)
-                );
-                let like = [Reason::AgentRemoved, Reason::ExecutorLost];
-                let restart = like.into_iter().find_map(|reason| self.restart_after(task, reason));
-                let why =
-                    Outcome::because(Reason::GangMemberFailed, format!("task {member} {what}"));
-                self.give_up_gang(member.job, restart, &why);
-                self.stop_rest(member, None, &what);
+                let what = format!("has been unreachable for {}", format_duration(patience));
+                // It is requeued as if the host were lost, or else retried as after a failure.
+                let restart = self
+                    .restart_after(task, Reason::AgentRemoved)
+                    .or_else(|| self.restart_after(task, Reason::ExecutorLost));
+                let message = format!("task {member} {what}");
+                let why = Outcome::because(Reason::GangMemberFailed, message);
+                self.interrupt_gang(member.job, restart, &why);
+                self.stop_other_members(member, None, &what);
             }
         }
     }
 
-    /// Only its first start has one: a gang that is evicted keeps its place.
-    pub(super) fn gang_deadline(&self, id: JobId) -> Option<Time> {
+    /// Only a gang's first start has a deadline. One that was preempted waits as long as it takes.
+    pub(super) fn gang_deadline(&self, id: JobId) -> Option<MonotonicTime> {
         let live = self.jobs.get(&id).filter(|live| live.job.is_gang())?;
-        let timeout = live.job.placement.gang?.timeout.filter(|_| live.tasks[0].runs.is_empty())?;
-        Some(live.job.waiting_since?.plus(timeout))
+        let has_never_started = live.tasks.first()?.runs.is_empty();
+        let timeout = live.job.spec.placement.gang?.timeout.filter(|_| has_never_started)?;
+        Some(live.waiting_since?.plus(timeout))
     }
 
     pub(super) fn time_out_gangs(&mut self) {
-        while let Some(&(_, id)) = self.gang_deadlines.first().filter(|(due, _)| *due <= self.now) {
+        let now = self.now.monotonic;
+        while let Some(&(_, id)) = self.gang_deadlines.first().filter(|(due, _)| *due <= now) {
             self.gang_deadlines.pop_first();
-            let Some(gang) =
-                self.gang_deadline(id).and(self.job(id)).and_then(|j| j.placement.gang)
-            else {
-                continue;
-            };
-            if self.scheduler.has_promised_room(id) {
-                // Its victims are not to have gone for nothing.
-                self.gang_deadlines.insert((self.now.plus(Duration::from_secs(1)), id));
-            } else if gang.is_hard {
-                let wait =
-                    self.scheduler.explain([id].into_iter(), MonotonicTime(self.now.0)).remove(&id);
-                let wait = wait.map(|wait| format!(": {wait}")).unwrap_or_default();
-                let timeout = format_duration(gang.timeout.unwrap_or_default());
-                let message = format!("its tasks could not start together within {timeout}{wait}");
-                self.fail_waiting(id, Outcome::because(Reason::GangTimeout, message));
-            } else if let Some(job) = self.edit_job(id) {
-                job.is_disbanded = true;
-                self.scheduler.disband(id);
-                self.step.may_place = true;
+            if self.gang_deadline(id).is_some() {
+                self.on_gang_timeout(id);
             }
+        }
+    }
+
+    fn on_gang_timeout(&mut self, id: JobId) {
+        let now = self.now.monotonic;
+        let Some(gang) = self.job(id).and_then(|job| job.spec.placement.gang) else { return };
+        if self.scheduler.has_promised_room(id) {
+            // Tasks are being preempted for it, which would otherwise be for nothing.
+            self.gang_deadlines.insert((now.plus(TIMEOUT_RECHECK_INTERVAL), id));
+        } else if gang.is_hard {
+            let wait = self.scheduler.explain([id].into_iter(), now).remove(&id);
+            let wait = wait.map(|wait| format!(": {wait}")).unwrap_or_default();
+            let timeout = format_duration(gang.timeout.unwrap_or_default());
+            let message = format!("its tasks could not start together within {timeout}{wait}");
+            self.fail_waiting_job(id, Outcome::because(Reason::GangTimeout, message));
+        } else if let Some(status) = self.status_mut(id) {
+            status.is_disbanded = true;
+            self.scheduler.disband(id);
+            self.batch.needs_scheduling = true;
         }
     }
 }

@@ -2,29 +2,31 @@
 
 use std::collections::BTreeSet;
 
-use super::{Agent, AgentRecord, Change, Cluster, SessionId, credentials::name_taken};
+use super::{Agent, AgentRecord, Change, Cluster, SessionId, joining::name_taken};
 use crate::model::{
     AttemptId, AttemptReport, DEFAULT_GRACE, Gpu, GpuGrant, GpuWish, JobSpec, MasterMessage,
     Outcome, Reason, Registration, TaskId, TaskSpec, TaskState,
 };
 
-/// An id above this in a report is nonsense, and is not allowed to use up ours.
+/// A reported job id above this is ignored, so that a faulty agent cannot use up the ids.
 const MAX_REPORTED_JOB: u64 = 1 << 40;
 
 impl Cluster {
     pub(super) fn register(&mut self, session: SessionId, registration: Registration) {
         if self.removed_agents.contains(&registration.info.id) {
             return self.refuse_removed(session);
-        } else if let Some(objection) = self.objection_to(session, &registration) {
-            return self.refuse(session, objection, false);
+        } else if let Some(problem) = self.why_refused(session, &registration) {
+            return self.refuse(session, problem, false);
         }
         let Registration { info, busy_gpus, attempts, master_address, .. } = registration;
         let name = info.name.clone();
         let known = self.agents.get(&name);
         let stored = known.map(|agent| agent.record.clone());
-        known.and_then(|agent| agent.session).into_iter().for_each(|old| self.disconnect(old));
+        if let Some(old_session) = known.and_then(|agent| agent.session) {
+            self.disconnect(old_session);
+        }
         if stored.as_ref().is_some_and(|stored| stored.info.boot_id != info.boot_id) {
-            self.give_up_tasks(
+            self.mark_tasks_gone(
                 &name,
                 Reason::AgentRebooted,
                 format!("the host of agent {name} rebooted"),
@@ -35,7 +37,7 @@ impl Cluster {
         let record = AgentRecord { info, draining, unreachable: false };
         // Nothing is written for an agent that has not changed, so it can return on a full disk.
         if stored.as_ref() != Some(&record) {
-            self.step.effects.changes.push(Change::Agent(record.clone()));
+            self.store(Change::Agent(record.clone()));
         }
         let mut agent = Agent {
             session: Some(session),
@@ -45,48 +47,48 @@ impl Cluster {
             ..Agent::new(record)
         };
         if let Some(before) = self.agents.remove(&name) {
-            (agent.attempts, agent.used, agent.observed) =
-                (before.attempts, before.used, before.observed);
+            agent.attempts = before.attempts;
+            agent.used = before.used;
+            agent.observed = before.observed;
         }
         self.agents.insert(name.clone(), agent);
         self.sessions.insert(session, name.clone());
-        self.offer_agent(&name);
+        self.update_offer(&name);
         tracing::info!("agent {name} registered");
-        let (term, timeout) = (self.head.term(), Some(self.settings.agent_timeout));
-        self.send(&name, MasterMessage::Registered { term, timeout });
+        let timeout = Some(self.settings.agent_timeout);
+        self.send(&name, MasterMessage::Registered { term: self.head.term(), timeout });
         self.send(&name, MasterMessage::Drain(draining));
 
         let reported: BTreeSet<AttemptId> = attempts.iter().map(|report| report.id).collect();
         for task in self.tasks_on(&name) {
             self.reconcile(task, &reported);
         }
-        // No adopted task may get the id that another still goes by.
+        // An adopted task gets a new id, which must not be one that another running task still has.
         let jobs = attempts.iter().filter(|report| !report.ended).map(|report| report.task.job);
         self.head.last_job =
             jobs.filter(|&job| job <= MAX_REPORTED_JOB).fold(self.head.last_job, u64::max);
-        attempts
-            .into_iter()
-            .filter(|report| !report.ended)
-            .for_each(|report| self.adopt(&name, report));
+        for report in attempts.into_iter().filter(|report| !report.ended) {
+            self.adopt(&name, report);
+        }
     }
 
-    fn objection_to(&self, session: SessionId, registration: &Registration) -> Option<String> {
+    fn why_refused(&self, session: SessionId, registration: &Registration) -> Option<String> {
         let Registration { info, cluster_id, attempts, .. } = registration;
         let name = &info.name;
         let is_foreign = cluster_id.as_ref().is_some_and(|id| *id != self.head.cluster_id);
-        let namesake = self.agents.get(name);
+        let same_name = self.agents.get(name);
         let is_in_use = |agent: &Agent| agent.session.is_some() || !agent.attempts.is_empty();
         if is_foreign && attempts.iter().any(|report| !report.ended) {
             Some("it still runs tasks of another cluster, and can join once they have ended".into())
-        } else if namesake.is_some_and(|other| other.record.info.id != info.id && is_in_use(other))
+        } else if same_name.is_some_and(|other| other.record.info.id != info.id && is_in_use(other))
         {
             Some(name_taken(name))
-        } else if namesake.is_some_and(|agent| agent.newest_session > session) {
+        } else if same_name.is_some_and(|agent| agent.newest_session > session) {
             Some("it has had a newer session".into())
-        } else if namesake.is_some_and(|agent| agent.record.info.id == info.id) {
+        } else if same_name.is_some_and(|agent| agent.record.info.id == info.id) {
             None
         } else {
-            self.objection_to_name(name, &info.id)
+            self.why_name_is_refused(name, &info.id)
         }
     }
 
@@ -95,30 +97,33 @@ impl Cluster {
     }
 
     pub fn refuse(&mut self, session: SessionId, message: String, removed: bool) {
-        self.step.effects.messages.push((session, MasterMessage::Refused { message, removed }));
+        self.batch.effects.messages.push((session, MasterMessage::Refused { message, removed }));
         self.disconnect(session);
     }
 
-    fn reconcile(&mut self, id: TaskId, reported: &BTreeSet<AttemptId>) -> Option<()> {
-        let task = self.task(id)?;
-        let (run, kill, state) = (task.current_run()?.clone(), task.kill, task.last_reachable);
+    /// Sends again what the agent may have missed about one of its tasks.
+    fn reconcile(&mut self, id: TaskId, reported: &BTreeSet<AttemptId>) {
+        let Some(task) = self.task(id) else { return };
+        let Some(attempt) = task.current_run().cloned() else { return };
+        let kill = task.kill;
+        let state = task.last_reachable;
         if task.state == TaskState::Unreachable {
-            self.enter(id, state, Outcome::saying(format!("agent {} is back", run.agent)), false);
+            let outcome = Outcome::saying(format!("agent {} is back", attempt.agent));
+            self.set_task_state(id, state, outcome, false);
             self.update_outlook(id);
         }
-        let is_reported = reported.contains(&run.id);
+        let is_reported = reported.contains(&attempt.id);
         if !is_reported && state != TaskState::Staging {
-            self.send(&run.agent, MasterMessage::Recall(run.id));
+            self.send(&attempt.agent, MasterMessage::Recall(attempt.id));
         } else if let Some(kill) = kill {
-            self.send(&run.agent, MasterMessage::Kill(run.id, kill));
+            self.send(&attempt.agent, MasterMessage::Kill(attempt.id, kill));
         } else if !is_reported {
             self.send_launch(id);
         }
-        Some(())
     }
 
-    /// An attempt that we have no record of, as after a restore from a backup, runs on as a job of
-    /// its own, so that it is counted and seen, and can be killed.
+    /// An attempt that the master has no record of, as after a restore from a backup, becomes a job
+    /// of its own, so that it is counted and seen, and can be killed.
     fn adopt(&mut self, agent: &str, report: AttemptReport) {
         if self.agents.get(agent).is_none_or(|agent| agent.attempts.contains_key(&report.id)) {
             return;
@@ -137,9 +142,9 @@ impl Cluster {
         let id = TaskId { job: self.submit(report.user, spec, None), index: 0 };
         tracing::warn!("adopting task {} of agent {agent} as task {id}", report.task);
         let grant = GpuGrant { share_group: report.share_group, kinds };
-        self.assign(id, agent, report.id, (Vec::new(), grant));
+        self.assign(id, agent, report.id, Vec::new(), grant);
         self.occupy(id);
-        if let Some(task) = self.edit_task(id) {
+        if let Some(task) = self.task_mut(id) {
             task.gpus = report.gpus;
         }
         self.recount_busy_gpus(id);

@@ -1,4 +1,4 @@
-//! A task's life: its updates, the end of each attempt, and what comes after.
+//! A task's life: its updates, the end of each attempt, and whether another follows.
 
 use std::time::Duration;
 
@@ -10,22 +10,29 @@ use crate::model::{
 const FIRST_RETRY_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(300);
 
+/// The pause before a task's retry with this number, counted from 1. It doubles each time.
+pub(super) fn retry_pause(retry: u32) -> Duration {
+    let factor = 2u32.saturating_pow(retry.saturating_sub(1));
+    FIRST_RETRY_PAUSE.saturating_mul(factor).min(LONGEST_RETRY_PAUSE)
+}
+
 impl Cluster {
     /// An update that does not move its attempt forward is a repeat, and changes nothing.
-    pub(super) fn apply_update(&mut self, id: TaskId, mut update: Update) {
+    pub(super) fn on_update(&mut self, id: TaskId, mut update: Update) {
         use TaskState::*;
         let Some(before) = self.task(id).map(|task| task.state) else { return };
         if !update.state.is_after(before) {
             return;
         }
-        let submitted = self.job(id.job).map_or(self.now, |job| job.submitted);
-        let is_credible = (submitted..=self.now).contains(&update.time);
-        let time = if is_credible { update.time } else { self.now };
-        let Some(task) = self.edit_task(id) else { return };
+        let now = self.record_time;
+        let submitted = self.job(id.job).map_or(now, |job| job.status.submitted);
+        // The agent's clock may be wrong.
+        let time = if (submitted..=now).contains(&update.time) { update.time } else { now };
+        let Some(task) = self.task_mut(id) else { return };
         if !update.gpus.is_empty() {
             task.gpus = update.gpus;
         }
-        // We know best why we asked, and an executor may be too old to know the reason.
+        // The master knows why it asked for the kill, and an old executor may not know that reason.
         if let Some(kill) = task.kill
             && matches!(update.state, Killing | Killed)
             && update.outcome.reason != Some(Reason::TimeLimit)
@@ -36,78 +43,83 @@ impl Cluster {
         task.started = task.started.or((update.state == Running).then_some(time));
         task.ended = update.state.has_ended().then_some(time);
         if update.state.has_ended() {
-            self.close_run(id, update.usage.unwrap_or_default());
+            self.record_final_usage(id, update.usage.unwrap_or_default());
         }
         self.recount_busy_gpus(id);
-        // Another kind of agent may leave out states that these imply. The history does not.
+        // A third party's agent may skip states that a later one implies. The history has them all.
         if matches!(update.state, Running | Finished) {
-            let implied =
-                |state: &TaskState| state.is_after(before) && update.state.is_after(*state);
-            for state in [Starting, Running].into_iter().filter(implied) {
-                self.enter(id, state, Outcome::default(), false);
+            for state in [Starting, Running] {
+                if state.is_after(before) && update.state.is_after(state) {
+                    self.set_task_state(id, state, Outcome::default(), false);
+                }
             }
         }
         match update.state {
             Finished if before == Killing => self.end_attempt(id, Killed, update.outcome),
             state if state.has_ended() => self.end_attempt(id, state, update.outcome),
-            state => self.enter(id, state, update.outcome, false),
+            state => self.set_task_state(id, state, update.outcome, false),
         }
     }
 
-    /// Every change of a task's state goes through here, and so into the history.
-    pub(super) fn enter(
+    /// Every change of a task's state goes through here, and so into the history. `task_ended` says
+    /// that no other attempt will follow.
+    pub(super) fn set_task_state(
         &mut self,
         id: TaskId,
         state: TaskState,
         outcome: Outcome,
         task_ended: bool,
     ) {
-        let now = self.now;
-        let Some(task) = self.edit_task(id) else { return };
+        let now = self.record_time;
+        let Some(task) = self.task_mut(id) else { return };
         task.ended = task.ended.or(task_ended.then_some(now));
         let is_legal = state == TaskState::Pending || task.state.may_become(state);
         debug_assert!(is_legal, "task {id}: {} to {state}", task.state);
-        (task.state, task.outcome) = (state, outcome.clone());
+        task.state = state;
+        task.outcome = outcome.clone();
         if state != TaskState::Unreachable {
             task.last_reachable = state;
         }
-        if let Some(run) = task.runs.last_mut().filter(|_| state == TaskState::Starting) {
-            run.started = true;
+        if state == TaskState::Starting
+            && let Some(attempt) = task.runs.last_mut()
+        {
+            attempt.started = true;
         }
         let subject = Subject::Task { index: id.index, attempt: task.attempt, state, task_ended };
-        self.record(id.job, subject, outcome);
+        self.record_event(id.job, subject, outcome);
         if state == TaskState::Running {
-            self.task_is_running(id.job);
+            self.on_task_running(id.job);
         }
     }
 
     pub(super) fn end_attempt(&mut self, id: TaskId, state: TaskState, outcome: Outcome) {
         let Some(task) = self.task(id) else { return };
-        let restart = outcome.reason.filter(|_| state != TaskState::Finished);
-        let restart = restart.and_then(|reason| self.restart_after(task, reason));
+        let failure = outcome.reason.filter(|_| state != TaskState::Finished);
+        let restart = failure.and_then(|reason| self.restart_after(task, reason));
         if task.state.is_placed() {
-            self.discharge(id);
+            self.release(id);
         } else {
             self.dequeue(id);
         }
-        self.step.may_place = true;
+        self.batch.needs_scheduling = true;
         if self.job(id.job).is_some_and(|job| job.is_gang()) {
-            return self.end_member(id, state, outcome, restart);
+            return self.end_gang_member(id, state, outcome, restart);
         }
         if restart.is_none() && state != TaskState::Finished {
-            self.task_went_wrong(id, state, &outcome);
+            self.on_task_failed(id, state, &outcome);
         }
-        self.enter(id, state, outcome, restart.is_none());
+        self.set_task_state(id, state, outcome, restart.is_none());
         if let Some(restart) = restart {
             self.begin_next_attempt(id, restart);
         } else if let Some(live) = self.jobs.get_mut(&id.job) {
-            live.ended += 1;
+            live.ended_count += 1;
         }
     }
 
-    /// What follows if its attempt ends for that reason. Of our own kills, only eviction allows any.
+    /// Whether the task gets another attempt if this one ends for `reason`. One that the master has
+    /// killed gets none, unless it was preempted.
     pub(super) fn restart_after(&self, task: &Task, reason: Reason) -> Option<Restart> {
-        let spec = &self.jobs.get(&task.id.job)?.spec;
+        let spec = &self.job(task.id.job)?.spec;
         if task.kill.is_some_and(|kill| kill.reason != Reason::Preempted) {
             None
         } else if reason == Reason::GpuFault {
@@ -121,25 +133,24 @@ impl Cluster {
 
     pub(super) fn begin_next_attempt(&mut self, id: TaskId, restart: Restart) {
         let is_retry = restart == Restart::Retry;
-        let now = self.now;
-        let Some(task) = self.edit_task(id) else { return };
-        let pause = FIRST_RETRY_PAUSE.saturating_mul(2u32.saturating_pow(task.retries_used));
-        let pause = is_retry.then_some(pause.min(LONGEST_RETRY_PAUSE));
+        let record_time = self.record_time;
+        let Some(task) = self.task_mut(id) else { return };
+        let retries_used = task.retries_used + u32::from(is_retry);
+        let pause = is_retry.then(|| retry_pause(retries_used));
         *task = Task {
             attempt: task.attempt + 1,
             runs: std::mem::take(&mut task.runs),
-            retries_used: task.retries_used + u32::from(is_retry),
+            retries_used,
             has_had_fault: task.has_had_fault || restart == Restart::AfterFault,
-            not_before: pause.map(|pause| now.plus(pause)),
+            not_before: pause.map(|pause| record_time.plus(pause)),
             ..Task::new(id)
         };
-        let message = match pause {
-            Some(pause) => {
-                format!("retry {} after a pause of {}", task.retries_used, format_duration(pause))
-            }
-            None => "requeued".to_owned(),
-        };
-        self.enter(id, TaskState::Pending, Outcome::saying(message), false);
+        let mut message = "requeued".to_owned();
+        if let Some((pause, live)) = pause.zip(self.jobs.get_mut(&id.job)) {
+            live.retry_times.insert(id.index, self.now.monotonic.plus(pause));
+            message = format!("retry {retries_used} after a pause of {}", format_duration(pause));
+        }
+        self.set_task_state(id, TaskState::Pending, Outcome::saying(message), false);
         self.enqueue(id);
     }
 }

@@ -183,7 +183,7 @@ pub async fn render(role: Role) -> Result<String, Status> {
             cluster.agents().map(|agent| views::agent(cluster, agent)).collect();
         let mut offered = Quantities::default();
         cluster.agents().for_each(|agent| offered.add(&agent.record.info.resources.total()));
-        let states: Vec<JobState> = cluster.live_jobs().map(|job| job.state).collect();
+        let states: Vec<JobState> = cluster.live_jobs().map(|job| job.status.state).collect();
         Ok((
             agents,
             cluster.queue_use().map(views::queue).collect::<Vec<_>>(),

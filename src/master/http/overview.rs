@@ -32,8 +32,7 @@ pub async fn render(master: &Master) -> Result<String, Status> {
         });
         let jobs: Vec<&Job> = cluster.live_jobs().take(LIVE_JOBS_SHOWN).collect();
         let waits = cluster.explain(&jobs.iter().map(|job| job.id).collect());
-        let jobs =
-            jobs.into_iter().map(|job| views::job(job.clone(), waits.get(&job.id), &VISITOR));
+        let jobs = jobs.into_iter().map(|job| views::job(job, waits.get(&job.id), &VISITOR));
         let queues = cluster.queue_use().map(views::queue);
         Ok((
             hosts.collect::<Vec<Host>>(),
@@ -45,7 +44,7 @@ pub async fn render(master: &Master) -> Result<String, Status> {
     let (hosts, queues, jobs, live_jobs) = master.engine.call(look).await?;
     let ended = master.read(|store| store.last_ended(ENDED_JOBS_SHOWN)).await?;
     let ended: Vec<pb::Job> =
-        ended.into_iter().map(|job| views::job(job, None, &VISITOR)).collect();
+        ended.into_iter().map(|job| views::job(&job, None, &VISITOR)).collect();
     let gpus = || hosts.iter().flat_map(|(agent, _)| &agent.gpus);
     let count = |class: &str| gpus().filter(|gpu| class_of(gpu) == class).count();
     let content = html! {

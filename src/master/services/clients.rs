@@ -54,8 +54,10 @@ impl ClientService for Master {
         let (job, grace_ms) = self.engine.change(submit).await?;
         let waiting = self.explain([job].into()).await.remove(&job);
         let message = waiting.as_ref().map(Waiting::to_string).unwrap_or_default();
-        let fits_no_agent = waiting.is_some_and(|w| w.reason() == Some(WaitReason::NoAgentFits));
-        Ok(Response::new(pb::SubmitJobResponse { job, message, fits_no_agent, grace_ms }))
+        let fits_no_agent =
+            waiting.as_ref().and_then(Waiting::reason) == Some(WaitReason::NoAgentFits);
+        let waiting = waiting.as_ref().and_then(views::waiting);
+        Ok(Response::new(pb::SubmitJobResponse { job, message, fits_no_agent, grace_ms, waiting }))
     }
 
     async fn list_jobs(
@@ -97,7 +99,7 @@ impl ClientService for Master {
         let target = Target { job: request.job, index: request.index };
         let job = self.job(target.job).await?;
         caller.must_own(&job)?;
-        if target.index.is_some_and(|index| index >= job.task_count) {
+        if target.index.is_some_and(|index| index >= job.spec.task_count) {
             return Err(no_such(target));
         }
         let kill = move |core: &mut Core| {
@@ -228,7 +230,7 @@ impl Master {
         };
         let tasks = tasks.into_iter().map(view).collect();
         Ok(pb::GetJobResponse {
-            job: Some(views::job(job, waits.as_ref(), caller)),
+            job: Some(views::job(&job, waits.as_ref(), caller)),
             tasks,
             last_seq,
         })
@@ -254,7 +256,7 @@ impl Master {
             let waits = self.explain(jobs.iter().map(|job| job.id).collect()).await;
             for job in jobs {
                 let waits = waits.get(&job.id);
-                if client.send(Ok(views::job(job, waits, caller))).await.is_err() {
+                if client.send(Ok(views::job(&job, waits, caller))).await.is_err() {
                     return Ok(());
                 }
             }

@@ -16,11 +16,11 @@ pub async fn watch(
     request: pb::WatchEventsRequest,
     client: &Sender<pb::Event>,
 ) -> Result<(), Status> {
-    // Before any read, so that nothing can fall between the two.
+    // Subscribing comes before the first read, so that no event can fall between the two.
     let mut committed = master.engine.subscribe();
     let mut follow = request.follow;
     if let Some(job) = request.job {
-        follow &= !master.job(job).await?.state.has_ended();
+        follow &= !master.job(job).await?.status.state.has_ended();
     }
     let mut feed = Feed { caller, client, job: request.job, after: request.after, is_over: false };
     feed.catch_up(master).await?;

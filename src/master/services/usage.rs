@@ -1,70 +1,83 @@
-//! GPU-hours, granted and busy, by user and queue.
+//! `berth usage`: GPU time, granted and busy, by user and queue.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use tonic::Status;
 
 use super::Master;
 use crate::{
-    master::store::JobFilter,
-    model::{GPUS, Job, MIG_PREFIX, Task, Time},
+    master::store::{JobFilter, Store, StoreError},
+    model::{
+        AttemptId, Job, Time,
+        ledger::{self, Day, GpuTime, LedgerKey},
+    },
     rpc::pb,
 };
 
-/// By user and queue.
-type Totals = BTreeMap<(String, String), pb::UsageTotal>;
+type Charges = Vec<(LedgerKey, GpuTime)>;
 
 pub async fn totals(master: &Master, since: Option<Time>) -> Result<Vec<pb::UsageTotal>, Status> {
+    let since = since.unwrap_or_default();
+    let report = master.engine.call(move |core| Ok(core.cluster.usage_since(since))).await?;
+    let mut charges = report.charges;
+    if Day::of(since).start() < since {
+        charges.extend(rest_of_first_day(master, since, report.live_attempts).await?);
+    }
+    let mut sums: BTreeMap<(String, String), GpuTime> = BTreeMap::new();
+    for (LedgerKey { user, queue, .. }, time) in charges {
+        sums.entry((user, queue)).or_default().add(time);
+    }
+    let total = |((user, queue), time): (_, GpuTime)| pb::UsageTotal {
+        user,
+        queue,
+        granted_seconds: time.granted_seconds,
+        measured_seconds: time.measured_seconds,
+        busy_seconds: time.busy_seconds,
+        mig_seconds: time.mig_seconds,
+    };
+    Ok(sums.into_iter().map(total).collect())
+}
+
+/// The ledger has only whole days, so the day in which `since` falls is summed from stored attempts.
+/// Those in `counted` were live a moment ago, and are in the state machine's report.
+async fn rest_of_first_day(
+    master: &Master,
+    since: Time,
+    counted: BTreeSet<AttemptId>,
+) -> Result<Charges, Status> {
     let filter =
-        JobFilter { includes_ended: true, user: None, state: None, not_ended_before: since };
-    let (mut totals, mut after, window) =
-        (Totals::new(), 0, (since.unwrap_or_default(), Time::now()));
+        JobFilter { includes_ended: true, user: None, state: None, not_ended_before: Some(since) };
+    let mut charges = Charges::new();
+    let mut after = 0;
     loop {
         let filter = filter.clone();
-        let mut jobs = master.read(move |store| store.jobs_after(after, &filter)).await?;
-        let Some(last) = jobs.last() else { return Ok(totals.into_values().collect()) };
-        after = last.id;
-        jobs.retain(|job| units(job) != (0.0, 0.0));
-        for job in jobs {
-            let id = job.id;
-            let mut tasks = master.read(move |store| store.tasks(id)).await?;
-            if !job.state.has_ended() {
-                let samples =
-                    master.engine.call(move |core| Ok(core.cluster.samples_of(id))).await?;
-                for (task, sample) in
-                    tasks.iter_mut().filter_map(|t| samples.get(&t.id.index).map(|s| (t, s)))
-                {
-                    task.runs.last_mut().into_iter().for_each(|run| run.usage = sample.usage);
-                }
-            }
-            tasks.iter().for_each(|task| add(&mut totals, &job, task, window));
-        }
+        // A page at a time, so that other queries get their turn at the store.
+        let read_page = move |store: &mut Store| {
+            let jobs = store.jobs_after(after, &filter)?;
+            Ok((jobs.last().map(|job| job.id), first_day_charges(store, &jobs, since)?))
+        };
+        let (Some(last), page) = master.read(read_page).await? else { return Ok(charges) };
+        after = last;
+        charges.extend(page.into_iter().filter(|(id, _)| !counted.contains(id)).flat_map(|p| p.1));
     }
 }
 
-/// The GPUs and the MIG instances of each of its tasks.
-fn units(job: &Job) -> (f64, f64) {
-    let instances = job.resources.iter().filter(|(name, _)| name.starts_with(MIG_PREFIX)).count();
-    (job.resources.get(GPUS).thousandths() as f64 / 1000.0, instances as f64)
-}
-
-fn add(totals: &mut Totals, job: &Job, task: &Task, (from, until): (Time, Time)) {
-    for run in task.runs.iter().filter(|run| run.started) {
-        let is_live = run.attempt == task.attempt && task.state.is_placed();
-        let Some(end) = run.ended.or(is_live.then_some(until)) else { continue };
-        let seconds = end.since(run.placed.max(from).max(job.submitted)).as_secs_f64();
-        let ((gpus, instances), (user, queue)) =
-            (units(job), (job.user.name.clone(), job.queue.clone()));
-        if end >= from {
-            let total = totals
-                .entry((user.clone(), queue.clone()))
-                .or_insert_with(|| pb::UsageTotal { user, queue, ..Default::default() });
-            total.granted_seconds += gpus * seconds;
-            total.mig_seconds += instances * seconds;
-            if let Some(percent) = run.usage.mean_gpu_utilization {
-                total.measured_seconds += gpus * seconds;
-                total.busy_seconds += gpus * seconds * f64::from(percent) / 100.0;
-            }
+fn first_day_charges(
+    store: &mut Store,
+    jobs: &[Job],
+    since: Time,
+) -> Result<Vec<(AttemptId, Charges)>, StoreError> {
+    let day = Day::of(since);
+    let may_count =
+        |job: &&Job| job.status.submitted < day.end() && job.spec.task.gpu_units().is_some();
+    let mut by_attempt = Vec::new();
+    for job in jobs.iter().filter(may_count) {
+        for attempt in store.tasks(job.id)?.iter().flat_map(|task| &task.runs) {
+            let Some(ended) = attempt.ended else { continue };
+            let mut charges = ledger::charges(job, attempt, since, ended);
+            charges.retain(|(key, _)| key.day == day);
+            by_attempt.push((attempt.id, charges));
         }
     }
+    Ok(by_attempt)
 }

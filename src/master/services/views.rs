@@ -6,14 +6,14 @@ use crate::{
         cluster::{Agent, Cluster, Holder},
     },
     model::{
-        Event, Gpu, Job, Limits, Outcome, Reason, Subject, Task, TaskId, TaskSample, TaskState,
-        Time, Waiting, units::format_duration,
+        Event, Gpu, Job, Limits, Outcome, PartialSpec, Reason, Subject, Task, TaskId, TaskSample,
+        TaskState, Time, Waiting, units::format_duration, wire::encode_duration,
     },
     rpc::{WireEnum, decode_duration, encode_quantities, pb, resource_list},
     scheduler::QueueUse,
 };
 
-/// A failed launch's message quotes the command or its paths.
+/// A failed launch's message quotes the command or its paths, so others are not shown it.
 fn message(outcome: &Outcome, is_privy: bool) -> String {
     match outcome.reason {
         Some(Reason::LaunchFailed) if !is_privy => "the launch failed".to_owned(),
@@ -25,46 +25,57 @@ fn reason(outcome: &Outcome) -> i32 {
     outcome.reason.map_or(0, Reason::to_wire)
 }
 
-pub fn job(job: Job, waits: Option<&Waiting>, caller: &Caller) -> pb::Job {
+pub fn waiting(waiting: &Waiting) -> Option<pb::Waiting> {
+    let resource = waiting.lacking_resource().unwrap_or_default().to_owned();
+    Some(pb::Waiting { reason: waiting.reason()?.to_wire(), resource })
+}
+
+pub fn job(job: &Job, waiting: Option<&Waiting>, caller: &Caller) -> pb::Job {
+    let Job { spec, status, .. } = job;
     let is_privy = caller.is_privy_to(job.user.uid);
-    let (command, workdir) = if is_privy { (job.command, job.workdir) } else { Default::default() };
-    let waits = waits.filter(|_| !job.state.has_ended());
-    pb::Job {
+    let waiting = waiting.filter(|_| !status.state.has_ended());
+    let knows_grace = job.partial_spec != Some(PartialSpec::SummaryWithoutLimits);
+    let mut view = pb::Job {
         id: job.id,
-        name: job.name,
-        user: job.user.name,
-        queue: job.queue,
-        state: job.state.to_wire(),
-        command: command.into_iter().map(|argument| argument.0).collect(),
-        workdir: workdir.0,
-        image: job.image.filter(|_| is_privy).unwrap_or_default(),
-        submitted_ms: job.submitted.0,
-        started_ms: job.started.map(|time| time.0),
-        ended_ms: job.ended.map(|time| time.0),
-        reason: reason(&job.outcome),
-        message: waits.map_or_else(|| message(&job.outcome, is_privy), Waiting::to_string),
-        task_count: job.task_count,
-        resources: encode_quantities(&job.resources),
-        time_limit_ms: job.time_limit.map(|limit| limit.as_millis() as u64),
-        grace_ms: job.grace.map(|grace| grace.as_millis() as u64),
-        placement: Some(job.placement.into()),
+        name: spec.name.clone(),
+        user: job.user.name.clone(),
+        queue: spec.queue.clone(),
+        state: status.state.to_wire(),
+        submitted_ms: status.submitted.0,
+        started_ms: status.started.map(|time| time.0),
+        ended_ms: status.ended.map(|time| time.0),
+        reason: reason(&status.outcome),
+        waiting: waiting.and_then(self::waiting),
+        message: waiting.map_or_else(|| message(&status.outcome, is_privy), Waiting::to_string),
+        task_count: spec.task_count,
+        resources: encode_quantities(&spec.task.resources),
+        time_limit_ms: spec.task.time_limit.map(encode_duration),
+        grace_ms: knows_grace.then(|| encode_duration(spec.task.grace)),
+        placement: Some(spec.placement.clone().into()),
+        ..pb::Job::default()
+    };
+    if is_privy {
+        view.command = spec.task.command.iter().map(|argument| argument.0.clone()).collect();
+        view.workdir = spec.task.workdir.0.clone();
+        view.image = spec.task.image.as_ref().map(|i| i.source.to_string()).unwrap_or_default();
     }
+    view
 }
 
 pub fn task(
     job: &Job,
     task: Task,
     live: Option<TaskSample>,
-    waits: Option<&Waiting>,
+    waiting: Option<&Waiting>,
     is_privy: bool,
 ) -> pb::Task {
-    let waits = waits.and_then(Waiting::task_message).filter(|_| task.state == TaskState::Pending);
+    let note = waiting.and_then(Waiting::task_message).filter(|_| task.state == TaskState::Pending);
     let ended = task
         .current_run()
         .filter(|run| run.ended.is_some())
         .map(|run| TaskSample { usage: run.usage, ..TaskSample::default() });
     let sample = ended.or(live);
-    let waits = waits.or(sample.as_ref().and_then(|sample| sample.note.clone()));
+    let note = note.or(sample.as_ref().and_then(|sample| sample.note.clone()));
     pb::Task {
         sample: sample.map(Into::into),
         id: Some(task.id.into()),
@@ -78,7 +89,7 @@ pub fn task(
         agent: task.current_run().map(|run| run.agent.clone()).unwrap_or_default(),
         state: task.state.to_wire(),
         reason: reason(&task.outcome),
-        message: waits.unwrap_or_else(|| message(&task.outcome, is_privy)),
+        message: note.unwrap_or_else(|| message(&task.outcome, is_privy)),
         exit_code: task.outcome.exit_code,
         signal: task.outcome.signal,
         gpus: task.gpus,
@@ -127,7 +138,8 @@ pub fn queue(QueueUse { queue, takes_jobs, is_removed, used, pending }: QueueUse
 }
 
 pub fn grants(cluster: &Cluster) -> Vec<pb::Grant> {
-    let (credentials, now) = (cluster.credentials(), Time::now());
+    let credentials = cluster.credentials();
+    let now = Time::now();
     let tokens =
         credentials.tokens.iter().filter(|(_, token)| token.uses_left > 0 && token.expires > now);
     let tokens = tokens.map(|(id, token)| pb::Grant {
@@ -183,7 +195,8 @@ pub fn agent(cluster: &Cluster, agent: &Agent) -> pb::Agent {
 fn gpu_use(cluster: &Cluster, agent: &Agent, gpu: &Gpu) -> pb::GpuUse {
     let mut holders: Vec<TaskId> = cluster.holders_of(agent, &gpu.uuid).collect();
     holders.sort_unstable();
-    let (is_connected, withheld) = (agent.session.is_some(), agent.busy_gpus.get(&gpu.uuid));
+    let is_connected = agent.session.is_some();
+    let withheld = agent.busy_gpus.get(&gpu.uuid);
     let sample = agent
         .observed
         .latest

@@ -1,33 +1,53 @@
 //! The cluster's state as keys with JSON values. Both stores take their changes in this form.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, str::FromStr, sync::Arc};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{
     master::cluster::Change,
-    model::{JobId, TaskId},
+    model::{JobId, Login, Secrets, TaskId, ledger::LedgerKey},
 };
+
+/// The most that a value may take in etcd, whose default limit on a request is 1.5 MiB.
+pub const MAX_RECORD_BYTES: usize = 1400 << 10;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Key {
+    /// The version of etcd's records. SQLite keeps its own version elsewhere.
+    Format,
     Head,
     /// The greatest `seq` that has expired.
     Expired,
-    /// Deleting it deletes its spec, tasks and events too.
+    /// Deleting a job deletes its secrets, tasks and events too.
     Job(JobId),
-    Spec(JobId),
+    Secrets(JobId),
+    /// See `legacy.rs`.
+    LegacySpec(JobId),
+    /// By its digest.
+    Environment(String),
     Task(TaskId),
     Event(JobId, u64),
     Agent(String),
     RemovedAgent(String),
-    /// One that no query looks into. It begins with one of the names below.
+    /// A record that no query looks into. Its key begins with one of the names below.
     Other(String),
 }
 
 pub const AUTHORITY: &str = "authority";
 pub const TOKENS: &str = "token/";
 pub const CREDENTIALS: &str = "credential/";
+pub const LEDGER: &str = "ledger/";
+/// Present once the ledger counts the attempts that ended before there was one.
+pub const LEDGER_IS_FILLED: &str = "ledger-is-filled";
+const OTHER_KINDS: [&str; 5] = [AUTHORITY, TOKENS, CREDENTIALS, LEDGER, LEDGER_IS_FILLED];
+
+#[derive(Serialize, Deserialize)]
+pub struct SecretsRecord {
+    /// The digest of the job's environment.
+    pub environment: Arc<str>,
+    pub login: Option<Login>,
+}
 
 /// A key with its new value, or with none if it is deleted.
 pub type Entry = (Key, Option<String>);
@@ -37,12 +57,26 @@ pub fn put(key: Key, record: &impl Serialize) -> serde_json::Result<Entry> {
 }
 
 pub fn entries(changes: &[Change]) -> serde_json::Result<Vec<Entry>> {
-    let (mut entries, other) = (Vec::new(), |kind, id| Key::Other(format!("{kind}{id}")));
+    let other = |kind, id| Key::Other(format!("{kind}{id}"));
+    let mut entries = Vec::new();
     for change in changes {
         entries.push(match change {
             Change::Head(head) => put(Key::Head, head)?,
             Change::Job(job) => put(Key::Job(job.id), job)?,
-            Change::Spec(job, spec) => put(Key::Spec(*job), spec)?,
+            Change::Secrets(job, Some(Secrets { environment, login })) => {
+                let environment = environment.digest.clone();
+                put(Key::Secrets(*job), &SecretsRecord { environment, login: login.clone() })?
+            }
+            Change::Secrets(job, None) => (Key::Secrets(*job), None),
+            Change::Environment(environment) => {
+                put(Key::Environment(environment.digest.to_string()), &environment.variables)?
+            }
+            Change::EnvironmentRemoved(digest) => (Key::Environment(digest.to_string()), None),
+            Change::Ledger(key @ LedgerKey { day, user, queue }, time) => {
+                // A user's name may have any character. The value has it in plain.
+                let user = hex::encode(user);
+                put(Key::Other(format!("{LEDGER}{}/{queue}/{user}", day.0)), &(key, time))?
+            }
             Change::Task(task) => put(Key::Task(task.id), task)?,
             Change::Event(event) => put(Key::Event(event.job, event.seq), event)?,
             Change::Agent(agent) => put(Key::Agent(agent.info.name.clone()), agent)?,
@@ -52,23 +86,24 @@ pub fn entries(changes: &[Change]) -> serde_json::Result<Vec<Entry>> {
             Change::Credential(id, Some(credential)) => put(other(CREDENTIALS, id), credential)?,
             Change::Credential(id, None) => (other(CREDENTIALS, id), None),
         });
-        entries.extend(match change {
-            Change::Job(job) if job.ended.is_some() => Some((Key::Spec(job.id), None)),
-            Change::AgentRemoved { name, .. } => Some((Key::Agent(name.clone()), None)),
-            _ => None,
-        });
+        if let Change::AgentRemoved { name, .. } = change {
+            entries.push((Key::Agent(name.clone()), None));
+        }
     }
     Ok(entries)
 }
 
-/// As etcd has it. A job's own key is the prefix of all the others of that job.
+/// The key in etcd. A job's own key is the prefix of the keys of all its other records.
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::Format => write!(f, "format"),
             Self::Head => write!(f, "head"),
             Self::Expired => write!(f, "expired"),
             Self::Job(job) => write!(f, "job/{job}/"),
-            Self::Spec(job) => write!(f, "job/{job}/spec"),
+            Self::Secrets(job) => write!(f, "job/{job}/secrets"),
+            Self::LegacySpec(job) => write!(f, "job/{job}/spec"),
+            Self::Environment(digest) => write!(f, "environment/{digest}"),
             Self::Task(TaskId { job, index }) => write!(f, "job/{job}/task/{index}"),
             Self::Event(job, seq) => write!(f, "job/{job}/event/{seq}"),
             Self::Agent(name) => write!(f, "agent/{name}"),
@@ -86,7 +121,8 @@ impl FromStr for Key {
             let job = job.parse().ok()?;
             Some(match rest.split_once('/').unwrap_or((rest, "")) {
                 ("", "") => Self::Job(job),
-                ("spec", "") => Self::Spec(job),
+                ("secrets", "") => Self::Secrets(job),
+                ("spec", "") => Self::LegacySpec(job),
                 ("task", index) => Self::Task(TaskId { job, index: index.parse().ok()? }),
                 ("event", seq) => Self::Event(job, seq.parse().ok()?),
                 _ => return None,
@@ -98,9 +134,10 @@ impl FromStr for Key {
             ("job", rest) => {
                 rest.split_once('/').and_then(|(job, rest)| of_job(job, rest)).ok_or(())
             }
+            ("environment", digest) => Ok(Self::Environment(digest.to_owned())),
             ("agent", name) => Ok(Self::Agent(name.to_owned())),
             ("removed", id) => Ok(Self::RemovedAgent(id.to_owned())),
-            _ if [AUTHORITY, TOKENS, CREDENTIALS].iter().any(|kind| text.starts_with(kind)) => {
+            _ if OTHER_KINDS.iter().any(|kind| text.starts_with(kind)) => {
                 Ok(Self::Other(text.to_owned()))
             }
             _ => Err(()),

@@ -1,13 +1,17 @@
 //! What clients ask of the store.
 
-use rusqlite::{Connection, params};
+use rusqlite::{Connection, Params, params};
 use uuid::Uuid;
 
 use super::{
-    Head, Store, StoreError,
-    sql::{key, parse, record, records, tasks_of},
+    Store, StoreError,
+    legacy::parse_job,
+    sql::{key, record, records, tasks_of},
 };
-use crate::model::{Event, Job, JobId, JobState, Task, TaskId, Time};
+use crate::{
+    master::cluster::Head,
+    model::{Event, Job, JobId, JobState, Task, TaskId, Time},
+};
 
 /// Listings come a page at a time, so that their cost in memory does not grow with the history.
 const PAGE: u32 = 256;
@@ -42,7 +46,7 @@ impl Store {
 
     pub fn jobs_by_request(&mut self, request_id: Uuid) -> Result<Vec<Job>, StoreError> {
         self.with(|db| {
-            records(db, "SELECT record FROM jobs WHERE request_id = ?", [request_id.to_string()])
+            jobs(db, "SELECT record FROM jobs WHERE request_id = ?", [request_id.to_string()])
         })
     }
 
@@ -55,10 +59,10 @@ impl Store {
         self.with(|db| tasks_of(db, job))
     }
 
-    /// The latest is first.
+    /// The jobs that ended last, the latest first.
     pub fn last_ended(&mut self, count: u32) -> Result<Vec<Job>, StoreError> {
         self.with(|db| {
-            records(
+            jobs(
                 db,
                 "SELECT record FROM jobs WHERE ended IS NOT NULL ORDER BY ended DESC LIMIT ?",
                 [count],
@@ -66,7 +70,7 @@ impl Store {
         })
     }
 
-    /// The latest is last.
+    /// The job's last events, in order.
     pub fn last_events(&mut self, job: JobId, count: u32) -> Result<Vec<Event>, StoreError> {
         let sql = "SELECT record FROM (SELECT * FROM events WHERE job = ? ORDER BY seq DESC LIMIT ?) ORDER BY seq";
         self.with(|db| records(db, sql, params![key(job), count]))
@@ -92,17 +96,18 @@ impl Store {
              AND (?3 IS NULL OR state = ?3) AND (?4 IS NULL OR ended IS NULL OR ended >= ?4)
              ORDER BY id LIMIT {PAGE}"
         );
-        let (state, since) =
-            (filter.state.map(|s| s.to_string()), filter.not_ended_before.map(|t| t.0));
+        let state = filter.state.map(|state| state.to_string());
+        let since = filter.not_ended_before.map(|time| time.0);
         self.with(|db| {
             let mut query = db.prepare_cached(&sql)?;
             let mut rows = query.query(params![key(after), filter.user, state, since])?;
-            let (mut jobs, mut bytes) = (Vec::new(), 0);
+            let mut jobs = Vec::new();
+            let mut bytes = 0;
             while bytes < PAGE_BYTES
                 && let Some(row) = rows.next()?
             {
                 bytes += row.get_ref(0)?.as_bytes()?.len();
-                jobs.push(parse(row)?);
+                jobs.push(parse_job(row)?);
             }
             Ok(jobs)
         })
@@ -136,5 +141,9 @@ impl Store {
 }
 
 fn job(db: &Connection, id: JobId) -> rusqlite::Result<Option<Job>> {
-    Ok(records(db, "SELECT record FROM jobs WHERE id = ?", [key(id)])?.pop())
+    Ok(jobs(db, "SELECT record FROM jobs WHERE id = ?", [key(id)])?.pop())
+}
+
+fn jobs(db: &Connection, sql: &str, params: impl Params) -> rusqlite::Result<Vec<Job>> {
+    db.prepare_cached(sql)?.query_map(params, parse_job)?.collect()
 }

@@ -7,48 +7,66 @@ use super::{
     sql::{key, run},
 };
 
-/// Whether applying them would.
-pub fn erase_credentials(db: &Connection, entries: &[Entry]) -> rusqlite::Result<bool> {
-    let sql = "SELECT 1 FROM specs WHERE job = ? AND record ->> '$.task.image.login' IS NOT NULL";
-    for entry in entries {
-        if let (Key::Spec(job), None) = entry
-            && db.prepare_cached(sql)?.exists([key(*job)])?
-        {
-            return Ok(true);
+/// Whether applying the entry would delete a registry login.
+pub fn erases_login(db: &Connection, entry: &Entry) -> rusqlite::Result<bool> {
+    let (sql, job) = match entry {
+        (Key::Secrets(job), None) => {
+            ("SELECT 1 FROM secrets WHERE job = ? AND record ->> 'login' IS NOT NULL", job)
         }
-    }
-    Ok(false)
+        (Key::LegacySpec(job), None) => (
+            "SELECT 1 FROM specs WHERE job = ? AND record ->> '$.task.image.login' IS NOT NULL",
+            job,
+        ),
+        _ => return Ok(false),
+    };
+    db.prepare_cached(sql)?.exists([key(*job)])
 }
 
 pub fn apply(db: &Connection, (at, value): &Entry) -> rusqlite::Result<()> {
     match (at, value) {
+        (Key::Format, _) => Ok(()),
         (Key::Head, Some(value)) => run(db, "REPLACE INTO head VALUES (0, ?)", [value]),
         (Key::Head, None) => run(db, "DELETE FROM head", []),
         (Key::Expired, value) => run(db, "UPDATE expired SET seq = coalesce(?, 0)", [value]),
         (Key::Job(id), Some(value)) => {
-            let sql = "REPLACE INTO jobs VALUES
-                (?1, ?2 ->> 'request_id', ?2 ->> '$.user.name', ?2 ->> 'state', ?2 ->> 'ended', ?2)";
+            // A copy of etcd also takes the flat records of the earlier format.
+            let sql = "REPLACE INTO jobs VALUES (
+                ?1, ?2 ->> 'request_id', ?2 ->> '$.user.name',
+                coalesce(?2 ->> '$.status.state', ?2 ->> 'state'),
+                coalesce(?2 ->> '$.status.ended', ?2 ->> 'ended'), ?2
+            )";
             run(db, sql, params![key(*id), value])
         }
         (Key::Job(id), None) => [
             "DELETE FROM events WHERE job = ?",
             "DELETE FROM tasks WHERE job = ?",
             "DELETE FROM specs WHERE job = ?",
+            "DELETE FROM secrets WHERE job = ?",
             "DELETE FROM jobs WHERE id = ?",
         ]
         .into_iter()
         .try_for_each(|sql| run(db, sql, [key(*id)])),
-        (Key::Spec(job), Some(value)) => {
+        (Key::LegacySpec(job), Some(value)) => {
             run(db, "REPLACE INTO specs VALUES (?, ?)", params![key(*job), value])
         }
-        (Key::Spec(job), None) => run(db, "DELETE FROM specs WHERE job = ?", [key(*job)]),
+        (Key::LegacySpec(job), None) => run(db, "DELETE FROM specs WHERE job = ?", [key(*job)]),
+        (Key::Secrets(job), Some(value)) => {
+            run(db, "REPLACE INTO secrets VALUES (?, ?)", params![key(*job), value])
+        }
+        (Key::Secrets(job), None) => run(db, "DELETE FROM secrets WHERE job = ?", [key(*job)]),
+        (Key::Environment(digest), Some(value)) => {
+            run(db, "REPLACE INTO environments VALUES (?, ?)", [digest, value])
+        }
+        (Key::Environment(digest), None) => {
+            run(db, "DELETE FROM environments WHERE digest = ?", [digest])
+        }
         (Key::Task(id), Some(value)) => {
             run(db, "REPLACE INTO tasks VALUES (?, ?, ?)", params![key(id.job), id.index, value])
         }
         (Key::Event(job, seq), Some(value)) => {
             run(db, "REPLACE INTO events VALUES (?, ?, ?)", params![key(*seq), key(*job), value])
         }
-        // They go only with their job.
+        // Tasks and events are deleted only with their job.
         (Key::Task(_) | Key::Event(..), None) => Ok(()),
         (Key::Agent(name), Some(value)) => {
             run(db, "REPLACE INTO agents VALUES (?, ?)", [name, value])
@@ -67,6 +85,8 @@ pub fn apply(db: &Connection, (at, value): &Entry) -> rusqlite::Result<()> {
 pub const EXPORT: &str = "
     SELECT 'job/' || id || '/', record FROM jobs
     UNION ALL SELECT 'job/' || job || '/spec', record FROM specs
+    UNION ALL SELECT 'job/' || job || '/secrets', record FROM secrets
+    UNION ALL SELECT 'environment/' || digest, record FROM environments
     UNION ALL SELECT 'job/' || job || '/task/' || idx, record FROM tasks
     UNION ALL SELECT 'job/' || job || '/event/' || seq, record FROM events
     UNION ALL SELECT 'agent/' || name, record FROM agents
@@ -76,4 +96,5 @@ pub const EXPORT: &str = "
 
 pub const CLEAR: &str = "
     DELETE FROM head; DELETE FROM jobs; DELETE FROM specs; DELETE FROM tasks; DELETE FROM events;
+    DELETE FROM secrets; DELETE FROM environments;
     DELETE FROM agents; DELETE FROM removed_agents; DELETE FROM others; UPDATE expired SET seq = 0;";

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 
 use crate::model::Task;
 
-/// All whose keys begin with `kind`, by the rest of the key.
+/// The records in `others` whose keys begin with `kind`, by the rest of the key.
 pub fn others<T: DeserializeOwned>(
     db: &Connection,
     kind: &str,
@@ -18,7 +18,7 @@ pub fn others<T: DeserializeOwned>(
     query.query_map([kind], |row| Ok((row.get(1)?, parse(row)?)))?.collect()
 }
 
-/// SQLite's integers are signed. A larger number from a client then finds nothing.
+/// An id as SQLite takes it. Its integers are signed, so a larger id from a client finds nothing.
 pub fn key(number: u64) -> i64 {
     number.try_into().unwrap_or(i64::MAX)
 }

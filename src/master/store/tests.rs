@@ -4,8 +4,10 @@ use std::{
     collections::BTreeMap,
     io::{BufRead, BufReader},
     os::unix::process::CommandExt,
+    path::Path,
     process::{Child, Command, Stdio},
     sync::Arc,
+    time::Duration,
 };
 
 use tempfile::TempDir;
@@ -13,12 +15,19 @@ use tokio::{runtime::Handle, sync::oneshot};
 use uuid::Uuid;
 
 use super::{
+    database::CHECKPOINT,
     etcd::{Etcd, EtcdError},
     *,
 };
 use crate::{
-    master::cluster::{Account, AgentChange, Cluster, Revocation, Settings},
-    model::{AgentMessage, JobSpec, JobState, OsText, Target, TaskSpec, User},
+    master::{
+        authority::AuthorityRecord,
+        cluster::{Account, AgentChange, Cluster, Revocation, Settings, Snapshot},
+    },
+    model::{
+        AgentMessage, JobSpec, JobState, Now, OsText, PartialSpec, Target, TaskSpec, Time, User,
+        ledger::Day,
+    },
     rpc::pb,
 };
 
@@ -69,14 +78,12 @@ impl Server {
     }
 
     fn client(&self) -> Etcd {
-        let (urls, prefix, lease) =
-            (vec![self.url.clone()], "/berth/".into(), Duration::from_secs(120));
         Etcd::new(etcd::Config {
-            urls,
-            prefix,
+            urls: vec![self.url.clone()],
+            prefix: "/berth/".into(),
             authority: None,
             certificate: None,
-            lease,
+            lease: Duration::from_secs(120),
             quota: 2 << 30,
         })
         .unwrap()
@@ -134,7 +141,7 @@ fn restore(store: &mut Store) -> Cluster {
         has_peers: false,
         idle_after: Duration::ZERO,
     };
-    Cluster::restore(store.begin_epoch().unwrap(), settings, 1)
+    Cluster::restore(store.begin_epoch().unwrap(), settings, Now::default(), 1)
 }
 
 impl Bench {
@@ -173,7 +180,7 @@ impl Bench {
     }
 
     fn kill_at(&mut self, job: u64, now: i64) {
-        self.cluster.set_time(Time(now));
+        self.cluster.set_time(Now { wall: Time(now), ..Now::default() });
         self.change(|cluster| cluster.kill(Target { job, index: None }, None));
     }
 
@@ -181,7 +188,7 @@ impl Bench {
     fn contents(&mut self) -> BTreeMap<String, String> {
         let mut query = self.store.connection.prepare(rows::EXPORT).unwrap();
         let rows = query.query_map([], |row| Ok((row.get(0)?, row.get(1)?))).unwrap();
-        rows.map(Result::unwrap).filter(|(key, _): &(String, _)| key != MARK).collect()
+        rows.map(Result::unwrap).filter(|(key, _): &(String, _)| key != CHECKPOINT).collect()
     }
 }
 
@@ -200,6 +207,9 @@ macro_rules! on_both_stores {
 on_both_stores![
     a_job_of_ten_thousand_tasks_is_stored_whole,
     the_largest_environment_is_kept_and_then_erased,
+    an_environment_is_stored_once_until_its_last_job_ends,
+    a_spec_outlives_its_job_and_its_secrets_do_not,
+    an_earlier_format_is_upgraded_once,
     queries_find_jobs_by_request_state_and_end,
     jobs_expire_with_their_history_and_no_others,
     agents_tokens_and_the_authority_are_kept_and_removed,
@@ -222,10 +232,115 @@ fn the_largest_environment_is_kept_and_then_erased(mut bench: Bench) {
     let variable = OsText::from(&*"secret é".repeat((1 << 20) / 9));
     bench.submit(1, variable.clone());
     bench.restart();
-    assert!(bench.store.load().unwrap().jobs[0].spec.task.environment == [variable]);
+    assert!(bench.store.load().unwrap().jobs[0].secrets.environment.variables[..] == [variable]);
     bench.kill_at(1, 5);
     bench.restart();
     assert!(!bench.contents().values().any(|value| value.contains("secret")));
+}
+
+fn an_environment_is_stored_once_until_its_last_job_ends(mut bench: Bench) {
+    let copies = |bench: &mut Bench| {
+        bench.contents().values().filter(|value| value.contains("A=shared")).count()
+    };
+    for variable in ["A=shared", "A=shared", "A=other", "A=shared"] {
+        bench.submit(1, variable.into());
+    }
+    bench.kill_at(1, 5);
+    bench.restart();
+    bench.kill_at(2, 5);
+    assert_eq!(copies(&mut bench), 1);
+    let live = bench.store.load().unwrap().jobs;
+    let variables = live.iter().map(|job| job.secrets.environment.variables[0].to_string());
+    assert_eq!(variables.collect::<Vec<_>>(), ["A=other", "A=shared"]);
+    bench.kill_at(4, 5);
+    assert_eq!(copies(&mut bench), 0);
+    bench.submit(1, "A=shared".into());
+    assert_eq!(copies(&mut bench), 1);
+}
+
+fn a_spec_outlives_its_job_and_its_secrets_do_not(mut bench: Bench) {
+    let request = |secret: &str| {
+        let image = pb::Image {
+            reference: "registry.test/app".into(),
+            secret: secret.into(),
+            pull: true,
+            ..Default::default()
+        };
+        let environment = secret.lines().map(|value| format!("A={value}").into()).collect();
+        let task = pb::TaskSpec {
+            image: Some(image),
+            environment,
+            shm_bytes: Some(1 << 20),
+            ..Default::default()
+        };
+        let request = pb::SubmitJobRequest { task: Some(task), retries: 7, ..Default::default() };
+        JobSpec::try_from(request).unwrap()
+    };
+    bench.change(|cluster| cluster.submit(User::root(), request("hunter2"), None));
+    bench.restart();
+    let stored = bench.store.load().unwrap().jobs.remove(0);
+    assert_eq!(stored.secrets.added_to(&stored.job.spec.task), request("hunter2").task);
+    bench.kill_at(1, 5);
+    bench.restart();
+    assert_eq!(*bench.store.job(1).unwrap().unwrap().spec, request(""));
+    assert!(!bench.contents().values().any(|value| value.contains("hunter2")));
+}
+
+/// Job 1 has ended, after two GPUs for an hour on each side of a midnight. Jobs 2 and 3 wait.
+fn an_earlier_format_is_upgraded_once(mut bench: Bench) {
+    use serde_json::json;
+    const HOUR: i64 = 3_600_000;
+    let task = TaskSpec {
+        environment: vec!["A=old".into()],
+        resources: [("gpus", "2".parse().unwrap())].into_iter().collect(),
+        ..Default::default()
+    };
+    let mut entries = vec![(entry::Key::Other(entry::LEDGER_IS_FILLED.into()), None)];
+    for id in 1..=3 {
+        let (state, ended) = if id == 1 {
+            (JobState::Completed, Some(25 * HOUR))
+        } else {
+            (JobState::Accepted, None)
+        };
+        let job = json!({
+            "id": id, "name": "old", "user": User::root(), "queue": "root.default", "command": ["a"],
+            "workdir": "/", "resources": task.resources, "task_count": 1, "state": state,
+            "submitted": 0, "ended": ended, "outcome": {},
+        });
+        let mut first = crate::model::Task::new(crate::model::TaskId { job: id, index: 0 });
+        if id == 1 {
+            let attempt = json!({
+                "attempt": 1, "id": Uuid::nil(), "agent": "a", "started": true,
+                "placed": 23 * HOUR, "ended": ended,
+            });
+            first.runs.push(serde_json::from_value(attempt).unwrap());
+        } else {
+            let rest = json!({"task": task, "retries": 4, "requeue": false});
+            entries.push(entry::put(entry::Key::LegacySpec(id), &rest).unwrap());
+        }
+        entries.push(entry::put(entry::Key::Job(id), &job).unwrap());
+        entries.push(entry::put(entry::Key::Task(first.id), &first).unwrap());
+    }
+    bench.store.commit_entries(&entries).unwrap();
+    bench.restart();
+    let upgraded = bench.contents();
+    bench.restart();
+    assert!(bench.contents() == upgraded);
+    assert!(!upgraded.keys().any(|key| key.ends_with("/spec")));
+    assert_eq!(upgraded.values().filter(|value| value.contains("A=old")).count(), 1);
+
+    let ended = bench.store.job(1).unwrap().unwrap();
+    assert_eq!(ended.partial_spec, Some(PartialSpec::SummaryWithoutLimits));
+    assert_eq!(bench.store.expire(Time(26 * HOUR)).unwrap(), 1);
+    bench.restart();
+    let Snapshot { jobs, ledger, .. } = bench.store.load().unwrap();
+    assert_eq!(jobs.len(), 2);
+    for stored in jobs {
+        assert_eq!((stored.job.spec.retries, stored.job.spec.requeue), (4, false));
+        assert_eq!(stored.secrets.added_to(&stored.job.spec.task), task);
+    }
+    let days: Vec<_> = ledger.iter().map(|(key, time)| (key.day, time.granted_seconds)).collect();
+    assert_eq!(days, [(Day(0), 7200.0), (Day(1), 7200.0)]);
 }
 
 fn queries_find_jobs_by_request_state_and_end(mut bench: Bench) {
@@ -338,7 +453,7 @@ fn an_old_copy_catches_up_with_or_without_the_history() {
         bench.store.expire(Time(9)).unwrap();
         bench.submit(300, "A=1".into());
         let (expected, revision) =
-            (bench.contents(), bench.store.mark().unwrap().unwrap().revision);
+            (bench.contents(), bench.store.checkpoint().unwrap().unwrap().revision);
         let server = bench.server.as_ref().unwrap();
         is_compacted.then(|| server.ctl(&format!("compact {revision}")));
         server.depose();
@@ -379,7 +494,8 @@ fn a_move_is_whole_can_be_repeated_and_overwrites_no_cluster() {
     let mut large = Bench::new(None);
     large.submit(1, OsText(vec![1; 1 << 19]));
     let refusal = server.runtime.block_on(etcd::migrate(&etcd, &mut large.store)).unwrap_err();
-    assert!(refusal.to_string().contains("the record job/1/spec is too large"));
+    let refusal = refusal.to_string();
+    assert!(refusal.contains("the record environment/") && refusal.contains("is too large"));
     let mut other = Store::open(&bench.dir.path().join("other")).unwrap();
     let refusal = server.runtime.block_on(etcd::migrate(&etcd, &mut other)).unwrap_err();
     assert!(refusal.to_string().contains("has a cluster under /berth/ already"));
@@ -409,7 +525,8 @@ fn a_copy_of_a_history_that_a_restore_has_undone_is_made_anew() {
     let mut bench = Bench::new(Some(Server::start()));
     let (head, path) = (bench.store.head_text().unwrap(), bench.store.path().to_owned());
     bench.change(|cluster| cluster.invite("undone".into(), None, Duration::from_secs(9), 1));
-    let (revision, restored) = (bench.store.mark().unwrap().unwrap().revision, Server::start());
+    let (revision, restored) =
+        (bench.store.checkpoint().unwrap().unwrap().revision, Server::start());
     // The same head at the same revision, but no token.
     restored.ctl(&format!("put /berth/head {head}"));
     (0..revision).for_each(|_| _ = restored.ctl("put /berth/format 1"));
@@ -433,8 +550,8 @@ fn jobs_are_refused_before_etcd_is_full_and_can_still_be_killed() {
 #[ignore = "needs etcd, which scripts/test installs"]
 fn a_leader_that_hangs_is_replaced() {
     let (dir, server) = (tempfile::tempdir().unwrap(), Server::start());
-    let brief = |config: &mut etcd::Config| config.lease = Duration::from_secs(2);
-    let mut hung = server.lead_with(&dir.path().join("first"), brief).unwrap();
+    let short_lease = |config: &mut etcd::Config| config.lease = Duration::from_secs(2);
+    let mut hung = server.lead_with(&dir.path().join("first"), short_lease).unwrap();
     server.lead(&dir.path().join("second")).unwrap();
     assert!(matches!(hung.commit(&[]), Err(StoreError::Etcd(EtcdError::Deposed))));
 }

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use clap::{Args, FromArgMatches};
+use clap::{ArgAction, Args};
 
-use super::JobFlags;
+use super::flags::JobFlags;
 use crate::files::yaml::{self, FileError, Node, Problem, Value};
 
 const COMMAND: &str = "command";
@@ -23,21 +23,23 @@ fn interpret(root: &Node) -> Result<JobFlags, Problem> {
         let flag = parser.get_arguments().find(|flag| flag.get_long() == Some(key));
         let words = match flag {
             None => command_words(node)?,
-            Some(flag) if flag.get_action().takes_values() => flag_words(key, node)?,
+            Some(flag) if flag.get_action().takes_values() => flag_words(key, flag, node)?,
             Some(_) => node.parsed(is_true)?.then(|| format!("--{key}")).into_iter().collect(),
         };
         // With a file named, the parser does not insist on a command.
         let words = ["--file=-".to_owned()].into_iter().chain(words);
-        let parsed =
-            parser.clone().try_get_matches_from(words).and_then(|m| JobFlags::from_arg_matches(&m));
-        job = job.or(parsed.map_err(|error| {
-            let said = error.to_string();
-            let lines: Vec<&str> =
-                said.lines().map(str::trim).take_while(|line| !line.is_empty()).collect();
-            node.problem(lines.join(" ").trim_start_matches("error: "))
-        })?);
+        let parsed = parser.clone().try_get_matches_from(words);
+        let applied = parsed.and_then(|matches| job.overlay(&matches));
+        applied.map_err(|error| node.problem(first_paragraph(&error)))?;
     }
     Ok(job)
+}
+
+/// The parser's complaint on one line, without the usage that follows it.
+fn first_paragraph(error: &clap::Error) -> String {
+    let text = error.to_string();
+    let lines: Vec<&str> = text.lines().map(str::trim).take_while(|l| !l.is_empty()).collect();
+    lines.join(" ").trim_start_matches("error: ").to_owned()
 }
 
 fn command_words(node: &Node) -> Result<Vec<String>, Problem> {
@@ -50,8 +52,8 @@ fn command_words(node: &Node) -> Result<Vec<String>, Problem> {
     [Ok("--".to_owned())].into_iter().chain(words).collect()
 }
 
-/// A list repeats the flag. `env` and `resources` may be maps too.
-fn flag_words(key: &str, node: &Node) -> Result<Vec<String>, Problem> {
+/// A flag that may be repeated takes a list. `env` and `resources` may be maps too.
+fn flag_words(key: &str, flag: &clap::Arg, node: &Node) -> Result<Vec<String>, Problem> {
     let pairs = |sign: char| -> Result<Vec<String>, Problem> {
         let pair =
             |(name, value): &(Node, Node)| Ok(format!("{}{sign}{}", name.text()?, value.text()?));
@@ -60,7 +62,7 @@ fn flag_words(key: &str, node: &Node) -> Result<Vec<String>, Problem> {
     let values = match (key, &*node.value) {
         ("env", Value::Map(_)) => pairs('=')?,
         ("resources", Value::Map(_)) => vec![pairs(':')?.join(";")],
-        ("env" | "after" | "volume", _) => node
+        _ if matches!(flag.get_action(), ArgAction::Append) => node
             .items()
             .iter()
             .map(|item| item.text().map(str::to_owned))

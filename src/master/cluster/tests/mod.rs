@@ -1,11 +1,16 @@
+mod clocks;
+mod ledger;
 mod sharing;
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use uuid::Uuid;
 
 use super::*;
 use crate::{
     model::{
-        AgentMessage, JobSpec, JobState, Launch, Quantities, Reason, Resources, Target, TaskSpec,
+        AgentMessage, AttemptId, Event, JobSpec, JobState, Launch, MasterMessage, MonotonicTime,
+        Now, Outcome, Quantities, Reason, Resources, Subject, Target, TaskSpec, TaskState, Time,
         Update, User,
     },
     rpc::{pb, resource_list},
@@ -20,6 +25,7 @@ fn empty() -> Snapshot {
         agents: Vec::new(),
         removed_agents: BTreeSet::new(),
         credentials: Credentials::default(),
+        ledger: Default::default(),
         jobs: Vec::new(),
     }
 }
@@ -32,7 +38,29 @@ fn cluster() -> Cluster {
         has_peers: false,
         idle_after: Duration::ZERO,
     };
-    Cluster::restore(empty(), settings, 1)
+    Cluster::restore(empty(), settings, Now::default(), 1)
+}
+
+/// Both clocks at this many milliseconds.
+fn at(millis: i64) -> Now {
+    Now { wall: Time(millis), monotonic: MonotonicTime(millis) }
+}
+
+/// A new master, with what `cluster` has stored.
+fn restarted(cluster: &Cluster, now: Now) -> Cluster {
+    let stored = |live: &state::LiveJob| StoredJob {
+        job: live.job.clone(),
+        secrets: live.secrets.clone(),
+        tasks: live.tasks.clone(),
+    };
+    let snapshot = Snapshot {
+        head: cluster.head.clone(),
+        agents: cluster.agents().map(|agent| agent.record.clone()).collect(),
+        jobs: cluster.jobs.values().map(stored).collect(),
+        ledger: cluster.ledger.clone(),
+        ..empty()
+    };
+    Cluster::restore(snapshot, cluster.settings.clone(), now, 2)
 }
 
 /// Only what the protocol requires, and the resources.
@@ -165,7 +193,7 @@ fn tasks_of_an_older_agent_are_adopted_and_charged_to_the_default_queue() {
     register(&mut cluster, 2, older);
     let adopted = cluster.job(42).unwrap();
     assert_eq!(
-        (adopted.queue.as_str(), adopted.user.uid, cluster.jobs.len()),
+        (adopted.spec.queue.as_str(), adopted.user.uid, cluster.jobs.len()),
         ("root.default", 0, 1)
     );
     assert_eq!(cluster.agents["a"].used.to_string(), "gpus:1");
@@ -301,7 +329,7 @@ fn retries_wait_twice_as_long_each_time_and_run_out() {
                 .starts_with("TASK_FAILED TASK_PENDING")
         );
         let mut launches_at = |now| {
-            cluster.set_time(Time(now));
+            cluster.set_time(at(now));
             cluster.tick(Duration::ZERO);
             launches(cluster.settle())
         };
@@ -319,7 +347,7 @@ fn a_kill_outlasts_the_agents_absence_and_rules_out_a_retry() {
     let (mut cluster, attempt) = running(JobSpec { retries: 5, ..job("cpus:1", 1) });
     cluster.disconnect(1);
     cluster.kill(Target { job: 1, index: None }, None);
-    assert_eq!(cluster.job(1).unwrap().state, JobState::Killing);
+    assert_eq!(cluster.job(1).unwrap().status.state, JobState::Killing);
     cluster.settle();
     let effects = register(&mut cluster, 2, reporting(attempt, registration("a", "cpus:1")));
     assert!(
@@ -345,7 +373,7 @@ fn an_agent_that_could_be_mistaken_for_another_is_refused_and_changes_nothing() 
 fn a_jobs_times_are_those_of_its_agent_unless_they_are_absurd() {
     for (reported, expected) in [(1500, 1500), (-5, 9000), (9001, 9000)] {
         let (mut cluster, attempt) = running(job("cpus:1", 1));
-        cluster.set_time(Time(9000));
+        cluster.set_time(at(9000));
         let (state, time, outcome) = (TaskState::Finished, Time(reported), Outcome::default());
         let update = Update {
             uuid: Uuid::nil(),
@@ -357,7 +385,7 @@ fn a_jobs_times_are_those_of_its_agent_unless_they_are_absurd() {
             usage: None,
         };
         cluster.hear(1, AgentMessage::Update(update));
-        let is_stored = |change: &Change| matches!(change, Change::Job(job) if job.ended == Some(Time(expected)));
+        let is_stored = |change: &Change| matches!(change, Change::Job(job) if job.status.ended == Some(Time(expected)));
         assert!(cluster.settle().changes.iter().any(is_stored));
     }
 }

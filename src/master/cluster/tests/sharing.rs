@@ -43,7 +43,7 @@ fn kills(effects: &Effects) -> Vec<(SessionId, Reason)> {
 }
 
 fn after(cluster: &mut Cluster, seconds: u64) -> Effects {
-    cluster.set_time(cluster.now.plus(Duration::from_secs(seconds)));
+    cluster.set_time(at(cluster.now.monotonic.plus(Duration::from_secs(seconds)).0));
     cluster.tick(Duration::ZERO);
     cluster.settle()
 }
@@ -193,18 +193,7 @@ fn a_long_chain_of_jobs_starts_link_by_link_and_fails_at_once() {
 #[test]
 fn a_restarted_master_evicts_nothing_until_its_agents_are_back() {
     let (mut cluster, [_, second]) = running_gang(gang(HARD, 0));
-    let stored = |live: &LiveJob| StoredJob {
-        job: live.job.clone(),
-        spec: live.spec.clone(),
-        tasks: live.tasks.clone(),
-    };
-    let snapshot = Snapshot {
-        head: cluster.head.clone(),
-        agents: cluster.agents().map(|agent| agent.record.clone()).collect(),
-        jobs: cluster.jobs.values().map(stored).collect(),
-        ..empty()
-    };
-    cluster = Cluster::restore(snapshot, cluster.settings, 2);
+    cluster = restarted(&cluster, Now::default());
     register(&mut cluster, 2, reporting(second, registration("b", "cpus:1;ports:[7-9]")));
     assert_eq!(kills(&ask_within_guarantee(&mut cluster)), []);
     cluster.hear(2, AgentMessage::Heartbeat);

@@ -1,4 +1,4 @@
-//! One master's spell as leader: its lease, and writes that happen only while it holds that.
+//! A leader's lease in etcd, and writes that succeed only while it holds that lease.
 
 use std::{
     collections::BTreeMap,
@@ -14,24 +14,26 @@ use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, task::JoinSet};
 
 use super::{
-    Checkpoint, Etcd, EtcdError, LEADER_KEY,
+    Etcd, EtcdError,
+    keys::LEADER_KEY,
     pb::{self, compare::Expected, operation::Kind},
     usage,
 };
 use crate::{master::store::entry::Entry, os::crash_point, rpc::Backoff};
 
-/// etcd's defaults are 128 operations and 1.5 MiB, and each transaction also writes the seat.
+/// etcd's defaults are 128 operations and 1.5 MiB, and each transaction also writes the leader's key.
 const MAX_OPERATIONS: usize = 120;
 const TRANSACTION_BYTES: usize = 512 << 10;
-pub const MAX_RECORD_BYTES: usize = 1400 << 10;
 
 const RENEWALS_IN_LEASE: u32 = 5;
-/// A leader that has done nothing for this many leases, as on a disk that hangs, is let go.
+/// A leader that has done nothing for this many leases, as on a disk that hangs, stops renewing.
 const MOST_IDLE_LEASES: u32 = 6;
 
-/// In a row. Until then etcd's last known size stands; kept for ever, it could only grow.
+/// How often in a row etcd may fail to report its size before the last known size is dropped. Kept
+/// for ever, that size could only grow, and would end in refusing all jobs.
 const MOST_MISSED_SIZES: u64 = 3;
 
+/// A batch too large for one transaction is first written under this prefix, in parts.
 const INTENT: &str = "intent/";
 /// Its value is the number of parts. Once it is there, the batch counts as stored.
 const INTENT_IS_WHOLE: &str = "intent/whole";
@@ -39,20 +41,29 @@ const INTENT_IS_WHOLE: &str = "intent/whole";
 /// The value of the leader's key.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct LeaderRecord {
-    /// Where it listens, if it does.
+    /// Where the leader listens for other hosts, if it does.
     pub address: Option<String>,
     lease: i64,
-    /// Counts its transactions. Each requires the one before, so none can be applied twice or late.
+    /// Counts transactions. Each requires the one before, so none can be applied twice or late.
     serial: u64,
+}
+
+/// A moment in etcd's history. After a restore from a backup the same revision can come again, but
+/// not with the same value in the leader's key.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub revision: i64,
+    #[serde(rename = "seat")]
+    pub(super) leader: Option<String>,
 }
 
 pub struct Leadership {
     etcd: Etcd,
-    seat: LeaderRecord,
-    /// By our own clock, and so no later than by etcd's.
+    record: LeaderRecord,
+    /// When the lease ends. It is counted from before each request, so etcd's own end is no earlier.
     expiry: watch::Receiver<Instant>,
-    /// That of its last transaction.
-    pub mark: Checkpoint,
+    /// The moment of this leader's last transaction.
+    pub checkpoint: Checkpoint,
     gauges: Arc<Gauges>,
     _renewal: JoinSet<()>,
 }
@@ -60,9 +71,9 @@ pub struct Leadership {
 #[derive(Default)]
 struct Gauges {
     idle_renewals: AtomicU32,
-    /// As etcd last said, with what we have written since.
+    /// What etcd last reported, plus what this leader has written since.
     used_bytes: AtomicU64,
-    /// That of the last transaction which etcd has confirmed.
+    /// The serial of the last transaction which etcd has confirmed.
     serial: AtomicU64,
 }
 
@@ -72,7 +83,7 @@ type Batch = BTreeMap<String, Option<String>>;
 impl Leadership {
     /// `None` if another master leads.
     pub async fn campaign(etcd: &Etcd, address: Option<String>) -> Result<Option<Self>, EtcdError> {
-        let outcome = Self::take_seat(etcd, address).await;
+        let outcome = Self::acquire(etcd, address).await;
         if outcome.is_err() {
             etcd.revoke_lease().await;
         }
@@ -82,7 +93,7 @@ impl Leadership {
         }
     }
 
-    async fn take_seat(etcd: &Etcd, address: Option<String>) -> Result<Self, EtcdError> {
+    async fn acquire(etcd: &Etcd, address: Option<String>) -> Result<Self, EtcdError> {
         let gauges = Arc::<Gauges>::default();
         gauges.used_bytes.store(usage::used_bytes(etcd).await?.unwrap_or(0), Relaxed);
         let asked = Instant::now();
@@ -92,9 +103,9 @@ impl Leadership {
         renewal.spawn_on(renew(etcd.clone(), lease.id, renewed, gauges.clone()), &etcd.runtime);
         let mut leadership = Self {
             etcd: etcd.clone(),
-            seat: LeaderRecord { address, lease: lease.id, serial: 0 },
+            record: LeaderRecord { address, lease: lease.id, serial: 0 },
             expiry,
-            mark: Checkpoint::default(),
+            checkpoint: Checkpoint::default(),
             gauges,
             _renewal: renewal,
         };
@@ -102,7 +113,8 @@ impl Leadership {
         Ok(leadership)
     }
 
-    /// The rest is for the jobs that there are: a full etcd takes no write, not even a leader's first.
+    /// A quarter of the quota is kept for existing jobs: a full etcd takes no write, not even a new
+    /// leader's first.
     pub fn has_room_for_jobs(&self) -> bool {
         self.gauges.used_bytes.load(Relaxed) < self.etcd.config.quota / 4 * 3
     }
@@ -123,13 +135,15 @@ impl Leadership {
         if transactions.len() <= 1 {
             return self.write(batch).await;
         }
-        let (text, mut parts) = (serde_json::to_string(&batch)?, 0);
+        let text = serde_json::to_string(&batch)?;
+        let mut parts = 0;
         let mut rest = text.as_str();
         while !rest.is_empty() {
             let (part, after) = rest.split_at(rest.floor_char_boundary(TRANSACTION_BYTES));
             self.transact(vec![self.etcd.put(&format!("{INTENT}{parts}"), part.to_owned())])
                 .await?;
-            (rest, parts) = (after, parts + 1);
+            rest = after;
+            parts += 1;
         }
         crash_point::reach("etcd:intent-written");
         self.transact(vec![self.etcd.put(INTENT_IS_WHOLE, parts.to_string())]).await?;
@@ -141,7 +155,7 @@ impl Leadership {
     }
 
     /// Finishes or drops a large batch that the last leader was in the middle of.
-    pub async fn settle_intent(&mut self) -> Result<(), EtcdError> {
+    pub async fn recover_intent(&mut self) -> Result<(), EtcdError> {
         if let Some(parts) = self.etcd.get(INTENT_IS_WHOLE, 0).await? {
             let mut text = String::new();
             for part in 0..serde_json::from_str::<u32>(&parts)? {
@@ -152,7 +166,7 @@ impl Leadership {
         self.transact(vec![self.etcd.delete(INTENT)]).await
     }
 
-    /// In as many transactions as it takes.
+    /// Writes in as many transactions as it takes, and so not atomically.
     pub async fn write(&mut self, batch: Batch) -> Result<(), EtcdError> {
         for operations in self.transactions(batch) {
             self.transact(operations).await?;
@@ -161,7 +175,8 @@ impl Leadership {
     }
 
     fn transactions(&self, batch: Batch) -> Vec<Vec<pb::Operation>> {
-        let (mut transactions, mut bytes) = (Vec::<Vec<pb::Operation>>::new(), 0);
+        let mut transactions: Vec<Vec<pb::Operation>> = Vec::new();
+        let mut bytes = 0;
         for (key, value) in batch {
             let operation =
                 value.map_or_else(|| self.etcd.delete(&key), |value| self.etcd.put(&key, value));
@@ -182,16 +197,16 @@ impl Leadership {
 
     /// Tries until etcd answers or the lease has run out.
     async fn transact(&mut self, mut success: Vec<pb::Operation>) -> Result<(), EtcdError> {
-        let (key, next) = (
-            self.etcd.key(LEADER_KEY),
-            LeaderRecord { serial: self.seat.serial + 1, ..self.seat.clone() },
-        );
-        let (target, expected) = match self.seat.serial {
+        let key = self.etcd.key(LEADER_KEY);
+        let next = LeaderRecord { serial: self.record.serial + 1, ..self.record.clone() };
+        let (target, expected) = match self.record.serial {
             0 => (pb::compare::Target::Version, Expected::Version(0)),
-            _ => (pb::compare::Target::Value, Expected::Value(serde_json::to_string(&self.seat)?)),
+            _ => {
+                (pb::compare::Target::Value, Expected::Value(serde_json::to_string(&self.record)?))
+            }
         };
-        let (value, operation) =
-            (serde_json::to_string(&next)?, |kind| pb::Operation { kind: Some(kind) });
+        let value = serde_json::to_string(&next)?;
+        let operation = |kind| pb::Operation { kind: Some(kind) };
         success.push(operation(Kind::Put(pb::Put {
             key: key.clone(),
             value: value.clone(),
@@ -207,7 +222,8 @@ impl Leadership {
             failure: vec![operation(Kind::Range(pb::RangeRequest { key, ..Default::default() }))],
         };
         self.gauges.used_bytes.fetch_add(request.encoded_len() as u64, Relaxed);
-        let (mut backoff, began) = (Backoff::default(), Instant::now());
+        let mut backoff = Backoff::default();
+        let began = Instant::now();
         let mut response = loop {
             self.check_lease()?;
             match self.etcd.transact(&request).await {
@@ -218,15 +234,16 @@ impl Leadership {
                 answer => break answer?,
             }
         };
-        // If the seat is as we would have left it, an earlier try got through.
-        let seat = response.responses.pop().and_then(|result| result.range?.kvs.pop());
-        let revision = match seat {
+        // If the leader's key is as we would have left it, an earlier try got through.
+        let leader = response.responses.pop().and_then(|result| result.range?.kvs.pop());
+        let revision = match leader {
             _ if response.succeeded => response.header.unwrap_or_default().revision,
-            Some(seat) if seat.value == value => seat.mod_revision,
+            Some(leader) if leader.value == value => leader.mod_revision,
             _ => return Err(EtcdError::Deposed),
         };
         self.gauges.serial.store(next.serial, Relaxed);
-        (self.seat, self.mark) = (next, Checkpoint { revision, seat: Some(value) });
+        self.record = next;
+        self.checkpoint = Checkpoint { revision, leader: Some(value) };
         Ok(())
     }
 }
@@ -262,14 +279,17 @@ async fn renew(etcd: Etcd, id: i64, expiry: watch::Sender<Instant>, gauges: Arc<
             }
         }
     };
-    // A backup has the lease too, so only the seat shows that etcd was restored.
-    let check_seat = async {
+    // A backup has the lease too, so only the leader's key shows that etcd was restored.
+    let check_leader_key = async {
         loop {
             tokio::time::sleep(period).await;
             let serial = gauges.serial.load(Relaxed);
-            let Ok(seat) = etcd.get(LEADER_KEY, 0).await else { continue };
-            let seat = seat.and_then(|seat| serde_json::from_str::<LeaderRecord>(&seat).ok());
-            if serial > 0 && !seat.is_some_and(|seat| seat.lease == id && seat.serial >= serial) {
+            let Ok(leader) = etcd.get(LEADER_KEY, 0).await else { continue };
+            let leader =
+                leader.and_then(|leader| serde_json::from_str::<LeaderRecord>(&leader).ok());
+            if serial > 0
+                && !leader.is_some_and(|leader| leader.lease == id && leader.serial >= serial)
+            {
                 break expiry.send_replace(Instant::now());
             }
         }
@@ -277,6 +297,6 @@ async fn renew(etcd: Etcd, id: i64, expiry: watch::Sender<Instant>, gauges: Arc<
     tokio::select! {
         () = keep_lease => {}
         () = measure => {}
-        _ = check_seat => {}
+        _ = check_leader_key => {}
     }
 }

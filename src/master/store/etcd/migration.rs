@@ -3,16 +3,25 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Etcd, EtcdError, FORMAT, FORMAT_KEY, Leadership, MAX_RECORD_BYTES, mirror::check_format,
+    Etcd, EtcdError, Leadership,
+    keys::{FORMAT, FORMAT_KEY},
+    mirror::check_format,
 };
 use crate::master::{
     cluster::Head,
-    store::{Store, entry::Key, explain, rows::EXPORT, sql::records},
+    store::{
+        Store,
+        entry::{Key, MAX_RECORD_BYTES},
+        error::explain,
+        rows::EXPORT,
+        sql::records,
+    },
 };
 
 const ENTRIES_AT_ONCE: usize = 1000;
-/// What an earlier try may have left.
-const FOLDERS: [&str; 5] = ["job/", "agent/", "removed/", "token/", "credential/"];
+/// These are deleted first, since an earlier try may have left keys there.
+const FOLDERS: [&str; 7] =
+    ["job/", "environment/", "ledger/", "agent/", "removed/", "token/", "credential/"];
 
 /// Says how many entries it moved. The head goes last, and until then no master will start there.
 pub async fn migrate(etcd: &Etcd, store: &mut Store) -> Result<usize, EtcdError> {

@@ -1,11 +1,13 @@
-//! A master that does not lead: it keeps its copy up to date, and takes the seat when that is free.
+//! A standby: it keeps its copy of etcd up to date, and campaigns whenever there is no leader.
 
 use tokio::time::{Instant, timeout, timeout_at};
 use tonic::Streaming;
 
 use super::{
-    Checkpoint, Etcd, EtcdError, FORMAT, FORMAT_KEY, LEADER_KEY, LeaderRecord, Leadership,
-    client::is_denial, pb,
+    Checkpoint, Etcd, EtcdError, LeaderRecord, Leadership,
+    client::is_denial,
+    keys::{FORMAT, FORMAT_KEY, LEADER_KEY},
+    pb,
 };
 use crate::{
     master::{
@@ -27,39 +29,39 @@ struct Mirror<'a> {
     changes: Streaming<pb::WatchResponse>,
 }
 
-/// Returns once this master leads and `index` is whole. Until then, `tell` hears who does.
+/// Returns once this master leads and `index` is whole. Until then, `on_leader` is told who leads.
 pub async fn stand_by(
     etcd: &Etcd,
     index: &mut Store,
     address: Option<String>,
-    mut tell: impl FnMut(&mut Store, Option<LeaderRecord>),
+    mut on_leader: impl FnMut(&mut Store, Option<LeaderRecord>),
 ) -> Result<Leadership, EtcdError> {
     check_format(etcd).await?;
-    let mark = index.mark()?;
-    if mark.is_some() {
+    let checkpoint = index.checkpoint()?;
+    if checkpoint.is_some() {
         check_same_cluster(etcd, index).await?;
     }
-    let revision = match mark {
-        Some(mark) if is_copy_of(etcd, index, &mark).await? => mark.revision,
+    let revision = match checkpoint {
+        Some(checkpoint) if is_copy_of(etcd, index, &checkpoint).await? => checkpoint.revision,
         _ => copy_all(etcd, index).await?,
     };
     let mut mirror = Mirror { etcd, index, revision, changes: etcd.watch_after(revision).await? };
     loop {
         let request = pb::RangeRequest { key: etcd.key(LEADER_KEY), ..Default::default() };
-        let seat = etcd.range(request).await?.kvs.pop();
-        // Each write changes the seat, so this also shows whether the watch is alive.
-        mirror.catch_up(seat.as_ref().map_or(0, |seat| seat.mod_revision)).await?;
-        let seat: Option<LeaderRecord> =
-            seat.map(|seat| serde_json::from_str(&seat.value)).transpose()?;
+        let leader = etcd.range(request).await?.kvs.pop();
+        // Each write changes the leader's key, so this also shows whether the watch is alive.
+        mirror.catch_up(leader.as_ref().map_or(0, |leader| leader.mod_revision)).await?;
+        let leader: Option<LeaderRecord> =
+            leader.map(|leader| serde_json::from_str(&leader.value)).transpose()?;
         if address.is_none() && mirror.index.authority()?.is_some() {
             let why = "other hosts could not reach this master if it led\n  help: give --listen HOST:PORT";
             return Err(EtcdError::Refused(why.into()));
         }
-        if seat.is_some() {
-            tell(mirror.index, seat);
+        if leader.is_some() {
+            on_leader(mirror.index, leader);
             mirror.follow_until(Instant::now() + etcd.patience()).await?;
         } else if let Some(mut leadership) = Leadership::campaign(etcd, address.clone()).await? {
-            tell(mirror.index, None);
+            on_leader(mirror.index, None);
             let taken = mirror.take_over(&mut leadership).await;
             if taken.is_err() {
                 etcd.revoke_lease().await;
@@ -69,7 +71,7 @@ pub async fn stand_by(
     }
 }
 
-/// Says whether a cluster is stored there, or part of one.
+/// Refuses a later format. Returns whether etcd has a cluster, or part of one.
 pub(super) async fn check_format(etcd: &Etcd) -> Result<bool, EtcdError> {
     let found: Option<u32> =
         etcd.get(FORMAT_KEY, 0).await?.map(|text| serde_json::from_str(&text)).transpose()?;
@@ -99,20 +101,26 @@ async fn check_same_cluster(etcd: &Etcd, index: &mut Store) -> Result<(), EtcdEr
     )))
 }
 
-/// Not so if etcd has been compacted past it, or restored from a backup.
-async fn is_copy_of(etcd: &Etcd, index: &mut Store, mark: &Checkpoint) -> Result<bool, EtcdError> {
-    let (head, seat) = (Key::Head.to_string(), etcd.get(LEADER_KEY, mark.revision));
-    match tokio::try_join!(etcd.get(&head, mark.revision), seat) {
+/// Whether the copy can catch up from its checkpoint. It cannot if etcd has been compacted past
+/// that, or restored from a backup.
+async fn is_copy_of(
+    etcd: &Etcd,
+    index: &mut Store,
+    checkpoint: &Checkpoint,
+) -> Result<bool, EtcdError> {
+    let head = Key::Head.to_string();
+    let leader = etcd.get(LEADER_KEY, checkpoint.revision);
+    match tokio::try_join!(etcd.get(&head, checkpoint.revision), leader) {
         Err(EtcdError::NoSuchRevision) => Ok(false),
-        found => Ok(found? == (index.head_text().ok(), mark.seat.clone())),
+        found => Ok(found? == (index.head_text().ok(), checkpoint.leader.clone())),
     }
 }
 
 async fn copy_all(etcd: &Etcd, index: &mut Store) -> Result<i64, EtcdError> {
     tracing::info!("copying the cluster from etcd");
     let (key, range_end) = etcd.all_in("");
-    let (mut request, mut seat) =
-        (pb::RangeRequest { key, range_end, limit: 16, revision: 0 }, None);
+    let mut request = pb::RangeRequest { key, range_end, limit: 16, revision: 0 };
+    let mut leader = None;
     loop {
         // A record may have a hundred bytes or a million, and each page must come in time.
         let page = match etcd.range(request.clone()).await {
@@ -127,15 +135,16 @@ async fn copy_all(etcd: &Etcd, index: &mut Store) -> Result<i64, EtcdError> {
             index.clear()?;
         }
         let bytes: usize = page.kvs.iter().map(|kv| kv.value.len()).sum();
-        request.limit =
-            (request.limit * if bytes < 1 << 20 { 4 } else { 1 } / 2).clamp(1, MOST_KEYS_IN_PAGE);
+        let next_limit = if bytes < 1 << 20 { request.limit * 2 } else { request.limit / 2 };
+        request.limit = next_limit.clamp(1, MOST_KEYS_IN_PAGE);
         request.key = page.kvs.last().map(|last| format!("{}\0", last.key)).unwrap_or_default();
-        let leader = page.kvs.iter().find(|kv| kv.key == etcd.key(LEADER_KEY));
-        seat = seat.or(leader.map(|kv| kv.value.clone()));
+        if let Some(kv) = page.kvs.iter().find(|kv| kv.key == etcd.key(LEADER_KEY)) {
+            leader = Some(kv.value.clone());
+        }
         let entries: Vec<Entry> =
             page.kvs.into_iter().filter_map(|kv| entry(etcd, kv, false)).collect();
-        let mark = Checkpoint { revision: request.revision, seat: seat.clone() };
-        index.write(&entries, (!page.more).then_some(&mark))?;
+        let checkpoint = Checkpoint { revision: request.revision, leader: leader.clone() };
+        index.write(&entries, (!page.more).then_some(&checkpoint))?;
         if !page.more {
             return Ok(request.revision);
         }
@@ -148,7 +157,7 @@ fn entry(etcd: &Etcd, kv: pb::KeyValue, is_deleted: bool) -> Option<Entry> {
 }
 
 impl Mirror<'_> {
-    /// Says whether the seat has been given up.
+    /// Applies the next changes from etcd. Returns true if the leader's key was deleted.
     async fn apply_next(&mut self) -> Result<bool, EtcdError> {
         let broken = |status| EtcdError::Unavailable(transport::describe(&status));
         let events = match self.changes.message().await.map_err(broken)? {
@@ -158,19 +167,22 @@ impl Mirror<'_> {
             }
             _ => return Err(EtcdError::NoSuchRevision),
         };
-        let (mut entries, mut is_free, seat) = (Vec::new(), false, self.etcd.key(LEADER_KEY));
-        let mut mark = None;
+        let leader = self.etcd.key(LEADER_KEY);
+        let mut entries = Vec::new();
+        let mut is_free = false;
+        let mut checkpoint = None;
         for (kv, is_deleted) in
             events.into_iter().filter_map(|event| Some((event.kv?, event.r#type == 1)))
         {
-            is_free |= is_deleted && kv.key == seat;
+            is_free |= is_deleted && kv.key == leader;
             self.revision = kv.mod_revision;
-            if !is_deleted && kv.key == seat {
-                mark = Some(Checkpoint { revision: kv.mod_revision, seat: Some(kv.value.clone()) });
+            if !is_deleted && kv.key == leader {
+                checkpoint =
+                    Some(Checkpoint { revision: kv.mod_revision, leader: Some(kv.value.clone()) });
             }
             entries.extend(entry(self.etcd, kv, is_deleted));
         }
-        self.index.write(&entries, mark.as_ref())?;
+        self.index.write(&entries, checkpoint.as_ref())?;
         Ok(is_free)
     }
 
@@ -192,7 +204,8 @@ impl Mirror<'_> {
     }
 
     async fn take_over(&mut self, leadership: &mut Leadership) -> Result<(), EtcdError> {
-        let (has_format, head) = (check_format(self.etcd).await?, Key::Head.to_string());
+        let has_format = check_format(self.etcd).await?;
+        let head = Key::Head.to_string();
         if !has_format {
             tracing::info!("etcd has no cluster under {}; beginning one", self.etcd.config.prefix);
             let fresh = [
@@ -206,7 +219,7 @@ impl Mirror<'_> {
             let why = "a move to this etcd was cut short\n  help: run `berth migrate` again";
             return Err(EtcdError::Refused(why.into()));
         }
-        leadership.settle_intent().await?;
-        self.catch_up(leadership.mark.revision).await
+        leadership.recover_intent().await?;
+        self.catch_up(leadership.checkpoint.revision).await
     }
 }

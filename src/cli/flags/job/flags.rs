@@ -1,0 +1,447 @@
+//! The flags that describe a job, and the spec that they make.
+//!
+//! A flag is declared here alone. Its key in a job file, its help and its manual page follow.
+
+use std::{
+    ffi::{OsStr, OsString},
+    num::NonZeroU32,
+    os::unix::ffi::OsStringExt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use clap::{
+    ArgMatches, FromArgMatches,
+    builder::{OsStringValueParser, TypedValueParser},
+    parser::ValueSource,
+};
+
+use super::{
+    submitter::Submitter,
+    values::{self, ResourceList},
+};
+use crate::model::{
+    CPUS, DEFAULT_GRACE, DEFAULT_QUEUE, GPUS, Gang, GpuWish, Image, ImageSource, JobId, JobSpec,
+    JobSpecError, MEM, MIG_PREFIX, OsText, Placement, Quantities, Scalar, TaskSpec, TaskSpecError,
+    Volume, mig_resource, printable,
+    units::{parse_bytes, parse_duration},
+};
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum GangKind {
+    Hard,
+    Soft,
+}
+
+#[derive(clap::Args, Default)]
+#[command(next_help_heading = "Job")]
+pub struct JobFlags {
+    /// Whole GPUs for each task [default: 0]
+    #[arg(long, value_name = "N", value_parser = values::gpus, allow_negative_numbers = true)]
+    gpus: Option<Scalar>,
+    /// That fraction of one GPU, shared only with your own tasks; its memory is not fenced
+    #[arg(long, value_name = "F", value_parser = values::share, conflicts_with_all = ["gpus", "mig"])]
+    gpu_share: Option<Scalar>,
+    /// One MIG instance of this profile, such as 1g.10gb
+    #[arg(long, value_name = "PROFILE", conflicts_with = "gpus")]
+    mig: Option<String>,
+    /// Only GPUs whose model's name contains this
+    #[arg(long, value_name = "TEXT")]
+    gpu_model: Option<String>,
+    /// Only GPUs with at least this much memory, by the size that they are sold as
+    #[arg(long, value_name = "SIZE", value_parser = values::memory)]
+    gpu_mem: Option<Scalar>,
+    /// CPUs reserved for each task, and its weight; idle CPU may be used too [default: 1]
+    #[arg(long, value_name = "N", value_parser = values::positive, allow_negative_numbers = true)]
+    cpus: Option<Scalar>,
+    /// A hard cap on each task's CPU use
+    #[arg(long, value_name = "N", value_parser = values::positive, allow_negative_numbers = true)]
+    cpu_limit: Option<Scalar>,
+    /// Memory reserved for each task, and its hard limit, as in 512M or 4G
+    #[arg(long, value_name = "SIZE", value_parser = values::memory, allow_negative_numbers = true)]
+    mem: Option<Scalar>,
+    /// Any scalar resources for each task, as in `cpus:2;licences:1`
+    #[arg(long, value_name = "TEXT", value_parser = values::resources)]
+    resources: Option<ResourceList>,
+    /// Host ports for each task, given as BERTH_PORTS [default: 0]
+    #[arg(long, value_name = "N")]
+    ports: Option<u16>,
+    /// A name that everyone can see [default: the program's]
+    #[arg(long)]
+    name: Option<String>,
+    /// Set a variable; may be repeated
+    #[arg(short, long, value_name = "K=V", value_parser = OsStringValueParser::new().try_map(values::variable))]
+    env: Vec<OsText>,
+    /// Where the command runs [default: here, or the image's directory]
+    #[arg(short, long, value_name = "DIR")]
+    workdir: Option<PathBuf>,
+    /// Also append the output to this file; %j is the job, and %t the task's index
+    #[arg(long, value_name = "PATH")]
+    output: Option<PathBuf>,
+    /// How many tasks of this shape, numbered from 0 [default: 1]
+    #[arg(long, value_name = "N", value_parser = values::count)]
+    tasks: Option<NonZeroU32>,
+    /// How many of them may run at once [default: all]
+    #[arg(long, value_name = "N", value_parser = values::count)]
+    max_running: Option<NonZeroU32>,
+    /// Start all tasks together; at the timeout a hard gang fails, and a soft one goes on task by task
+    #[arg(long, value_name = "KIND", ignore_case = true)]
+    gang: Option<GangKind>,
+    /// How long a gang may wait for its first start [default: for ever]
+    #[arg(long, value_name = "DUR", value_parser = parse_duration)]
+    gang_timeout: Option<Duration>,
+    /// A hard gang of N tasks, one to a host
+    #[arg(long, value_name = "N", value_parser = values::count)]
+    nodes: Option<NonZeroU32>,
+    /// The queue, with or without `root.` [default: root.default]
+    #[arg(long, value_name = "Q")]
+    queue: Option<String>,
+    /// Higher goes first within the queue [default: 0]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    priority: Option<i32>,
+    /// Run only on this agent
+    #[arg(long, value_name = "AGENT")]
+    on: Option<String>,
+    /// Start once these jobs have completed, and fail if one does not
+    #[arg(long, value_name = "JOB", value_delimiter = ',', value_parser = values::job_id)]
+    after: Vec<JobId>,
+    /// End each task after this long, as in 90s, 2h30m or 3d
+    #[arg(long, value_name = "DUR", value_parser = parse_duration)]
+    time: Option<Duration>,
+    /// How long a task has between SIGTERM and SIGKILL [default: 30s]
+    #[arg(long, value_name = "DUR", value_parser = parse_duration)]
+    grace: Option<Duration>,
+    /// New attempts for a task that fails [default: 0]
+    #[arg(long, value_name = "N")]
+    retries: Option<u32>,
+    /// Do not start a task again after it was preempted, or its host rebooted or was removed
+    #[arg(long)]
+    no_requeue: bool,
+    /// A YAML job: its keys are these flags and `command`, and flags override it
+    #[arg(short, long, value_name = "FILE")]
+    pub file: Option<PathBuf>,
+    /// Run in this image, such as pytorch/pytorch, oci:DIR[:TAG], oci-archive:FILE[:TAG] or
+    /// docker-archive:FILE[:NAME:TAG] [default: the host's files]
+    #[arg(long, value_name = "REF", value_parser = values::image, help_heading = "Files")]
+    image: Option<ImageSource>,
+    /// Show the host's SRC at DST, with your own rights; may be repeated
+    #[arg(short, long, value_name = "SRC:DST[:ro]", value_parser = OsStringValueParser::new().try_map(values::volume), help_heading = "Files")]
+    volume: Vec<Volume>,
+    /// The size of /dev/shm [default: --mem, or half the host's memory]
+    #[arg(long, value_name = "SIZE", value_parser = parse_bytes, help_heading = "Files")]
+    shm_size: Option<u64>,
+    /// Replace the image's entrypoint; '' for none
+    #[arg(long, value_name = "PROGRAM", help_heading = "Files")]
+    entrypoint: Option<OsString>,
+    /// Ask the registry what the tag means now, even if the host has the image
+    #[arg(long, help_heading = "Files")]
+    pull: bool,
+    /// The program and its arguments; no shell reads them
+    #[arg(required_unless_present_any = ["file", "image"], trailing_var_arg = true, help_heading = "Arguments")]
+    command: Vec<OsString>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum BuildError {
+    /// The flags contradict each other, or one has a value that no job may have.
+    #[error("{0}")]
+    Usage(String),
+    #[error(transparent)]
+    Other(#[from] anyhow::Error),
+}
+
+impl JobFlags {
+    /// Builds the spec from the flags and `submitter` alone: it reads nothing from this process.
+    pub fn into_spec(self, submitter: &Submitter) -> Result<JobSpec, BuildError> {
+        let placement = self.placement()?;
+        let mut resources = self.resources()?;
+        let has_default_cpus = resources.get(CPUS) == Scalar::ZERO;
+        if has_default_cpus {
+            resources.set(CPUS, Scalar::ONE);
+        }
+        let image = self.image(submitter)?;
+        let spec = JobSpec {
+            name: self.name.clone().unwrap_or_else(|| self.default_name()),
+            task: TaskSpec {
+                environment: self.environment(submitter),
+                workdir: os_text(self.workdir(submitter)?),
+                output_file: self.output_file(submitter)?.map(os_text),
+                command: self.command.into_iter().map(os_text).collect(),
+                resources,
+                gpu: GpuWish {
+                    model: self.gpu_model,
+                    least_memory_mib: self.gpu_mem.map(|size| size.thousandths().div_ceil(1000)),
+                    is_share: self.gpu_share.is_some(),
+                },
+                cpu_limit: self.cpu_limit,
+                time_limit: self.time,
+                grace: self.grace.unwrap_or(DEFAULT_GRACE),
+                umask: submitter.umask,
+                open_files: Some(submitter.open_files),
+                takes_input: false,
+                expects_reader: false,
+                image,
+                volumes: self.volume,
+                shm_bytes: self.shm_size,
+                terminal: None,
+            },
+            task_count: self.nodes.or(self.tasks).map_or(1, Into::into),
+            retries: self.retries.unwrap_or(0),
+            requeue: !self.no_requeue,
+            queue: self.queue.unwrap_or_else(|| DEFAULT_QUEUE.to_owned()),
+            placement,
+            has_default_cpus,
+        };
+        match spec.check() {
+            Ok(()) => Ok(spec),
+            Err(error) if is_wrong_usage(&error) => Err(BuildError::Usage(error.to_string())),
+            Err(error) => Err(BuildError::Other(error.into())),
+        }
+    }
+
+    fn placement(&self) -> Result<Placement, BuildError> {
+        let kind = self.gang.or(self.nodes.map(|_| GangKind::Hard));
+        if self.nodes.zip(self.tasks).is_some_and(|(nodes, tasks)| nodes != tasks) {
+            return Err(BuildError::Usage("--nodes and --tasks disagree".into()));
+        }
+        if kind.is_none() && self.gang_timeout.is_some() {
+            return Err(BuildError::Usage("--gang-timeout needs --gang or --nodes".into()));
+        }
+        let gang = kind.map(|kind| Gang {
+            is_hard: kind == GangKind::Hard,
+            timeout: self.gang_timeout,
+            one_per_host: self.nodes.is_some(),
+        });
+        Ok(Placement {
+            priority: self.priority.unwrap_or(0),
+            gang,
+            on: self.on.clone(),
+            after: self.after.iter().copied().collect(),
+            max_running: self.max_running,
+            ports: self.ports.unwrap_or(0),
+        })
+    }
+
+    fn resources(&self) -> Result<Quantities, BuildError> {
+        let listed = self.resources.iter().flatten();
+        let mut resources: Quantities = listed.map(|(name, amount)| (&**name, *amount)).collect();
+        for (name, amount) in self.resource_flags() {
+            if resources.get(name) != Scalar::ZERO {
+                let problem = format!("--{name} and --resources both give {name}");
+                return Err(BuildError::Usage(problem));
+            }
+            resources.set(name, amount);
+        }
+        if let Some(profile) = &self.mig {
+            resources.set(&mig_resource(profile), Scalar::ONE);
+        }
+        Ok(resources)
+    }
+
+    /// The amounts that were given by a flag of their own, and not in `--resources`.
+    fn resource_flags(&self) -> impl Iterator<Item = (&'static str, Scalar)> {
+        let flags = [(CPUS, self.cpus), (GPUS, self.gpus.or(self.gpu_share)), (MEM, self.mem)];
+        flags.into_iter().filter_map(|(name, amount)| Some((name, amount?)))
+    }
+
+    fn image(&self, submitter: &Submitter) -> Result<Option<Image>, BuildError> {
+        let Some(source) = self.image.clone() else {
+            if self.pull || self.entrypoint.is_some() {
+                let problem = "--entrypoint and --pull need --image before the command; --pull takes no value";
+                return Err(BuildError::Usage(problem.into()));
+            }
+            return Ok(None);
+        };
+        let login = match &source {
+            ImageSource::Registry { host, repository, .. } => {
+                (submitter.find_login)(host, repository)
+            }
+            ImageSource::Layout { .. } => None,
+        };
+        let entrypoint = self.entrypoint.clone().map(os_text);
+        Ok(Some(Image { source, login, entrypoint, pulls_anew: self.pull }))
+    }
+
+    /// A task in an image inherits nothing, since the submitter's paths mean nothing there.
+    fn environment(&self, submitter: &Submitter) -> Vec<OsText> {
+        let mut variables = match self.image {
+            Some(_) => Vec::new(),
+            None => submitter.inherited_environment(self.workdir.is_none()),
+        };
+        variables.extend(self.env.iter().cloned());
+        variables
+    }
+
+    fn workdir(&self, submitter: &Submitter) -> anyhow::Result<PathBuf> {
+        match self.image {
+            Some(_) => Ok(self.workdir.clone().unwrap_or_default()),
+            None => submitter.resolve_workdir(self.workdir.as_deref().unwrap_or(Path::new("."))),
+        }
+    }
+
+    /// The output file of a task in an image is on the host, relative to the submitter's directory.
+    fn output_file(&self, submitter: &Submitter) -> anyhow::Result<Option<PathBuf>> {
+        match &self.output {
+            Some(pattern) if self.image.is_some() => submitter.resolve_output(pattern).map(Some),
+            output => Ok(output.clone()),
+        }
+    }
+
+    /// The file name of the program, or else the last part of the image's name.
+    fn default_name(&self) -> String {
+        let image_name = self.image.as_ref().and_then(|image| match image {
+            ImageSource::Registry { repository, .. } => Path::new(repository).file_name(),
+            ImageSource::Layout { dir, .. } => dir.file_name(),
+        });
+        let program = self.command.first().map(OsString::as_os_str).or(image_name);
+        let program = program.map(OsStr::to_string_lossy).unwrap_or_default();
+        // Everyone sees the name. A quoted command line, or a leading `TOKEN=secret`, must not show.
+        let word = program.split(|c: char| c == '=' || c.is_whitespace()).next();
+        let file = word.and_then(|word| word.rsplit('/').next());
+        printable(file.unwrap_or_default()).chars().take(60).collect()
+    }
+}
+
+/// Laying one source of flags over another, as the command line over a job file.
+impl JobFlags {
+    /// Replaces each flag that `matches` gives. `--env` and `--volume` add to the earlier ones.
+    pub fn overlay(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        let mut given = matches.clone();
+        // An absent switch is in the matches as `false`, which must not replace a `true`.
+        for id in matches.ids().map(clap::Id::as_str) {
+            if matches.value_source(id) == Some(ValueSource::DefaultValue) {
+                given.try_clear_id(id).ok();
+            }
+        }
+        let earlier_env = std::mem::take(&mut self.env);
+        let mut earlier_volumes = std::mem::take(&mut self.volume);
+        self.update_from_arg_matches_mut(&mut given)?;
+        earlier_volumes.retain(|earlier| self.volume.iter().all(|v| v.target != earlier.target));
+        self.env.splice(..0, earlier_env);
+        self.volume.splice(..0, earlier_volumes);
+        Ok(())
+    }
+
+    /// Drops what `later` says with another flag, as `--resources cpus:2` overrides `cpus: 4`.
+    pub fn drop_overridden_by(&mut self, later: &Self) {
+        self.nodes = self.nodes.map(|nodes| later.tasks.unwrap_or(nodes));
+        self.tasks.take_if(|_| later.nodes.is_some());
+        let mut given: Vec<&str> =
+            later.resources.iter().flatten().map(|(name, _)| &**name).collect();
+        given.extend(later.resource_flags().map(|(name, _)| -> &str { name }));
+        let is_gpu = |name: &str| name == GPUS || name.starts_with(MIG_PREFIX);
+        let gives_gpus = later.mig.is_some() || given.iter().any(|name| is_gpu(name));
+        let is_given = |name: &str| given.contains(&name) || (gives_gpus && is_gpu(name));
+        self.cpus.take_if(|_| is_given(CPUS));
+        self.mem.take_if(|_| is_given(MEM));
+        if gives_gpus {
+            self.gpus = None;
+            self.gpu_share = None;
+            self.mig = None;
+        }
+        if let Some(resources) = &mut self.resources {
+            resources.retain(|(name, _)| !is_given(name));
+        }
+    }
+
+    pub fn has_gpus_and_share(&self) -> bool {
+        self.gpus.is_some() && self.gpu_share.is_some()
+    }
+
+    pub fn has_command_or_image(&self) -> bool {
+        !self.command.is_empty() || self.image.is_some()
+    }
+}
+
+/// Whether the command exits with 2 for this error. For the others, mostly limits, it exits with 1.
+fn is_wrong_usage(error: &JobSpecError) -> bool {
+    use JobSpecError as Job;
+    use TaskSpecError as Task;
+    match error {
+        Job::Task(error) => matches!(
+            error,
+            Task::TimeLimit
+                | Task::CpuLimit
+                | Task::MixedGpus
+                | Task::Workdir(_)
+                | Task::Shm
+                | Task::SameTarget(_)
+                | Task::Model
+                | Task::ModelWithoutGpus
+        ),
+        Job::Name | Job::Place(_) => true,
+        Job::ThrottledGang | Job::GangOnOneAgent | Job::SharingGang => true,
+        Job::TaskCount(_) | Job::Retries | Job::Dependencies | Job::Ports => false,
+        Job::Terminal | Job::SharedInput => false,
+    }
+}
+
+fn os_text(text: impl Into<OsString>) -> OsText {
+    OsText(text.into().into_vec())
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Args;
+
+    use super::*;
+    use crate::model::{Login, OpenFiles};
+
+    fn parser() -> clap::Command {
+        JobFlags::augment_args(clap::Command::new("job").no_binary_name(true))
+    }
+
+    fn spec(layers: &[&str]) -> JobSpec {
+        let submitter = Submitter {
+            directory: Ok("/home/ana/100%".into()),
+            variables: [("A", "shell"), ("TMUX", "gone")].map(|(n, v)| (n.into(), v.into())).into(),
+            umask: 0o27,
+            open_files: OpenFiles { soft: 7, hard: 8 },
+            find_login: |host, _| Some(Login { username: None, secret: host.to_owned() }),
+        };
+        let mut flags = JobFlags::default();
+        for words in layers {
+            flags.overlay(&parser().get_matches_from(words.split(' '))).unwrap();
+        }
+        flags.into_spec(&submitter).unwrap()
+    }
+
+    #[test]
+    fn a_spec_takes_from_the_submitter_and_not_from_this_process() {
+        let task = spec(&["-w ./runs -e B=1 true"]).task;
+        assert_eq!(task.environment, ["A=shell".into(), "B=1".into()]);
+        assert_eq!((task.workdir, task.umask), ("/home/ana/100%/runs".into(), 0o27));
+
+        let task = spec(&["--image example.test/app --output %j.log"]).task;
+        assert_eq!(task.output_file, Some("/home/ana/100%%/%j.log".into()));
+        assert_eq!(task.image.unwrap().login.unwrap().secret, "example.test");
+        assert_eq!(task.environment, []);
+    }
+
+    #[test]
+    fn later_flags_replace_earlier_ones_and_leave_the_rest() {
+        let job = spec(&[
+            "--no-requeue --retries 1 --after 1,2 --name kept -e B=1 -v /a:/x -v /b:/y first",
+            "--retries 2 --after 3 -e B=2 -v /c:/x second",
+        ]);
+        assert_eq!((job.requeue, job.retries, &*job.name), (false, 2, "kept"));
+        assert_eq!(job.placement.after, [3].into());
+        assert_eq!(job.task.command, ["second".into()]);
+        assert_eq!(job.task.environment[1..], ["B=1".into(), "B=2".into()]);
+        let sources: Vec<_> = job.task.volumes.iter().map(|v| v.source.to_string()).collect();
+        assert_eq!(sources, ["/b", "/c"]);
+    }
+
+    #[test]
+    fn each_flag_is_in_the_docs_table() {
+        let page = include_str!("../../../../docs/jobs.md");
+        let rows: Vec<&str> = page.lines().filter(|line| line.starts_with("| `")).collect();
+        for flag in parser().get_arguments().filter_map(clap::Arg::get_long) {
+            let is_named = |row: &&str| {
+                let first_cell = row.split(" | ").next().unwrap();
+                first_cell.split([' ', '`', ',']).any(|word| word == format!("--{flag}"))
+            };
+            assert!(rows.iter().any(is_named), "docs/jobs.md has no row for --{flag}");
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! The `Launch` message that tells an agent to start an attempt.
+
+use std::sync::Arc;
+
+use super::{Cluster, state::LiveJob};
+use crate::model::{Launch, MasterMessage, Rendezvous, Task, TaskId};
+
+impl Cluster {
+    pub(super) fn send_launch(&mut self, id: TaskId) {
+        if let Some((agent, launch)) = self.launch_of(id) {
+            self.send(&agent, MasterMessage::Launch(Box::new(launch)));
+        }
+    }
+
+    /// The name of the agent, and the launch of the task's current attempt.
+    fn launch_of(&self, id: TaskId) -> Option<(String, Launch)> {
+        let live @ LiveJob { job, secrets, .. } = self.jobs.get(&id.job)?;
+        let attempt = self.task(id)?.current_run()?;
+        let agent = &self.agents.get(&attempt.agent)?.record.info;
+        let mut spec = secrets.added_to(&job.spec.task);
+        spec.gpu = spec.gpu.in_reported_sizes(&agent.gpus);
+        // Standard input goes only to the first attempt, so a second would lose it.
+        let gets_input = spec.takes_input && attempt.attempt == 1;
+        let launch = Launch {
+            id: attempt.id,
+            term: self.head.term(),
+            boot_id: agent.boot_id.clone(),
+            agent_id: Some(agent.id.clone()),
+            task: id,
+            attempt: attempt.attempt,
+            task_count: job.spec.task_count,
+            user: job.user.clone(),
+            queue: job.spec.queue.clone(),
+            spec: Arc::new(spec),
+            grant: attempt.grant.clone(),
+            may_be_handed_back: !gets_input && (job.spec.requeue || !job.is_gang()),
+            checks_user: self.settings.has_peers,
+            ports: job.ports_of(attempt).to_vec(),
+            rendezvous: job.spec.placement.gang.and_then(|_| self.rendezvous(live)),
+        };
+        Some((attempt.agent.clone(), launch))
+    }
+
+    /// All tasks of a gang get the same address, because torchrun hands the first one's to the rest.
+    fn rendezvous(&self, gang: &LiveJob) -> Option<Rendezvous> {
+        let agent_of = |task: &Task| self.agents.get(&task.runs.last()?.agent);
+        // An agent on the master's host has no address, but the others know how they reach that host.
+        let master_address =
+            || gang.tasks.iter().find_map(|task| agent_of(task)?.master_address.clone());
+        let first = gang.tasks.first()?;
+        let host = agent_of(first)?.record.info.address.clone().or_else(master_address);
+        Some(Rendezvous { host, port: *first.runs.last()?.ports.last()? })
+    }
+}

@@ -1,0 +1,79 @@
+//! Builds the state machine from what the store has.
+//!
+//! Stored times are wall times, and waits go on from them by the monotonic clock. The wall clock may
+//! have been set back meanwhile, so no wait is taken to have begun in the future.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{
+    Agent, AgentRecord, Cluster, Settings, Snapshot, StoredJob,
+    state::{Batch, LiveJob},
+    tasks::retry_pause,
+};
+use crate::{
+    model::{MonotonicTime, Now, Task, TaskId, TaskState},
+    scheduler::Scheduler,
+};
+
+impl Cluster {
+    pub fn restore(snapshot: Snapshot, settings: Settings, now: Now, random: u128) -> Self {
+        let named = |record: AgentRecord| (record.info.name.clone(), Agent::new(record));
+        let mut cluster = Self {
+            head: snapshot.head,
+            scheduler: Scheduler::new(settings.queues.clone()),
+            settings,
+            now,
+            record_time: now.wall,
+            attempt_id_state: random,
+            jobs: BTreeMap::new(),
+            environments: BTreeMap::new(),
+            backlogs: BTreeMap::new(),
+            ledger: snapshot.ledger,
+            dependents: BTreeSet::new(),
+            gang_deadlines: BTreeSet::new(),
+            retry_timers: BTreeSet::new(),
+            agents: snapshot.agents.into_iter().map(named).collect(),
+            awaited_agents: BTreeSet::new(),
+            removed_agents: snapshot.removed_agents,
+            credentials: snapshot.credentials,
+            sessions: BTreeMap::new(),
+            batch: Batch::default(),
+        };
+        for name in cluster.agents.keys().cloned().collect::<Vec<_>>() {
+            cluster.update_offer(&name);
+        }
+        for stored in snapshot.jobs {
+            cluster.restore_job(stored);
+        }
+        cluster
+    }
+
+    fn restore_job(&mut self, StoredJob { job, secrets, tasks }: StoredJob) {
+        let now = self.now;
+        let states: Vec<(TaskId, TaskState)> = tasks.iter().map(|t| (t.id, t.state)).collect();
+        let waiting_since = job.status.waiting_since.map(|since| now.to_monotonic(since));
+        self.add_job(LiveJob {
+            placed_count: 0,
+            ended_count: tasks.iter().filter(|task| task.state.has_ended()).count(),
+            waiting_since: waiting_since.map(|since| since.min(now.monotonic)),
+            retry_times: tasks.iter().filter_map(|task| retry_time(task, now)).collect(),
+            job,
+            secrets,
+            tasks,
+        });
+        for (id, state) in states {
+            if state == TaskState::Pending {
+                self.enqueue(id);
+            } else if state.is_placed() {
+                self.occupy(id);
+            }
+        }
+    }
+}
+
+/// The task's index, and when its pause before a retry ends.
+fn retry_time(task: &Task, now: Now) -> Option<(u32, MonotonicTime)> {
+    let stored = task.not_before.filter(|_| task.state == TaskState::Pending)?;
+    let latest = now.monotonic.plus(retry_pause(task.retries_used));
+    Some((task.id.index, now.to_monotonic(stored).min(latest)))
+}

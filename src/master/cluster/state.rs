@@ -1,0 +1,163 @@
+//! The state machine's data, and the accessors that note what must be stored.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use super::{Agent, Change, Credentials, Effects, Head, SessionId};
+use crate::{
+    model::{
+        Environment, Event, Job, JobId, JobStatus, MasterMessage, MonotonicTime, Now, Outcome,
+        Queues, Secrets, Subject, Task, TaskId, Time,
+        ledger::{Ledger, LedgerKey},
+    },
+    scheduler::Scheduler,
+};
+
+#[derive(Clone)]
+pub struct Settings {
+    /// How long an agent may be silent before its tasks count as unreachable.
+    pub agent_timeout: Duration,
+    /// How much longer than that a gang waits for an unreachable task.
+    pub gang_patience: Duration,
+    /// How long a granted GPU may be unused before it is shown as idle.
+    pub idle_after: Duration,
+    pub queues: Arc<Queues>,
+    /// There may be other masters, so a job may not come from this master's host.
+    pub has_peers: bool,
+}
+
+pub struct Cluster {
+    pub settings: Settings,
+    pub(super) head: Head,
+    pub(super) now: Now,
+    /// The time for records. It is the latest wall time seen, so the history never runs backwards.
+    pub(super) record_time: Time,
+    /// Random at each start, so that no two masters make the same attempt id.
+    pub(super) attempt_id_state: u128,
+    /// Live jobs only.
+    pub(super) jobs: BTreeMap<JobId, LiveJob>,
+    /// The environments of live jobs, by digest.
+    pub(super) environments: BTreeMap<Arc<str>, SharedEnvironment>,
+    /// By uid.
+    pub(super) backlogs: BTreeMap<u32, Backlog>,
+    pub(super) ledger: Ledger,
+    pub(super) scheduler: Scheduler,
+    /// Pairs of a job and another that comes after it.
+    pub(super) dependents: BTreeSet<(JobId, JobId)>,
+    /// When each gang that has yet to start times out.
+    pub(super) gang_deadlines: BTreeSet<(MonotonicTime, JobId)>,
+    /// When each pause before a retry ends.
+    pub(super) retry_timers: BTreeSet<(MonotonicTime, TaskId)>,
+    pub(super) agents: BTreeMap<String, Agent>,
+    /// Nothing is preempted until these agents have registered, or are unreachable.
+    pub(super) awaited_agents: BTreeSet<String>,
+    /// By id.
+    pub(super) removed_agents: BTreeSet<String>,
+    pub(super) credentials: Credentials,
+    /// The name of the agent that has registered on each session.
+    pub(super) sessions: BTreeMap<SessionId, String>,
+    pub(super) batch: Batch,
+}
+
+pub(super) struct LiveJob {
+    pub job: Job,
+    pub secrets: Secrets,
+    pub tasks: Vec<Task>,
+    pub placed_count: usize,
+    pub ended_count: usize,
+    /// The job's `waiting_since`, on the monotonic clock.
+    pub waiting_since: Option<MonotonicTime>,
+    /// The `not_before` of each task that pauses before a retry, on the monotonic clock. By index.
+    pub retry_times: BTreeMap<u32, MonotonicTime>,
+}
+
+pub(super) struct SharedEnvironment {
+    pub environment: Environment,
+    pub job_count: usize,
+}
+
+/// The size of one user's live jobs.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Backlog {
+    pub tasks: usize,
+    pub bytes: usize,
+}
+
+/// What has happened since the last batch of inputs ended.
+#[derive(Default)]
+pub(super) struct Batch {
+    pub effects: Effects,
+    pub changed_jobs: BTreeSet<JobId>,
+    pub changed_tasks: BTreeSet<TaskId>,
+    pub changed_ledger: BTreeSet<LedgerKey>,
+    /// Jobs whose tasks have changed, so that their own state must be worked out again.
+    pub stale_jobs: BTreeSet<JobId>,
+    pub needs_scheduling: bool,
+}
+
+impl Cluster {
+    pub fn last_seq(&self) -> u64 {
+        self.head.last_seq
+    }
+
+    pub fn live_jobs(&self) -> impl ExactSizeIterator<Item = &Job> {
+        self.jobs.values().map(|live| &live.job)
+    }
+
+    pub fn job(&self, id: JobId) -> Option<&Job> {
+        self.jobs.get(&id).map(|live| &live.job)
+    }
+
+    pub fn task(&self, id: TaskId) -> Option<&Task> {
+        self.jobs.get(&id.job)?.tasks.get(id.index as usize)
+    }
+
+    pub fn agents(&self) -> impl Iterator<Item = &Agent> {
+        self.agents.values()
+    }
+
+    pub fn credentials(&self) -> &Credentials {
+        &self.credentials
+    }
+
+    /// The job's tasks that pass `filter`.
+    pub(super) fn tasks_where(&self, id: JobId, filter: impl Fn(&Task) -> bool) -> Vec<TaskId> {
+        let tasks = self.jobs.get(&id).into_iter().flat_map(|live| &live.tasks);
+        tasks.filter(|task| filter(task)).map(|task| task.id).collect()
+    }
+
+    /// The task will be stored at the end of the batch.
+    pub(super) fn task_mut(&mut self, id: TaskId) -> Option<&mut Task> {
+        self.batch.changed_tasks.insert(id);
+        self.batch.stale_jobs.insert(id.job);
+        self.jobs.get_mut(&id.job)?.tasks.get_mut(id.index as usize)
+    }
+
+    /// The job will be stored at the end of the batch.
+    pub(super) fn status_mut(&mut self, id: JobId) -> Option<&mut JobStatus> {
+        self.batch.changed_jobs.insert(id);
+        self.jobs.get_mut(&id).map(|live| &mut live.job.status)
+    }
+
+    pub(super) fn store(&mut self, change: Change) {
+        self.batch.effects.changes.push(change);
+    }
+
+    pub(super) fn record_event(&mut self, job: JobId, subject: Subject, outcome: Outcome) {
+        let Some(owner) = self.job(job).map(|job| job.user.uid) else { return };
+        self.head.last_seq += 1;
+        let seq = self.head.last_seq;
+        let time = self.record_time;
+        self.store(Change::Event(Event { seq, time, job, owner, subject, outcome }));
+    }
+
+    /// Drops the message if the agent is away. What it missed is worked out when it registers.
+    pub(super) fn send(&mut self, agent: &str, message: MasterMessage) {
+        if let Some(session) = self.agents.get(agent).and_then(|agent| agent.session) {
+            self.batch.effects.messages.push((session, message));
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! The usage ledger, and the report that adds live attempts to it.
+
+use super::*;
+
+const HOUR: i64 = 3_600_000;
+
+/// Granted GPU-hours, by day.
+fn hours(cluster: &Cluster, since: i64) -> Vec<(i64, f64)> {
+    let charges = cluster.usage_since(Time(since)).charges;
+    charges.iter().map(|(key, time)| (key.day.0, time.granted_seconds / 3600.0)).collect()
+}
+
+#[test]
+fn an_attempt_counts_once_while_it_runs_and_after_it_has_ended() {
+    let mut cluster = cluster();
+    cluster.set_time(at(23 * HOUR));
+    register(&mut cluster, 1, registration("a", "cpus:1;gpus:2"));
+    cluster.submit(User::root(), job("cpus:1;gpus:2", 1), None);
+    let attempt = launches(cluster.settle())[0].1.id;
+    assert_eq!(hours(&cluster, 0), []);
+    report(&mut cluster, 1, attempt, TaskState::Running);
+    cluster.set_time(at(26 * HOUR));
+    assert_eq!(hours(&cluster, 0), [(0, 2.0), (1, 4.0)]);
+    assert_eq!(hours(&cluster, 25 * HOUR), [(1, 2.0)]);
+
+    let changes = report(&mut cluster, 1, attempt, TaskState::Finished).changes;
+    assert_eq!(changes.iter().filter(|change| matches!(change, Change::Ledger(..))).count(), 2);
+    let cluster = restarted(&cluster, at(99 * HOUR));
+    assert_eq!(hours(&cluster, 0), [(0, 2.0), (1, 4.0)]);
+    assert_eq!(hours(&cluster, 24 * HOUR), [(1, 4.0)]);
+    assert_eq!(hours(&cluster, HOUR), [(1, 4.0)], "a part of a day is not the ledger's to give");
+}

@@ -1,0 +1,24 @@
+//! One entry in the cluster's history: a job or a task entered a state.
+
+use serde::{Deserialize, Serialize};
+
+use super::{JobId, JobState, Outcome, TaskState, Time};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Event {
+    /// Counts the cluster's events from 1.
+    pub seq: u64,
+    pub time: Time,
+    pub job: JobId,
+    /// The uid of the job's owner, who may see more of the event than others.
+    pub owner: u32,
+    pub subject: Subject,
+    pub outcome: Outcome,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Subject {
+    Job(JobState),
+    Task { index: u32, attempt: u32, state: TaskState, task_ended: bool },
+}

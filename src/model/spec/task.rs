@@ -1,0 +1,320 @@
+//! A task's spec: its command, and what it gets. It reaches the executor and init whole.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::{
+    CPUS, GPUS, GpuWish, Image, ImageSource, Login, MEM, MIG_PREFIX, OsText, PORTS, Quantities,
+    Scalar, Volume, is_identifier, pb,
+    wire::{WireError, decode_duration, encode_duration, encode_quantities, invalid},
+};
+
+pub const DEFAULT_GRACE: Duration = Duration::from_secs(30);
+
+const MAX_VOLUMES: usize = 100;
+const MAX_LOGIN_BYTES: usize = 32 << 10;
+const MAX_MODEL_BYTES: usize = 96;
+const MAX_RESOURCE_NAMES: usize = 32;
+/// For the command, environment and paths: half of what `execve` takes with the usual stack limit.
+const MAX_TEXT_BYTES: usize = 1 << 20;
+/// For one argument or variable: the kernel's MAX_ARG_STRLEN, less the terminator.
+const MAX_ENTRY_BYTES: usize = (128 << 10) - 1;
+/// The kernel's least CPU quota is 1 ms in each period of 100 ms.
+const MIN_CPU_LIMIT_THOUSANDTHS: u64 = 10;
+
+/// `common.proto` documents each field. A stored spec that lacks one gets its default, so a new
+/// field needs no migration.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TaskSpec {
+    pub command: Vec<OsText>,
+    /// Empty in a stored job, like the image's login: see [`Secrets`](super::Secrets).
+    pub environment: Vec<OsText>,
+    /// Empty for the image's own working directory.
+    pub workdir: OsText,
+    pub resources: Quantities,
+    pub gpu: GpuWish,
+    pub cpu_limit: Option<Scalar>,
+    pub time_limit: Option<Duration>,
+    pub grace: Duration,
+    pub umask: u32,
+    pub open_files: Option<OpenFiles>,
+    pub output_file: Option<OsText>,
+    pub takes_input: bool,
+    pub expects_reader: bool,
+    pub image: Option<Image>,
+    pub volumes: Vec<Volume>,
+    pub shm_bytes: Option<u64>,
+    pub terminal: Option<WindowSize>,
+}
+
+/// RLIMIT_NOFILE.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OpenFiles {
+    pub soft: u64,
+    pub hard: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WindowSize {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum TaskSpecError {
+    #[error("there is no command to run")]
+    NoCommand,
+    #[error(
+        "the command and environment take {0} bytes, and the limit is {MAX_TEXT_BYTES}\n  \
+         help: pass large values in a file"
+    )]
+    TooLarge(usize),
+    #[error(
+        "one argument or variable takes {0} bytes, and Linux allows {MAX_ENTRY_BYTES}\n  \
+         help: pass it in a file"
+    )]
+    EntryTooLarge(usize),
+    #[error("`{0}` contains a NUL byte")]
+    Nul(OsText),
+    #[error("the environment entry `{0}` is not NAME=value")]
+    Variable(OsText),
+    #[error("the working directory `{0}` is not an absolute path")]
+    Workdir(OsText),
+    #[error("`{0}` is not an absolute path")]
+    Relative(OsText),
+    #[error("a task may have {MAX_VOLUMES} volumes at most")]
+    Volumes,
+    #[error("two volumes are at `{0}`")]
+    SameTarget(OsText),
+    #[error("a registry's credentials may take {MAX_LOGIN_BYTES} bytes at most")]
+    Login,
+    #[error("the least size of /dev/shm is 4K")]
+    Shm,
+    #[error("a task needs at least 0.001 cpus")]
+    NoCpus,
+    #[error("a CPU limit is at least 0.01")]
+    CpuLimit,
+    #[error("a memory limit is at least 1M")]
+    Memory,
+    #[error("a time limit of 0 would end the task at once; leave it out for no limit")]
+    TimeLimit,
+    #[error("GPUs are granted whole\n  help: ask for part of one with --gpu-share or --mig")]
+    PartOfGpu,
+    #[error("a share is more than 0 and less than 1 of a GPU")]
+    Share,
+    #[error("a task has whole GPUs, a share of one, or one MIG instance, and no two of these")]
+    MixedGpus,
+    #[error("--gpu-model and --gpu-mem need --gpus or --gpu-share")]
+    ModelWithoutGpus,
+    #[error("a model's name has {MAX_MODEL_BYTES} bytes at most")]
+    Model,
+    #[error("`{0}` is not the name of a scalar resource")]
+    ResourceName(OsText),
+    #[error("a task may ask for {MAX_RESOURCE_NAMES} kinds of resource at most")]
+    TooManyResources,
+}
+
+impl TaskSpec {
+    /// The resource that counts the task's GPUs or MIG instances, and how many of them it opens.
+    pub fn gpu_units(&self) -> Option<(&str, usize)> {
+        let is_gpu = |name: &str| name == GPUS || name.starts_with(MIG_PREFIX);
+        let (name, amount) = self.resources.iter().find(|(name, _)| is_gpu(name))?;
+        Some((name, amount.thousandths().div_ceil(1000) as usize))
+    }
+
+    /// The size of the command, environment, paths and registry login.
+    pub fn text_bytes(&self) -> usize {
+        self.texts().map(OsText::execve_bytes).sum::<usize>() + self.login_bytes()
+    }
+
+    fn texts(&self) -> impl Iterator<Item = &OsText> {
+        let volumes = self.volumes.iter().flat_map(|volume| [&volume.source, &volume.target]);
+        let paths = [&self.workdir].into_iter().chain(&self.output_file).chain(volumes);
+        let entrypoint = self.image.iter().flat_map(|image| &image.entrypoint);
+        self.command.iter().chain(&self.environment).chain(paths).chain(entrypoint)
+    }
+
+    fn login_bytes(&self) -> usize {
+        let login = self.image.as_ref().and_then(|image| image.login.as_ref());
+        login.map_or(0, Login::bytes)
+    }
+
+    pub fn check(&self) -> Result<(), TaskSpecError> {
+        self.check_text()?;
+        self.check_files()?;
+        self.check_limits()?;
+        self.check_gpus()
+    }
+
+    fn check_text(&self) -> Result<(), TaskSpecError> {
+        let size = self.text_bytes();
+        let has_program = self.command.first().is_some_and(|program| !program.0.is_empty());
+        let uses_image_workdir = self.image.is_some() && self.workdir.0.is_empty();
+        if size > MAX_TEXT_BYTES {
+            Err(TaskSpecError::TooLarge(size))
+        } else if let Some(text) = self.texts().find(|text| text.0.len() > MAX_ENTRY_BYTES) {
+            Err(TaskSpecError::EntryTooLarge(text.0.len()))
+        } else if let Some(text) = self.texts().find(|text| text.0.contains(&0)) {
+            Err(TaskSpecError::Nul(text.clone()))
+        } else if self.image.is_none() && !has_program {
+            Err(TaskSpecError::NoCommand)
+        } else if let Some(entry) = self.environment.iter().find(|e| e.as_variable().is_none()) {
+            Err(TaskSpecError::Variable(entry.clone()))
+        } else if !self.workdir.as_path().is_absolute() && !uses_image_workdir {
+            Err(TaskSpecError::Workdir(self.workdir.clone()))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn check_files(&self) -> Result<(), TaskSpecError> {
+        let layout = self.image.iter().filter_map(|image| match &image.source {
+            ImageSource::Layout { dir, .. } => Some(dir.as_path()),
+            ImageSource::Registry { .. } => None,
+        });
+        // On the host's files, the output file may be relative to the working directory.
+        let output = self.output_file.iter().filter(|_| self.image.is_some());
+        let volumes = self.volumes.iter().flat_map(|volume| [&volume.source, &volume.target]);
+        let mut paths = volumes.chain(output).map(OsText::as_path).chain(layout);
+        if let Some(path) = paths.find(|path| !path.is_absolute()) {
+            Err(TaskSpecError::Relative(OsText(path.as_os_str().as_encoded_bytes().into())))
+        } else if self.volumes.len() > MAX_VOLUMES {
+            Err(TaskSpecError::Volumes)
+        } else if let Some(target) = self.repeated_volume_target() {
+            Err(TaskSpecError::SameTarget(target.clone()))
+        } else if self.login_bytes() > MAX_LOGIN_BYTES {
+            Err(TaskSpecError::Login)
+        } else if self.shm_bytes.is_some_and(|bytes| bytes < 4096) {
+            Err(TaskSpecError::Shm)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn repeated_volume_target(&self) -> Option<&OsText> {
+        let mut seen = BTreeSet::new();
+        self.volumes.iter().map(|volume| &volume.target).find(|path| !seen.insert(path.as_path()))
+    }
+
+    fn check_limits(&self) -> Result<(), TaskSpecError> {
+        let resources = &self.resources;
+        if let Some((name, _)) = resources.iter().find(|(n, _)| !is_identifier(n) || *n == PORTS) {
+            Err(TaskSpecError::ResourceName(name.into()))
+        } else if resources.iter().count() > MAX_RESOURCE_NAMES {
+            Err(TaskSpecError::TooManyResources)
+        } else if resources.get(CPUS) == Scalar::ZERO {
+            Err(TaskSpecError::NoCpus)
+        } else if (1..1000).contains(&resources.get(MEM).thousandths()) {
+            Err(TaskSpecError::Memory)
+        } else if self.cpu_limit.is_some_and(|cap| cap.thousandths() < MIN_CPU_LIMIT_THOUSANDTHS) {
+            Err(TaskSpecError::CpuLimit)
+        } else if self.time_limit == Some(Duration::ZERO) {
+            Err(TaskSpecError::TimeLimit)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn check_gpus(&self) -> Result<(), TaskSpecError> {
+        let gpus = self.resources.get(GPUS);
+        let GpuWish { model, least_memory_mib, is_share } = &self.gpu;
+        let mig_instances: Vec<Scalar> = self
+            .resources
+            .iter()
+            .filter(|(name, _)| name.starts_with(MIG_PREFIX))
+            .map(|(_, amount)| amount)
+            .collect();
+        let has_only_one_instance = mig_instances == [Scalar::ONE] && gpus == Scalar::ZERO;
+        if *is_share && !(1..1000).contains(&gpus.thousandths()) {
+            Err(TaskSpecError::Share)
+        } else if !is_share && gpus.as_whole().is_none() {
+            Err(TaskSpecError::PartOfGpu)
+        } else if !mig_instances.is_empty() && !has_only_one_instance {
+            Err(TaskSpecError::MixedGpus)
+        } else if (model.is_some() || least_memory_mib.is_some()) && gpus == Scalar::ZERO {
+            Err(TaskSpecError::ModelWithoutGpus)
+        } else if model.as_ref().is_some_and(|text| text.len() > MAX_MODEL_BYTES) {
+            Err(TaskSpecError::Model)
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl From<TaskSpec> for pb::TaskSpec {
+    fn from(spec: TaskSpec) -> Self {
+        Self {
+            command: spec.command.into_iter().map(|text| text.0).collect(),
+            environment: spec.environment.into_iter().map(|text| text.0).collect(),
+            workdir: spec.workdir.0,
+            resources: encode_quantities(&spec.resources),
+            gpu: Some(spec.gpu.into()),
+            cpu_limit: spec.cpu_limit.map(Scalar::thousandths),
+            time_limit_ms: spec.time_limit.map(encode_duration),
+            grace_ms: Some(encode_duration(spec.grace)),
+            umask: Some(spec.umask),
+            open_files: spec
+                .open_files
+                .map(|OpenFiles { soft, hard }| pb::OpenFiles { soft, hard }),
+            output_file: spec.output_file.unwrap_or_default().0,
+            takes_input: spec.takes_input,
+            expects_reader: spec.expects_reader,
+            image: spec.image.map(Into::into),
+            volumes: spec.volumes.into_iter().map(Into::into).collect(),
+            shm_bytes: spec.shm_bytes,
+            terminal: spec.terminal.map(Into::into),
+        }
+    }
+}
+
+impl TryFrom<pb::TaskSpec> for TaskSpec {
+    type Error = WireError;
+
+    fn try_from(spec: pb::TaskSpec) -> Result<Self, WireError> {
+        let mut resources = Quantities::try_from(&spec.resources)?;
+        if !spec.resources.contains_key(CPUS) {
+            resources.set(CPUS, Scalar::ONE);
+        }
+        let cpu_limit = spec.cpu_limit.map(Scalar::from_thousandths).transpose();
+        let non_empty = |bytes: Vec<u8>| (!bytes.is_empty()).then_some(OsText(bytes));
+        let default_workdir = if spec.image.is_some() { "" } else { "/" };
+        let spec = Self {
+            command: spec.command.into_iter().map(OsText).collect(),
+            environment: spec.environment.into_iter().map(OsText).collect(),
+            workdir: non_empty(spec.workdir).unwrap_or_else(|| default_workdir.into()),
+            resources,
+            gpu: spec.gpu.unwrap_or_default().into(),
+            cpu_limit: cpu_limit.map_err(invalid("cpu_limit"))?,
+            time_limit: spec.time_limit_ms.map(decode_duration),
+            grace: spec.grace_ms.map_or(DEFAULT_GRACE, decode_duration),
+            umask: spec.umask.unwrap_or(0o022) & 0o777,
+            open_files: spec
+                .open_files
+                .map(|pb::OpenFiles { soft, hard }| OpenFiles { soft, hard }),
+            output_file: non_empty(spec.output_file),
+            takes_input: spec.takes_input,
+            expects_reader: spec.expects_reader,
+            image: spec.image.map(TryInto::try_into).transpose()?,
+            volumes: spec.volumes.into_iter().map(Into::into).collect(),
+            shm_bytes: spec.shm_bytes,
+            terminal: spec.terminal.map(Into::into),
+        };
+        spec.check().map_err(|error| WireError::Spec(error.into()))?;
+        Ok(spec)
+    }
+}
+
+impl From<WindowSize> for pb::WindowSize {
+    fn from(WindowSize { rows, columns }: WindowSize) -> Self {
+        Self { rows: rows.into(), columns: columns.into() }
+    }
+}
+
+impl From<pb::WindowSize> for WindowSize {
+    fn from(size: pb::WindowSize) -> Self {
+        let narrow = |count: u32| count.try_into().unwrap_or(u16::MAX);
+        Self { rows: narrow(size.rows), columns: narrow(size.columns) }
+    }
+}

@@ -1,0 +1,95 @@
+//! What the master knows of one task of a job, and of each attempt to run it.
+
+use serde::{Deserialize, Serialize};
+
+use super::{AttemptId, GpuGrant, Kill, Outcome, TaskId, TaskState, Time, Usage};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Task {
+    pub id: TaskId,
+    /// The number of the current attempt, counted from 1.
+    pub attempt: u32,
+    pub state: TaskState,
+    /// The state that an unreachable task returns to when its agent is heard from again.
+    pub last_reachable: TaskState,
+    pub outcome: Outcome,
+    pub gpus: Vec<String>,
+    /// By the agent's clock, since the agent also knows what happened while the master was away.
+    pub started: Option<Time>,
+    pub ended: Option<Time>,
+    /// Every attempt that was placed, oldest first.
+    #[serde(rename = "runs")]
+    pub runs: Vec<Run>,
+    pub retries_used: u32,
+    /// The task has used up its one requeue after a GPU fault.
+    #[serde(default)]
+    pub has_had_fault: bool,
+    /// When the pause before a retry ends.
+    pub not_before: Option<Time>,
+    /// A kill that was asked for. It is kept so that it can be sent again, and so that no new
+    /// attempt follows.
+    pub kill: Option<Kill>,
+    /// The kill's explanation for people. The agent is told only its reason.
+    pub kill_message: Option<String>,
+}
+
+/// One placement of a task on an agent.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Run {
+    pub attempt: u32,
+    pub id: AttemptId,
+    pub agent: String,
+    /// The attempt reached TASK_STARTING, so its agent has output for it.
+    pub started: bool,
+    #[serde(default)]
+    pub placed: Time,
+    /// A gang's task has one port more than it asked for. The last is for the rendezvous.
+    #[serde(default)]
+    pub ports: Vec<u16>,
+    #[serde(default)]
+    pub grant: GpuGrant,
+    pub ended: Option<Time>,
+    #[serde(default)]
+    pub usage: Usage,
+}
+
+/// Why a task gets another attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Restart {
+    Retry,
+    /// The task was not at fault, and keeps its retries.
+    Requeue,
+    /// A requeue after a GPU fault. It comes only once, since the task may be what breaks GPUs.
+    AfterFault,
+}
+
+impl Task {
+    pub fn new(id: TaskId) -> Self {
+        Self {
+            id,
+            attempt: 1,
+            state: TaskState::Pending,
+            last_reachable: TaskState::Pending,
+            outcome: Outcome::default(),
+            gpus: Vec::new(),
+            started: None,
+            ended: None,
+            runs: Vec::new(),
+            retries_used: 0,
+            has_had_fault: false,
+            not_before: None,
+            kill: None,
+            kill_message: None,
+        }
+    }
+
+    pub fn run_of(&self, attempt: u32) -> Option<&Run> {
+        self.runs.iter().rev().find(|run| run.attempt == attempt)
+    }
+
+    /// `None` until the current attempt is placed.
+    pub fn current_run(&self) -> Option<&Run> {
+        self.run_of(self.attempt)
+    }
+}
