@@ -4,11 +4,12 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const PROTOS: [&str; 4] = [
+const PROTOS: [&str; 5] = [
     "berth/v1/client.proto",
     "berth/v1/agent.proto",
     "berth/v1/executor.proto",
     "berth/v1/identity.proto",
+    "berth/v1/errors.proto",
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {

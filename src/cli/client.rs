@@ -1,18 +1,15 @@
-//! A client's connection to the master, which it keeps through the master's restarts.
+//! A client's connection to the master, with retries that carry it through restarts and elections.
 
-use std::{
-    io,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 use tonic::{Response, Status, Streaming, transport::Channel};
 
-use super::{home, output::print::say};
+use super::{output::print::say, saved_login};
 use crate::{
     model::JobId,
     rpc::{
-        Address, Backoff, Credentials, Route,
+        Address, Backoff, CodedError, Credentials, Route,
         pb::{self, client_service_client::ClientServiceClient},
         transport,
     },
@@ -20,9 +17,10 @@ use crate::{
 
 pub const DEFAULT_SOCKET: &str = "/run/berth/master.sock";
 
-/// Longer than a lease usually is.
-pub const ELECTION_PATIENCE: Duration = Duration::from_secs(20);
-const NOTICEABLE: Duration = Duration::from_secs(1);
+/// How long a command waits for a leader to be elected. It is twice the default `--lease`.
+pub const ELECTION_TIMEOUT: Duration = Duration::from_secs(20);
+/// Retries that succeed within this time are not reported to the user.
+const RETRY_NOTICE_DELAY: Duration = Duration::from_secs(1);
 
 pub type Client = ClientServiceClient<Channel>;
 
@@ -36,17 +34,19 @@ pub struct MasterFlag {
 
 impl MasterFlag {
     pub fn address(&self) -> Result<Address> {
-        let chosen = self.master.clone().map_or_else(home::masters, |given| Ok(Some(given)))?;
-        Ok(chosen.unwrap_or_else(|| Address::Socket(DEFAULT_SOCKET.into())))
+        if let Some(given) = &self.master {
+            return Ok(given.clone());
+        }
+        Ok(saved_login::address()?.unwrap_or_else(|| Address::Socket(DEFAULT_SOCKET.into())))
     }
 
     pub async fn connect(&self) -> Result<Client> {
-        // The 10,000 tasks of a job can pass gRPC's usual limit.
+        // A job with 10,000 tasks can exceed gRPC's default limit on a message's size.
         Ok(Client::new(self.channel().await?).max_decoding_message_size(usize::MAX))
     }
 
     pub async fn channel(&self) -> Result<Channel> {
-        let route = home::route_to(self.address()?);
+        let route = saved_login::route_to(self.address()?);
         let address = &route.address;
         if route.is_remote() && !route.credentials.exists() {
             bail!(
@@ -58,8 +58,9 @@ impl MasterFlag {
             match route.dial().await {
                 Ok(channel) => break channel,
                 Err(error)
-                    if error.kind() == io::ErrorKind::ResourceBusy
-                        && waiting.since.elapsed() < ELECTION_PATIENCE =>
+                    if CodedError::in_sources(&error)
+                        .is_some_and(|coded| coded.code.expects_leader())
+                        && waiting.since.elapsed() < ELECTION_TIMEOUT =>
                 {
                     waiting.pause(Status::unavailable(error.to_string())).await
                 }
@@ -75,11 +76,12 @@ impl MasterFlag {
     }
 }
 
-/// A command does not fail for want of it: the next one tries again.
+/// Renews the user's certificate. A failure is only a warning, since the next command tries again.
 async fn renew_if_due(route: &Route, channel: &Channel) {
-    let own = route.is_remote().then(|| Credentials::load(&route.credentials).ok()).flatten();
-    if let Some(own) = own.filter(|own| own.until_renewal().is_zero())
-        && let Err(status) = route.renew(channel.clone(), &own.key).await
+    if route.is_remote()
+        && let Ok(credentials) = Credentials::load(&route.credentials)
+        && credentials.until_renewal().is_zero()
+        && let Err(status) = route.renew(channel.clone(), &credentials.key).await
     {
         say(format_args!(
             "warning: cannot renew your certificate: {}",
@@ -88,50 +90,60 @@ async fn renew_if_due(route: &Route, channel: &Channel) {
     }
 }
 
+/// The error that a failed call is reported with. It is a [`CodedError`] if the master's answer has
+/// a code.
 pub fn failure(status: Status) -> anyhow::Error {
-    match std::error::Error::source(&status) {
-        Some(_) => anyhow!("the master does not answer: {}", transport::describe(&status)),
-        None => anyhow!("{}", status.message()),
+    if std::error::Error::source(&status).is_some() {
+        anyhow!("the master does not answer: {}", transport::describe(&status))
+    } else if let Some(coded) = CodedError::in_status(&status) {
+        coded.into()
+    } else {
+        anyhow!("{}", status.message())
     }
 }
 
+/// Unwraps the response to a call.
 pub fn answer<T>(response: Result<Response<T>, Status>) -> Result<T> {
     response.map(Response::into_inner).map_err(failure)
 }
 
+/// Reads all responses of a streaming call.
 pub async fn collect<T>(response: Result<Response<Streaming<T>>, Status>) -> Result<Vec<T>> {
-    let (mut stream, mut items) = (answer(response)?, Vec::new());
+    let mut stream = answer(response)?;
+    let mut items = Vec::new();
     while let Some(item) = stream.message().await.map_err(failure)? {
         items.push(item);
     }
     Ok(items)
 }
 
-/// Pauses between tries, and says why once it has gone on for long enough to be noticed.
+/// Backoff between retries, which tells the user the cause once if they go on for long.
 pub struct Waiting {
     backoff: Backoff,
+    /// When the first try began.
     pub since: Instant,
-    has_told: bool,
+    is_quiet: bool,
 }
 
 impl Waiting {
     pub fn new() -> Self {
-        Self { backoff: Backoff::default(), since: Instant::now(), has_told: false }
+        Self { backoff: Backoff::default(), since: Instant::now(), is_quiet: false }
     }
 
     pub fn quietly(self, is_quiet: bool) -> Self {
-        Self { has_told: is_quiet, ..self }
+        Self { is_quiet, ..self }
     }
 
     pub async fn pause(&mut self, cause: Status) {
-        if self.since.elapsed() >= NOTICEABLE && !std::mem::replace(&mut self.has_told, true) {
+        if !self.is_quiet && self.since.elapsed() >= RETRY_NOTICE_DELAY {
+            self.is_quiet = true;
             say(format_args!("berth: trying again: {}", failure(cause)));
         }
         self.backoff.pause().await;
     }
 }
 
-/// Makes a call again until it gets an answer, good or bad.
+/// Retries a call, with no time limit, until it succeeds or fails for good.
 pub async fn persist<T, F>(client: &Client, call: impl Fn(Client) -> F) -> Result<T>
 where
     F: Future<Output = Result<Response<T>, Status>>,
@@ -145,7 +157,7 @@ where
     }
 }
 
-/// Events, with no gap and no repeat however often the connection breaks.
+/// A stream of events that resumes after a broken connection, with no gap and no repeat.
 pub struct EventFeed {
     client: Client,
     request: pb::WatchEventsRequest,
@@ -163,12 +175,12 @@ impl EventFeed {
         Self::new(client, pb::WatchEventsRequest { job: Some(job), after: None, follow: true })
     }
 
-    /// For a feed that follows a job, before that job's last event.
+    /// The next event of a job that has not ended, so that the end of the stream is an error.
     pub async fn next_of_job(&mut self) -> Result<pb::Event> {
         self.next().await?.ok_or_else(|| anyhow!("the job's history ends early"))
     }
 
-    /// Safe to cancel.
+    /// This is cancel safe: dropping the future loses no event.
     pub async fn next(&mut self) -> Result<Option<pb::Event>> {
         let mut waiting = None;
         loop {
@@ -193,10 +205,8 @@ impl EventFeed {
                 return Err(failure(status));
             }
             self.stream = None;
-            waiting
-                .get_or_insert_with(|| Waiting::new().quietly(self.is_quiet))
-                .pause(status)
-                .await;
+            let waiting = waiting.get_or_insert_with(|| Waiting::new().quietly(self.is_quiet));
+            waiting.pause(status).await;
         }
     }
 }

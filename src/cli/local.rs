@@ -12,12 +12,13 @@ use anyhow::{Context, Result};
 use tokio::sync::oneshot;
 
 use super::{
-    both::Both,
     client::{Client, MasterFlag},
+    combined_daemon::CombinedDaemon,
     flags::{agent::AgentFlags, host::HostFlags},
 };
 use crate::{agent, master, model::units::MAX_DURATION, os, rpc::Address, spool::OpenDir};
 
+/// Starts a master and an agent in a temporary directory, and runs `job` as their client.
 pub async fn with_own_daemons<T>(
     host: HostFlags,
     job: impl AsyncFnOnce(Client) -> Result<T>,
@@ -40,7 +41,9 @@ pub async fn with_own_daemons<T>(
     let removed = state.close();
     janitor.kill()?;
     janitor.wait()?;
-    result.and_then(|value| Ok(removed.map(|()| value)?))
+    let value = result?;
+    removed?;
+    Ok(value)
 }
 
 async fn run_in<T>(
@@ -48,9 +51,9 @@ async fn run_in<T>(
     host: HostFlags,
     job: impl AsyncFnOnce(Client) -> Result<T>,
 ) -> Result<T> {
-    // TMPDIR may be too long for a socket's address.
-    let pinned = OpenDir::open(&state_dir)?;
-    let socket = pinned.path().join("master.sock");
+    // TMPDIR may be too long for a socket's address, so the path goes through an open descriptor.
+    let open_dir = OpenDir::open(&state_dir)?;
+    let socket = open_dir.path().join("master.sock");
     let master = master::Config {
         state_dir: state_dir.clone(),
         socket: socket.clone(),
@@ -83,25 +86,25 @@ async fn run_in<T>(
         ..flags.config(state_dir, Address::Socket(socket.clone()))?
     };
 
-    let ((job_lives, job_ended), (registered, is_registered)) =
-        (oneshot::channel::<()>(), oneshot::channel());
-    let mut daemons = Box::pin(
-        Both::start(&master, agent).await?.run(async { drop(job_ended.await) }, registered),
-    );
-    let attend = async {
-        is_registered.await?;
+    let (job_running, job_ended) = oneshot::channel::<()>();
+    let (registered, until_registered) = oneshot::channel();
+    let daemon = CombinedDaemon::start(&master, agent).await?;
+    let mut daemon = Box::pin(daemon.run(async { drop(job_ended.await) }, registered));
+    let run_job = async {
+        until_registered.await?;
         job(MasterFlag { master: Some(Address::Socket(socket)) }.connect().await?).await
     };
     let result = tokio::select! {
         biased;
-        stopped = &mut daemons => return Err(stopped.err().context("the local agent has stopped")?),
-        result = attend => result,
+        stopped = &mut daemon => return Err(stopped.err().context("the local agent has stopped")?),
+        result = run_job => result,
     };
-    drop(job_lives);
-    daemons.await.and(result)
+    drop(job_running);
+    daemon.await.and(result)
 }
 
-/// Waits for its parent to die, and then clears up. A parent that ends in good order kills it first.
+/// The child process that cleans up if `berth run --local` is killed. Its standard input closes
+/// when its parent dies. A parent that exits normally cleans up itself, and kills it first.
 pub async fn janitor(state_dir: PathBuf, dev_root: PathBuf) -> Result<u8> {
     io::copy(&mut io::stdin(), &mut io::sink())?;
     agent::remove_remains(&state_dir, &dev_root).await?;

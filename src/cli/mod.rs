@@ -1,17 +1,19 @@
 //! The command line: flags in, text or JSON out.
 
 mod attach;
-mod both;
 mod client;
+mod combined_daemon;
 mod commands;
+mod exit;
 mod flags;
-mod home;
 mod local;
 mod output;
+mod runtime;
+mod saved_login;
 
 use std::{io, path::PathBuf, process::ExitCode};
 
-use clap::{CommandFactory, Parser, error::ErrorKind};
+use clap::{CommandFactory, Parser};
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, prelude::*};
 
@@ -20,19 +22,17 @@ use self::{
         agents, daemons, doctor, events, exec, gpus, images, kill, login, logs, manual, migrate,
         ps, queues, run, show, submit, token, unfence, usage, wait,
     },
+    exit::{BROKEN_PIPE, RUN_FAILED},
     output::print::say,
+    runtime::block_on,
 };
 
-/// Berth itself failed or refused. `run` leaves the lower codes to the task.
-const RUN_FAILED: u8 = 125;
-const BROKEN_PIPE: u8 = 128 + libc::SIGPIPE as u8;
-
-const MORE: &str = "With the Debian package, the units are berth, berth-master and berth-agent, their \
+const AFTER_HELP: &str = "With the Debian package, the units are berth, berth-master and berth-agent, their \
                     flags are in /etc/default/berth, and the manual is in /usr/share/doc/berth.";
 
 /// Share NVIDIA GPUs: a job waits its turn, and gets GPUs that no other job can open.
 #[derive(Parser)]
-#[command(name = "berth", version, defer = true, max_term_width = 100, after_long_help = MORE)]
+#[command(name = "berth", version, defer = true, max_term_width = 100, after_long_help = AFTER_HELP)]
 enum Command {
     /// Run a master and an agent on this host
     Up(daemons::Up),
@@ -80,6 +80,7 @@ enum Command {
     Doctor(doctor::Args),
     /// Lift what an agent's --fence denies, until that agent next starts
     Unfence(unfence::Args),
+    // The rest are for the packaging script, and for child processes that Berth starts itself.
     #[command(hide = true)]
     Manual { dir: PathBuf },
     #[command(hide = true)]
@@ -93,8 +94,9 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
+    exit::set_parser(Command::command);
     let command = Command::parse();
-    let failure =
+    let failure_code =
         if matches!(command, Command::Run(_) | Command::Exec(_)) { RUN_FAILED } else { 1 };
     let is_daemon = matches!(command, Command::Up(_) | Command::Master(_) | Command::Agent(_));
     start_logging(if is_daemon { Level::INFO } else { Level::WARN });
@@ -103,7 +105,7 @@ pub fn main() -> ExitCode {
         Err(error) if is_broken_pipe(&error) => BROKEN_PIPE,
         Err(error) => {
             say(format_args!("error: {error:#}"));
-            failure
+            failure_code
         }
     })
 }
@@ -111,10 +113,10 @@ pub fn main() -> ExitCode {
 fn start_logging(default: Level) {
     let level =
         std::env::var("BERTH_LOG").ok().and_then(|name| name.parse().ok()).unwrap_or(default);
-    let ours =
+    let filter =
         Targets::new().with_target(env!("CARGO_CRATE_NAME"), level).with_default(Level::WARN);
     let format = tracing_subscriber::fmt().with_max_level(Level::TRACE).with_target(false);
-    format.with_writer(io::stderr).log_internal_errors(false).finish().with(ours).init();
+    format.with_writer(io::stderr).log_internal_errors(false).finish().with(filter).init();
 }
 
 fn dispatch(command: Command) -> anyhow::Result<u8> {
@@ -150,22 +152,6 @@ fn dispatch(command: Command) -> anyhow::Result<u8> {
     }
 }
 
-/// One thread is enough for each part, and is the quickest to start.
-fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(work);
-    runtime.shutdown_background();
-    result
-}
-
 fn is_broken_pipe(error: &anyhow::Error) -> bool {
     error.downcast_ref().is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe)
-}
-
-/// For wrong usage that the parser cannot see. Exits with 2.
-fn usage_error(subcommand: &str, message: impl std::fmt::Display) -> ! {
-    let mut command = Command::command();
-    command.build();
-    let found = command.find_subcommand(subcommand).cloned();
-    found.unwrap_or(command).error(ErrorKind::ValueValidation, message).exit()
 }

@@ -1,5 +1,5 @@
-//! Who may make which call. Identity comes from the kernel or from a certificate, never from a field
-//! of the request.
+//! Access control: who may make which call. A caller's identity comes from the kernel or from a
+//! certificate, never from a field of the request.
 
 use std::net::IpAddr;
 
@@ -10,24 +10,26 @@ use super::cluster::{Account, Holder};
 use crate::{
     model::{Job, User},
     os::accounts,
-    rpc::UNKNOWN_CERTIFICATE,
+    rpc::{CodedError, ErrorCode},
 };
 
+/// Who may make a call.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Rule {
-    /// Even one without a certificate.
-    Stranger,
-    /// A user or an agent.
-    Known,
+    /// Any caller, even one without a certificate.
+    Anyone,
+    /// Any user or agent.
+    Authenticated,
     User,
-    /// The job's owner and root. The handler checks, with [`Caller::must_own`].
+    /// The job's owner and root. The handler checks this, with [`Caller::must_own`].
     Owner,
     /// Root and the master's own user.
     Operator,
     /// An agent with a certificate, or an operator on a master's socket.
     Agent,
-    /// The same, or an agent that has been removed and is to be told so.
-    AnyAgent,
+    /// The same, or an agent that has been removed, so that it can be told so.
+    AgentOrRemoved,
+    /// A user or an agent that has connected with its own certificate.
     Certified,
 }
 
@@ -41,24 +43,24 @@ fn rule_for(path: &str) -> Option<Rule> {
             "ChangeAgent" | "ResumeGpu" | "PruneImages" => Rule::Operator,
             _ => return None,
         },
-        ("berth.v1.AgentService", "Session") => Rule::AnyAgent,
+        ("berth.v1.AgentService", "Session") => Rule::AgentOrRemoved,
         (
             "berth.v1.AgentService",
             "RelayOutput" | "RelayInput" | "RelayExec" | "RelayImages" | "AcceptTunnel",
         ) => Rule::Agent,
-        ("berth.v1.IdentityService", "Join") => Rule::Stranger,
+        ("berth.v1.IdentityService", "Join") => Rule::Anyone,
         ("berth.v1.IdentityService", "Renew") => Rule::Certified,
         ("berth.v1.IdentityService", "CreateToken" | "ListGrants" | "Revoke") => Rule::Operator,
-        ("grpc.health.v1.Health", "Check" | "Watch") => Rule::Known,
+        ("grpc.health.v1.Health", "Check" | "Watch") => Rule::Authenticated,
         (
             "grpc.reflection.v1.ServerReflection" | "grpc.reflection.v1alpha.ServerReflection",
             "ServerReflectionInfo",
-        ) => Rule::Known,
+        ) => Rule::Authenticated,
         _ => return None,
     })
 }
 
-/// Comes before [`enforce`], which is not shown the path.
+/// Stores the call's rule in the request for [`enforce`], since an interceptor cannot see the path.
 pub fn attach_rule(mut request: http::Request<Body>) -> http::Request<Body> {
     if let Some(rule) = rule_for(request.uri().path()) {
         request.extensions_mut().insert(rule);
@@ -67,38 +69,44 @@ pub fn attach_rule(mut request: http::Request<Body>) -> http::Request<Body> {
 }
 
 pub fn enforce(request: Request<()>) -> Result<Request<()>, Status> {
-    use Identity::*;
-    let rule = request.extensions().get::<Rule>().copied();
-    let denial = match (rule, &Caller::of(&request)?.identity) {
-        (None, _) => Some("this master has no rule that allows that call"),
-        (Some(Rule::Stranger), _) | (Some(Rule::AnyAgent), RemovedAgent) => None,
-        (_, Stranger) => Some("that call needs a certificate"),
-        (_, Revoked) => Some(UNKNOWN_CERTIFICATE),
-        (_, Mismatched(why)) => return Err(Status::permission_denied(why)),
-        (_, RemovedAgent) => Some("an operator removed this agent"),
-        (Some(Rule::Known), _) | (Some(Rule::Certified), Certified { .. }) => None,
-        (Some(Rule::Certified), Local(_)) => Some("a caller on the socket has no certificate"),
-        (Some(Rule::Agent | Rule::AnyAgent), Certified { holder: Holder::Agent { .. }, .. }) => {
-            None
-        }
-        (Some(Rule::Agent | Rule::AnyAgent), Certified { .. }) => {
-            Some("a user's certificate cannot act as an agent")
-        }
-        (_, Certified { holder: Holder::Agent { .. }, .. }) => {
-            Some("an agent's certificate cannot act as a user")
-        }
-        (Some(Rule::User | Rule::Owner), _)
-        | (_, Local(LocalUser { is_operator: true, .. }))
-        | (_, Certified { holder: Holder::User(Account { uid: 0, .. }), .. }) => None,
-        _ => Some("only root and the master's own user may do that"),
+    let caller = Caller::of(&request)?;
+    let Some(&rule) = request.extensions().get::<Rule>() else {
+        return Err(Status::permission_denied("this master has no rule that allows that call"));
     };
-    denial.map_or(Ok(request), |why| Err(Status::permission_denied(why)))
+    authorize(rule, &caller.identity)?;
+    Ok(request)
 }
 
-/// As the kernel names a process on a master's socket.
+fn authorize(rule: Rule, identity: &Identity) -> Result<(), Status> {
+    use Identity::*;
+    let deny = |why: &str| Err(Status::permission_denied(why));
+    match (rule, identity) {
+        (Rule::Anyone, _) | (Rule::AgentOrRemoved, RemovedAgent) => Ok(()),
+        (_, Anonymous) => deny("that call needs a certificate"),
+        (_, Revoked) => Err(CodedError::from(ErrorCode::UnknownCertificate).into()),
+        (_, Mismatched(why)) => deny(why),
+        (_, RemovedAgent) => deny("an operator removed this agent"),
+        (Rule::Authenticated, _) | (Rule::Certified, Certified { .. }) => Ok(()),
+        (Rule::Certified, Local(_)) => deny("a caller on the socket has no certificate"),
+        (Rule::Agent | Rule::AgentOrRemoved, Certified { holder, .. }) => match holder {
+            Holder::Agent { .. } => Ok(()),
+            Holder::User(_) => deny("a user's certificate cannot act as an agent"),
+        },
+        (_, Certified { holder: Holder::Agent { .. }, .. }) => {
+            deny("an agent's certificate cannot act as a user")
+        }
+        (Rule::User | Rule::Owner, _)
+        | (_, Local(LocalUser { is_operator: true, .. }))
+        | (_, Certified { holder: Holder::User(Account { uid: 0, .. }), .. }) => Ok(()),
+        _ => deny("only root and the master's own user may do that"),
+    }
+}
+
+/// A caller on a master's Unix socket, as the kernel reports it. A standby sends this to the leader
+/// as JSON, so the fields' names are part of the protocol.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct LocalUser {
-    /// Filled in by a standby, which knows its own host's users.
+    /// Set by a standby that forwards the caller, from its own host's user database.
     pub name: Option<String>,
     pub uid: u32,
     pub gid: u32,
@@ -108,27 +116,32 @@ pub struct LocalUser {
 
 #[derive(Clone)]
 pub enum Identity {
+    /// A caller on this master's socket, or on that of a standby which forwards it.
     Local(LocalUser),
+    /// The holder of a valid certificate. `key` is the fingerprint of its public key.
     Certified {
         key: String,
         holder: Holder,
     },
     RemovedAgent,
+    /// The cluster's authority signed its certificate, but the store has no record of that.
     Revoked,
-    /// A user of another host who is nobody here, or somebody else.
+    /// A user of another host whom this host does not know, or knows by another uid. The string
+    /// says which.
     Mismatched(String),
-    Stranger,
+    /// A caller without a certificate.
+    Anonymous,
 }
 
 #[derive(Clone)]
 pub struct Caller {
     pub identity: Identity,
-    /// Its address and ours, if it is on another host.
+    /// The caller's address and then this master's, if the caller is on another host.
     pub addresses: Option<[IpAddr; 2]>,
 }
 
 impl Identity {
-    /// Jobs are owned by uid, so a uid from another host must mean here what it means there.
+    /// Jobs are owned by uid, so a user of another host must have the same uid on this one.
     pub async fn checked_against_accounts(self) -> std::io::Result<Self> {
         let (name, uid) = match self.clone() {
             Self::Local(LocalUser { name: Some(name), uid, is_operator: false, .. })
@@ -151,6 +164,9 @@ impl Identity {
 }
 
 impl Caller {
+    /// A caller who owns no job, and so sees only what is public.
+    pub const ANONYMOUS: Self = Self { identity: Identity::Anonymous, addresses: None };
+
     pub fn of<T>(request: &Request<T>) -> Result<Self, Status> {
         request
             .extensions()
@@ -159,17 +175,19 @@ impl Caller {
             .ok_or_else(|| Status::unauthenticated("the caller is unknown"))
     }
 
+    /// Whether the caller is `owner` or root, and so may see the private parts of `owner`'s jobs.
     pub fn is_privy_to(&self, owner: u32) -> bool {
         self.identity.uid().is_some_and(|uid| uid == owner || uid == 0)
     }
 
     pub fn must_own(&self, job: &Job) -> Result<(), Status> {
-        self.is_privy_to(job.user.uid).then_some(()).ok_or_else(|| {
-            let (id, owner) = (job.id, &job.user.name);
-            Status::permission_denied(format!(
-                "job {id} belongs to {owner}; only its owner and root may do that"
-            ))
-        })
+        if self.is_privy_to(job.user.uid) {
+            return Ok(());
+        }
+        Err(Status::permission_denied(format!(
+            "job {} belongs to {}; only its owner and root may do that",
+            job.id, job.user.name
+        )))
     }
 
     pub async fn into_user(self) -> Result<User, Status> {

@@ -1,96 +1,139 @@
-//! A master on etcd: it stands by, leads while it holds the lease, and stands by again.
+//! Leader election on etcd. A master leads while it holds the lease, and stands by otherwise.
 
-use std::{io, path::Path, pin::Pin, sync::Arc};
+use std::{io, path::PathBuf, pin::Pin, sync::Arc};
 
-use tokio::{sync::watch, task::spawn_blocking};
+use tokio::{
+    runtime::Handle,
+    sync::{oneshot, watch},
+    task::spawn_blocking,
+};
 
 use super::{
-    Config, MasterError,
-    authority::Authority,
+    certificate_authority::Authority,
+    config::Config,
+    error::MasterError,
     leader_session::LeaderSession,
-    listener::{LeaderState, Role, Standby},
+    leader_state::{LeaderState, Role, Standby},
     store::{
         Store, StoreError,
-        etcd::{self, Etcd, EtcdError, Leadership},
+        etcd::{self, Etcd, EtcdError, LeaderRecord, Leadership, Outage, OutageKind},
     },
 };
 use crate::{model::Queues, rpc::Backoff};
 
-pub(super) struct Election<'a> {
-    pub config: &'a Config,
+pub struct Election {
+    pub config: Config,
     pub etcd: Etcd,
-    pub index: &'a Path,
+    /// The path of this master's SQLite copy of what etcd holds.
+    pub index: PathBuf,
     /// Where other masters reach this one.
     pub address: Option<String>,
-    pub post: &'a watch::Sender<LeaderState>,
-    pub queues: &'a watch::Receiver<Arc<Queues>>,
+    pub state: watch::Sender<LeaderState>,
+    pub queues: watch::Receiver<Arc<Queues>>,
 }
 
-impl Election<'_> {
-    pub async fn run(&self, stop: Pin<&mut impl Future<Output = ()>>) -> Result<(), MasterError> {
-        let ended = self.stand_by_and_lead(stop).await;
-        // It may have been stopped in the middle of an election that it had won.
+impl Election {
+    pub async fn run(
+        self: Arc<Self>,
+        stop: Pin<&mut impl Future<Output = ()>>,
+    ) -> Result<(), MasterError> {
+        let result = self.stand_by_and_lead(stop).await;
+        // The master may have been stopped in the middle of an election that it had won.
         self.etcd.revoke_lease().await;
-        ended
+        result
     }
 
     async fn stand_by_and_lead(
-        &self,
+        self: &Arc<Self>,
         mut stop: Pin<&mut impl Future<Output = ()>>,
     ) -> Result<(), MasterError> {
         loop {
-            let mut store = Store::open_index(self.index)?;
-            let leadership = tokio::select! {
-                elected = self.until_elected(&mut store) => elected?,
-                () = &mut stop => return Ok(()),
-            };
-            let store = store.leading(leadership);
-            let (config, queues) = (self.config.clone(), self.queues.borrow().clone());
-            let term = spawn_blocking(move || LeaderSession::begin(store, &config, queues)).await;
-            let mut has_stopped = false;
-            let stopping = async {
+            let Some(store) = self.stand_by(stop.as_mut()).await? else { return Ok(()) };
+            let mut was_stopped = false;
+            let record_stop = async {
                 stop.as_mut().await;
-                has_stopped = true;
+                was_stopped = true;
             };
-            let served = match term.map_err(io::Error::from)? {
-                Ok(term) => {
-                    tracing::info!("this master leads");
-                    term.serve(self.post, self.queues, stopping).await
-                }
-                Err(error) => Err(error),
-            };
-            self.post.send_modify(|post| post.role = Role::Standby(Standby::Electing));
-            // The next leader need not wait for the lease to run out.
+            let result = self.lead(store, record_stop).await;
+            self.state.send_modify(|state| state.role = Role::Standby(Standby::Electing));
+            // The next leader then need not wait for the lease to run out.
             self.etcd.revoke_lease().await;
-            match served {
+            match result {
                 Err(MasterError::Store(StoreError::Etcd(error))) => {
                     tracing::warn!("this master no longer leads: {error}")
                 }
                 other => return other,
             }
-            if has_stopped {
+            if was_stopped {
                 return Ok(());
             }
         }
     }
 
+    /// Returns the store once this master is elected, or `None` if `stop` comes first.
+    ///
+    /// A standby copies every change from etcd to SQLite. That has a thread of its own, so that a
+    /// slow disk does not stall the connections that the standby forwards to the leader.
+    async fn stand_by(
+        self: &Arc<Self>,
+        stop: impl Future<Output = ()>,
+    ) -> Result<Option<Store>, MasterError> {
+        let election = self.clone();
+        let (cancel, cancelled) = oneshot::channel::<()>();
+        let mut thread = spawn_blocking(move || {
+            let mut store = Store::open_index(&election.index)?;
+            let elected = Handle::current().block_on(async {
+                tokio::select! {
+                    elected = election.until_elected(&mut store) => elected.map(Some),
+                    _ = cancelled => Ok(None),
+                }
+            })?;
+            Ok(elected.map(|leadership| store.leading(leadership)))
+        });
+        tokio::select! {
+            elected = &mut thread => elected.map_err(io::Error::from)?,
+            () = stop => {
+                // The thread must have ended before its lease is revoked, or it could take another.
+                drop(cancel);
+                thread.await.ok();
+                Ok(None)
+            }
+        }
+    }
+
+    async fn lead(&self, store: Store, stop: impl Future<Output = ()>) -> Result<(), MasterError> {
+        let config = self.config.clone();
+        let queues = self.queues.borrow().clone();
+        let session = spawn_blocking(move || LeaderSession::begin(store, &config, queues));
+        let session = session.await.map_err(io::Error::from)??;
+        tracing::info!("this master leads");
+        session.serve(&self.state, &self.queues, stop).await
+    }
+
     async fn until_elected(&self, index: &mut Store) -> Result<Leadership, MasterError> {
         let mut backoff = Backoff::default();
         loop {
-            let mut was_in_touch = false;
-            let tell = |index: &mut Store, seat: Option<etcd::LeaderRecord>| {
-                was_in_touch = true;
-                self.announce(
-                    index,
-                    seat.map_or(Standby::Electing, |seat| Standby::Following(seat.address)),
-                );
+            let mut has_reached_etcd = false;
+            let on_leader = |index: &mut Store, leader: Option<LeaderRecord>| {
+                has_reached_etcd = true;
+                let standby = match leader {
+                    Some(leader) => Standby::Following { leader_address: leader.address },
+                    None => Standby::Electing,
+                };
+                self.publish(index, standby);
             };
-            match etcd::stand_by(&self.etcd, index, self.address.clone(), tell).await {
+            match etcd::stand_by(&self.etcd, index, self.address.clone(), on_leader).await {
                 Ok(leadership) => return Ok(leadership),
-                // The next try shows whether it is one member that has gone, or all.
-                Err(EtcdError::Unavailable(why)) if was_in_touch => tracing::debug!("{why}"),
-                Err(EtcdError::Unavailable(why) | EtcdError::Denied(why)) => {
-                    self.announce(index, Standby::CutOff(why))
+                // The next try shows whether one member of etcd has failed, or all.
+                Err(EtcdError::Unavailable(outage)) if has_reached_etcd => {
+                    tracing::debug!("{outage}")
+                }
+                Err(EtcdError::Unavailable(outage)) => {
+                    self.publish(index, Standby::EtcdUnavailable(outage))
+                }
+                Err(EtcdError::Denied(message)) => {
+                    let outage = Outage { kind: OutageKind::Denied, message };
+                    self.publish(index, Standby::EtcdUnavailable(outage))
                 }
                 Err(error @ (EtcdError::NoSuchRevision | EtcdError::Deposed)) => {
                     tracing::info!("{error}")
@@ -101,29 +144,23 @@ impl Election<'_> {
         }
     }
 
-    fn announce(&self, index: &mut Store, standby: Standby) {
-        let (LeaderState { role, authority: known }, stored) =
-            (self.post.borrow().clone(), index.authority().ok().flatten());
-        let newer =
-            stored.filter(|stored| known.as_ref().is_none_or(|known| known.record != *stored));
-        let is_news = match (&role, &standby) {
-            // The cause varies from member to member, but the remedy does not.
-            (Role::Standby(Standby::CutOff(before)), Standby::CutOff(now)) => {
-                remedy_in(before) != remedy_in(now)
-            }
-            (Role::Standby(before), _) => *before != standby,
-            (Role::Leading(_), _) => true,
+    /// Publishes `standby` and the stored certificate authority, but only if one of them has
+    /// changed, because publishing closes every connection.
+    fn publish(&self, index: &mut Store, standby: Standby) {
+        let LeaderState { role, authority } = self.state.borrow().clone();
+        let has_changed = match &role {
+            Role::Standby(before) => !before.is_equivalent_to(&standby),
+            Role::Leading(_) => true,
         };
-        if is_news {
+        if has_changed {
             tracing::info!("this master does not lead: {standby}");
         }
-        if is_news || newer.is_some() {
-            let authority = newer.and_then(|record| Authority::new(record).ok()).or(known);
-            self.post.send_replace(LeaderState { role: Role::Standby(standby), authority });
+        let known_record = authority.as_ref().map(|authority| &authority.record);
+        let stored_record = index.authority().ok().flatten();
+        let new_record = stored_record.filter(|stored| Some(stored) != known_record);
+        if has_changed || new_record.is_some() {
+            let authority = new_record.and_then(|record| Authority::new(record).ok()).or(authority);
+            self.state.send_replace(LeaderState { role: Role::Standby(standby), authority });
         }
     }
-}
-
-fn remedy_in(message: &str) -> Option<&str> {
-    message.split_once("help:").map(|(_, remedy)| remedy)
 }

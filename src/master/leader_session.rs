@@ -1,4 +1,4 @@
-//! One spell of leading: the engine, and the services around it.
+//! One term as leader: runs the engine, and the gRPC services in front of it.
 
 use std::{
     io,
@@ -14,11 +14,13 @@ use tonic::service::InterceptorLayer;
 use tower::util::MapRequestLayer;
 
 use super::{
-    Config, MasterError, access,
-    authority::{Authority, AuthorityRecord},
+    access,
+    certificate_authority::{Authority, AuthorityRecord},
     cluster::Settings,
+    config::Config,
     engine::{Core, Engine},
-    listener::{LeaderHandle, LeaderState, Role},
+    error::MasterError,
+    leader_state::{LeaderHandle, LeaderState, Role},
     quota::Quota,
     services::Master,
     store::Store,
@@ -32,16 +34,17 @@ use crate::{
     },
 };
 
-const IDENTITY_MESSAGE_BYTES: usize = 16 << 10;
+/// Callers without a certificate can reach the identity service, so its messages are kept small.
+const MAX_IDENTITY_MESSAGE_BYTES: usize = 16 << 10;
 
-/// One that has its state, and does not answer yet.
-pub(super) struct LeaderSession {
+/// A leader that has loaded the cluster's state, and does not answer yet.
+pub struct LeaderSession {
     master: Master,
     engine: Engine,
 }
 
 impl LeaderSession {
-    /// Blocks.
+    /// Loads the cluster's state from `store`. This blocks.
     pub fn begin(
         mut store: Store,
         config: &Config,
@@ -85,10 +88,11 @@ impl LeaderSession {
         Ok(Self { master, engine })
     }
 
-    /// Until `stop`, or until the store fails. The caller must then change the post.
+    /// Publishes on `state` that this master leads, and serves until `stop` or until the store
+    /// fails. The caller must then publish that it no longer leads, or exit.
     pub async fn serve(
         self,
-        post: &watch::Sender<LeaderState>,
+        state: &watch::Sender<LeaderState>,
         queues: &watch::Receiver<Arc<Queues>>,
         stop: impl Future<Output = ()>,
     ) -> Result<(), MasterError> {
@@ -103,17 +107,17 @@ impl LeaderSession {
             .await
             .add_service(client_service_server::ClientServiceServer::new(master.clone()))
             .add_service(agent_service_server::AgentServiceServer::new(master.clone()))
-            .add_service(identity.max_decoding_message_size(IDENTITY_MESSAGE_BYTES));
+            .add_service(identity.max_decoding_message_size(MAX_IDENTITY_MESSAGE_BYTES));
         let (connections, incoming) = mpsc::unbounded_channel();
         let serve = transport::server()
             .layer(MapRequestLayer::new(access::attach_rule))
             .layer(InterceptorLayer::new(access::enforce))
             .serve_with_incoming(routes, UnboundedReceiverStream::new(incoming));
-        // They may have been reloaded since the term began.
+        // The queue file may have been reloaded since `begin`.
         let latest = queues.borrow().clone();
         master.engine.post_work(move |core: &mut Core| core.cluster.set_queues(latest));
         let role = Role::Leading(LeaderHandle { master: master.clone(), connections });
-        post.send_replace(LeaderState { role, authority: master.authority.clone() });
+        state.send_replace(LeaderState { role, authority: master.authority.clone() });
         let mut engine = spawn_blocking(move || engine.run());
         tokio::select! {
             failed = &mut engine => return Ok(failed.map_err(io::Error::from)??),

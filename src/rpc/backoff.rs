@@ -1,19 +1,19 @@
-//! Pauses between tries at reaching a peer that is away.
+//! Exponential backoff, for retrying a peer that does not answer.
 
 use std::time::Duration;
 
-const FIRST: Duration = Duration::from_millis(10);
-const LONGEST: Duration = Duration::from_secs(1);
+const MIN_DELAY: Duration = Duration::from_millis(10);
+const MAX_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Backoff {
-    last: Duration,
+    delay: Duration,
 }
 
 impl Backoff {
-    /// Doubles each time, with jitter so that a fleet does not return all at once.
+    /// Sleeps twice as long as last time, with jitter so that agents do not reconnect in step.
     pub async fn pause(&mut self) {
-        self.last = (self.last * 2).clamp(FIRST, LONGEST);
-        tokio::time::sleep(self.last.mul_f32(0.5 + fastrand::f32() / 2.0)).await;
+        self.delay = (self.delay * 2).clamp(MIN_DELAY, MAX_DELAY);
+        tokio::time::sleep(self.delay.mul_f32(0.5 + fastrand::f32() / 2.0)).await;
     }
 }

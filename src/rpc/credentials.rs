@@ -13,18 +13,17 @@ use crate::{model::Time, os::disk};
 
 pub struct Credentials {
     pub key: KeyPair,
+    /// The fingerprint of the cluster's certificate authority.
     pub pin: Fingerprint,
     certificate: CertificateDer<'static>,
-    valid: [Time; 2],
+    not_before: Time,
+    not_after: Time,
 }
 
-/// For the master to certify `key`.
-pub fn request_for(key: &KeyPair) -> io::Result<Vec<u8>> {
-    Ok(CertificateParams::default()
-        .serialize_request(key)
-        .map_err(io::Error::other)?
-        .der()
-        .to_vec())
+/// Makes a certificate signing request for `key`, in DER.
+pub fn signing_request(key: &KeyPair) -> io::Result<Vec<u8>> {
+    let request = CertificateParams::default().serialize_request(key).map_err(io::Error::other)?;
+    Ok(request.der().to_vec())
 }
 
 impl Credentials {
@@ -37,26 +36,29 @@ impl Credentials {
     fn parse(text: &str) -> Option<Self> {
         let key = KeyPair::try_from(&PrivateKeyDer::from_pem_slice(text.as_bytes()).ok()?).ok()?;
         let mut certificates = CertificateDer::pem_slice_iter(text.as_bytes());
-        let (certificate, authority) = (certificates.next()?.ok()?, certificates.next()?.ok()?);
-        let validity = x509_parser::parse_x509_certificate(&certificate).ok()?.1.validity().clone();
-        let valid = [validity.not_before, validity.not_after].map(|at| Time(at.timestamp() * 1000));
-        Some(Self { key, pin: Fingerprint::of(&authority), certificate, valid })
+        let certificate = certificates.next()?.ok()?;
+        let authority = certificates.next()?.ok()?;
+        let (_, parsed) = x509_parser::parse_x509_certificate(&certificate).ok()?;
+        let not_before = Time(parsed.validity().not_before.timestamp() * 1000);
+        let not_after = Time(parsed.validity().not_after.timestamp() * 1000);
+        Some(Self { key, pin: Fingerprint::of(&authority), certificate, not_before, not_after })
     }
 
-    pub fn store(path: &Path, key: &KeyPair, certificates: &str) -> io::Result<()> {
-        let text = key.serialize_pem() + certificates;
-        Self::parse(&text).ok_or_else(|| io::Error::other("the master sent no certificate"))?;
-        disk::replace(path, text.as_bytes())
+    /// Replaces the file atomically. `pem` is the key, its certificate, and then the authority's.
+    pub fn store(path: &Path, pem: &str) -> io::Result<()> {
+        Self::parse(pem).ok_or_else(|| io::Error::other("the master sent no certificate"))?;
+        disk::replace(path, pem.as_bytes())
     }
 
     pub fn has_expired(&self) -> bool {
-        Time::now() > self.valid[1]
+        Time::now() > self.not_after
     }
 
-    /// It is renewed after a third of its life, so a holder may be away for the other two.
+    /// A certificate is renewed after a third of its lifetime, so its holder may be offline for the
+    /// other two thirds.
     pub fn until_renewal(&self) -> Duration {
-        let [from, until] = self.valid;
-        from.plus(until.since(from) / 3).since(Time::now())
+        let lifetime = self.not_after.since(self.not_before);
+        self.not_before.plus(lifetime / 3).since(Time::now())
     }
 
     pub fn tls_config(self) -> io::Result<Arc<ClientConfig>> {

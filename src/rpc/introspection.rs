@@ -26,7 +26,8 @@ pub async fn introspection_routes(services: &'static [&'static str]) -> Routes {
     routes.add_service(Reflection::<true>(services))
 }
 
-/// Reads the descriptors only when asked, which spares each executor the time and the memory.
+/// gRPC reflection, in its `v1alpha` or its `v1` form. It parses the descriptors only when it is
+/// called, which saves each executor the time and the memory.
 #[derive(Clone)]
 struct Reflection<const ALPHA: bool>(&'static [&'static str]);
 
@@ -52,11 +53,11 @@ impl<const ALPHA: bool> Service<http::Request<Body>> for Reflection<ALPHA> {
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
             .with_service_name("grpc.health.v1.Health");
         let builder = self.0.iter().fold(builder, |builder, name| builder.with_service_name(*name));
-        let answer = match ALPHA {
+        let response = match ALPHA {
             true => builder.build_v1alpha().map(|mut service| service.call(request)),
             false => builder.build_v1().map(|mut service| service.call(request)),
         };
-        answer.unwrap_or_else(|error| {
+        response.unwrap_or_else(|error| {
             Box::pin(async move { Ok(Status::internal(error.to_string()).into_http()) })
         })
     }

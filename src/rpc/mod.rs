@@ -2,25 +2,36 @@
 //!
 //! A peer may be older, newer or wrong. Defaults are filled in and input is checked here alone.
 
+mod address;
 mod agent_link;
 mod backoff;
+mod coded_error;
 mod common;
 mod credentials;
 mod enums;
+mod error_code;
 mod gpu;
 mod introspection;
+mod leader_discovery;
+mod legacy_errors;
 mod route;
+pub mod standby_notice;
 pub mod tls;
+mod tls_stream;
 mod token;
 pub mod transport;
 pub mod tunnel;
 
+pub use address::{Address, split_host_port};
 pub use backoff::Backoff;
+pub use coded_error::CodedError;
 pub use common::{acknowledgement, decode_update, resource_list};
 pub use credentials::Credentials;
 pub use enums::WireEnum;
+pub use error_code::ErrorCode;
 pub use introspection::introspection_routes;
-pub use route::{Address, NO_ETCD, Route, STANDS_BY_FOR, UNKNOWN_CERTIFICATE, split_host_port};
+pub use route::Route;
+pub use tls_stream::TlsStream;
 pub use token::{Fingerprint, Token};
 
 use crate::model::wire::invalid;

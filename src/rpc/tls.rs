@@ -1,4 +1,4 @@
-//! The caller's side of TLS: it trusts one authority, and knows it by its fingerprint.
+//! The caller's side of TLS. It trusts one certificate authority, pinned by its fingerprint.
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -9,7 +9,7 @@ use tokio::{
 use tokio_rustls::{
     TlsConnector,
     rustls::{
-        self, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
+        self, ClientConfig, DigitallySignedStruct, OtherError, RootCertStore, SignatureScheme,
         client::{
             WebPkiServerVerifier,
             danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
@@ -19,16 +19,21 @@ use tokio_rustls::{
     },
 };
 
-use super::{Fingerprint, transport::Io};
+use super::{Fingerprint, TlsStream, standby_notice, tls_stream::reword_eof, transport::Io};
 
-/// Every master has this name, so that no certificate depends on an address.
+/// Every master's certificate has this name, so that no certificate depends on an address.
 pub const MASTER_NAME: &str = "master.berth";
+/// The ALPN that only the leader agrees to.
 pub const LEADER_PROTOCOL: &[u8] = b"h2";
-pub const STANDBY_PROTOCOL: &[u8] = b"berth-standby";
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
-const FOREIGN: &str = "its certificate is from another cluster's authority";
+/// Covers TCP, the handshake and the master's first bytes. The master allows a caller longer.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
+#[derive(Debug, thiserror::Error)]
+#[error("its certificate is from another cluster's authority")]
+struct ForeignAuthority;
+
+/// A certificate chain, and its private key.
 pub type OwnCertificate = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
 
 pub fn provider() -> Arc<CryptoProvider> {
@@ -44,19 +49,23 @@ pub fn client_config(
         .with_protocol_versions(&[&rustls::version::TLS13])
         .map_err(io::Error::other)?
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(Pinned { pin, algorithms }));
+        .with_custom_certificate_verifier(Arc::new(PinnedVerifier { pin, algorithms }));
     let mut config = match own {
         Some((chain, key)) => {
             builder.with_client_auth_cert(chain, key).map_err(io::Error::other)?
         }
         None => builder.with_no_client_auth(),
     };
-    config.alpn_protocols = vec![LEADER_PROTOCOL.into(), STANDBY_PROTOCOL.into()];
+    config.alpn_protocols = vec![LEADER_PROTOCOL.into()];
+    config.alpn_protocols.extend(standby_notice::PROTOCOLS.map(Vec::from));
     Ok(Arc::new(config))
 }
 
-/// The error's kind is `ResourceBusy` from a master that does not lead, and `PermissionDenied`
-/// from one of another cluster. `on_leader` is called before a leader has let us in.
+/// Connects to the master at `host`, if it leads. `on_leader` is called once the handshake shows
+/// that it does, which is before it has admitted this caller.
+///
+/// The error wraps a [`CodedError`](super::CodedError) if the master is a standby. Its kind is
+/// `PermissionDenied` if either end refuses the other's certificate.
 pub async fn connect(
     host: &str,
     config: Arc<ClientConfig>,
@@ -66,27 +75,37 @@ pub async fn connect(
         let stream = TcpStream::connect(host).await?;
         stream.set_nodelay(true)?;
         let name = ServerName::try_from(MASTER_NAME).map_err(io::Error::other)?;
-        let mut stream = TlsConnector::from(config).connect(name, stream).await.map_err(explain)?;
-        let is_standby = stream.get_ref().1.alpn_protocol() == Some(STANDBY_PROTOCOL);
-        (!is_standby).then(on_leader);
-        // Only its first words show that it has accepted our certificate.
-        if stream.fill_buf().await.map_err(explain)?.is_empty() {
+        let handshake = TlsConnector::from(config).connect(name, stream);
+        let mut stream = handshake.await.map_err(classify_refusal)?;
+        let protocol = stream.get_ref().1.alpn_protocol();
+        let standby_protocol =
+            standby_notice::PROTOCOLS.into_iter().find(|&known| protocol == Some(known));
+        if standby_protocol.is_none() {
+            on_leader();
+        }
+        // In TLS 1.3, only the server's first bytes show that it has accepted our certificate.
+        if stream.fill_buf().await.map_err(reword_eof).map_err(classify_refusal)?.is_empty() {
             return Err(io::ErrorKind::UnexpectedEof.into());
-        } else if is_standby {
-            let mut why = String::new();
-            stream.take(1024).read_to_string(&mut why).await?;
-            return Err(io::Error::new(io::ErrorKind::ResourceBusy, why));
+        }
+        let stream = TlsStream(stream);
+        if let Some(protocol) = standby_protocol {
+            let mut notice = Vec::new();
+            stream.take(standby_notice::MAX_BYTES).read_to_end(&mut notice).await?;
+            return Err(standby_notice::decode(protocol, &notice)?.into());
         }
         Ok(Box::new(stream) as Io)
     };
-    let silence = |_| io::Error::new(io::ErrorKind::TimedOut, "it is silent");
-    tokio::time::timeout(CONNECT_PATIENCE, connect).await.map_err(silence)?
+    let timed_out = |_| io::Error::new(io::ErrorKind::TimedOut, "it is silent");
+    tokio::time::timeout(CONNECT_TIMEOUT, connect).await.map_err(timed_out)?
 }
 
-fn explain(error: io::Error) -> io::Error {
+/// Turns either end's refusal of a certificate into `PermissionDenied`, and passes on other errors.
+fn classify_refusal(error: io::Error) -> io::Error {
     let denied = |why: String| io::Error::new(io::ErrorKind::PermissionDenied, why);
     match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-        Some(rustls::Error::General(why)) if why == FOREIGN => denied(FOREIGN.into()),
+        Some(rustls::Error::Other(OtherError(cause))) if cause.is::<ForeignAuthority>() => {
+            denied(cause.to_string())
+        }
         Some(rustls::Error::AlertReceived(alert)) => {
             denied(format!("it does not accept our certificate ({alert:?})"))
         }
@@ -94,33 +113,33 @@ fn explain(error: io::Error) -> io::Error {
     }
 }
 
-/// Finds the authority among what the server sends, and then checks all as usual.
+/// Finds the pinned authority in the chain that the server sends, and verifies the server's
+/// certificate against that authority alone.
 #[derive(Debug)]
-struct Pinned {
+struct PinnedVerifier {
     pin: Fingerprint,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-impl ServerCertVerifier for Pinned {
+impl ServerCertVerifier for PinnedVerifier {
     fn verify_server_cert(
         &self,
-        own: &CertificateDer<'_>,
-        others: &[CertificateDer<'_>],
+        end_entity: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
         name: &ServerName<'_>,
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        let authority = others.iter().find(|other| Fingerprint::of(other) == self.pin);
+        let is_pinned = |certificate: &&CertificateDer| Fingerprint::of(certificate) == self.pin;
+        let Some(authority) = intermediates.iter().find(is_pinned) else {
+            return Err(rustls::Error::Other(OtherError(Arc::new(ForeignAuthority))));
+        };
         let mut roots = RootCertStore::empty();
-        roots.add(authority.ok_or_else(|| rustls::Error::General(FOREIGN.into()))?.clone())?;
-        let usual = WebPkiServerVerifier::builder_with_provider(roots.into(), provider()).build();
-        usual.map_err(|e| rustls::Error::General(e.to_string()))?.verify_server_cert(
-            own,
-            &[],
-            name,
-            ocsp,
-            now,
-        )
+        roots.add(authority.clone())?;
+        let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), provider())
+            .build()
+            .map_err(|error| rustls::Error::General(error.to_string()))?;
+        verifier.verify_server_cert(end_entity, &[], name, ocsp, now)
     }
 
     fn verify_tls12_signature(

@@ -1,4 +1,5 @@
-//! A token: which authority to trust, and the secret that proves its bearer was invited.
+//! A join token. It tells a new agent or user which certificate authority to trust, and holds the
+//! secret that they trade for a certificate.
 
 use std::{fmt, str::FromStr};
 
@@ -6,7 +7,7 @@ use aws_lc_rs::digest::{SHA256, digest};
 
 const PREFIX: &str = "berth1";
 
-/// Enough of a SHA-256 that nobody can find a second input for it.
+/// The first 128 bits of a SHA-256, which is enough that nobody can find a second preimage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fingerprint([u8; 16]);
 
@@ -25,7 +26,7 @@ impl fmt::Display for Fingerprint {
 
 #[derive(Clone)]
 pub struct Token {
-    /// Of the authority's certificate.
+    /// The fingerprint of the authority's certificate.
     pub pin: Fingerprint,
     secret: [u8; 16],
 }
@@ -39,7 +40,7 @@ impl Token {
         Self { pin, secret: uuid::Uuid::new_v4().into_bytes() }
     }
 
-    /// What the master stores in place of the secret.
+    /// A hash of the secret. The master stores only this.
     pub fn id(&self) -> String {
         Fingerprint::of(&self.secret).to_string()
     }

@@ -20,24 +20,27 @@ use tonic::{
     transport::{Channel, Endpoint, Server, server::Connected},
 };
 
-use super::Backoff;
+use super::{Backoff, CodedError};
 
-/// How far a stream may run ahead of its reader.
+/// How many bytes a stream's sender may be ahead of its reader.
 const STREAM_WINDOW: u32 = 1 << 20;
-/// The most that HTTP/2 allows, so that stalled streams do not stall their neighbours.
+/// The most that HTTP/2 allows, so that a stalled stream does not stall its whole connection.
 const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
 const MAX_FRAME: u32 = 1 << 18;
 
-const PING_AFTER: Duration = Duration::from_secs(5);
-const PING_PATIENCE: Duration = Duration::from_secs(10);
+const PING_INTERVAL: Duration = Duration::from_secs(5);
+/// With [`PING_INTERVAL`], a caller gives up on a frozen master within 15 seconds.
+const PING_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// The responses of a streaming call.
 pub type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 
 pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+/// A stream of bytes that gRPC can run over: a Unix socket, TCP or TLS.
 pub type Io = Box<dyn Duplex>;
 
-/// Its address is not used: the stream comes from a connector.
+/// A client's HTTP/2 settings. The URL is a placeholder, since [`connect`] supplies the stream.
 pub fn endpoint() -> Endpoint {
     Endpoint::from_static("http://localhost")
         .initial_stream_window_size(STREAM_WINDOW)
@@ -45,12 +48,12 @@ pub fn endpoint() -> Endpoint {
         .max_frame_size(MAX_FRAME)
 }
 
-/// A call fails if the server stops answering pings.
+/// The same as [`endpoint`], and a call fails if the server stops answering pings.
 pub fn endpoint_with_pings() -> Endpoint {
-    endpoint().http2_keep_alive_interval(PING_AFTER).keep_alive_timeout(PING_PATIENCE)
+    endpoint().http2_keep_alive_interval(PING_INTERVAL).keep_alive_timeout(PING_TIMEOUT)
 }
 
-/// Connects now, and again by itself whenever a call finds the connection broken.
+/// Connects with `open`. The channel calls it again whenever a call finds the connection broken.
 pub async fn connect<F>(
     endpoint: Endpoint,
     open: impl Fn() -> F + Send + 'static,
@@ -63,12 +66,16 @@ where
         async { opening.await.map(TokioIo::new) }
     });
     endpoint.connect_with_connector(connector).await.map_err(|error| {
+        if let Some(coded) = CodedError::in_sources(&error) {
+            return coded.clone().into();
+        }
         let cause = root_cause(&error);
         let kind = cause.downcast_ref().map_or(io::ErrorKind::Other, io::Error::kind);
-        io::Error::new(kind, in_words(cause))
+        io::Error::new(kind, cause.to_string())
     })
 }
 
+/// Connects to a Unix socket.
 pub async fn dial(socket: PathBuf) -> io::Result<Channel> {
     connect(endpoint(), move || {
         let socket = socket.clone();
@@ -81,12 +88,6 @@ fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static)
     error.source().map_or(error, root_cause)
 }
 
-/// rustls words a plain hang-up as a lecture with a link.
-fn in_words(cause: &dyn Error) -> String {
-    let text = cause.to_string();
-    if text.contains("close_notify") { "it has hung up".into() } else { text }
-}
-
 /// Whether the same call may succeed later: the peer said so, or the connection broke.
 pub fn is_transient(status: &Status) -> bool {
     matches!(status.code(), Code::Unavailable | Code::Cancelled) || status.source().is_some()
@@ -94,7 +95,10 @@ pub fn is_transient(status: &Status) -> bool {
 
 /// What went wrong, without the layers that a transport error is wrapped in.
 pub fn describe(status: &Status) -> String {
-    status.source().map_or_else(|| status.message().to_owned(), |e| in_words(root_cause(e)))
+    match status.source() {
+        Some(transport_error) => root_cause(transport_error).to_string(),
+        None => status.message().to_owned(),
+    }
 }
 
 pub fn server() -> Server {
@@ -105,12 +109,12 @@ pub fn server() -> Server {
         .max_concurrent_streams(1 << 16)
 }
 
-/// A failed `accept` never ends a server.
+/// Yields a listener's connections. A failed `accept` is only logged, and never ends a server.
 pub fn accepted<T>(listener: impl Stream<Item = io::Result<T>>) -> impl Stream<Item = T> {
     let pause_on_error = |accepted: io::Result<T>| async {
         if let Err(error) = &accepted {
             tracing::warn!("cannot accept a connection: {error}");
-            // Out of descriptors, most likely: trying again at once would spin.
+            // The usual cause is a lack of file descriptors, and trying again at once would spin.
             Backoff::default().pause().await;
         }
         accepted.ok()
@@ -118,26 +122,29 @@ pub fn accepted<T>(listener: impl Stream<Item = io::Result<T>>) -> impl Stream<I
     listener.then(pause_on_error).filter_map(|accepted| accepted)
 }
 
-/// A server's end of a connection. Each of its requests carries `info`.
+/// A server's end of a connection. Each of its requests has `info` among its extensions.
 pub struct Connection<I> {
     io: Io,
     info: I,
-    /// `None` once it is over.
-    end: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
+    /// `None` once it has completed.
+    shutdown: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
 }
 
 impl<I> Connection<I> {
-    /// It breaks when `end` comes. What `end` owns is dropped with it at the latest.
-    pub fn new(io: Io, info: I, end: impl Future<Output = ()> + Send + 'static) -> Self {
-        Self { io, info, end: Some(Box::pin(end)) }
+    /// All I/O fails once `shutdown` completes. Whatever `shutdown` owns, such as a place in a
+    /// quota, is held until then or until the connection is dropped.
+    pub fn new(io: Io, info: I, shutdown: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self { io, info, shutdown: Some(Box::pin(shutdown)) }
     }
 
-    fn unless_over(&mut self, context: &mut Context<'_>) -> io::Result<Pin<&mut Io>> {
-        self.end.take_if(|end| end.as_mut().poll(context).is_ready());
-        self.end
-            .is_some()
-            .then(|| Pin::new(&mut self.io))
-            .ok_or(io::ErrorKind::ConnectionAborted.into())
+    fn io_unless_shut_down(&mut self, context: &mut Context<'_>) -> io::Result<Pin<&mut Io>> {
+        if let Some(shutdown) = &mut self.shutdown
+            && shutdown.as_mut().poll(context).is_pending()
+        {
+            return Ok(Pin::new(&mut self.io));
+        }
+        self.shutdown = None;
+        Err(io::ErrorKind::ConnectionAborted.into())
     }
 }
 
@@ -155,7 +162,7 @@ impl<I: Unpin> AsyncRead for Connection<I> {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        self.unless_over(context)?.poll_read(context, buffer)
+        self.io_unless_shut_down(context)?.poll_read(context, buffer)
     }
 }
 
@@ -165,14 +172,14 @@ impl<I: Unpin> AsyncWrite for Connection<I> {
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.unless_over(context)?.poll_write(context, bytes)
+        self.io_unless_shut_down(context)?.poll_write(context, bytes)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.unless_over(context)?.poll_flush(context)
+        self.io_unless_shut_down(context)?.poll_flush(context)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.unless_over(context)?.poll_shutdown(context)
+        self.io_unless_shut_down(context)?.poll_shutdown(context)
     }
 }

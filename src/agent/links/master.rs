@@ -19,7 +19,7 @@ use crate::{
     image::Cache,
     model::{AgentInfo, AgentMessage, MasterMessage, Term, printable},
     rpc::{
-        Backoff, Route, Token, UNKNOWN_CERTIFICATE,
+        Backoff, CodedError, ErrorCode, Route, Token,
         pb::{self, agent_service_client::AgentServiceClient},
         transport,
     },
@@ -57,12 +57,13 @@ impl MasterLink {
         let mut last_problem = String::new();
         loop {
             let mut registered = None;
-            let Err(problem) = self.session(&mut newest, &mut registered).await;
+            let Err(SessionError { problem, code }) =
+                self.session(&mut newest, &mut registered).await;
             self.events.send(Event::Disconnected).ok();
             if registered.is_some_and(|since| since.elapsed() >= STEADY) {
                 (backoff, last_problem) = Default::default();
             }
-            if let Some(token) = token.take_if(|_| problem == UNKNOWN_CERTIFICATE) {
+            if let Some(token) = token.take_if(|_| code == Some(ErrorCode::UnknownCertificate)) {
                 match membership::join(&self.route, &token, info).await {
                     Ok(()) => continue,
                     Err(why) => tracing::warn!("cannot join again: {why}"),
@@ -86,14 +87,14 @@ impl MasterLink {
         &self,
         newest: &mut Option<Term>,
         registered: &mut Option<Instant>,
-    ) -> Result<std::convert::Infallible, String> {
+    ) -> Result<std::convert::Infallible, SessionError> {
         let (mut control, bulk) = (self.dial().await?, self.dial().await?);
         let (outbox, stream) = unbounded_channel::<pb::AgentMessage>();
         self.events.send(Event::Connected(outbox.clone())).ok();
         let opened =
             timeout(REGISTRATION_PATIENCE, control.session(UnboundedReceiverStream::new(stream)));
         let opened = opened.await.map_err(|_| "it does not answer")?;
-        let mut inbox = opened.map_err(|status| transport::describe(&status))?.into_inner();
+        let mut inbox = opened?.into_inner();
 
         // Dropped with the session, so that a master that is gone holds no task back.
         let mut tunnels = JoinSet::new();
@@ -103,7 +104,7 @@ impl MasterLink {
         loop {
             let message = tokio::select! {
                 biased;
-                message = inbox.message() => message.map_err(|status| transport::describe(&status))?,
+                message = inbox.message() => message?,
                 () = self.register_anew.notified() => return Err("its GPUs have changed".into()),
                 Some(_) = tunnels.join_next() => continue,
                 () = sleep_until(pulse.next_beat), if pulse.period.is_some() => {
@@ -124,7 +125,7 @@ impl MasterLink {
                     tunnels.spawn(tunnel::accept(open, bulk.clone(), services.clone()));
                 }
                 Ok(MasterMessage::Refused { message, removed: false }) => {
-                    return Err(format!("it refused this agent: {}", printable(&message)));
+                    return Err(format!("it refused this agent: {}", printable(&message)).into());
                 }
                 Ok(MasterMessage::Registered { term, .. })
                     if newest.as_ref().is_some_and(|newest| term.is_before(newest)) =>
@@ -143,6 +144,31 @@ impl MasterLink {
                 }
             }
         }
+    }
+}
+
+/// Why a session has ended, with the master's error code if it sent one.
+struct SessionError {
+    problem: String,
+    code: Option<ErrorCode>,
+}
+
+impl From<tonic::Status> for SessionError {
+    fn from(status: tonic::Status) -> Self {
+        let code = CodedError::in_status(&status).map(|error| error.code);
+        Self { problem: transport::describe(&status), code }
+    }
+}
+
+impl From<String> for SessionError {
+    fn from(problem: String) -> Self {
+        Self { problem, code: None }
+    }
+}
+
+impl From<&str> for SessionError {
+    fn from(problem: &str) -> Self {
+        problem.to_owned().into()
     }
 }
 

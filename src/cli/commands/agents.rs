@@ -56,6 +56,7 @@ pub async fn run(args: Args) -> Result<u8> {
     Ok(0)
 }
 
+/// Counts the agent's tasks again after each attempt that ends later than the event `after`.
 async fn until_idle(client: Client, name: &str, after: u64) -> Result<()> {
     let request = pb::WatchEventsRequest { job: None, after: Some(after), follow: true };
     let mut events = EventFeed::new(client.clone(), request);
@@ -69,16 +70,16 @@ async fn until_idle(client: Client, name: &str, after: u64) -> Result<()> {
             0 => return Ok(()),
             left => say(format_args!("berth: waiting for {left} task(s) on {name}")),
         }
-        while let Some(event) = events.next().await?
-            && !matches!(event.change, Some(pb::event::Change::Task(task)) if task.attempt_ended)
-        {
+        while let Some(event) = events.next().await? {
+            if matches!(event.change, Some(pb::event::Change::Task(task)) if task.attempt_ended) {
+                break;
+            }
         }
     }
 }
 
 async fn list(client: &mut Client, json: bool) -> Result<u8> {
     let agents = collect(client.list_agents(pb::ListAgentsRequest::default()).await).await?;
-    let agents: Vec<json::Agent> = agents.into_iter().map(Into::into).collect();
     let header = [
         "AGENT",
         "STATE",
@@ -91,21 +92,23 @@ async fn list(client: &mut Client, json: bool) -> Result<u8> {
         "MESSAGE",
     ];
     match json {
-        true => print_json(&agents)?,
+        true => print_json(&agents.into_iter().map(json::Agent::from).collect::<Vec<_>>())?,
         false => print_table(header, agents.into_iter().map(row))?,
     }
     Ok(0)
 }
 
-fn row(agent: json::Agent) -> [String; 9] {
+fn row(agent: pb::Agent) -> [String; 9] {
+    let is_disconnected = !agent.connected && agent.state() != pb::AgentState::Unreachable;
+    let agent = json::Agent::from(agent);
     let usage = |name: &str| {
-        let both = agent.used.get(name).zip(agent.resources.get(name));
-        both.map(|(used, total)| format!("{used}/{total}")).unwrap_or_default()
+        let amounts = agent.used.get(name).zip(agent.resources.get(name));
+        amounts.map(|(used, total)| format!("{used}/{total}")).unwrap_or_default()
     };
-    let (cpus, mem) = (usage(CPUS), usage(MEM));
+    let cpus = usage(CPUS);
+    let mem = usage(MEM);
     let gpus = usage(GPUS) + if agent.simulated { " simulated" } else { "" };
-    let is_returning = !agent.connected && agent.state != "UNREACHABLE";
-    let state = agent.state.to_owned() + if is_returning { " (disconnected)" } else { "" };
+    let state = agent.state.to_owned() + if is_disconnected { " (disconnected)" } else { "" };
     [
         agent.name,
         state,

@@ -11,17 +11,20 @@ use tokio::{
 use crate::{
     agent,
     cli::{
-        both::Both,
         client::DEFAULT_SOCKET,
-        flags::{StateFlag, agent::AgentFlags, master::MasterFlags, values::Secret},
-        usage_error,
+        combined_daemon::CombinedDaemon,
+        exit::usage_error,
+        flags::{
+            agent::AgentFlags, master::MasterFlags, state_dir::StateFlag, values::TokenParser,
+        },
     },
     master,
     os::allow_many_open_files,
     rpc::{Address, Token},
 };
 
-const REGISTRATION_PATIENCE: Duration = Duration::from_secs(5);
+/// How long `berth up` waits for its agent to register before it tells systemd that it is ready.
+const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Master {
@@ -37,7 +40,7 @@ pub struct Agent {
     #[arg(long, value_name = "ADDR", default_value = DEFAULT_SOCKET)]
     master: Address,
     /// From `berth token create`, for the first contact with a master at HOST:PORT
-    #[arg(long, value_name = "TOKEN", env = "BERTH_JOIN", hide_env_values = true, value_parser = Secret)]
+    #[arg(long, value_name = "TOKEN", env = "BERTH_JOIN", hide_env_values = true, value_parser = TokenParser)]
     join: Option<Token>,
     #[command(flatten)]
     state: StateFlag,
@@ -74,10 +77,10 @@ pub async fn agent(args: Agent) -> Result<u8> {
     let config = args.flags.config(args.state.state_dir, args.master)?;
     let agent = agent::Agent::start(agent::Config { token: args.join, ..config }).await?;
     let stop = stop_signal()?;
-    // It has taken its tasks back. Whether a master is there is not its affair.
+    // The agent is ready once it has recovered its tasks, whether or not a master answers.
     tell_systemd_ready();
     match agent.run(stop, oneshot::channel().0).await {
-        // After a failure, systemd would start it again, and it would join as a new agent.
+        // Exit with 0 under systemd, which would otherwise restart it to join as a new agent.
         Err(removed @ agent::RunError::Removed) if std::env::var_os("NOTIFY_SOCKET").is_some() => {
             tracing::warn!("{removed}")
         }
@@ -89,14 +92,14 @@ pub async fn agent(args: Agent) -> Result<u8> {
 pub async fn up(args: Up) -> Result<u8> {
     let master = args.master.config(args.state.state_dir.clone());
     let agent = args.agent.config(args.state.state_dir, Address::Socket(master.socket.clone()))?;
-    let both = Both::start(&master, agent).await?;
-    let (answered, is_answered) = oneshot::channel();
+    let daemon = CombinedDaemon::start(&master, agent).await?;
+    let (registered, until_registered) = oneshot::channel();
     tokio::spawn(async {
-        // If the agent is refused, the operator needs the master to put that right.
-        tokio::time::timeout(REGISTRATION_PATIENCE, is_answered).await.ok();
+        // Report readiness even if the agent is refused: the operator needs the master to fix that.
+        tokio::time::timeout(REGISTRATION_TIMEOUT, until_registered).await.ok();
         tell_systemd_ready();
     });
-    both.run(stop_signal()?, answered).await?;
+    daemon.run(stop_signal()?, registered).await?;
     Ok(0)
 }
 
@@ -107,8 +110,8 @@ fn tell_systemd_ready() {
 }
 
 fn stop_signal() -> Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}

@@ -37,21 +37,26 @@ pub struct Args {
 pub async fn run(Args { job, after, follow, json, master }: Args) -> Result<u8> {
     let mut events =
         EventFeed::new(master.connect().await?, pb::WatchEventsRequest { job, after, follow });
-    let mut header = Some(HEADER.map(str::to_owned)).filter(|_| !json);
+    let mut needs_header = true;
     while let Some(event) = events.next().await? {
         let event = json::Event::from(&event);
         if json {
             print_line(serde_json::to_string(&event)?)?;
+            continue;
         }
-        // Fixed widths, since the rows to come are not known.
-        for [seq, time, of, attempt, state, message] in
-            header.take().into_iter().chain((!json).then(|| row(&event)))
-        {
-            let line = format!("{seq:<7} {time:<24} {of:<10} {attempt:<8} {state:<17} {message}");
-            print_line(printable(line.trim_end()))?;
+        if needs_header {
+            print_row(HEADER.map(str::to_owned))?;
+            needs_header = false;
         }
+        print_row(row(&event))?;
     }
     Ok(0)
+}
+
+/// The columns have fixed widths, since the rows to come are not known.
+fn print_row([seq, time, of, attempt, state, message]: [String; 6]) -> std::io::Result<()> {
+    let line = format!("{seq:<7} {time:<24} {of:<10} {attempt:<8} {state:<17} {message}");
+    print_line(printable(line.trim_end()))
 }
 
 pub fn row(event: &json::Event) -> [String; 6] {

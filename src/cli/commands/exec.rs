@@ -7,9 +7,9 @@ use tokio_stream::StreamExt;
 
 use crate::{
     cli::{
-        RUN_FAILED,
         attach::{signals::Signals, stdin, tunnel::Tunnel},
         client::{MasterFlag, failure},
+        exit::RUN_FAILED,
         output::{
             print::{say, write_through},
             tty::{self, TerminalFlags},

@@ -12,7 +12,7 @@ use crate::{
         client::{MasterFlag, answer, collect},
         output::{
             json,
-            print::{cell, headline, print_json, print_line, print_table, say},
+            print::{cell, headline, print_json, print_line, print_table, say, split_help},
         },
     },
     gpu,
@@ -53,7 +53,9 @@ pub async fn run(args: Args) -> Result<u8> {
     let agents =
         collect(args.master.connect().await?.list_agents(pb::ListAgentsRequest::default()).await)
             .await?;
-    agents.iter().for_each(show_remedies);
+    for agent in &agents {
+        print_warnings(agent);
+    }
     let of_agent =
         |agent: pb::Agent| agent.gpus.into_iter().map(move |gpu| json::Gpu::new(&agent.name, gpu));
     let gpus: Vec<json::Gpu> = agents.into_iter().flat_map(of_agent).collect();
@@ -77,31 +79,30 @@ pub async fn run(args: Args) -> Result<u8> {
     Ok(0)
 }
 
-/// The table has no room for them.
-fn show_remedies(agent: &pb::Agent) {
-    let mut problems: Vec<String> = agent.message.lines().map(str::to_owned).collect();
+/// Prints the problems that have a remedy, since the table shows only a message's first line.
+fn print_warnings(agent: &pb::Agent) {
+    let warn = |problem: &str| say(format_args!("warning: on {}, {problem}", agent.name));
+    // The agent's message lists its problems. A line that is indented continues the one before.
+    for line in agent.message.lines() {
+        if line.starts_with(' ') { say(line) } else { warn(line) }
+    }
     let mut indexes_by_message: BTreeMap<&str, BTreeSet<u32>> = BTreeMap::new();
     for usage in &agent.gpus {
         let Some(pb::Gpu { index, uuid, .. }) = &usage.gpu else { continue };
+        let (_, remedy) = split_help(&usage.message);
+        let was_printed_above = agent.message.contains(&usage.message);
         if usage.state() == pb::GpuState::Quarantined {
-            problems.push(format!("GPU {index} is quarantined"));
-            problems.push(format!(
-                "  help: reset or repair it, and then run `berth gpus resume {uuid}`"
+            warn(&format!(
+                "GPU {index} is quarantined\n  \
+                 help: reset or repair it, and then run `berth gpus resume {uuid}`"
             ));
-        } else if usage.message.contains("\n  help: ") && !agent.message.contains(&usage.message) {
+        } else if remedy.is_some() && !was_printed_above {
             indexes_by_message.entry(&usage.message).or_default().insert(*index);
         }
     }
     for (message, indexes) in indexes_by_message {
         let indexes: Vec<String> = indexes.iter().map(u32::to_string).collect();
-        problems
-            .extend(format!("GPU {}: {message}", indexes.join(", ")).lines().map(str::to_owned));
-    }
-    for line in problems {
-        match line.starts_with(' ') {
-            true => say(line),
-            false => say(format_args!("warning: on {}, {line}", agent.name)),
-        }
+        warn(&format!("GPU {}: {message}", indexes.join(", ")));
     }
 }
 

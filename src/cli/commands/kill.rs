@@ -25,15 +25,14 @@ pub struct Args {
     master: MasterFlag,
 }
 
-/// One that cannot be killed does not spare the others.
+/// If one target cannot be killed, the others still are.
 pub async fn run(args: Args) -> Result<u8> {
     let mut client = args.master.connect().await?;
     let grace_ms = args.grace.map(|grace| grace.as_millis() as u64);
     let mut code = 0;
     for Target { job, index } in args.targets {
-        if let Err(error) =
-            answer(client.kill_job(pb::KillJobRequest { job, index, grace_ms }).await)
-        {
+        let request = pb::KillJobRequest { job, index, grace_ms };
+        if let Err(error) = answer(client.kill_job(request).await) {
             say(format_args!("error: {error}"));
             code = 1;
         }

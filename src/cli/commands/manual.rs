@@ -7,7 +7,7 @@ use clap_complete::Shell;
 
 pub fn write(mut command: clap::Command, dir: &Path) -> Result<u8> {
     clap_mangen::generate_to(command.clone(), dir)?;
-    // Completions would offer even the commands that are hidden.
+    // clap would offer hidden commands as completions too, so they are left out here.
     let shown = command.get_subcommands().filter(|subcommand| !subcommand.is_hide_set()).cloned();
     command = clap::Command::new("berth")
         .version(env!("CARGO_PKG_VERSION"))

@@ -4,10 +4,10 @@ use anyhow::{Context, Result};
 
 use crate::{
     cli::{
-        flags::{StateFlag, etcd::EtcdFlags},
+        flags::{etcd::EtcdFlags, state_dir::StateFlag},
         output::print::say,
     },
-    master::{self},
+    master,
 };
 
 #[derive(clap::Args)]
@@ -20,7 +20,8 @@ pub struct Args {
 }
 
 pub async fn run(Args { state, etcd }: Args) -> Result<u8> {
-    let count = master::migrate(&state.state_dir, etcd.config().context("give --etcd")?).await?;
+    let etcd = etcd.config().context("give --etcd")?;
+    let count = master::migrate_to_etcd(&state.state_dir, etcd).await?;
     let done = match count {
         0 => "the cluster has been moved already".to_owned(),
         _ => format!("moved {count} records to etcd"),

@@ -35,7 +35,7 @@ pub async fn run(args: Args) -> Result<u8> {
 }
 
 fn row(queue: json::Queue) -> [String; 6] {
-    let text = |amounts: &Map<String, Value>, shows_zero: bool| {
+    let format_amounts = |amounts: &Map<String, Value>, shows_zero: bool| {
         let shown = amounts.iter().filter(|(_, amount)| shows_zero || **amount != 0);
         let text =
             shown.map(|(name, amount)| format!("{name}:{amount}")).collect::<Vec<_>>().join(";");
@@ -44,9 +44,9 @@ fn row(queue: json::Queue) -> [String; 6] {
     [
         queue.name + if queue.removed { " (removed)" } else { "" },
         queue.weight.to_string(),
-        text(&queue.guaranteed, true),
-        text(&queue.max, true),
-        text(&queue.used, false),
-        text(&queue.pending, false),
+        format_amounts(&queue.guaranteed, true),
+        format_amounts(&queue.max, true),
+        format_amounts(&queue.used, false),
+        format_amounts(&queue.pending, false),
     ]
 }

@@ -5,20 +5,19 @@ use anyhow::{Result, bail};
 use super::{submit::submit, wait};
 use crate::{
     cli::{
-        RUN_FAILED,
         attach::{
             follow::{Follower, Narration},
             signals::Signals,
             stdin,
         },
         client::{Client, MasterFlag, persist},
+        exit::{RUN_FAILED, usage_error},
         flags::{host::HostFlags, job::JobArgs},
         local,
         output::{
             print::say,
             tty::{self, TerminalFlags},
         },
-        usage_error,
     },
     model::{GPUS, JobId, JobSpec, Target},
     rpc::pb,

@@ -11,11 +11,11 @@ use crate::{
         output::print::{print_line, say},
     },
     model::{DEFAULT_GRACE, JobSpec, units::format_duration},
-    rpc::{NO_ETCD, pb, transport},
+    rpc::{CodedError, ErrorCode, pb, transport},
 };
 
-/// How long a master that broke off in the middle of the call has to come back.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// How long a submission is retried. It outlasts a master's restart, or an election.
+const SUBMIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,7 +35,7 @@ pub async fn run(args: Args) -> Result<u8> {
     Ok(0)
 }
 
-/// The request's id lets it be sent again without making a second job.
+/// Retries are safe: the master knows a repeated request by its id, and makes no second job.
 pub async fn submit(client: &Client, spec: JobSpec) -> Result<pb::SubmitJobResponse> {
     let grace = spec.task.grace;
     let request =
@@ -55,22 +55,28 @@ async fn call_until_answered(
     mut client: Client,
     request: &pb::SubmitJobRequest,
 ) -> Result<pb::SubmitJobResponse> {
-    const DOUBT: &str =
+    const OUTCOME_UNKNOWN: &str =
         "may or may not have stored the job\n  help: look with `berth ps --all` once it is back";
-    let (deadline, mut waiting, mut is_in_doubt) =
-        (tokio::time::Instant::now() + PATIENCE, Waiting::new(), false);
+    let deadline = tokio::time::Instant::now() + SUBMIT_TIMEOUT;
+    let mut waiting = Waiting::new();
+    // A try that failed may have stored the job all the same.
+    let mut is_retry = false;
     loop {
         match tokio::time::timeout_at(deadline, client.submit_job(request.clone())).await {
-            Err(_) => bail!("the master has not answered, and {DOUBT}"),
-            Ok(Err(status)) if transport::describe(&status).contains(NO_ETCD) => {
-                match is_in_doubt {
-                    true => bail!("{}; it {DOUBT}", failure(status)),
-                    false => bail!("the job was not stored: {}", failure(status)),
-                }
+            Err(_) => bail!("the master has not answered, and {OUTCOME_UNKNOWN}"),
+            Ok(Err(status)) if is_etcd_unavailable(&status) && is_retry => {
+                bail!("{}; it {OUTCOME_UNKNOWN}", failure(status))
+            }
+            Ok(Err(status)) if is_etcd_unavailable(&status) => {
+                bail!("the job was not stored: {}", failure(status))
             }
             Ok(Err(status)) if transport::is_transient(&status) => waiting.pause(status).await,
             Ok(response) => return answer(response),
         }
-        is_in_doubt = true;
+        is_retry = true;
     }
+}
+
+fn is_etcd_unavailable(status: &tonic::Status) -> bool {
+    CodedError::in_status(status).is_some_and(|error| error.code == ErrorCode::EtcdUnavailable)
 }

@@ -62,8 +62,11 @@ pub async fn run(Args { action, master }: Args) -> Result<u8> {
     let mut client = IdentityServiceClient::new(master.channel().await?);
     match action {
         Action::Create { user, lifetime, uses } => {
-            let (user, lifetime_ms) = (user.unwrap_or_default(), Some(lifetime.as_millis() as u64));
-            let request = pb::CreateTokenRequest { user, lifetime_ms, uses };
+            let request = pb::CreateTokenRequest {
+                user: user.unwrap_or_default(),
+                lifetime_ms: Some(lifetime.as_millis() as u64),
+                uses,
+            };
             print_line(answer(client.create_token(request).await)?.token)?;
         }
         Action::List { json } => {
@@ -78,6 +81,7 @@ pub async fn run(Args { action, master }: Args) -> Result<u8> {
             }
         }
         Action::Revoke { id, user } => {
+            // A whole token stands for its id.
             let id = id.map(|text| text.parse().map_or(text, |token: Token| token.id()));
             let request = pb::RevokeRequest { which: id.map(Which::Id).or(user.map(Which::User)) };
             ensure!(
@@ -90,7 +94,7 @@ pub async fn run(Args { action, master }: Args) -> Result<u8> {
 }
 
 fn row(grant: json::Grant) -> [String; 6] {
-    let (created, expires) =
-        (local_time(grant.created.0), cell(grant.expires.map(|time| local_time(time.0))));
+    let created = local_time(grant.created.0);
+    let expires = cell(grant.expires.map(|time| local_time(time.0)));
     [grant.id, grant.kind.to_owned(), cell(grant.user), cell(grant.agent), created, expires]
 }

@@ -10,8 +10,8 @@ use crate::{
     cli::{
         attach::follow::ends,
         client::{Client, EventFeed, MasterFlag, persist},
+        exit::usage_error,
         output::{json, print::say},
-        usage_error,
     },
     model::{
         JobState, Target, TaskState,
@@ -23,8 +23,11 @@ use crate::{
     },
 };
 
+/// The exit code of timeout(1).
 const TIMED_OUT: u8 = 124;
-const LEAST_PATIENCE: Duration = Duration::from_secs(2);
+/// What has happened already counts however short `--timeout` is, so each read of the past gets at
+/// least this long.
+const MIN_HISTORY_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -48,30 +51,30 @@ pub async fn run(Args { target, state, timeout, master }: Args) -> Result<u8> {
     let is_wanted = |event: &pb::Event| state_of(event, target) == Some(wanted);
     let deadline = Instant::now() + timeout.unwrap_or(MAX_DURATION);
 
-    // What has happened already counts, however short the timeout.
-    let for_the_past = || deadline.max(Instant::now() + LEAST_PATIENCE);
+    let history_deadline = || deadline.max(Instant::now() + MIN_HISTORY_TIMEOUT);
     let request = pb::GetJobRequest { job: target.job };
     let job = persist(&client, |mut client| async move { client.get_job(request).await });
-    let Ok(job) = timeout_at(for_the_past(), job).await else { return Ok(timed_out(target)) };
+    let Ok(job) = timeout_at(history_deadline(), job).await else { return Ok(timed_out(target)) };
     let job = job?;
     ensure!(
         target.index.is_none_or(|index| (index as usize) < job.tasks.len()),
         "there is no {target}"
     );
-    let (mut events, mut seen) = (EventFeed::of_job(client, target.job), 0);
+    let mut events = EventFeed::of_job(client, target.job);
+    let mut last_seq = 0;
     let mut latest = pb::Event::default();
     loop {
-        let until = if seen < job.last_seq { for_the_past() } else { deadline };
+        let until = if last_seq < job.last_seq { history_deadline() } else { deadline };
         let Ok(event) = timeout_at(until, events.next_of_job()).await else {
             return Ok(timed_out(target));
         };
         let event = event?;
         let has_ended = ends(&event, target);
-        seen = event.seq;
+        last_seq = event.seq;
         if state_of(&event, target).is_some() {
             latest = event;
         }
-        // A gang's task that has finished may yet have to run again.
+        // Without `--state`, only the final state counts: a gang's finished task may run again.
         if is_wanted(&latest) && (has_ended || state.is_some()) {
             return Ok(0);
         } else if has_ended {
@@ -99,7 +102,8 @@ pub async fn until_end(client: Client, target: Target) -> Result<pb::Event> {
     }
 }
 
-/// The wire's number for the state that `event` puts `target` itself in.
+/// The state that `event` puts `target` in, as its number on the wire. An event about a job's task
+/// is not about the job, nor the reverse.
 fn state_of(event: &pb::Event, target: Target) -> Option<i32> {
     match (event.change?, target.index) {
         (Change::JobState(state), None) => Some(state),
@@ -108,35 +112,28 @@ fn state_of(event: &pb::Event, target: Target) -> Option<i32> {
     }
 }
 
+/// The wire's number for the state called `name`, or for success if there is no name.
 fn wanted_state(target: Target, name: Option<&str>) -> i32 {
-    let Some(name) = name else {
-        return target
-            .index
-            .map_or(JobState::Completed.to_wire(), |_| TaskState::Finished.to_wire());
-    };
-    let upper = name.to_ascii_uppercase();
-    let (state, known, other) = match target.index {
-        None => (
-            upper.parse().map(JobState::to_wire),
-            JobState::VARIANTS,
-            format!("a task such as {}.0", target.job),
-        ),
-        Some(_) => {
-            let bare = upper.strip_prefix("TASK_").unwrap_or(&upper);
-            (
-                bare.parse().map(TaskState::to_wire),
-                TaskState::VARIANTS,
-                format!("the job, {}", target.job),
-            )
-        }
-    };
-    state.unwrap_or_else(|_| {
+    let unknown = |name: &str, known: &[&str], other_target: String| -> i32 {
         let known = known.join(", ");
-        usage_error(
-            "wait",
-            format!(
-                "`{name}` is not a state of {target}: expected one of {known}; or name {other}"
-            ),
-        )
-    })
+        let message = format!(
+            "`{name}` is not a state of {target}: expected one of {known}; or name {other_target}"
+        );
+        usage_error("wait", message)
+    };
+    match (target.index, name) {
+        (None, None) => JobState::Completed.to_wire(),
+        (Some(_), None) => TaskState::Finished.to_wire(),
+        (None, Some(name)) => match name.to_ascii_uppercase().parse::<JobState>() {
+            Ok(state) => state.to_wire(),
+            Err(_) => unknown(name, JobState::VARIANTS, format!("a task such as {}.0", target.job)),
+        },
+        (Some(_), Some(name)) => {
+            let upper = name.to_ascii_uppercase();
+            match upper.strip_prefix("TASK_").unwrap_or(&upper).parse::<TaskState>() {
+                Ok(state) => state.to_wire(),
+                Err(_) => unknown(name, TaskState::VARIANTS, format!("the job, {}", target.job)),
+            }
+        }
+    }
 }

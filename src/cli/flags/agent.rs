@@ -9,14 +9,13 @@ use super::{
     values::{address, agent_name, cgroup_path, output_cap, period, retention, uid},
 };
 use crate::{
-    agent,
-    containerizer::{self},
-    gpu::{self},
+    agent, containerizer, gpu,
     model::{GPUS, Resources},
     rpc::Address,
 };
 
 pub const DEFAULT_OUTPUT_CAP: u64 = 256 << 20;
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Agent")]
 pub struct AgentFlags {

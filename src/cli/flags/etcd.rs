@@ -1,4 +1,4 @@
-//! How to reach etcd.
+//! The flags for etcd, which the master and `berth migrate` take.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -36,6 +36,7 @@ pub struct EtcdFlags {
 }
 
 impl EtcdFlags {
+    /// Returns `None` without `--etcd`.
     pub fn config(self) -> Option<EtcdConfig> {
         (!self.etcd.is_empty()).then(|| EtcdConfig {
             urls: self.etcd,

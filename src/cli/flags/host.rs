@@ -1,4 +1,4 @@
-//! The flags for a host's GPUs, cgroups and images, which the agent, `run --local` and `doctor` take.
+//! The flags for a host's GPUs, cgroups and images. The agent, `run --local` and `doctor` use them.
 
 use std::{
     path::{Path, PathBuf},
@@ -99,6 +99,7 @@ impl HostFlags {
         Self { simulate_gpus: Some(count), gpu_devices: None, allow_device: Vec::new(), ..self }
     }
 
+    /// `count` is the number of GPUs that `--resources` gives, if it does.
     pub fn gpu_config(&self, count: Option<usize>) -> gpu::Config {
         gpu::Config {
             roots: gpu::Roots {
@@ -116,13 +117,11 @@ impl HostFlags {
     }
 
     pub fn image_config(&self, state_dir: &Path) -> Result<image::Config> {
-        // A folder of our own, since all that is unknown in it is deleted.
+        // The cache deletes files that it does not know, so it gets a subdirectory of its own.
         let dir = self.image_dir.as_ref().map_or_else(
             || state_dir.join(state_dir::AGENT).join("images"),
             |dir| dir.join("berth-images"),
         );
-        let [cache, most] =
-            [self.image_cache, self.max_image].map(|size| size.unwrap_or(DEFAULT_IMAGE_BYTES));
         let policy = image::Policy {
             insecure_registries: self.insecure_registry.clone(),
             allowed_hosts: self.allow_registry.clone(),
@@ -134,19 +133,18 @@ impl HostFlags {
         };
         Ok(image::Config::new(
             std::path::absolute(dir)?,
-            cache,
-            most,
+            self.image_cache.unwrap_or(DEFAULT_IMAGE_BYTES),
+            self.max_image.unwrap_or(DEFAULT_IMAGE_BYTES),
             self.pull_timeout.unwrap_or(Duration::from_hours(2)),
             policy,
         ))
     }
 
     pub fn container_config(&self) -> containerizer::Config {
-        let &Self { device_control, max_processes, .. } = self;
         containerizer::Config {
-            device_control,
+            device_control: self.device_control,
             cgroup_parent: self.cgroup_parent.clone(),
-            max_processes,
+            max_processes: self.max_processes,
             may_step_aside: false,
         }
     }

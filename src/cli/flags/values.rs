@@ -17,11 +17,11 @@ use crate::{
     spool::MIN_OUTPUT_CAP,
 };
 
-/// Parses a token, and does not repeat it in an error as other parsers would.
+/// Parses a token. Unlike clap's own parsers, it does not quote the secret in its error.
 #[derive(Clone)]
-pub struct Secret;
+pub struct TokenParser;
 
-impl clap::builder::TypedValueParser for Secret {
+impl clap::builder::TypedValueParser for TokenParser {
     type Value = Token;
 
     fn parse_ref(
@@ -30,8 +30,8 @@ impl clap::builder::TypedValueParser for Secret {
         _: Option<&clap::Arg>,
         text: &std::ffi::OsStr,
     ) -> Result<Token, clap::Error> {
-        let wrong = |error| command.clone().error(clap::error::ErrorKind::InvalidValue, error);
-        text.to_string_lossy().parse().map_err(wrong)
+        let invalid = |error| command.clone().error(clap::error::ErrorKind::InvalidValue, error);
+        text.to_string_lossy().parse().map_err(invalid)
     }
 }
 
@@ -48,6 +48,7 @@ pub fn address(text: &str) -> Result<String> {
     Ok(text.to_owned())
 }
 
+/// Takes a uid or a user's name.
 pub fn uid(text: &str) -> Result<u32> {
     match text.parse() {
         Ok(uid) => Ok(uid),
@@ -77,6 +78,7 @@ fn at_least(least: Duration, text: &str) -> Result<Duration> {
     Ok(duration)
 }
 
+/// A timeout, or the interval of something periodic.
 pub fn period(text: &str) -> Result<Duration> {
     at_least(Duration::from_millis(100), text)
 }
@@ -90,6 +92,7 @@ pub fn host_port(text: &str) -> Result<String> {
     Ok(text.to_owned())
 }
 
+/// Takes `HOST:PORT`, or a bare port on loopback.
 pub fn page_address(text: &str) -> Result<String> {
     match text.trim_start_matches(':').parse::<u16>() {
         Ok(port) => Ok(format!("127.0.0.1:{port}")),
@@ -97,6 +100,7 @@ pub fn page_address(text: &str) -> Result<String> {
     }
 }
 
+/// How long something is kept.
 pub fn retention(text: &str) -> Result<Duration> {
     at_least(Duration::from_secs(1), text)
 }

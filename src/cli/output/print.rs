@@ -1,4 +1,5 @@
-//! Writing for people. What users and peers have typed is shown, and never obeyed.
+//! Prints messages, tables and tasks' output. Messages and tables may quote users and peers, so
+//! their control characters are escaped.
 
 use std::{
     fmt::Display,
@@ -16,11 +17,11 @@ use serde::Serialize;
 
 use crate::model::{Stream, printable};
 
-/// To standard error, which may be closed.
+/// Prints a message to standard error, and ignores a failure to do so.
 pub fn say(message: impl Display) {
     let text = message.to_string();
-    let end = if super::tty::is_raw() { "\r\n" } else { "\n" };
-    let lines: String = text.lines().map(|line| printable(line) + end).collect();
+    let line_end = if super::tty::is_raw() { "\r\n" } else { "\n" };
+    let lines: String = text.lines().map(|line| printable(line) + line_end).collect();
     io::stderr().write_all(lines.as_bytes()).ok();
 }
 
@@ -32,7 +33,7 @@ pub fn print_json(value: &impl Serialize) -> io::Result<()> {
     print_line(serde_json::to_string_pretty(value)?)
 }
 
-/// Empty cells show as `-`, but for those of the last column.
+/// An empty cell is shown as `-`, except in the last column.
 pub fn print_table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
@@ -45,15 +46,27 @@ pub fn print_table<const N: usize>(
             cell => printable(cell),
         }));
     }
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
     print_line(table.trim_fmt())
 }
 
-/// A message's first line; its `help:` would not fit a table.
+/// A message's first line, which is all that fits in a table.
 pub fn headline(message: Option<&str>) -> String {
     message.and_then(|message| message.lines().next()).unwrap_or_default().to_owned()
 }
 
+/// Splits a message into the problem and the remedy, if it has one, for output that lays them out
+/// apart. All of Berth's messages give their remedy last, on a line that begins `  help: `.
+pub fn split_help(message: &str) -> (&str, Option<&str>) {
+    match message.split_once("\n  help: ") {
+        Some((problem, remedy)) => (problem, Some(remedy)),
+        None => (message, None),
+    }
+}
+
+/// A table's cell for a value that may be unknown.
 pub fn cell(value: Option<impl Display>) -> String {
     value.map(|value| value.to_string()).unwrap_or_default()
 }
@@ -78,7 +91,8 @@ pub fn write_through(stream: Stream, mut bytes: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
-/// For a standard stream that another program has left non-blocking. The next try reports errors.
+/// Blocks until `fd` is ready, for a standard stream that another program has made non-blocking.
+/// An error is ignored here, since the next read or write reports it.
 pub fn wait_until_ready(fd: BorrowedFd<'_>, readiness: PollFlags) {
     poll(&mut [PollFd::new(&fd, readiness)], None).ok();
 }

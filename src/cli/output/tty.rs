@@ -1,4 +1,4 @@
-//! The caller's own terminal, while a command far away has the use of it.
+//! The user's terminal while a task uses it, with `--tty`: its size, its type, and raw mode.
 
 use std::{
     io,
@@ -24,11 +24,12 @@ pub struct TerminalFlags {
     pub tty: bool,
 }
 
+/// The size of the user's terminal, or 80 by 24 if there is none.
 pub fn size() -> WindowSize {
-    let own = [stdin(), stdout(), stderr()]
+    let size = [stdin(), stdout(), stderr()]
         .into_iter()
         .find_map(|fd| tcgetwinsize(fd).ok().filter(|size| size.ws_col > 0));
-    own.map_or(WindowSize { rows: 24, columns: 80 }, |size| WindowSize {
+    size.map_or(WindowSize { rows: 24, columns: 80 }, |size| WindowSize {
         rows: size.ws_row,
         columns: size.ws_col,
     })
@@ -42,11 +43,12 @@ pub fn is_raw() -> bool {
     IS_RAW.load(Relaxed)
 }
 
-/// Every key is passed on as it is typed, Ctrl-C too, until this is dropped.
+/// Keeps the terminal in raw mode until it is dropped, so that every key, even Ctrl-C, goes to the
+/// task as it is typed.
 pub struct Raw(Termios);
 
 impl Raw {
-    /// `None` if standard input is no terminal.
+    /// Returns `None` if standard input is not a terminal.
     pub fn enter() -> io::Result<Option<Self>> {
         let Ok(before) = tcgetattr(stdin()) else { return Ok(None) };
         let mut raw = before.clone();
@@ -59,7 +61,7 @@ impl Raw {
 
 impl Drop for Raw {
     fn drop(&mut self) {
-        // It may have been hung up.
+        // This fails if the terminal has been hung up.
         tcsetattr(stdin(), OptionalActions::Now, &self.0).ok();
         IS_RAW.store(false, Relaxed);
     }

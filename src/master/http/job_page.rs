@@ -1,14 +1,14 @@
-//! One job: its tasks, what they use, and its history.
+//! The web page of one job: its tasks, what they use, and its history.
 
 use maud::{Markup, html};
 use tonic::Status;
 
-use super::{
-    VISITOR,
-    layout::{self, state, table, text},
-};
+use super::layout::{self, state, table, text};
 use crate::{
-    master::services::{Master, views},
+    master::{
+        access::Caller,
+        services::{Master, views},
+    },
     model::{JobId, JobState, TaskState, units::format_duration},
     rpc::{decode_duration, pb},
 };
@@ -17,7 +17,7 @@ const TASKS_SHOWN: usize = 200;
 const EVENTS_SHOWN: u32 = 500;
 
 pub async fn render(master: &Master, id: JobId) -> Result<String, Status> {
-    let pb::GetJobResponse { job, tasks, .. } = master.describe_job(id, &VISITOR).await?;
+    let pb::GetJobResponse { job, tasks, .. } = master.describe_job(id, &Caller::ANONYMOUS).await?;
     let events = master.read(move |store| store.last_events(id, EVENTS_SHOWN)).await?;
     let content = html! {
         h2 { "Job " (id) }
@@ -25,19 +25,17 @@ pub async fn render(master: &Master, id: JobId) -> Result<String, Status> {
         h2 { "Tasks" @if tasks.len() > TASKS_SHOWN { " (the first " (TASKS_SHOWN) ")" } }
         (table(
             &["Task", "Attempt", "Agent", "State", "CPU time", "Peak memory", "GPU use", "Peak GPU memory", "Message"],
-            html! { @for one in tasks.iter().take(TASKS_SHOWN) { (task(one)) } },
+            html! { @for task in tasks.iter().take(TASKS_SHOWN) { (task_row(task)) } },
         ))
         h2 { "History" @if events.len() == EVENTS_SHOWN as usize { " (the last " (EVENTS_SHOWN) ")" } }
-        (table(&["Time", "Of", "State", "Message"], html! { @for one in &events { (event(&views::event(one, &VISITOR))) } }))
+        (table(&["Time", "Of", "State", "Message"], html! { @for event in &events { (event_row(&views::event(event, &Caller::ANONYMOUS))) } }))
     };
     Ok(layout::page(&format!("Job {id} - Berth"), content))
 }
 
-fn task(task: &pb::Task) -> Markup {
-    let (id, usage) = (
-        task.id.unwrap_or_default(),
-        task.sample.as_ref().and_then(|sample| sample.usage).unwrap_or_default(),
-    );
+fn task_row(task: &pb::Task) -> Markup {
+    let id = task.id.unwrap_or_default();
+    let usage = task.sample.as_ref().and_then(|sample| sample.usage).unwrap_or_default();
     html! {
         tr {
             td { (id.job) "." (id.index) }
@@ -53,7 +51,7 @@ fn task(task: &pb::Task) -> Markup {
     }
 }
 
-fn event(event: &pb::Event) -> Markup {
+fn event_row(event: &pb::Event) -> Markup {
     html! {
         tr {
             td { (layout::time(event.time_ms)) }

@@ -1,4 +1,4 @@
-//! What the pages have in common. Maud escapes all text that is put into them.
+//! The HTML that the web pages share. Maud escapes all text that is put into them.
 
 use std::collections::BTreeMap;
 
@@ -34,11 +34,13 @@ pub fn table(header: &[&str], rows: Markup) -> Markup {
     html! { div .scroll { table { thead { tr { @for name in header { th { (name) } } } } tbody { (rows) } } } }
 }
 
-/// What would reorder the text around it is escaped, as on a terminal.
+/// The first line of a user's or a peer's text. Control characters, and those that change the
+/// direction of writing, are escaped as they are for a terminal.
 pub fn text(text: &str) -> String {
     printable(text.lines().next().unwrap_or_default()).into_owned()
 }
 
+/// A label for a job's or a task's state, from its number on the wire.
 pub fn state<T: WireEnum + ToString>(number: i32) -> Markup {
     let name = T::from_wire(number).map(|state| state.to_string()).unwrap_or_default();
     html! { span class={ "state " (name.trim_start_matches("TASK_").to_lowercase()) } { (name) } }

@@ -1,5 +1,5 @@
-//! Prometheus metrics. Labels name only agents, GPUs, queues, resources and states, so the number of
-//! series follows the cluster's size, and not its jobs or users.
+//! Prometheus metrics. Labels name only agents, GPUs, queues, resources and states, so the number
+//! of series follows the cluster's size, and not its jobs or users.
 
 use std::collections::BTreeMap;
 
@@ -7,225 +7,207 @@ use prometheus::{GaugeVec, IntCounter, Opts, Registry, TextEncoder};
 use strum::VariantNames;
 use tonic::Status;
 
+use super::layout::amounts;
 use crate::{
-    master::{engine::Core, listener::Role, services::views},
-    model::{JobState, MEM, Quantities, Resources},
+    master::{engine::Core, leader_state::Role, services::views},
+    model::{JobState, MEM, Quantities, Resources, Scalar},
     rpc::pb,
 };
 
 const MIB: f64 = (1 << 20) as f64;
+const GPU_STATES: [pb::GpuState; 4] =
+    [pb::GpuState::Free, pb::GpuState::Granted, pb::GpuState::Busy, pb::GpuState::Quarantined];
+
+/// A label's name and its value.
+type Label<'a> = (&'a str, &'a str);
+
+/// What the metrics are computed from, copied out of the engine's thread.
+struct Snapshot {
+    agents: Vec<pb::Agent>,
+    queues: Vec<pb::Queue>,
+    /// The sum of all agents' resources.
+    offered: Quantities,
+    /// The state of each live job.
+    job_states: Vec<JobState>,
+    last_seq: u64,
+}
+
+pub async fn render(role: Role) -> Result<String, Status> {
+    let snapshot = match role {
+        Role::Leading(leader) => {
+            Some(leader.master.engine.call(|core| Ok(take_snapshot(core))).await?)
+        }
+        Role::Standby(_) => None,
+    };
+    let encoded = tokio::task::spawn_blocking(move || encode(snapshot)).await;
+    let encoded = encoded.map_err(|error| Status::internal(error.to_string()))?;
+    encoded.map_err(|error| Status::internal(error.to_string()))
+}
+
+fn take_snapshot(Core { cluster, .. }: &Core) -> Snapshot {
+    let mut offered = Quantities::default();
+    for agent in cluster.agents() {
+        offered.add(&agent.record.info.resources.total());
+    }
+    Snapshot {
+        agents: cluster.agents().map(|agent| views::agent(cluster, agent)).collect(),
+        queues: cluster.queue_use().map(views::queue).collect(),
+        offered,
+        job_states: cluster.live_jobs().map(|job| job.status.state).collect(),
+        last_seq: cluster.last_seq(),
+    }
+}
+
+/// A standby has no snapshot, and reports only that it does not lead.
+fn encode(snapshot: Option<Snapshot>) -> prometheus::Result<String> {
+    let mut metrics = Metrics::default();
+    metrics.set("leader", "Whether this master leads.", &[], flag(snapshot.is_some()))?;
+    if let Some(Snapshot { agents, queues, offered, job_states, last_seq }) = snapshot {
+        for agent in &agents {
+            metrics.add_agent(agent)?;
+        }
+        for queue in &queues {
+            metrics.add_queue(queue, &offered)?;
+        }
+        metrics.add_jobs(&job_states)?;
+        let events =
+            IntCounter::new("berth_events_total", "Changes of state, since the cluster began.")?;
+        events.inc_by(last_seq);
+        metrics.registry.register(Box::new(events))?;
+    }
+    TextEncoder::new().encode_to_string(&metrics.registry.gather())
+}
+
+fn flag(is_set: bool) -> Option<f64> {
+    Some(u8::from(is_set).into())
+}
 
 #[derive(Default)]
-struct Page {
+struct Metrics {
     registry: Registry,
     gauges: BTreeMap<&'static str, GaugeVec>,
 }
 
-impl Page {
-    /// What is unknown is left out.
+impl Metrics {
+    /// Sets one series of the gauge `berth_NAME`. The series is left out if `value` is unknown.
     fn set(
         &mut self,
         name: &'static str,
         help: &str,
-        labels: &[(&str, &str)],
+        labels: &[Label],
         value: Option<f64>,
     ) -> prometheus::Result<()> {
-        let (Some(value), (names, values)) =
-            (value, labels.iter().copied().unzip::<_, _, Vec<_>, Vec<_>>())
-        else {
-            return Ok(());
-        };
+        let Some(value) = value else { return Ok(()) };
+        let (label_names, label_values): (Vec<_>, Vec<_>) = labels.iter().copied().unzip();
         if !self.gauges.contains_key(name) {
-            let gauge = GaugeVec::new(Opts::new(name, help).namespace("berth"), &names)?;
+            let gauge = GaugeVec::new(Opts::new(name, help).namespace("berth"), &label_names)?;
             self.registry.register(Box::new(gauge.clone()))?;
             self.gauges.insert(name, gauge);
         }
-        self.gauges[name].get_metric_with_label_values(&values).map(|gauge| gauge.set(value))
+        self.gauges[name].get_metric_with_label_values(&label_values)?.set(value);
+        Ok(())
     }
 
-    fn amounts(
+    /// Sets a series for each resource that `listed` names, to its amount in `amounts`.
+    fn set_amounts(
         &mut self,
         name: &'static str,
-        what: &str,
-        of: (&str, &str),
+        help: &str,
+        owner: Label,
         amounts: &Quantities,
         listed: &Quantities,
     ) -> prometheus::Result<()> {
-        listed.iter().try_for_each(|(resource, _)| {
-            let amount = amounts.get(resource).thousandths() as f64 / 1000.0
-                * if resource == MEM { MIB } else { 1.0 };
-            self.set(
-                name,
-                &format!("{what}; mem is in bytes."),
-                &[of, ("resource", resource)],
-                Some(amount),
-            )
-        })
-    }
-
-    fn agent(&mut self, agent: &pb::Agent) -> prometheus::Result<()> {
-        let (of, flag) = (("agent", &*agent.name), |is_so: bool| Some(u8::from(is_so).into()));
-        let offered = Resources::try_from(agent.resources.as_slice()).unwrap_or_default().total();
-        self.set(
-            "agent_connected",
-            "Whether the agent has a session.",
-            &[of],
-            flag(agent.connected),
-        )?;
-        self.set(
-            "agent_draining",
-            "Whether it is draining.",
-            &[of],
-            flag(agent.state() == pb::AgentState::Draining),
-        )?;
-        self.set(
-            "agent_gpu_problem",
-            "Whether its driver or a GPU cannot be read.",
-            &[of],
-            flag(!agent.message.is_empty()),
-        )?;
-        self.set("agent_tasks", "Its live tasks.", &[of], Some(agent.live_tasks.into()))?;
-        self.amounts("agent_offered", "What it offers", of, &offered, &offered)?;
-        self.amounts(
-            "agent_used",
-            "What its tasks hold",
-            of,
-            &super::layout::amounts(&agent.used),
-            &offered,
-        )?;
-        for (usage, gpu) in agent.gpus.iter().filter_map(|usage| Some((usage, usage.gpu.as_ref()?)))
-        {
-            let (of, index, minor) =
-                ([of, ("uuid", &*gpu.uuid)], gpu.index.to_string(), gpu.minor.to_string());
-            let simulated = gpu.simulated.to_string();
-            let about = [
-                ("index", &*index),
-                ("minor", &minor),
-                ("model", &gpu.model),
-                ("mig_profile", &gpu.mig_profile),
-                ("simulated", &simulated),
-            ];
-            self.set(
-                "gpu_info",
-                "Names the GPU or MIG instance.",
-                &[&of[..], &about].concat(),
-                Some(1.0),
-            )?;
-            for state in [
-                pb::GpuState::Free,
-                pb::GpuState::Granted,
-                pb::GpuState::Busy,
-                pb::GpuState::Quarantined,
-            ] {
-                let label = ("state", state.as_str_name().trim_start_matches("GPU_STATE_"));
-                self.set(
-                    "gpu_state",
-                    "1 for the state that it is in.",
-                    &[of[0], of[1], label],
-                    flag(usage.state() == state),
-                )?;
-            }
-            let bytes = |mib: Option<u64>| mib.map(|mib| mib as f64 * MIB);
-            self.set(
-                "gpu_idle",
-                "Whether it is granted and has long been unused.",
-                &of,
-                flag(usage.idle),
-            )?;
-            self.set(
-                "gpu_utilization_ratio",
-                "The part of the time in which a kernel ran.",
-                &of,
-                usage.utilization.map(|n| f64::from(n) / 100.0),
-            )?;
-            self.set(
-                "gpu_memory_used_bytes",
-                "Its memory that is in use.",
-                &of,
-                bytes(usage.memory_used_mib),
-            )?;
-            self.set("gpu_memory_bytes", "All its memory.", &of, bytes(gpu.memory_mib))?;
+        let help = format!("{help}; mem is in bytes.");
+        for (resource, _) in listed.iter() {
+            let unit = if resource == MEM { MIB } else { 1.0 };
+            let amount = amounts.get(resource).thousandths() as f64 / 1000.0 * unit;
+            self.set(name, &help, &[owner, ("resource", resource)], Some(amount))?;
         }
         Ok(())
     }
 
-    fn queue(&mut self, queue: &pb::Queue, offered: &Quantities) -> prometheus::Result<()> {
-        let (of, amounts) = (("queue", &*queue.name), super::layout::amounts);
-        for (name, what, limits) in [
+    fn add_agent(&mut self, agent: &pb::Agent) -> prometheus::Result<()> {
+        let label = ("agent", &*agent.name);
+        let is_draining = agent.state() == pb::AgentState::Draining;
+        let has_problem = !agent.message.is_empty();
+        for (name, help, value) in [
+            ("agent_connected", "Whether the agent has a session.", flag(agent.connected)),
+            ("agent_draining", "Whether it is draining.", flag(is_draining)),
+            ("agent_gpu_problem", "Whether its driver or a GPU cannot be read.", flag(has_problem)),
+            ("agent_tasks", "Its live tasks.", Some(agent.live_tasks.into())),
+        ] {
+            self.set(name, help, &[label], value)?;
+        }
+        let offered = Resources::try_from(agent.resources.as_slice()).unwrap_or_default().total();
+        let used = amounts(&agent.used);
+        self.set_amounts("agent_offered", "What it offers", label, &offered, &offered)?;
+        self.set_amounts("agent_used", "What its tasks hold", label, &used, &offered)?;
+        for usage in &agent.gpus {
+            self.add_gpu(label, usage)?;
+        }
+        Ok(())
+    }
+
+    fn add_gpu(&mut self, agent: Label, usage: &pb::GpuUse) -> prometheus::Result<()> {
+        let Some(gpu) = &usage.gpu else { return Ok(()) };
+        let uuid = ("uuid", &*gpu.uuid);
+        let info = [
+            agent,
+            uuid,
+            ("index", &gpu.index.to_string()),
+            ("minor", &gpu.minor.to_string()),
+            ("model", &gpu.model),
+            ("mig_profile", &gpu.mig_profile),
+            ("simulated", &gpu.simulated.to_string()),
+        ];
+        self.set("gpu_info", "Names the GPU or MIG instance.", &info, Some(1.0))?;
+        for state in GPU_STATES {
+            let label = ("state", state.as_str_name().trim_start_matches("GPU_STATE_"));
+            let value = flag(usage.state() == state);
+            self.set("gpu_state", "1 for the state that it is in.", &[agent, uuid, label], value)?;
+        }
+        let bytes = |mib: Option<u64>| mib.map(|mib| mib as f64 * MIB);
+        let utilization = usage.utilization.map(|percent| f64::from(percent) / 100.0);
+        for (name, help, value) in [
+            ("gpu_idle", "Whether it is granted and has long been unused.", flag(usage.idle)),
+            ("gpu_utilization_ratio", "The part of the time in which a kernel ran.", utilization),
+            ("gpu_memory_used_bytes", "Its memory that is in use.", bytes(usage.memory_used_mib)),
+            ("gpu_memory_bytes", "All its memory.", bytes(gpu.memory_mib)),
+        ] {
+            self.set(name, help, &[agent, uuid], value)?;
+        }
+        Ok(())
+    }
+
+    fn add_queue(&mut self, queue: &pb::Queue, offered: &Quantities) -> prometheus::Result<()> {
+        let label = ("queue", &*queue.name);
+        for (name, help, limits) in [
             ("queue_guaranteed", "What it is guaranteed", &queue.guaranteed),
             ("queue_max", "Its max", &queue.max),
         ] {
-            let named =
-                limits.keys().map(|name| (name.as_str(), crate::model::Scalar::ONE)).collect();
-            self.amounts(name, what, of, &amounts(limits), &named)?;
+            // Each limit that the queue file gives is listed, even one of zero.
+            let listed = limits.keys().map(|name| (name.as_str(), Scalar::ONE)).collect();
+            self.set_amounts(name, help, label, &amounts(limits), &listed)?;
         }
         // A job can ask for a resource of any name, so only those on offer are listed.
-        self.amounts(
-            "queue_used",
-            "What its placed tasks hold",
-            of,
-            &amounts(&queue.used),
-            offered,
-        )?;
-        self.amounts(
-            "queue_pending",
-            "What its waiting tasks ask for",
-            of,
-            &amounts(&queue.pending),
-            offered,
-        )
-    }
-}
-
-pub async fn render(role: Role) -> Result<String, Status> {
-    let look = |Core { cluster, .. }: &mut Core| {
-        let agents: Vec<pb::Agent> =
-            cluster.agents().map(|agent| views::agent(cluster, agent)).collect();
-        let mut offered = Quantities::default();
-        cluster.agents().for_each(|agent| offered.add(&agent.record.info.resources.total()));
-        let states: Vec<JobState> = cluster.live_jobs().map(|job| job.status.state).collect();
-        Ok((
-            agents,
-            cluster.queue_use().map(views::queue).collect::<Vec<_>>(),
-            offered,
-            states,
-            cluster.last_seq(),
-        ))
-    };
-    let seen = match role {
-        Role::Leading(door) => Some(door.master.engine.call(look).await?),
-        Role::Standby(_) => None,
-    };
-    let write = move || {
-        let mut page = Page::default();
-        page.set(
-            "leader",
-            "Whether this master leads.",
-            &[],
-            Some(u8::from(seen.is_some()).into()),
-        )?;
-        if let Some((agents, queues, offered, states, last_seq)) = seen {
-            agents.iter().try_for_each(|agent| page.agent(agent))?;
-            queues.iter().try_for_each(|queue| page.queue(queue, &offered))?;
-            for (name, state) in JobState::VARIANTS
-                .iter()
-                .filter_map(|name| Some((name, name.parse::<JobState>().ok()?)))
-            {
-                let count = (!state.has_ended())
-                    .then(|| states.iter().filter(|&&other| other == state).count() as f64);
-                page.set("jobs", "Live jobs.", &[("state", name)], count)?;
-            }
-            let events = IntCounter::new(
-                "berth_events_total",
-                "Changes of state, since the cluster began.",
-            )?;
-            events.inc_by(last_seq);
-            page.registry.register(Box::new(events))?;
+        for (name, help, totals) in [
+            ("queue_used", "What its placed tasks hold", &queue.used),
+            ("queue_pending", "What its waiting tasks ask for", &queue.pending),
+        ] {
+            self.set_amounts(name, help, label, &amounts(totals), offered)?;
         }
-        TextEncoder::new().encode_to_string(&page.registry.gather())
-    };
-    let written = tokio::task::spawn_blocking(write)
-        .await
-        .map_err(|error| Status::internal(error.to_string()))?;
-    written.map_err(|error| Status::internal(error.to_string()))
+        Ok(())
+    }
+
+    fn add_jobs(&mut self, job_states: &[JobState]) -> prometheus::Result<()> {
+        for name in JobState::VARIANTS {
+            if let Ok(state) = name.parse::<JobState>()
+                && !state.has_ended()
+            {
+                let count = job_states.iter().filter(|&&other| other == state).count();
+                self.set("jobs", "Live jobs.", &[("state", name)], Some(count as f64))?;
+            }
+        }
+        Ok(())
+    }
 }

@@ -1,4 +1,5 @@
-//! `--http`: a page, metrics and a health check. They show what any user may see, and change nothing.
+//! The server behind `--http`: web pages, Prometheus metrics and a health check. It is read-only,
+//! and shows only what any user may see.
 
 mod job_page;
 mod layout;
@@ -19,50 +20,42 @@ use tokio::{
 use tokio_stream::{StreamExt, wrappers::TcpListenerStream};
 use tonic::{Code, Status};
 
-use super::{
-    access::{Caller, Identity},
-    listener::{LeaderState, Role, Standby},
-};
+use super::leader_state::{LeaderState, Role, Standby};
 use crate::rpc::transport;
 
-/// Each serves one request.
-const MOST_CONNECTIONS: usize = 64;
-const CONNECTION_TIME: Duration = Duration::from_secs(10);
-const REQUEST_BYTES: usize = 16 << 10;
+/// Each connection serves one request. Further ones wait in the listener's backlog.
+const MAX_CONNECTIONS: usize = 64;
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_REQUEST_BYTES: usize = 16 << 10;
 
 const HTML: &str = "text/html; charset=utf-8";
 const TEXT: &str = "text/plain; charset=utf-8";
 
-/// The page shows what one who owns no job may see.
-const VISITOR: Caller = Caller { identity: Identity::Stranger, addresses: None };
-
-pub async fn run(listener: TcpListener, post: watch::Receiver<LeaderState>) {
-    let (room, mut streams) = (
-        Arc::new(Semaphore::new(MOST_CONNECTIONS)),
-        Box::pin(transport::accepted(TcpListenerStream::new(listener))),
-    );
-    while let Ok(place) = room.clone().acquire_owned().await
+pub async fn run(listener: TcpListener, state: watch::Receiver<LeaderState>) {
+    let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let mut streams = Box::pin(transport::accepted(TcpListenerStream::new(listener)));
+    while let Ok(permit) = permits.clone().acquire_owned().await
         && let Some(stream) = streams.next().await
     {
-        let post = post.clone();
-        let service = service_fn(move |request| respond(request, post.borrow().role.clone()));
+        let state = state.clone();
+        let service = service_fn(move |request| respond(request, state.borrow().role.clone()));
         tokio::spawn(async move {
-            let served = http1::Builder::new()
+            let connection = http1::Builder::new()
                 .keep_alive(false)
-                .max_buf_size(REQUEST_BYTES)
+                .max_buf_size(MAX_REQUEST_BYTES)
                 .serve_connection(TokioIo::new(stream), service);
-            tokio::time::timeout(CONNECTION_TIME, served).await.ok();
-            drop(place);
+            tokio::time::timeout(CONNECTION_TIMEOUT, connection).await.ok();
+            drop(permit);
         });
     }
 }
 
 async fn respond(request: Request<Incoming>, role: Role) -> Result<Response<String>, Infallible> {
-    let answer = match *request.method() {
+    let result = match *request.method() {
         Method::GET | Method::HEAD => route(request.uri().path(), role).await,
         _ => Err(Status::unimplemented("this page is read-only")),
     };
-    let (status, (kind, body)) = match answer {
+    let (status, (content_type, body)) = match result {
         Ok(found) => (StatusCode::OK, found),
         Err(error) => {
             let status = match error.code() {
@@ -75,28 +68,31 @@ async fn respond(request: Request<Incoming>, role: Role) -> Result<Response<Stri
     };
     let response = Response::builder()
         .status(status)
-        .header(header::CONTENT_TYPE, kind)
+        .header(header::CONTENT_TYPE, content_type)
         .header(header::CACHE_CONTROL, "no-store")
         .header(header::X_CONTENT_TYPE_OPTIONS, "nosniff")
         .header(header::CONTENT_SECURITY_POLICY, "default-src 'self'; img-src data:");
     Ok(response.body(body).unwrap_or_default())
 }
 
+/// Returns the content type and the body.
 async fn route(path: &str, role: Role) -> Result<(&'static str, String), Status> {
     let job = path.strip_prefix("/job-").and_then(|id| id.parse().ok());
     Ok(match (path, job, role) {
         ("/page.css", ..) => ("text/css", include_str!("page.css").into()),
         ("/page.js", ..) => ("text/javascript", include_str!("page.js").into()),
-        ("/healthz", _, Role::Leading(door)) => {
-            (TEXT, door.master.engine.call(|_| Ok("ok\n".into())).await?)
+        ("/healthz", _, Role::Leading(leader)) => {
+            (TEXT, leader.master.engine.call(|_| Ok("ok\n".into())).await?)
         }
-        ("/healthz", _, Role::Standby(standby @ Standby::CutOff(_))) => {
+        ("/healthz", _, Role::Standby(standby @ Standby::EtcdUnavailable(_))) => {
             return Err(Status::unavailable(standby.to_string()));
         }
         ("/healthz", _, Role::Standby(standby)) => (TEXT, format!("ok: {standby}\n")),
         ("/metrics", _, role) => (prometheus::TEXT_FORMAT, metrics::render(role).await?),
-        ("/", _, Role::Leading(door)) => (HTML, overview::render(&door.master).await?),
-        (_, Some(job), Role::Leading(door)) => (HTML, job_page::render(&door.master, job).await?),
+        ("/", _, Role::Leading(leader)) => (HTML, overview::render(&leader.master).await?),
+        (_, Some(job), Role::Leading(leader)) => {
+            (HTML, job_page::render(&leader.master, job).await?)
+        }
         ("/", _, Role::Standby(standby)) | (_, Some(_), Role::Standby(standby)) => (
             HTML,
             layout::page(

@@ -7,7 +7,7 @@ async function refresh() {
       const response = await fetch(location.href, { signal: AbortSignal.timeout(10000) });
       main = new DOMParser().parseFromString(await response.text(), "text/html").querySelector("main");
     } catch {
-      // The notice below says so.
+      // `main` stays null, which shows the notice that the page is out of date.
     }
     if (main) document.querySelector("main").replaceWith(main);
     document.getElementById("stale").hidden = main !== null;

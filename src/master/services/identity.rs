@@ -9,7 +9,7 @@ use super::{Answer, Master, views};
 use crate::{
     master::{
         access::{Caller, Identity},
-        authority::{Applicant, Authority},
+        certificate_authority::{Authority, SigningRequest},
         cluster::{Account, Holder, Revocation},
         engine::Core,
     },
@@ -22,7 +22,7 @@ use crate::{
     },
 };
 
-const TOKEN_LIFETIME: Duration = Duration::from_secs(3600);
+const DEFAULT_TOKEN_LIFETIME: Duration = Duration::from_secs(3600);
 
 #[tonic::async_trait]
 impl IdentityService for Master {
@@ -30,8 +30,8 @@ impl IdentityService for Master {
 
     async fn join(&self, request: Request<pb::JoinRequest>) -> Answer<pb::Certificate> {
         let pb::JoinRequest { token, request, agent_name, agent_id } = request.into_inner();
-        let token = token.parse::<Token>().map_err(invalid)?.id();
-        let applicant = Applicant::new(request).map_err(invalid)?;
+        let token_id = token.parse::<Token>().map_err(invalid)?.id();
+        let signing_request = SigningRequest::parse(request).map_err(invalid)?;
         let agent = non_empty(agent_name).map(|name| (name, agent_id));
         if agent
             .as_ref()
@@ -39,27 +39,30 @@ impl IdentityService for Master {
         {
             return Err(invalid("an agent's name and id are letters, digits, `.`, `-` and `_`"));
         }
-        let (key, lifetime) = (applicant.key_id(), self.certificate_lifetime);
+        let key = signing_request.key_id();
+        let lifetime = self.certificate_lifetime;
         let join = move |core: &mut Core| {
-            let joined = core.cluster.join(&token, &key, agent);
+            let joined = core.cluster.join(&token_id, &key, agent);
             let holder = joined.map_err(|e| Status::permission_denied(e.to_string()))?;
-            core.cluster.prolong(&key, lifetime).ok_or_else(expired).map(|()| holder)
+            core.cluster.prolong(&key, lifetime).ok_or_else(expired)?;
+            Ok(holder)
         };
         let holder = self.engine.change(join).await?;
         tracing::info!("{} has joined", holder.name());
-        self.certify(&applicant, &holder)
+        self.certify(&signing_request, &holder)
     }
 
     async fn renew(&self, request: Request<pb::RenewRequest>) -> Answer<pb::Certificate> {
         let caller = Caller::of(&request)?;
-        let applicant = Applicant::new(request.into_inner().request).map_err(invalid)?;
+        let signing_request =
+            SigningRequest::parse(request.into_inner().request).map_err(invalid)?;
         match caller.identity {
-            Identity::Certified { key, holder } if key == applicant.key_id() => {
+            Identity::Certified { key, holder } if key == signing_request.key_id() => {
                 let lifetime = self.certificate_lifetime;
                 self.engine
                     .change(move |core| core.cluster.prolong(&key, lifetime).ok_or_else(expired))
                     .await?;
-                self.certify(&applicant, &holder)
+                self.certify(&signing_request, &holder)
             }
             _ => Err(invalid("a certificate is renewed only for its own key")),
         }
@@ -77,7 +80,7 @@ impl IdentityService for Master {
             .map_err(|e| Status::unavailable(e.to_string()))?;
         let user = user.map_err(|error| Status::not_found(format!("the master's host {error}")))?;
         let account = user.map(|user| Account { name: user.name, uid: user.uid });
-        let lifetime = lifetime_ms.map_or(TOKEN_LIFETIME, decode_duration);
+        let lifetime = lifetime_ms.map_or(DEFAULT_TOKEN_LIFETIME, decode_duration);
         let invite = move |core: &mut Core| {
             core.cluster.invite(token.id(), account, lifetime, uses.max(1));
             Ok(Response::new(pb::CreateTokenResponse { token: token.to_string() }))
@@ -105,12 +108,17 @@ impl IdentityService for Master {
 
 impl Master {
     fn authority(&self) -> Result<&Arc<Authority>, Status> {
-        let help = "this master takes no other hosts\n  help: start it with --listen HOST:PORT";
-        self.authority.as_ref().ok_or_else(|| Status::failed_precondition(help))
+        let message = "this master takes no other hosts\n  help: start it with --listen HOST:PORT";
+        self.authority.as_ref().ok_or_else(|| Status::failed_precondition(message))
     }
 
-    fn certify(&self, applicant: &Applicant, holder: &Holder) -> Answer<pb::Certificate> {
-        let pem = self.authority()?.certify(applicant, holder.name(), self.certificate_lifetime)?;
+    fn certify(
+        &self,
+        signing_request: &SigningRequest,
+        holder: &Holder,
+    ) -> Answer<pb::Certificate> {
+        let pem =
+            self.authority()?.certify(signing_request, holder.name(), self.certificate_lifetime)?;
         Ok(Response::new(pb::Certificate { pem, holder: holder.name().to_owned() }))
     }
 }

@@ -16,7 +16,7 @@ use super::{
     sql::records,
 };
 use crate::{
-    master::{authority::AuthorityRecord, cluster::Change},
+    master::{certificate_authority::AuthorityRecord, cluster::Change},
     model::Time,
 };
 

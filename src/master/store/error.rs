@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{entry::MAX_RECORD_BYTES, paths::ETCD_COPY};
+use super::{entry::MAX_RECORD_BYTES, outage::Outage, paths::ETCD_COPY};
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
@@ -40,7 +40,7 @@ pub enum StoreError {
 pub enum EtcdError {
     /// A later try may succeed.
     #[error("{0}")]
-    Unavailable(String),
+    Unavailable(Outage),
     /// etcd's access control has refused. A master waits for the operator to change that.
     #[error("{0}")]
     Denied(String),

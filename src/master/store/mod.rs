@@ -9,6 +9,7 @@ mod error;
 pub mod etcd;
 mod files;
 mod legacy;
+mod outage;
 mod paths;
 mod queries;
 mod rows;

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     master::{
-        authority::AuthorityRecord,
+        certificate_authority::AuthorityRecord,
         cluster::{Account, AgentChange, Cluster, Revocation, Settings, Snapshot},
     },
     model::{

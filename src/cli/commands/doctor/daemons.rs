@@ -2,14 +2,75 @@
 
 use std::path::Path;
 
-use super::Finding;
+use super::finding::Finding;
 use crate::{
-    cli::client::{DEFAULT_SOCKET, MasterFlag, collect},
+    cli::{
+        client::{DEFAULT_SOCKET, MasterFlag, collect},
+        output::print::headline,
+    },
     containerizer,
-    rpc::{Address, pb},
+    rpc::{Address, CodedError, pb},
 };
 
-/// By the unit that this host runs `daemon` in.
+/// Returns the finding for the master, and the one for its agents.
+pub async fn check(flag: &MasterFlag) -> (Finding, Finding) {
+    let address = match flag.address() {
+        Ok(address) => address,
+        Err(error) => return (Finding::from_error(error), Finding::skipped("a master")),
+    };
+    let list_agents = async {
+        collect(flag.connect().await?.list_agents(pb::ListAgentsRequest::default()).await).await
+    };
+    match list_agents.await {
+        Ok(agents) => (Finding::ok(format!("it answers at {address}")), check_agents(&agents)),
+        Err(error) => {
+            let finding = master_failure(&error);
+            // On a host that has not been set up yet, the lack of a master is no failure.
+            let is_master_expected = address != Address::Socket(DEFAULT_SOCKET.into())
+                || Path::new(DEFAULT_SOCKET).exists()
+                || containerizer::is_unit("berth.service");
+            let finding = if is_master_expected { finding } else { finding.into_warning() };
+            (finding, Finding::skipped("a master"))
+        }
+    }
+}
+
+fn master_failure(error: &anyhow::Error) -> Finding {
+    match error.downcast_ref::<CodedError>() {
+        // This master is running, so there is nothing to start.
+        Some(coded) if coded.code.is_not_leader() => Finding::from_error(coded),
+        _ => Finding::failed(headline(Some(&error.to_string())), how_to_start("master")),
+    }
+}
+
+fn check_agents(agents: &[pb::Agent]) -> Finding {
+    let start = how_to_start("agent");
+    let is_draining = |agent: &&pb::Agent| agent.state() == pb::AgentState::Draining;
+    let has_quarantined_gpu =
+        |agent: &&pb::Agent| agent.gpus.iter().any(|gpu| gpu.state() == pb::GpuState::Quarantined);
+    if agents.is_empty() {
+        Finding::failed("no agent is registered", start)
+    } else if let Some(pb::Agent { name, .. }) = agents.iter().find(|agent| !agent.connected) {
+        Finding::failed(
+            format!("agent {name} is not connected"),
+            format!("{start}; or run `berth agents remove {name}` if it is gone for good"),
+        )
+    } else if let Some(pb::Agent { name, .. }) = agents.iter().find(is_draining) {
+        Finding::warning(
+            format!("agent {name} is draining"),
+            format!("run `berth agents resume {name}`"),
+        )
+    } else if let Some(pb::Agent { name, .. }) = agents.iter().find(has_quarantined_gpu) {
+        Finding::warning(format!("agent {name} has a quarantined GPU"), "see `berth gpus`")
+    } else {
+        let summaries = agents.iter().map(|agent| {
+            format!("{} (version {}, {} GPUs)", agent.name, agent.version, agent.gpus.len())
+        });
+        Finding::ok(summaries.collect::<Vec<_>>().join(", "))
+    }
+}
+
+/// Names the systemd unit that runs `daemon` on this host, or else the command that does.
 fn how_to_start(daemon: &str) -> String {
     let is_enabled = |unit: &String| {
         Path::new(&format!("/etc/systemd/system/multi-user.target.wants/{unit}.service")).exists()
@@ -22,60 +83,19 @@ fn how_to_start(daemon: &str) -> String {
     }
 }
 
-pub async fn check(flag: &MasterFlag) -> (Finding, Finding) {
-    let ask = async {
-        collect(flag.connect().await?.list_agents(pb::ListAgentsRequest::default()).await).await
-    };
-    let address = match flag.address() {
-        Ok(address) => address,
-        Err(error) => return (Finding::failed(format!("{error:#}")), Finding::skipped("a master")),
-    };
-    match ask.await {
-        Ok(agents) => (Finding::ok(format!("it answers at {address}")), judge(&agents)),
-        Err(error) => {
-            let cause = error.to_string();
-            let text = match cause.contains("does not lead") {
-                true => cause,
-                false => format!(
-                    "{}\n  help: {}",
-                    cause.lines().next().unwrap_or_default(),
-                    how_to_start("master")
-                ),
-            };
-            // A host that has not been set up yet may be asking whether it could be.
-            let is_expected = address != Address::Socket(DEFAULT_SOCKET.into())
-                || Path::new(DEFAULT_SOCKET).exists()
-                || containerizer::is_unit("berth.service");
-            (
-                if is_expected { Finding::failed(text) } else { Finding::warning(text) },
-                Finding::skipped("a master"),
-            )
-        }
-    }
-}
+#[cfg(test)]
+mod tests {
+    use tonic::Status;
 
-fn judge(agents: &[pb::Agent]) -> Finding {
-    let start = how_to_start("agent");
-    let has_quarantined_gpu =
-        |agent: &&pb::Agent| agent.gpus.iter().any(|gpu| gpu.state() == pb::GpuState::Quarantined);
-    if agents.is_empty() {
-        Finding::failed(format!("no agent is registered\n  help: {start}"))
-    } else if let Some(pb::Agent { name, .. }) = agents.iter().find(|agent| !agent.connected) {
-        Finding::failed(format!(
-            "agent {name} is not connected\n  help: {start}; or run `berth agents remove {name}` if it is gone for good"
-        ))
-    } else if let Some(pb::Agent { name, .. }) =
-        agents.iter().find(|agent| agent.state() == pb::AgentState::Draining)
-    {
-        Finding::warning(format!(
-            "agent {name} is draining\n  help: run `berth agents resume {name}`"
-        ))
-    } else if let Some(pb::Agent { name, .. }) = agents.iter().find(has_quarantined_gpu) {
-        Finding::warning(format!("agent {name} has a quarantined GPU\n  help: see `berth gpus`"))
-    } else {
-        let each = agents.iter().map(|agent| {
-            format!("{} (version {}, {} GPUs)", agent.name, agent.version, agent.gpus.len())
-        });
-        Finding::ok(each.collect::<Vec<_>>().join(", "))
+    use super::*;
+    use crate::{cli::client::failure, rpc::ErrorCode};
+
+    #[test]
+    fn the_code_and_not_the_message_shows_that_the_master_runs() {
+        let remedy = |status| master_failure(&failure(status)).remedy.unwrap();
+        let message = "reworded\n  help: repair etcd".to_owned();
+        let standby = CodedError { code: ErrorCode::EtcdUnavailable, message };
+        assert_eq!(remedy(standby.into()), "repair etcd");
+        assert_eq!(remedy(Status::internal("a disk does not lead")), how_to_start("master"));
     }
 }

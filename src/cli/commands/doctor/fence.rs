@@ -16,10 +16,19 @@ use crate::{
     rpc::pb,
 };
 
+/// One entry of `berth gpus --probe --json`.
 #[derive(Deserialize)]
 struct Node {
     node: String,
-    access: String,
+    access: Access,
+}
+
+#[derive(Deserialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+enum Access {
+    Denied,
+    #[serde(other)]
+    NotDenied,
 }
 
 pub async fn prove(flags: HostFlags, has_gpus: bool) -> Result<String> {
@@ -29,7 +38,10 @@ pub async fn prove(flags: HostFlags, has_gpus: bool) -> Result<String> {
         let nodes = probe(&client, 0).await?.unwrap_or_default();
         expect_open(&nodes, 0)?;
         let with_one = match probe(&client, 1).await? {
-            Some(nodes) => expect_open(&nodes, 1).map(|()| "a task with one opens just that")?,
+            Some(nodes) => {
+                expect_open(&nodes, 1)?;
+                "a task with one opens just that"
+            }
             None => "all are in use, so none was granted",
         };
         Ok(format!("a task with no {kind} is denied all {}; {with_one}", nodes.len()))
@@ -39,7 +51,7 @@ pub async fn prove(flags: HostFlags, has_gpus: bool) -> Result<String> {
 
 fn expect_open(nodes: &[Node], granted: usize) -> Result<()> {
     let open: Vec<&str> =
-        nodes.iter().filter(|node| node.access != "denied").map(|node| &*node.node).collect();
+        nodes.iter().filter(|node| node.access != Access::Denied).map(|node| &*node.node).collect();
     ensure!(
         open.len() == granted && !nodes.is_empty(),
         "a task with {granted} GPUs could open [{}]\n  help: check the nodes' numbers with `ls -l /dev/nvidia*`, \
@@ -49,13 +61,14 @@ fn expect_open(nodes: &[Node], granted: usize) -> Result<()> {
     Ok(())
 }
 
-/// The GPUs' own nodes, as a task with so many sees them. `None` if it would have to wait.
+/// Runs a task with `gpus` GPUs, and returns its access to each `/dev/nvidiaN`. Returns `None` if
+/// the task would have to wait.
 async fn probe(client: &Client, gpus: u64) -> Result<Option<Vec<Node>>> {
     let program = OsText(std::env::current_exe()?.into_os_string().into_vec());
     let task = TaskSpec {
         command: [program, "gpus".into(), "--probe".into(), "--json".into()].into(),
         workdir: "/".into(),
-        // With each kind of limit, to show that it can be set.
+        // The task has each kind of limit, to show that this host can set them.
         resources: [(CPUS, Scalar::ONE), (MEM, Scalar::whole(128)), (GPUS, Scalar::whole(gpus))]
             .into_iter()
             .collect(),

@@ -1,13 +1,15 @@
-//! `berth doctor`.
+//! `berth doctor`: runs the checks in order, and prints their findings.
 
 mod daemons;
 mod fence;
+mod finding;
 mod host;
 mod settings;
 
 use anyhow::Result;
 use serde::Serialize;
 
+use self::finding::{Finding, Status};
 use crate::{
     cli::{
         client::MasterFlag,
@@ -28,24 +30,6 @@ pub struct Args {
     host: HostFlags,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, strum::Display)]
-#[serde(rename_all = "lowercase")]
-#[strum(serialize_all = "lowercase")]
-enum Status {
-    Ok,
-    Warning,
-    Failed,
-    /// An earlier failure rules it out.
-    Skipped,
-}
-
-#[derive(Serialize)]
-struct Finding {
-    status: Status,
-    detail: String,
-    remedy: Option<String>,
-}
-
 #[derive(Serialize)]
 struct Check {
     check: &'static str,
@@ -60,36 +44,11 @@ struct Report {
     checks: Vec<Check>,
 }
 
-impl Finding {
-    fn ok(detail: impl Into<String>) -> Self {
-        Self { status: Status::Ok, detail: detail.into(), remedy: None }
-    }
-
-    fn skipped(after: &str) -> Self {
-        Self { status: Status::Skipped, ..Self::ok(format!("needs {after}")) }
-    }
-
-    /// Takes the remedy from the error's `help:` line.
-    fn failed(error: impl std::fmt::Display) -> Self {
-        let text = format!("{error:#}");
-        let unknown = "mend that cause, or report it with the output of `berth doctor --json`";
-        let (detail, remedy) = text.split_once("\n  help: ").unwrap_or((&text, unknown));
-        Self { status: Status::Failed, detail: detail.to_owned(), remedy: Some(remedy.to_owned()) }
-    }
-
-    fn warning(error: impl std::fmt::Display) -> Self {
-        Self { status: Status::Warning, ..Self::failed(error) }
-    }
-
-    fn of(result: Result<String>) -> Self {
-        result.map_or_else(Self::failed, Self::ok)
-    }
-}
-
 pub async fn run(Args { json, master, host }: Args) -> Result<u8> {
-    let (root, kernel) = (host::root(), host::kernel());
-    let may_contain = root.status == Status::Ok && kernel.status == Status::Ok;
-    let cgroups = if may_contain {
+    let root = host::root();
+    let kernel = host::kernel();
+    let can_make_cgroups = root.status == Status::Ok && kernel.status == Status::Ok;
+    let cgroups = if can_make_cgroups {
         host::cgroups(&host)
     } else {
         Finding::skipped("root and a kernel that will do")
@@ -98,21 +57,26 @@ pub async fn run(Args { json, master, host }: Args) -> Result<u8> {
     let nodes =
         inventory.as_ref().map_or_else(|| Finding::skipped("a driver with GPUs"), host::nodes);
     let fence = match cgroups.status {
-        Status::Ok => Finding::of(fence::prove(host, inventory.is_some()).await),
+        Status::Ok => Finding::from_result(fence::prove(host, inventory.is_some()).await),
         _ => Finding::skipped("cgroups"),
     };
     let logins = if root.status == Status::Ok { host::logins() } else { Finding::skipped("root") };
     let (master, agents) = daemons::check(&master).await;
 
-    let names = [
-        "root", "kernel", "cgroups", "driver", "nodes", "fence", "logins", "settings", "master",
-        "agents",
+    let checks = [
+        ("root", root),
+        ("kernel", kernel),
+        ("cgroups", cgroups),
+        ("driver", driver),
+        ("nodes", nodes),
+        ("fence", fence),
+        ("logins", logins),
+        ("settings", settings::check()),
+        ("master", master),
+        ("agents", agents),
     ];
-    let findings =
-        [root, kernel, cgroups, driver, nodes, fence, logins, settings::check(), master, agents];
-    let ok = findings.iter().all(|finding| finding.status != Status::Failed);
-    let checks =
-        names.into_iter().zip(findings).map(|(check, finding)| Check { check, finding }).collect();
+    let checks = Vec::from(checks.map(|(check, finding)| Check { check, finding }));
+    let ok = checks.iter().all(|check| check.finding.status != Status::Failed);
     let report = Report { ok, version: env!("CARGO_PKG_VERSION"), checks };
     if json {
         print_json(&report)?;

@@ -1,4 +1,4 @@
-//! Calls to whichever member of an etcd cluster answers.
+//! An etcd client that fails over from one member of the cluster to the next.
 
 use std::{
     error::Error,
@@ -28,31 +28,33 @@ use tonic::{Code, Request, Response, Status, Streaming, transport::Channel};
 
 use super::{
     EtcdError,
+    error_strings::{is_denial, is_no_space},
+    outage::{Outage, OutageKind},
     pb::{
         self, kv_client::KvClient, lease_client::LeaseClient, operation::Kind,
         watch_client::WatchClient,
     },
 };
 use crate::rpc::{
-    split_host_port, tls,
+    TlsStream, split_host_port, tls,
     transport::{self, Io},
 };
 
-const FREE_SPACE: &str = "run `etcdctl compact`, `etcdctl defrag` and `etcdctl alarm disarm`";
-/// How etcd's access control words a refusal. Its status codes vary by call and by version.
-const DENIALS: [&str; 4] =
-    ["permission denied", "user name is empty", "user name not found", "authentication failed"];
+const FULL_HELP: &str = "help: run `etcdctl compact`, `etcdctl defrag` and `etcdctl alarm disarm`";
+const NEVER_REACHED_HELP: &str =
+    "help: check that etcd runs there, the URL's scheme, --etcd-ca and --etcd-cert";
 
 #[derive(Clone)]
 pub struct Config {
     pub urls: Vec<String>,
-    /// It ends with `/`.
+    /// Begins every key of this cluster, and ends with `/`.
     pub prefix: String,
+    /// The certificate of the authority that signed etcd's.
     pub authority: Option<PathBuf>,
-    /// Ours, with its key.
+    /// This master's client certificate, and its key.
     pub certificate: Option<(PathBuf, PathBuf)>,
     pub lease: Duration,
-    /// In bytes. etcd does not tell its own before version 3.6.
+    /// etcd's `--quota-backend-bytes`, which it does not report before version 3.6.
     pub quota: u64,
 }
 
@@ -63,16 +65,24 @@ struct Member {
     tls: Option<(ServerName<'static>, Arc<ClientConfig>)>,
 }
 
+/// The member that calls go to.
+#[derive(Clone, Default)]
+struct CurrentMember {
+    /// How often the client has moved on to the next member.
+    failovers: usize,
+    /// `None` until a call to this member has succeeded.
+    channel: Option<Channel>,
+}
+
 #[derive(Clone)]
 pub struct Etcd {
     pub config: Config,
     members: Vec<Member>,
-    /// How many have been tried, and the channel to the last if it has not failed since.
-    current: Arc<Mutex<(usize, Option<Channel>)>>,
+    current: Arc<Mutex<CurrentMember>>,
     has_answered: Arc<AtomicBool>,
-    /// The lease that etcd may hold for us, or 0.
+    /// The id of the lease that was last asked for, or 0.
     lease: Arc<AtomicI64>,
-    /// It has a thread to itself, so that a crowd at the master's port cannot cost it the lease.
+    /// Runs on its own thread, so that a flood of callers cannot delay the lease's renewal.
     pub(super) runtime: Handle,
     _stop: Arc<oneshot::Sender<()>>,
 }
@@ -83,11 +93,8 @@ impl Etcd {
             config.urls.iter().map(|url| Member::new(url, &config)).collect::<Result<_, _>>();
         let members = members.map_err(EtcdError::Refused)?;
         let (stop, stopped) = oneshot::channel();
-        let started = Builder::new_current_thread().enable_all().build().and_then(|runtime| {
-            let handle = runtime.handle().clone();
-            std::thread::Builder::new().spawn(move || runtime.block_on(stopped)).map(|_| handle)
-        });
-        let runtime = started.map_err(|error| EtcdError::Refused(error.to_string()))?;
+        let runtime =
+            spawn_runtime(stopped).map_err(|error| EtcdError::Refused(error.to_string()))?;
         Ok(Self {
             members,
             config,
@@ -99,64 +106,67 @@ impl Etcd {
         })
     }
 
-    /// Short enough to try a second member before a lease runs out.
+    /// The timeout of one call to one member. It is short enough to try a second member before a
+    /// lease runs out.
     pub fn patience(&self) -> Duration {
         (self.config.lease / 4).max(Duration::from_secs(1))
     }
 
-    /// Tries each member once at most, so a request may arrive more than once.
-    pub(super) async fn call<T, F>(&self, make: impl Fn(Channel) -> F) -> Result<T, EtcdError>
+    /// Sends a request to one member after another until one answers, and to each at most once.
+    /// A member that timed out may still have applied it, so it must be safe to repeat.
+    pub(super) async fn call<T, F>(&self, send: impl Fn(Channel) -> F) -> Result<T, EtcdError>
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
         let current = || self.current.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut problem = String::new();
+        let mut outage = Outage::from(String::new());
         for _ in &self.members {
-            let (turn, channel) = current().clone();
-            let member = &self.members[turn % self.members.len()];
+            let CurrentMember { failovers, channel } = current().clone();
+            let member = &self.members[failovers % self.members.len()];
             let call = async {
                 let channel = match channel {
                     Some(channel) => channel,
-                    None => {
-                        let dialled =
-                            self.runtime.spawn(member.clone().dial(self.patience())).await;
-                        dialled
-                            .map_err(io::Error::from)
-                            .flatten()
-                            .map_err(|e| Status::unavailable(e.to_string()))?
-                    }
+                    None => self.connect(member).await?,
                 };
-                make(channel.clone()).await.map(|response| (response, channel))
+                send(channel.clone()).await.map(|response| (response, channel))
             };
-            let silence = |_| Status::unavailable("it is silent");
-            match tokio::time::timeout(self.patience(), call).await.map_err(silence).flatten() {
+            let timed_out = |_| Status::unavailable("it is silent");
+            match tokio::time::timeout(self.patience(), call).await.map_err(timed_out).flatten() {
                 Ok((response, channel)) => {
-                    *current() = (turn, Some(channel));
+                    *current() = CurrentMember { failovers, channel: Some(channel) };
                     self.has_answered.store(true, Relaxed);
                     return Ok(response.into_inner());
                 }
                 Err(status) if status.code() == Code::OutOfRange => {
                     return Err(EtcdError::NoSuchRevision);
                 }
-                // Every member would say the same.
+                // Every member has the same access rules, so no other is tried.
                 Err(status) if status.source().is_none() && is_denial(status.message()) => {
                     self.has_answered.store(true, Relaxed);
                     return Err(self.denied(status.message()));
                 }
-                Err(status) if status.message().ends_with("database space exceeded") => {
-                    problem = format!("{}: it is full\n  help: {FREE_SPACE}", member.url)
+                Err(status) if is_no_space(status.message()) => {
+                    let message = format!("{}: it is full\n  {FULL_HELP}", member.url);
+                    outage = Outage { kind: OutageKind::Full, message };
                 }
                 Err(status) => {
-                    problem = format!("{}: {}", member.url, transport::describe(&status))
+                    outage = format!("{}: {}", member.url, transport::describe(&status)).into();
                 }
             }
-            *current() = (turn + 1, None);
+            *current() = CurrentMember { failovers: failovers + 1, channel: None };
         }
         if !self.has_answered.load(Relaxed) {
-            problem +=
-                "\n  help: check that etcd runs there, the URL's scheme, --etcd-ca and --etcd-cert";
+            let message = format!("{outage}\n  {NEVER_REACHED_HELP}");
+            outage = Outage { kind: OutageKind::NeverReached, message };
         }
-        Err(EtcdError::Unavailable(problem))
+        Err(EtcdError::Unavailable(outage))
+    }
+
+    /// Connects on the client's own runtime, which then drives the connection.
+    async fn connect(&self, member: &Member) -> Result<Channel, Status> {
+        let connecting = self.runtime.spawn(member.clone().connect(self.patience() * 2));
+        let connected = connecting.await.map_err(io::Error::from).flatten();
+        connected.map_err(|error| Status::unavailable(error.to_string()))
     }
 
     pub(super) fn denied(&self, reason: &str) -> EtcdError {
@@ -183,7 +193,7 @@ impl Etcd {
         pb::Operation { kind: Some(Kind::Put(pb::Put { key: self.key(name), value, lease: 0 })) }
     }
 
-    /// A folder goes with all that is in it.
+    /// Deletes a key or, if `name` ends with `/`, all keys under it.
     pub fn delete(&self, name: &str) -> pb::Operation {
         let (key, range_end) =
             if name.ends_with('/') { self.all_in(name) } else { (self.key(name), String::new()) };
@@ -201,7 +211,7 @@ impl Etcd {
         .await
     }
 
-    /// `revision` is 0 for now.
+    /// Reads a key as it was at `revision`, or its latest value if that is 0.
     pub async fn get(&self, name: &str, revision: i64) -> Result<Option<String>, EtcdError> {
         let request = pb::RangeRequest { key: self.key(name), revision, ..Default::default() };
         Ok(self.range(request).await?.kvs.pop().map(|found| found.value))
@@ -221,7 +231,8 @@ impl Etcd {
             let mut request = Request::new(
                 tokio_stream::once(pb::WatchRequest { create }).chain(tokio_stream::pending()),
             );
-            // A member that is cut off from the others then ends the watch, and does not just go quiet.
+            // With this, a member that is cut off from the others ends the watch. It would
+            // otherwise just go quiet.
             request
                 .metadata_mut()
                 .insert("hasleader", tonic::metadata::MetadataValue::from_static("true"));
@@ -267,32 +278,36 @@ impl Etcd {
     }
 }
 
-pub(super) fn is_denial(message: &str) -> bool {
-    DENIALS.iter().any(|words| message.contains(words))
+/// Starts a runtime on a new thread, which runs until the sender of `stopped` is dropped.
+fn spawn_runtime(stopped: oneshot::Receiver<()>) -> io::Result<Handle> {
+    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let handle = runtime.handle().clone();
+    std::thread::Builder::new().spawn(move || runtime.block_on(stopped))?;
+    Ok(handle)
 }
 
 impl Member {
     fn new(url: &str, config: &Config) -> Result<Self, String> {
-        let wrong = || format!("`{url}` is not http://HOST:PORT or https://HOST:PORT");
+        let invalid = || format!("`{url}` is not http://HOST:PORT or https://HOST:PORT");
         let (scheme, address) =
-            url.trim().trim_end_matches('/').split_once("://").ok_or_else(wrong)?;
-        let (host, _) = split_host_port(address).map_err(|_| wrong())?;
+            url.trim().trim_end_matches('/').split_once("://").ok_or_else(invalid)?;
+        let (host, _) = split_host_port(address).map_err(|_| invalid())?;
         let tls = match (scheme, &config.authority) {
             ("http", None) => None,
             ("http", Some(_)) => return Err(format!("{url} is not https, and --etcd-ca is given")),
             ("https", None) => return Err(format!("{url} needs --etcd-ca")),
             ("https", Some(authority)) => Some((
-                host.to_owned().try_into().map_err(|_| wrong())?,
+                host.to_owned().try_into().map_err(|_| invalid())?,
                 tls_config(authority, config)?,
             )),
-            _ => return Err(wrong()),
+            _ => return Err(invalid()),
         };
         Ok(Self { url: url.to_owned(), address: address.to_owned(), tls })
     }
 
-    async fn dial(self, patience: Duration) -> io::Result<Channel> {
+    async fn connect(self, timeout: Duration) -> io::Result<Channel> {
         let connect = transport::connect(transport::endpoint(), move || self.clone().open());
-        tokio::time::timeout(patience * 2, connect).await?
+        tokio::time::timeout(timeout, connect).await?
     }
 
     async fn open(self) -> io::Result<Io> {
@@ -300,7 +315,7 @@ impl Member {
         stream.set_nodelay(true)?;
         Ok(match self.tls {
             Some((name, config)) => {
-                Box::new(TlsConnector::from(config).connect(name, stream).await?)
+                Box::new(TlsStream(TlsConnector::from(config).connect(name, stream).await?))
             }
             None => Box::new(stream),
         })
@@ -312,12 +327,10 @@ fn tls_config(authority: &Path, config: &Config) -> Result<Arc<ClientConfig>, St
         format!("cannot use {}: {cause}", path.display())
     };
     let certificates = |path: &Path| {
-        let all =
-            CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-        let all = all.map_err(|error| unusable(path, &error))?;
-        Some(all)
-            .filter(|all| !all.is_empty())
-            .ok_or_else(|| unusable(path, &"it has no PEM certificate"))
+        let found: Vec<_> = CertificateDer::pem_file_iter(path)
+            .and_then(Iterator::collect)
+            .map_err(|error| unusable(path, &error))?;
+        if found.is_empty() { Err(unusable(path, &"it has no PEM certificate")) } else { Ok(found) }
     };
     let mut roots = RootCertStore::empty();
     for certificate in certificates(authority)? {

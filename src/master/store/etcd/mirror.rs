@@ -5,7 +5,7 @@ use tonic::Streaming;
 
 use super::{
     Checkpoint, Etcd, EtcdError, LeaderRecord, Leadership,
-    client::is_denial,
+    error_strings::is_denial,
     keys::{FORMAT, FORMAT_KEY, LEADER_KEY},
     pb,
 };
@@ -159,7 +159,7 @@ fn entry(etcd: &Etcd, kv: pb::KeyValue, is_deleted: bool) -> Option<Entry> {
 impl Mirror<'_> {
     /// Applies the next changes from etcd. Returns true if the leader's key was deleted.
     async fn apply_next(&mut self) -> Result<bool, EtcdError> {
-        let broken = |status| EtcdError::Unavailable(transport::describe(&status));
+        let broken = |status| EtcdError::Unavailable(transport::describe(&status).into());
         let events = match self.changes.message().await.map_err(broken)? {
             Some(response) if !response.canceled => response.events,
             Some(response) if is_denial(&response.cancel_reason) => {

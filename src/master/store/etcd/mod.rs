@@ -10,6 +10,7 @@
 
 mod client;
 mod keys;
+mod error_strings;
 mod leadership;
 mod migration;
 mod mirror;
@@ -23,4 +24,4 @@ pub use self::{
     migration::migrate,
     mirror::stand_by,
 };
-pub use super::error::EtcdError;
+pub use super::{error::EtcdError, outage::{Outage, OutageKind}};

@@ -1,4 +1,5 @@
-//! The master's local socket. Anyone may connect; `access` decides what they may do.
+//! Creates the master's Unix socket, and removes it at exit. Anyone may connect; `access`
+//! decides what they may do.
 
 use std::{
     fs::{self, Permissions},
@@ -22,7 +23,7 @@ pub struct SocketFile(PathBuf);
 
 impl Drop for SocketFile {
     fn drop(&mut self) {
-        // The next master replaces one that is left.
+        // If this fails, the next master replaces the stale socket.
         fs::remove_file(&self.0).ok();
     }
 }
@@ -37,10 +38,10 @@ fn bind(path: &Path) -> io::Result<(UnixListener, SocketFile)> {
         fs::set_permissions(dir, Permissions::from_mode(0o755))?;
     }
     if let Ok(existing) = path.symlink_metadata() {
+        if !existing.file_type().is_socket() {
+            return Err(io::Error::other("another file is there"));
+        }
         match UnixStream::connect(path) {
-            _ if !existing.file_type().is_socket() => {
-                return Err(io::Error::other("another file is there"));
-            }
             Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
                 fs::remove_file(path)?
             }
@@ -48,7 +49,8 @@ fn bind(path: &Path) -> io::Result<(UnixListener, SocketFile)> {
             Ok(_) => return Err(io::Error::other("another master is listening there")),
         }
     }
-    let (listener, file) = (UnixListener::bind(path)?, SocketFile(path.to_owned()));
+    let listener = UnixListener::bind(path)?;
+    let file = SocketFile(path.to_owned());
     fs::set_permissions(path, Permissions::from_mode(0o666))?;
     listener.set_nonblocking(true)?;
     Ok((listener, file))

@@ -4,14 +4,16 @@ use std::{path::PathBuf, sync::Arc};
 
 use tokio::{signal::unix::Signal, sync::watch, task::spawn_blocking};
 
-use super::listener::{LeaderState, Role};
+use super::leader_state::{LeaderState, Role};
 use crate::{files, model::Queues};
 
+/// Gives the new queues to the engine if this master leads, and keeps them in `latest` for its next
+/// term.
 pub async fn run(
     mut hangups: Signal,
     path: Option<PathBuf>,
     latest: watch::Sender<Arc<Queues>>,
-    post: watch::Receiver<LeaderState>,
+    state: watch::Receiver<LeaderState>,
 ) {
     while hangups.recv().await.is_some() {
         let Some(path) = path.clone() else {
@@ -22,8 +24,8 @@ pub async fn run(
             Ok(Ok(queues)) => {
                 let queues = Arc::new(queues);
                 latest.send_replace(queues.clone());
-                if let Role::Leading(door) = &post.borrow().role {
-                    door.master.engine.post_work(move |core| core.cluster.set_queues(queues));
+                if let Role::Leading(leader) = &state.borrow().role {
+                    leader.master.engine.post_work(move |core| core.cluster.set_queues(queues));
                 }
                 tracing::info!("reloaded the queues");
             }

@@ -1,0 +1,26 @@
+//! The exit codes of Berth's own failures, and the exit after wrong usage.
+
+use std::{fmt::Display, sync::OnceLock};
+
+use clap::error::ErrorKind;
+
+/// Berth itself failed or refused. `run` and `exec` leave the lower codes to the task.
+pub const RUN_FAILED: u8 = 125;
+/// What a shell reports for a command that SIGPIPE has killed.
+pub const BROKEN_PIPE: u8 = 128 + libc::SIGPIPE as u8;
+
+/// Builds the parser of the whole command line. `main` supplies it, because it is made of the
+/// commands that call [`usage_error`].
+static PARSER: OnceLock<fn() -> clap::Command> = OnceLock::new();
+
+pub fn set_parser(build: fn() -> clap::Command) {
+    PARSER.get_or_init(|| build);
+}
+
+/// Reports wrong usage that the parser cannot detect, in the parser's format, and exits with 2.
+pub fn usage_error(subcommand: &str, message: impl Display) -> ! {
+    let mut parser = PARSER.get().map_or_else(|| clap::Command::new("berth"), |build| build());
+    parser.build();
+    let found = parser.find_subcommand(subcommand).cloned();
+    found.unwrap_or(parser).error(ErrorKind::ValueValidation, message).exit()
+}

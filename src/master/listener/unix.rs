@@ -1,0 +1,137 @@
+//! Connections to the Unix socket, whose callers the kernel identifies. A standby forwards each to
+//! the leader, with a certificate that it makes for that caller.
+
+use std::{io, os::fd::AsFd, pin::pin, sync::Arc, time::Duration};
+
+use tokio::{
+    net::{UnixListener, UnixStream},
+    sync::watch,
+    time::{Instant, timeout},
+};
+use tokio_stream::{StreamExt, wrappers::UnixListenerStream};
+use tonic::{
+    Request, Status,
+    service::{InterceptorLayer, Routes},
+};
+
+use crate::{
+    master::{
+        access::{Caller, Identity, LocalUser},
+        certificate_authority::Authority,
+        leader_state::{LeaderState, Role, Standby},
+        quota::Quota,
+    },
+    os::accounts,
+    rpc::{
+        CodedError, ErrorCode, tls,
+        transport::{self, Connection, Io},
+    },
+    sys,
+};
+
+/// How long a caller is kept waiting for a leader. It must be less than the 15 seconds after which
+/// the caller's unanswered pings make it give up.
+const LEADER_WAIT_TIMEOUT: Duration = Duration::from_secs(12);
+const FORWARD_RETRY_INTERVAL: Duration = Duration::from_millis(200);
+/// How long a refused connection stays open, for the caller to make a call and read the error.
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub async fn serve(
+    socket: UnixListener,
+    state: watch::Receiver<LeaderState>,
+    user_connections: Arc<Quota<u32>>,
+) {
+    let mut streams = pin!(transport::accepted(UnixListenerStream::new(socket)));
+    while let Some(stream) = streams.next().await {
+        tokio::spawn(on_connection(stream, state.clone(), user_connections.clone()));
+    }
+}
+
+async fn on_connection(
+    mut stream: UnixStream,
+    mut state: watch::Receiver<LeaderState>,
+    user_connections: Arc<Quota<u32>>,
+) {
+    let user = match identify(&stream) {
+        Ok(user) => user,
+        Err(error) => return tracing::warn!("cannot identify a caller: {error}"),
+    };
+    let Some(permit) = user_connections.take(user.uid) else { return };
+    let deadline = Instant::now() + LEADER_WAIT_TIMEOUT;
+    let refusal = loop {
+        let LeaderState { role, authority } = state.borrow_and_update().clone();
+        let standby = match role {
+            Role::Standby(standby) => standby,
+            Role::Leading(leader) => {
+                let shutdown = async move {
+                    state.changed().await.ok();
+                    drop(permit);
+                };
+                let caller = Caller { identity: Identity::Local(user), addresses: None };
+                let connection = Connection::new(Box::new(stream), caller, shutdown);
+                leader.connections.send(Ok(connection)).ok();
+                return;
+            }
+        };
+        if let Standby::Following { leader_address: Some(address) } = &standby
+            && let Some(authority) = authority
+        {
+            let connected = tokio::select! {
+                connected = connect_as(&user, address, &authority) => connected,
+                Ok(()) = state.changed() => continue,
+            };
+            match connected {
+                Ok(mut leader) => {
+                    tokio::select! {
+                        _ = tokio::io::copy_bidirectional(&mut stream, &mut leader) => {}
+                        _ = state.changed() => {}
+                    }
+                    return;
+                }
+                Err(error) if Instant::now() >= deadline => {
+                    break forwarding_failure(&standby, &error);
+                }
+                Err(_) => {}
+            }
+        } else if matches!(standby, Standby::EtcdUnavailable(_)) || Instant::now() >= deadline {
+            break standby.to_error();
+        }
+        if let Ok(Err(_master_has_stopped)) = timeout(FORWARD_RETRY_INTERVAL, state.changed()).await
+        {
+            return;
+        }
+    };
+    refuse(stream, refusal.with_context("this master does not lead")).await;
+}
+
+fn identify(stream: &UnixStream) -> io::Result<LocalUser> {
+    let peer = stream.peer_cred()?;
+    let groups = sys::peer_groups(stream.as_fd())?;
+    let is_operator = [0, rustix::process::geteuid().as_raw()].contains(&peer.uid());
+    Ok(LocalUser { name: None, uid: peer.uid(), gid: peer.gid(), groups, is_operator })
+}
+
+/// Connects to the leader on behalf of `user`.
+async fn connect_as(user: &LocalUser, leader: &str, authority: &Authority) -> io::Result<Io> {
+    let uid = user.uid;
+    let name = Some(tokio::task::spawn_blocking(move || accounts::name_of(uid)).await?);
+    let config = authority.forwarding_config(&LocalUser { name, ..user.clone() })?;
+    tls::connect(leader, config, || ()).await
+}
+
+fn forwarding_failure(standby: &Standby, error: &io::Error) -> CodedError {
+    let code = match CodedError::in_sources(error) {
+        Some(CodedError { code: ErrorCode::EtcdUnavailable, .. }) => ErrorCode::EtcdUnavailable,
+        _ => standby.to_error().code,
+    };
+    CodedError { code, message: format!("{standby}, which does not answer: {error}") }
+}
+
+/// Fails every call on the connection with `error`.
+async fn refuse(stream: UnixStream, error: CodedError) {
+    let connection = Connection::new(Box::new(stream), (), tokio::time::sleep(REFUSAL_TIMEOUT));
+    let fail = move |_: Request<()>| Err(Status::from(error.clone()));
+    let incoming = tokio_stream::once(io::Result::Ok(connection));
+    let server = transport::server().layer(InterceptorLayer::new(fail));
+    server.serve_with_incoming(Routes::default(), incoming).await.ok();
+}
