@@ -1,22 +1,16 @@
 //! The agent: owns one host's GPUs, and starts an executor for each task that the master sends.
 
-mod care;
-mod claims;
 mod event;
-mod host;
+mod gpus;
 mod images;
-mod launch;
 mod links;
-pub mod machine;
-mod meter;
-mod quarantine;
-mod recovery;
-mod remains;
-mod retention;
-mod rounds;
-mod spawner;
+mod orphan_cleanup;
+mod real_host;
+mod sampling;
 mod startup;
+pub mod state_machine;
 mod storage;
+mod tasks;
 
 use std::{collections::BTreeMap, io, path::PathBuf, sync::Arc, time::Duration};
 
@@ -26,13 +20,14 @@ use tokio::{
     time::{MissedTickBehavior, interval},
 };
 
-pub use self::remains::remove_remains;
+pub use self::orphan_cleanup::clean_up_orphans;
 use self::{
     event::Event,
-    host::RealHost,
     links::master::MasterLink,
-    machine::Machine,
-    storage::{Identity, Shelf},
+    real_host::RealHost,
+    state_machine::StateMachine,
+    storage::{AttemptDir, Identity},
+    tasks::{recovery, retention},
 };
 use crate::{
     containerizer, gpu, image,
@@ -68,14 +63,14 @@ pub struct Config {
 
 pub struct Agent {
     config: Config,
-    machine: Machine<RealHost>,
+    machine: StateMachine<RealHost>,
     fences: containerizer::Fences,
     events: UnboundedReceiver<Event>,
     news: Option<UnboundedReceiver<gpu::nvml::NvmlEvent>>,
     /// Has the link to the master begin a new session.
     register_anew: Arc<Notify>,
     /// By UUID.
-    idle: BTreeMap<String, meter::Idleness>,
+    idle: BTreeMap<String, tasks::usage_meter::Idleness>,
     is_sample_due: bool,
     is_draining: bool,
 }
@@ -185,8 +180,8 @@ impl Agent {
                 machine.host.care.resume(&uuid);
                 machine.tick();
             }
-            Event::Master(message) => machine.obey(message),
-            Event::Update(update) => self.hear(update),
+            Event::Master(message) => machine.on_order(message),
+            Event::Update(update) => self.on_update(update),
             Event::ExecutorGone(attempt) => self.executor_gone(attempt),
             Event::TornDown(attempt) => {
                 // The last survey may still list its processes, which would look like leftovers.
@@ -198,7 +193,7 @@ impl Agent {
         }
     }
 
-    fn hear(&mut self, update: Update) {
+    fn on_update(&mut self, update: Update) {
         crash_point::reach(format_args!("heard:{}", update.state));
         if let Some(live) = self.machine.host.live.get_mut(&update.attempt) {
             live.is_starting = update.state == TaskState::Starting;
@@ -212,11 +207,11 @@ impl Agent {
             Ok(false) => {}
             Err(error) => tracing::warn!("cannot start the executor of {attempt} again: {error}"),
         }
-        let dir = self.machine.host.storage.dir(Shelf::Live, attempt);
+        let dir = self.machine.host.storage.dir(AttemptDir::Live, attempt);
         let Some(live) = self.machine.host.live.get_mut(&attempt) else { return };
         let detail = match journal::read(&dir) {
             Ok(updates) => {
-                updates.into_iter().for_each(|update| self.hear(update));
+                updates.into_iter().for_each(|update| self.on_update(update));
                 recovery::last_words(&dir)
             }
             // We are out of descriptors, and the file is not to blame.

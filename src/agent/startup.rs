@@ -5,16 +5,16 @@ use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 use tokio::{sync::mpsc::unbounded_channel, task::JoinSet};
 
 use super::{
-    Agent, Config,
-    care::Care,
-    cgroup_name,
-    claims::Claims,
-    host::RealHost,
-    machine::Machine,
-    quarantine::Quarantine,
-    recovery, short_id,
-    spawner::Spawner,
+    Agent, Config, cgroup_name,
+    gpus::claims::Claims,
+    gpus::health::GpuHealth,
+    gpus::quarantine::Quarantine,
+    real_host::RealHost,
+    short_id,
+    state_machine::StateMachine,
     storage::{Identity, IdentityError, Storage},
+    tasks::recovery,
+    tasks::spawner::Spawner,
 };
 use crate::{
     containerizer::{self, Containerizer},
@@ -96,7 +96,7 @@ impl Agent {
             discovered.inspect_err(|_| containerizer.parent().remove_if_unused())?;
         inventory.problems.iter().for_each(tell_of);
         let (monitor, news) = watch.unzip();
-        let care = Care::new(inventory, monitor, quarantine, config.xid_rules.clone());
+        let care = GpuHealth::new(inventory, monitor, quarantine, config.xid_rules.clone());
         let inventory = &care.inventory;
 
         let info = AgentInfo {
@@ -142,7 +142,7 @@ impl Agent {
         };
         let fences = host.containerizer.fence(&config.fences, &short_id(&host.identity), &gpus)?;
         fences.lift_others(&host.identity.fences)?;
-        let mut machine = Machine::new(host, info, topology, cluster_id);
+        let mut machine = StateMachine::new(host, info, topology, cluster_id);
         recovery::recover(&mut machine, &boot_id)?;
 
         let host = &mut machine.host;

@@ -54,7 +54,7 @@ pub struct Record {
 
 #[derive(Clone, Copy, strum::IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
-pub enum Shelf {
+pub enum AttemptDir {
     Live,
     Ended,
     Damaged,
@@ -122,20 +122,20 @@ impl Storage {
     }
 
     pub fn make_shelves(&self) -> io::Result<()> {
-        [Shelf::Live, Shelf::Ended]
+        [AttemptDir::Live, AttemptDir::Ended]
             .into_iter()
             .try_for_each(|s| fs_err::create_dir_all(self.shelf(s)))
     }
 
-    pub fn shelf(&self, shelf: Shelf) -> PathBuf {
+    pub fn shelf(&self, shelf: AttemptDir) -> PathBuf {
         self.root().join(<&str>::from(shelf))
     }
 
-    pub fn dir(&self, shelf: Shelf, attempt: AttemptId) -> PathBuf {
+    pub fn dir(&self, shelf: AttemptDir, attempt: AttemptId) -> PathBuf {
         self.shelf(shelf).join(attempt.to_string())
     }
 
-    pub fn attempts_on(&self, shelf: Shelf) -> io::Result<Vec<AttemptId>> {
+    pub fn attempts_on(&self, shelf: AttemptDir) -> io::Result<Vec<AttemptId>> {
         let mut attempts = Vec::new();
         for entry in fs_err::read_dir(self.shelf(shelf))? {
             attempts.extend(entry?.file_name().to_str().and_then(|n| n.parse::<AttemptId>().ok()));
@@ -145,7 +145,7 @@ impl Storage {
 
     /// Looks in the order in which a directory moves, so that a move cannot hide it.
     pub fn find(&self, attempt: AttemptId) -> io::Result<Option<spool::OpenDir>> {
-        for shelf in [Shelf::Live, Shelf::Ended, Shelf::Damaged] {
+        for shelf in [AttemptDir::Live, AttemptDir::Ended, AttemptDir::Damaged] {
             let dir = self.dir(shelf, attempt);
             // A path can be looked up even when no descriptor is to be had.
             match dir.metadata().and_then(|_| spool::OpenDir::open(&dir)) {
@@ -158,12 +158,12 @@ impl Storage {
 
     /// It is whole before there is an executor, so a torn one belongs to an attempt that never ran.
     pub fn write_record(&self, record: &Record) -> io::Result<()> {
-        let path = self.dir(Shelf::Live, record.report.id).join(spool::RECORD);
+        let path = self.dir(AttemptDir::Live, record.report.id).join(spool::RECORD);
         fs_err::write(path, serde_json::to_vec(record)?)
     }
 
     pub fn read_record(&self, attempt: AttemptId) -> io::Result<Record> {
-        let path = self.dir(Shelf::Live, attempt).join(spool::RECORD);
+        let path = self.dir(AttemptDir::Live, attempt).join(spool::RECORD);
         let damaged =
             |why: String| io::Error::other(format!("{} is damaged: {why}", path.display()));
         let bytes = fs_err::read(&path)?;
@@ -175,17 +175,19 @@ impl Storage {
         }
     }
 
-    pub fn archive(&self, attempt: AttemptId, to: Shelf) -> io::Result<()> {
+    pub fn archive(&self, attempt: AttemptId, to: AttemptDir) -> io::Result<()> {
         let archived = self.dir(to, attempt);
         fs_err::create_dir_all(self.shelf(to))?;
-        match fs_err::rename(self.dir(Shelf::Live, attempt), &archived) {
+        match fs_err::rename(self.dir(AttemptDir::Live, attempt), &archived) {
             // It never started.
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
             moved => moved?,
         }
         // The brief may hold credentials, so it is not kept even as evidence.
         let spent: &[&str] = match to {
-            Shelf::Ended => &[spool::EXECUTOR_CONFIG, spool::RECORD, spool::SOCKET, spool::LOG],
+            AttemptDir::Ended => {
+                &[spool::EXECUTOR_CONFIG, spool::RECORD, spool::SOCKET, spool::LOG]
+            }
             _ => &[spool::EXECUTOR_CONFIG],
         };
         for name in spent {

@@ -107,7 +107,7 @@ async fn run_in<T>(
 /// when its parent dies. A parent that exits normally cleans up itself, and kills it first.
 pub async fn janitor(state_dir: PathBuf, dev_root: PathBuf) -> Result<u8> {
     io::copy(&mut io::stdin(), &mut io::sink())?;
-    agent::remove_remains(&state_dir, &dev_root).await?;
+    agent::clean_up_orphans(&state_dir, &dev_root).await?;
     fs_err::remove_dir_all(state_dir)?;
     Ok(0)
 }

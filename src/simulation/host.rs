@@ -11,7 +11,7 @@ use uuid::Uuid;
 
 use super::Bug;
 use crate::{
-    agent::machine::{Host, Machine, StartError},
+    agent::state_machine::{Host, StartError, StateMachine},
     model::{
         AgentInfo, AgentMessage, AttemptId, AttemptReport, BusyGpus, Gpu, Kill, Launch, Outcome,
         Reason, TaskState, Time, Update, Withheld,
@@ -137,12 +137,12 @@ impl State {
 }
 
 /// Starts an agent as `agent::recovery` does.
-pub fn start_agent(host: &Shared) -> Machine<Shared> {
+pub fn start_agent(host: &Shared) -> StateMachine<Shared> {
     let mut state = host.borrow_mut();
     (state.fuse, state.outbox) = (None, Vec::new());
     state.live.retain(|_, attempt| attempt.has_executor || !attempt.journal.is_empty());
     state.live.values_mut().for_each(|attempt| attempt.is_tearing_down = false);
-    let mut machine = Machine::new(
+    let mut machine = StateMachine::new(
         host.clone(),
         state.info.clone(),
         Default::default(),

@@ -9,7 +9,7 @@ use super::{
     workload,
 };
 use crate::{
-    agent::machine::Machine,
+    agent::state_machine::StateMachine,
     master::cluster::{AgentChange, Cluster},
     model::{AgentMessage, AttemptId, JobId, MasterMessage, Now, Target, User},
 };
@@ -32,7 +32,7 @@ pub struct World {
 
 pub struct Node {
     pub host: Shared,
-    agent: Option<Machine<Shared>>,
+    agent: Option<StateMachine<Shared>>,
     link: Option<usize>,
     is_partitioned: bool,
     /// All that it has ever sent and been sent that can be sent again.
@@ -159,7 +159,7 @@ impl World {
         Some(result)
     }
 
-    fn in_agent(&mut self, n: usize, work: impl FnOnce(&mut Machine<Shared>)) {
+    fn in_agent(&mut self, n: usize, work: impl FnOnce(&mut StateMachine<Shared>)) {
         let dies_after = self.is_unlucky(25);
         let node = &mut self.nodes[n];
         let Some(agent) = &mut node.agent else { return };
@@ -201,7 +201,7 @@ impl World {
         {
             node.link = Some(self.links.len());
             self.links.push(Link { node: n, ..Link::default() });
-            self.in_agent(n, Machine::connected);
+            self.in_agent(n, StateMachine::connected);
         }
     }
 
@@ -254,7 +254,7 @@ impl World {
                             | MasterMessage::Heartbeat
                     );
                     self.nodes[n].received.extend(is_order.then(|| message.clone()));
-                    self.in_agent(n, |agent| agent.obey(message));
+                    self.in_agent(n, |agent| agent.on_order(message));
                 }
                 None if self.links[link].is_closed_by_master => return self.link_breaks(n),
                 None => return,
@@ -274,7 +274,7 @@ impl World {
         if let Some(link) = self.nodes[n].link.take() {
             let arrives = self.random.usize(..=self.links[link].up.len());
             self.links[link].up.truncate(arrives);
-            self.in_agent(n, Machine::disconnected);
+            self.in_agent(n, StateMachine::disconnected);
         }
     }
 
@@ -287,7 +287,7 @@ impl World {
         self.now.wall = self.now.wall.plus(elapsed);
         self.now.monotonic = self.now.monotonic.plus(elapsed);
         self.in_master(|master| master.tick(elapsed));
-        self.in_agent(n, Machine::tick);
+        self.in_agent(n, StateMachine::tick);
         self.nodes[n]
             .link
             .into_iter()

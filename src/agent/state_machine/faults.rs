@@ -1,9 +1,9 @@
 //! What a GPU's errors mean for the tasks that hold it.
 
-use super::{Attempt, Host, Machine};
+use super::{Attempt, Host, StateMachine};
 use crate::model::{AttemptId, Kill, Reason, TaskState, Update};
 
-impl<H: Host> Machine<H> {
+impl<H: Host> StateMachine<H> {
     fn holders_of(&self, gpus: &[String]) -> Vec<AttemptId> {
         let holders =
             self.ledger.holders().filter(|holder| holder.gpus.iter().any(|gpu| gpus.contains(gpu)));

@@ -10,14 +10,14 @@ use tracing::field::display;
 use uuid::Uuid;
 
 use super::{
-    care::Care,
-    claims::{Claim, Claims},
     event::Event,
+    gpus::claims::{Claim, Claims},
+    gpus::health::GpuHealth,
     links,
-    machine::{Host, StartError},
-    meter::Meter,
-    spawner::Spawner,
-    storage::{Identity, Record, Shelf, Storage},
+    state_machine::{Host, StartError},
+    storage::{AttemptDir, Identity, Record, Storage},
+    tasks::spawner::Spawner,
+    tasks::usage_meter::Meter,
 };
 use crate::{
     containerizer::{Cgroups, Channel, Containerizer},
@@ -38,7 +38,7 @@ pub struct RealHost {
     pub spawner: Spawner,
     pub image_spawner: Spawner,
     pub containerizer: Containerizer,
-    pub care: Care,
+    pub care: GpuHealth,
     pub claims: Claims,
     pub output_cap: u64,
     pub images: image::Config,
@@ -75,7 +75,7 @@ impl RealHost {
         // The brief of an earlier agent may be of another version.
         let may_start_again = tether.is_some();
         let (orders, to_executor) = unbounded_channel();
-        let dir = self.storage.dir(Shelf::Live, report.id);
+        let dir = self.storage.dir(AttemptDir::Live, report.id);
         while self.links.try_join_next().is_some() {}
         self.links.spawn(links::executor::run(
             report.id,
@@ -102,7 +102,7 @@ impl RealHost {
 
     pub fn claim_for(&self, record: &Record) -> io::Result<bool> {
         let Record { report, cgroups } = record;
-        let (user, dir) = (report.user.name.clone(), self.storage.dir(Shelf::Live, report.id));
+        let (user, dir) = (report.user.name.clone(), self.storage.dir(AttemptDir::Live, report.id));
         self.claims.take(
             &report.gpus,
             &Claim {
@@ -117,7 +117,8 @@ impl RealHost {
 
     /// Removes every trace of an attempt that never had an executor at work.
     pub fn discard(&self, attempt: AttemptId, gpus: &[String]) {
-        let removed = if_present(fs_err::remove_dir_all(self.storage.dir(Shelf::Live, attempt)));
+        let removed =
+            if_present(fs_err::remove_dir_all(self.storage.dir(AttemptDir::Live, attempt)));
         // Either way the claims are stale now, and hold nothing back.
         if let Err(error) = self.claims.release(gpus, attempt).and(removed) {
             tracing::warn!("cannot tidy up after the attempt {attempt}: {error}");
@@ -127,9 +128,10 @@ impl RealHost {
     /// How far each pull of an image has come.
     pub fn pulls(&self) -> BTreeMap<AttemptId, String> {
         let progress = |id: AttemptId| {
-            let text =
-                std::fs::read_to_string(self.storage.dir(Shelf::Live, id).join(spool::PROGRESS))
-                    .ok()?;
+            let text = std::fs::read_to_string(
+                self.storage.dir(AttemptDir::Live, id).join(spool::PROGRESS),
+            )
+            .ok()?;
             (!text.is_empty()).then_some((id, text))
         };
         self.live
@@ -202,8 +204,8 @@ impl Host for RealHost {
     fn record(&mut self, update: &Update) {
         let shelf = match self.live.get(&update.attempt) {
             Some(live) if live.is_damaged => return,
-            Some(_) => Shelf::Live,
-            None => Shelf::Ended,
+            Some(_) => AttemptDir::Live,
+            None => AttemptDir::Ended,
         };
         let dir = self.storage.dir(shelf, update.attempt);
         let written = fs_err::create_dir_all(&dir)
@@ -241,7 +243,7 @@ impl Host for RealHost {
         );
         tracing::info!(task, attempt = %last.attempt, state = %last.state, reason = why, "ended");
         let Some(live) = self.live.remove(&last.attempt) else { return };
-        let shelf = if live.is_damaged { Shelf::Damaged } else { Shelf::Ended };
+        let shelf = if live.is_damaged { AttemptDir::Damaged } else { AttemptDir::Ended };
         if let Err(error) = self.storage.archive(last.attempt, shelf) {
             tracing::warn!("cannot archive the attempt {}: {error}", last.attempt);
         }

@@ -2,7 +2,9 @@
 
 use std::time::Instant;
 
-use super::{Agent, host::RealHost, machine::Host, meter::Idleness, startup};
+use super::{
+    Agent, real_host::RealHost, startup, state_machine::Host, tasks::usage_meter::Idleness,
+};
 use crate::{
     gpu::nvml::NvmlEvent,
     model::{AgentInfo, AgentMessage, GpuSample, Samples},

@@ -3,10 +3,10 @@
 use std::{io, path::Path};
 
 use super::{
-    claims::Claims,
-    host::destroy_patiently,
+    gpus::claims::Claims,
     links,
-    storage::{Shelf, Storage},
+    real_host::destroy_patiently,
+    storage::{AttemptDir, Storage},
 };
 use crate::{
     os::state_dir::{self, StateDir},
@@ -15,11 +15,11 @@ use crate::{
 };
 
 /// Its executors end their tasks by themselves.
-pub async fn remove_remains(state_dir: &Path, dev_root: &Path) -> io::Result<()> {
+pub async fn clean_up_orphans(state_dir: &Path, dev_root: &Path) -> io::Result<()> {
     let storage = Storage(StateDir::open(state_dir, state_dir::AGENT).map_err(io::Error::other)?);
     storage.make_shelves()?;
-    for attempt in storage.attempts_on(Shelf::Live)? {
-        let dir = OpenDir::open(&storage.dir(Shelf::Live, attempt))?;
+    for attempt in storage.attempts_on(AttemptDir::Live)? {
+        let dir = OpenDir::open(&storage.dir(AttemptDir::Live, attempt))?;
         let mut backoff = Backoff::default();
         while let Some(mut executor) = links::executor::connect(&dir).await {
             if let Ok(mut progress) = executor.follow_output(tokio_stream::pending()).await {

@@ -23,14 +23,14 @@ pub trait Host {
     fn remember_cluster(&mut self, cluster_id: &str);
     /// The GPUs that cannot be granted, or shared further. No attempt of ours holds `unheld`.
     fn withheld(&mut self, unheld: &[String]) -> BusyGpus;
-    /// Whether `withheld` was up to date just now. If not, [`Machine::tick`] is called once it is.
+    /// Whether `withheld` was up to date just now. If not, [`StateMachine::tick`] is called once it is.
     fn has_just_looked(&mut self) -> bool;
     /// Records the attempt, claims its GPUs and starts its executor. On error, nothing is left.
     fn start(&mut self, launch: &Launch, gpus: &[String]) -> Result<(), StartError>;
     fn kill(&mut self, attempt: AttemptId, kill: Kill);
     /// Stores a last update that no executor wrote.
     fn record(&mut self, update: &Update);
-    /// Empties the attempt's cgroups and drops its claims, and then calls [`Machine::torn_down`].
+    /// Empties the attempt's cgroups and drops its claims, and then calls [`StateMachine::torn_down`].
     fn tear_down(&mut self, attempt: AttemptId);
     /// Lets the executor go, and keeps the attempt's updates and output for later.
     fn archive(&mut self, last: &Update);
@@ -44,7 +44,7 @@ pub enum StartError {
     Failed(String),
 }
 
-pub struct Machine<H> {
+pub struct StateMachine<H> {
     pub host: H,
     info: AgentInfo,
     cluster_id: Option<String>,
@@ -80,7 +80,7 @@ impl Attempt {
     }
 }
 
-impl<H: Host> Machine<H> {
+impl<H: Host> StateMachine<H> {
     pub fn new(host: H, info: AgentInfo, topology: Topology, cluster_id: Option<String>) -> Self {
         let (mut ledger, attempts, waiting) = (Ledger::default(), BTreeMap::new(), VecDeque::new());
         ledger.manage(info.gpus.clone(), topology);

@@ -15,7 +15,7 @@ use crate::{
     os::accounts,
 };
 
-pub struct Care {
+pub struct GpuHealth {
     pub inventory: Inventory,
     /// By the UUID of the whole GPU: its latest error that needs nothing done.
     pub notes: BTreeMap<String, String>,
@@ -31,7 +31,7 @@ pub struct Care {
     names: Arc<Mutex<BTreeMap<u32, String>>>,
 }
 
-impl Care {
+impl GpuHealth {
     pub fn new(
         inventory: Inventory,
         monitor: Option<Monitor>,

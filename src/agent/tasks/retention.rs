@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use super::storage::{Shelf, Storage};
+use crate::agent::storage::{AttemptDir, Storage};
 use crate::{model::AttemptId, os::disk, spool::OpenDir};
 
 const LOOK_EVERY: Duration = Duration::from_secs(2);
@@ -32,10 +32,10 @@ pub async fn run(storage: Arc<Storage>, keep: Duration) {
 
 fn sweep(storage: &Storage, keep: Duration) -> io::Result<()> {
     let with_end = |attempt: AttemptId| {
-        Some((storage.dir(Shelf::Ended, attempt).metadata().ok()?.modified().ok()?, attempt))
+        Some((storage.dir(AttemptDir::Ended, attempt).metadata().ok()?.modified().ok()?, attempt))
     };
     let mut ended: Vec<(SystemTime, AttemptId)> =
-        storage.attempts_on(Shelf::Ended)?.into_iter().filter_map(with_end).collect();
+        storage.attempts_on(AttemptDir::Ended)?.into_iter().filter_map(with_end).collect();
     ended.sort_unstable();
     let mut removed = 0;
     for (end, attempt) in ended {
@@ -43,7 +43,7 @@ fn sweep(storage: &Storage, keep: Duration) -> io::Result<()> {
         if age < keep && (age < LEAST_KEPT || disk::has_room_for_old_output(storage.root())) {
             break;
         }
-        let dir = storage.dir(Shelf::Ended, attempt);
+        let dir = storage.dir(AttemptDir::Ended, attempt);
         let pinned = OpenDir::open(&dir)?;
         // Otherwise someone is reading it.
         if pinned.file().try_lock().is_ok() {

@@ -2,10 +2,10 @@
 
 use std::{collections::BTreeSet, io, path::Path};
 
-use super::{
-    host::{RealHost, destroy_patiently},
-    machine::Machine,
-    storage::{Record, Shelf},
+use crate::agent::{
+    real_host::{RealHost, destroy_patiently},
+    state_machine::StateMachine,
+    storage::{AttemptDir, Record},
 };
 use crate::{
     containerizer::Cgroups,
@@ -13,12 +13,12 @@ use crate::{
     spool::{self, journal},
 };
 
-pub fn recover(machine: &mut Machine<RealHost>, boot_id: &str) -> io::Result<()> {
+pub fn recover(machine: &mut StateMachine<RealHost>, boot_id: &str) -> io::Result<()> {
     let storage = machine.host.storage.clone();
-    let mut attempts = storage.attempts_on(Shelf::Live)?;
+    let mut attempts = storage.attempts_on(AttemptDir::Live)?;
     if machine.host.identity.boot_id != boot_id {
         // Nothing survived, and the records were never synced. The master sees the new boot id.
-        attempts.drain(..).try_for_each(|attempt| storage.archive(attempt, Shelf::Ended))?;
+        attempts.drain(..).try_for_each(|attempt| storage.archive(attempt, AttemptDir::Ended))?;
     }
     let earlier = machine.host.identity.parent_cgroups.clone();
     let current = machine.host.containerizer.parent().clone();
@@ -28,7 +28,7 @@ pub fn recover(machine: &mut Machine<RealHost>, boot_id: &str) -> io::Result<()>
 
     let owned: BTreeSet<String> = machine.host.live.keys().map(AttemptId::to_string).collect();
     remove_ownerless(&current, &owned, false)?;
-    if earlier != current && earlier.is_named(&super::cgroup_name(&machine.host.identity)) {
+    if earlier != current && earlier.is_named(&crate::agent::cgroup_name(&machine.host.identity)) {
         remove_ownerless(&earlier, &owned, true)?;
     }
     if !owned.is_empty() {
@@ -37,8 +37,8 @@ pub fn recover(machine: &mut Machine<RealHost>, boot_id: &str) -> io::Result<()>
     Ok(())
 }
 
-fn recover_attempt(machine: &mut Machine<RealHost>, id: AttemptId, earlier_parent: &Cgroups) {
-    let dir = machine.host.storage.dir(Shelf::Live, id);
+fn recover_attempt(machine: &mut StateMachine<RealHost>, id: AttemptId, earlier_parent: &Cgroups) {
+    let dir = machine.host.storage.dir(AttemptDir::Live, id);
     // In this order, so that the journal of a dead executor is complete.
     let has_executor = spool::has_executor(&dir);
     let journal = journal::read(&dir);
@@ -71,7 +71,7 @@ fn recover_attempt(machine: &mut Machine<RealHost>, id: AttemptId, earlier_paren
     if let Some(damage) = &damage {
         tracing::error!(
             "{damage}; it will be kept in {}",
-            machine.host.storage.shelf(Shelf::Damaged).display()
+            machine.host.storage.shelf(AttemptDir::Damaged).display()
         );
     }
     if !has_executor {

@@ -1,13 +1,13 @@
 //! What the agent does on the master's word.
 
-use super::{Attempt, Host, Machine, StartError, ledger::Choice};
+use super::{Attempt, Host, StartError, StateMachine, ledger::Choice};
 use crate::model::{
     AgentMessage, AttemptId, AttemptReport, Kill, Launch, MasterMessage, Outcome, Reason,
     TaskState, Term,
 };
 
-impl<H: Host> Machine<H> {
-    pub fn obey(&mut self, message: MasterMessage) {
+impl<H: Host> StateMachine<H> {
+    pub fn on_order(&mut self, message: MasterMessage) {
         match message {
             _ if self.is_leaving => {}
             MasterMessage::Registered { term, .. } => self.registered(term),

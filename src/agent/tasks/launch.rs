@@ -2,10 +2,10 @@
 
 use std::{io, os::unix::net::UnixListener, path::Path};
 
-use super::{
-    host::RealHost,
-    machine::Host,
-    storage::{Record, Shelf},
+use crate::agent::{
+    real_host::RealHost,
+    state_machine::Host,
+    storage::{AttemptDir, Record},
 };
 use crate::{
     containerizer::{Channel, Request},
@@ -28,7 +28,7 @@ impl RealHost {
         let plan = self.containerizer.plan(&Request { launch, gpus, nodes: &nodes, driver });
         let image = ImagePull::new(&self.images, launch);
         let record = Record { report: launch.report(gpus.to_vec()), cgroups: plan.cgroups.clone() };
-        let dir = self.storage.dir(Shelf::Live, launch.id);
+        let dir = self.storage.dir(AttemptDir::Live, launch.id);
         fs_err::create_dir(&dir)?;
         crash_point::reach("launch:directory-made");
         self.storage.write_record(&record)?;
@@ -61,7 +61,7 @@ impl RealHost {
     /// For an executor that is gone and never read its brief, as when its spawner was killed. Says
     /// whether there is a new one. Each attempt gets one such chance.
     pub fn start_again(&mut self, attempt: AttemptId) -> io::Result<bool> {
-        let dir = self.storage.dir(Shelf::Live, attempt);
+        let dir = self.storage.dir(AttemptDir::Live, attempt);
         let Some(live) = self.live.get(&attempt).filter(|live| live.may_start_again) else {
             return Ok(false);
         };
