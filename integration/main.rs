@@ -36,6 +36,7 @@ mod registry_policy;
 mod remote_hosts;
 mod resource_limits;
 mod run_local;
+mod stalls;
 mod state_on_disk;
 mod support;
 mod systemd;
@@ -75,6 +76,7 @@ fn main() -> std::process::ExitCode {
         remote_hosts::tests(),
         resource_limits::tests(),
         run_local::tests(),
+        stalls::tests(),
         state_on_disk::tests(),
         systemd::tests(),
         tunnel::tests(),

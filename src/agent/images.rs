@@ -1,4 +1,4 @@
-//! The agent's part in the cache of images, which its executors fill.
+//! Tidies, lists and prunes the cache of images, on a blocking thread. Executors fill that cache.
 
 use std::{
     io,
@@ -9,12 +9,12 @@ use tokio::task::spawn_blocking;
 
 use crate::{image::Cache, rpc::pb};
 
-const TIDY_EVERY: Duration = Duration::from_secs(60);
-/// So that the answer fits in one message.
-const MOST_LISTED: usize = 500;
+const TIDY_INTERVAL: Duration = Duration::from_secs(60);
+/// The most images that a listing has, so that it fits in one message.
+const MAX_LISTED: usize = 500;
 
-/// Also removes what an executor that was killed has left.
-pub async fn keep(cache: Cache) {
+/// Keeps the cache within its size, and removes what a killed executor has left in it.
+pub async fn tidy_periodically(cache: Cache) {
     loop {
         let cache = cache.clone();
         if let Ok(Err(error)) =
@@ -22,18 +22,21 @@ pub async fn keep(cache: Cache) {
         {
             tracing::warn!("cannot tidy the cache of images: {error}");
         }
-        tokio::time::sleep(TIDY_EVERY).await;
+        tokio::time::sleep(TIDY_INTERVAL).await;
     }
 }
 
+/// Lists the cache, most recently used first. With `prunes`, first removes what no task is using.
 pub async fn describe(cache: Cache, prunes: bool) -> pb::ImageCache {
-    let described =
-        spawn_blocking(move || look(&cache, prunes)).await.map_err(io::Error::from).flatten();
+    let described = spawn_blocking(move || prune_and_list(&cache, prunes))
+        .await
+        .map_err(io::Error::from)
+        .flatten();
     described
         .unwrap_or_else(|error| pb::ImageCache { error: error.to_string(), ..Default::default() })
 }
 
-fn look(cache: &Cache, prunes: bool) -> io::Result<pb::ImageCache> {
+fn prune_and_list(cache: &Cache, prunes: bool) -> io::Result<pb::ImageCache> {
     let mut freed_bytes = 0;
     if prunes {
         freed_bytes = cache.evict_to(0)?;
@@ -41,7 +44,7 @@ fn look(cache: &Cache, prunes: bool) -> io::Result<pb::ImageCache> {
     }
     let mut listed = cache.list()?;
     listed.sort_by_key(|image| std::cmp::Reverse(image.used));
-    let images = listed.into_iter().take(MOST_LISTED).map(|image| pb::CachedImage {
+    let images = listed.into_iter().take(MAX_LISTED).map(|image| pb::CachedImage {
         reference: image.record.source.to_string(),
         digest: image.record.digest.to_string(),
         user: Some(image.record.user.into()),

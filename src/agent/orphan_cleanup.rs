@@ -1,12 +1,14 @@
-//! Clears up after an agent that was killed and will never return, as that of `run --local`.
+//! Cleans up after an agent that was killed and will never return, such as that of `run --local`.
+//!
+//! This runs in a process of its own, with no event loop, so it may block.
 
 use std::{io, path::Path};
 
 use super::{
     gpus::claims::Claims,
     links,
-    real_host::destroy_patiently,
     storage::{AttemptDir, Storage},
+    tasks::teardown,
 };
 use crate::{
     os::state_dir::{self, StateDir},
@@ -14,21 +16,15 @@ use crate::{
     spool::OpenDir,
 };
 
-/// Its executors end their tasks by themselves.
+/// Waits for the agent's executors, which end their tasks by themselves once it has died, and then
+/// removes their cgroups and claims.
 pub async fn clean_up_orphans(state_dir: &Path, dev_root: &Path) -> io::Result<()> {
     let storage = Storage(StateDir::open(state_dir, state_dir::AGENT).map_err(io::Error::other)?);
-    storage.make_shelves()?;
-    for attempt in storage.attempts_on(AttemptDir::Live)? {
-        let dir = OpenDir::open(&storage.dir(AttemptDir::Live, attempt))?;
-        let mut backoff = Backoff::default();
-        while let Some(mut executor) = links::executor::connect(&dir).await {
-            if let Ok(mut progress) = executor.follow_output(tokio_stream::pending()).await {
-                while let Ok(Some(_)) = progress.get_mut().message().await {}
-            }
-            backoff.pause().await;
-        }
+    storage.make_attempt_dirs()?;
+    for attempt in storage.attempts_in(AttemptDir::Live)? {
+        until_executor_exits(&OpenDir::open(&storage.dir(AttemptDir::Live, attempt))?).await;
         if let Ok(record) = storage.read_record(attempt) {
-            destroy_patiently(record.cgroups).await;
+            teardown::destroy_cgroups(&record.cgroups);
             Claims::host_wide(dev_root).release(&record.report.gpus, attempt)?;
         }
     }
@@ -36,4 +32,16 @@ pub async fn clean_up_orphans(state_dir: &Path, dev_root: &Path) -> io::Result<(
         identity.parent_cgroups.remove_if_unused();
     }
     Ok(())
+}
+
+/// This follows the output and not the updates, because an executor stays alive for an agent that
+/// is attached to those.
+async fn until_executor_exits(dir: &OpenDir) {
+    let mut backoff = Backoff::default();
+    while let Some(mut executor) = links::executor::connect(dir).await {
+        if let Ok(mut progress) = executor.follow_output(tokio_stream::pending()).await {
+            while let Ok(Some(_)) = progress.get_mut().message().await {}
+        }
+        backoff.pause().await;
+    }
 }

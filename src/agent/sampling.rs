@@ -1,125 +1,175 @@
-//! What the agent does with news of its GPUs, and the samples that it sends the master.
+//! The samples that the agent sends the master: what each GPU and each attempt is using, and how
+//! far each pull of an image has come.
+//!
+//! A sample takes three steps: NVML surveys the GPUs, a blocking thread reads the attempts' cgroups,
+//! and the event loop sends the result.
 
-use std::time::Instant;
+use std::{collections::BTreeMap, mem, time::Instant};
+
+use tokio::task::spawn_blocking;
 
 use super::{
-    Agent, real_host::RealHost, startup, state_machine::Host, tasks::usage_meter::Idleness,
+    event::Event,
+    real_host::RealHost,
+    state_machine::{Host, StateMachine},
+    storage::AttemptDir,
+    tasks::usage_meter::CgroupUsage,
 };
 use crate::{
-    gpu::nvml::NvmlEvent,
-    model::{AgentInfo, AgentMessage, GpuSample, Samples},
+    model::{AgentMessage, AttemptId, GpuSample, Samples},
+    spool,
 };
 
-impl Agent {
-    pub(super) fn hear_of_gpus(&mut self, news: NvmlEvent) {
-        let care = &mut self.machine.host.care;
-        let is_answer = matches!(news, NvmlEvent::Surveyed(_));
-        match news {
-            _ if care.is_paused() => return,
-            NvmlEvent::Surveyed(readings) => {
-                care.surveyed(readings);
-                care.is_fresh = true;
-            }
-            NvmlEvent::Listed(listing) => {
-                care.listed(listing);
-                self.follow_inventory();
-            }
-            NvmlEvent::Down(failure) => {
-                care.down(failure);
-                self.follow_inventory();
-            }
-            NvmlEvent::Xid(xid) => {
-                care.xid(xid).into_iter().for_each(|(gpus, note)| self.machine.note(&gpus, &note))
-            }
-        }
-        self.machine.tick();
-        self.machine.host.care.is_fresh = false;
-        if is_answer && std::mem::take(&mut self.is_sample_due) {
-            self.end_round();
+/// It has at most one read of each kind under way, so a stuck read takes only one thread.
+#[derive(Default)]
+pub struct Sampler {
+    awaits_survey: bool,
+    is_reading_usage: bool,
+    is_reading_pulls: bool,
+    /// The last progress that was read of each pull.
+    pulls: BTreeMap<AttemptId, String>,
+    /// The GPUs that are granted and unused, by UUID.
+    idle_gpus: BTreeMap<String, IdleGpu>,
+}
+
+struct IdleGpu {
+    holder: AttemptId,
+    since: Instant,
+}
+
+impl Sampler {
+    pub fn on_sample_due(&mut self, machine: &mut StateMachine<RealHost>) {
+        let health = &machine.host.gpus.health;
+        let will_be_surveyed = !health.is_paused() && health.request_survey();
+        // If NVML has not answered in a whole interval, go on with the old readings.
+        let is_nvml_late = self.awaits_survey;
+        self.awaits_survey = will_be_surveyed && !is_nvml_late;
+        if !self.awaits_survey {
+            self.read_usage(machine);
         }
     }
 
-    /// The master learns of other GPUs from a new registration.
-    fn follow_inventory(&mut self) {
-        let care = &self.machine.host.care;
-        let info = AgentInfo {
-            resources: startup::with_detected(self.config.resources.clone(), &care.inventory),
-            gpus: care.inventory.units().cloned().collect(),
-            gpu_problem: care.problem(),
-            ..self.machine.info().clone()
-        };
-        if !self.config.fences.is_empty() {
-            let nodes = care.inventory.nodes_to_fence().map_err(|error| error.to_string());
-            if let Err(error) =
-                nodes.and_then(|nodes| self.fences.deny(&nodes).map_err(|e| e.to_string()))
+    pub fn on_gpus_surveyed(&mut self, machine: &mut StateMachine<RealHost>) {
+        if mem::take(&mut self.awaits_survey) {
+            self.read_usage(machine);
+        }
+    }
+
+    fn read_usage(&mut self, machine: &mut StateMachine<RealHost>) {
+        let running = machine.host.tasks.running();
+        let cgroups: Vec<_> = running.map(|(id, live)| (id, live.cgroups.clone())).collect();
+        if cgroups.is_empty() || self.is_reading_usage {
+            return self.send(machine, Samples::default());
+        }
+        self.is_reading_usage = true;
+        let events = machine.host.events.clone();
+        spawn_blocking(move || {
+            let usage = cgroups.iter().map(|(id, cgroups)| (*id, CgroupUsage::read(cgroups)));
+            events.send(Event::UsageRead(usage.collect())).ok();
+        });
+    }
+
+    pub fn on_usage_read(
+        &mut self,
+        machine: &mut StateMachine<RealHost>,
+        usage: Vec<(AttemptId, CgroupUsage)>,
+    ) {
+        self.is_reading_usage = false;
+        let RealHost { tasks, gpus, .. } = &mut machine.host;
+        for (id, cgroup_usage) in usage {
+            if let Some(live) = tasks.live.get_mut(&id)
+                && !live.has_ended
             {
-                tracing::error!("cannot bring the fence up to date: {error}");
+                let readings: Vec<_> =
+                    live.gpus.iter().filter_map(|uuid| gpus.health.reading_of(uuid)).collect();
+                live.meter.add_sample(id, cgroup_usage, &readings, live.is_share);
             }
         }
-        if self.machine.set_info(info, care.inventory.topology.clone()) {
-            self.machine.host.master = None;
-            self.register_anew.notify_one();
+        self.send(machine, Samples::default());
+    }
+
+    /// Reads the progress file of each attempt that may be pulling its image.
+    pub fn read_pulls(&mut self, host: &RealHost) {
+        let starting = host.tasks.running().filter(|(_, live)| live.is_starting);
+        let attempts: Vec<AttemptId> = starting.map(|(id, _)| id).collect();
+        if attempts.is_empty() {
+            self.pulls.clear();
+        } else if !self.is_reading_pulls {
+            self.is_reading_pulls = true;
+            let storage = host.storage.clone();
+            let events = host.events.clone();
+            spawn_blocking(move || {
+                let mut pulls = BTreeMap::new();
+                for id in attempts {
+                    let file = storage.dir(AttemptDir::Live, id).join(spool::PROGRESS);
+                    let progress = std::fs::read_to_string(file).unwrap_or_default();
+                    if !progress.is_empty() {
+                        pulls.insert(id, progress);
+                    }
+                }
+                events.send(Event::PullsRead(pulls)).ok();
+            });
         }
     }
 
-    pub(super) fn take_samples(&mut self) {
-        let care = &self.machine.host.care;
-        // One that is due already has waited a whole round for NVML.
-        self.is_sample_due = !care.is_paused() && care.ask_for_survey() && !self.is_sample_due;
-        if !self.is_sample_due {
-            self.end_round();
+    /// The progress goes out with the old readings. New ones would skew the means, in which each
+    /// reading must stand for the same length of time.
+    pub fn on_pulls_read(
+        &mut self,
+        machine: &mut StateMachine<RealHost>,
+        pulls: BTreeMap<AttemptId, String>,
+    ) {
+        self.is_reading_pulls = false;
+        self.pulls = pulls;
+        if !self.pulls.is_empty() {
+            self.send(machine, Samples { is_interim: true, ..Samples::default() });
         }
     }
 
-    fn end_round(&mut self) {
-        let RealHost { live, care, .. } = &mut self.machine.host;
-        for (&id, live) in live.iter_mut().filter(|(_, live)| !live.has_ended) {
-            let gpus: Vec<_> =
-                live.gpus.iter().filter_map(|uuid| care.inventory.readings.get(uuid)).collect();
-            live.meter.sample(id, &live.cgroups, &gpus, live.is_share);
+    fn send(&mut self, machine: &mut StateMachine<RealHost>, mut samples: Samples) {
+        samples.gpus = self.sample_gpus(&machine.host);
+        for (id, live) in machine.host.tasks.running() {
+            let progress = self.pulls.get(&id).filter(|_| live.is_starting);
+            let mut sample = live.meter.latest().clone();
+            sample.note = progress.cloned().or_else(|| machine.gpu_note_of(id));
+            samples.attempts.insert(id, sample);
         }
-        self.send_samples(Samples::default());
-    }
-
-    /// Meters nothing, since each reading of a mean must stand for the same time.
-    pub(super) fn tell_of_pulls(&mut self) {
-        if !self.machine.host.pulls().is_empty() {
-            self.send_samples(Samples { is_interim: true, ..Samples::default() });
+        if machine.is_registered() {
+            machine.host.send(AgentMessage::Samples(samples));
         }
     }
 
-    fn send_samples(&mut self, mut samples: Samples) {
-        let host @ RealHost { care, .. } = &self.machine.host;
-        let running = host.live.iter().filter(|(_, live)| !live.has_ended);
-        samples.attempts = running.map(|(&id, live)| (id, live.meter.latest.clone())).collect();
-        for (found, unit) in
-            care.inventory.found.iter().flat_map(|f| f.units().map(move |unit| (f, unit)))
-        {
-            let reading = care.inventory.readings.get(&unit.uuid).cloned().unwrap_or_default();
-            let holder = host
-                .live
-                .iter()
-                .find(|(_, live)| live.gpus.contains(&unit.uuid))
-                .map(|(id, _)| *id);
-            let earlier = self.idle.remove(&unit.uuid).filter(|idle| Some(idle.holder) == holder);
-            let idle = holder.filter(|_| reading.utilization == Some(0));
-            let idle =
-                idle.map(|holder| earlier.unwrap_or(Idleness { holder, since: Instant::now() }));
-            let sample = GpuSample {
-                utilization: reading.utilization,
-                memory_used_mib: reading.memory_used_mib,
-                idle_ms: idle.as_ref().map(|idle| idle.since.elapsed().as_millis() as u64),
-                note: care.notes.get(&found.gpu.uuid).cloned(),
-            };
-            self.idle.extend(idle.map(|idle| (unit.uuid.clone(), idle)));
-            samples.gpus.insert(unit.uuid.clone(), sample);
+    fn sample_gpus(&mut self, host: &RealHost) -> BTreeMap<String, GpuSample> {
+        let health = &host.gpus.health;
+        let mut samples = BTreeMap::new();
+        for whole in &health.inventory().found {
+            for unit in whole.units() {
+                let reading = health.reading_of(&unit.uuid);
+                let utilization = reading.and_then(|reading| reading.utilization);
+                let holder =
+                    host.tasks.live.iter().find(|(_, live)| live.gpus.contains(&unit.uuid));
+                let idle_holder = holder.map(|(id, _)| *id).filter(|_| utilization == Some(0));
+                let sample = GpuSample {
+                    utilization,
+                    memory_used_mib: reading.and_then(|reading| reading.memory_used_mib),
+                    idle_ms: self.update_idle_time(&unit.uuid, idle_holder),
+                    note: health.note_on(&whole.gpu.uuid).cloned(),
+                };
+                samples.insert(unit.uuid.clone(), sample);
+            }
         }
-        let mut pulls = self.machine.host.pulls();
-        for (id, sample) in &mut samples.attempts {
-            sample.note = pulls.remove(id).or_else(|| self.machine.note_on(*id));
-        }
-        if self.machine.is_registered() {
-            self.machine.host.send(AgentMessage::Samples(samples));
-        }
+        samples
+    }
+
+    /// Returns for how many milliseconds `idle_holder` has held the GPU without using it.
+    fn update_idle_time(&mut self, gpu: &str, idle_holder: Option<AttemptId>) -> Option<u64> {
+        let earlier = self.idle_gpus.remove(gpu);
+        let holder = idle_holder?;
+        let since = match earlier {
+            Some(earlier) if earlier.holder == holder => earlier.since,
+            _ => Instant::now(),
+        };
+        self.idle_gpus.insert(gpu.to_owned(), IdleGpu { holder, since });
+        Some(since.elapsed().as_millis() as u64)
     }
 }

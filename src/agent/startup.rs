@@ -1,38 +1,36 @@
 //! Brings an agent up, or says why it cannot run on this host.
+//!
+//! This blocks freely: the event loop has yet to start, so there are no heartbeats to hold up.
 
-use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, io, sync::Arc, time::Duration};
 
-use tokio::{sync::mpsc::unbounded_channel, task::JoinSet};
+use tokio::sync::mpsc::unbounded_channel;
 
 use super::{
-    Agent, Config, cgroup_name,
-    gpus::claims::Claims,
-    gpus::health::GpuHealth,
-    gpus::quarantine::Quarantine,
+    blocking_pool::BlockingPool,
+    config::Config,
+    event_loop::Agent,
+    gpus::{claims::Claims, health::GpuHealth, quarantine::Quarantine, tracker::GpuTracker},
     real_host::RealHost,
-    short_id,
+    resources,
+    sampling::Sampler,
     state_machine::StateMachine,
-    storage::{Identity, IdentityError, Storage},
-    tasks::recovery,
-    tasks::spawner::Spawner,
+    storage::{AttemptDir, Identity, IdentityError, Storage},
+    tasks::{launch::Launcher, recovery, runner::TaskRunner},
 };
 use crate::{
     containerizer::{self, Containerizer},
     gpu::{GpuError, Inventory, nvml::Failure},
-    model::{
-        AgentInfo, CPUS, GPUS, MEM, MIG_PREFIX, Ports, Quantities, Resources, Scalar,
-        units::MAX_DURATION,
-    },
+    model::{AgentInfo, AttemptId, units::MAX_DURATION},
     os::{
         self,
         state_dir::{self, StateDir, StateDirError},
     },
 };
 
-/// After this, a daemon takes other tasks while it waits for the driver.
-const DRIVER_PATIENCE: Duration = Duration::from_secs(10);
-/// Below those that Linux gives to outgoing connections.
-const DEFAULT_PORTS: (u16, u16) = (31000, 32000);
+/// How long a daemon waits for the driver before it takes tasks that need no GPU. A shorter
+/// `--nvml-timeout` shortens it.
+const DRIVER_STARTUP_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartupError {
@@ -55,119 +53,126 @@ pub enum StartupError {
 
 impl Agent {
     pub fn check_privileges() -> Result<(), StartupError> {
-        rustix::process::geteuid().is_root().then_some(()).ok_or(StartupError::NotRoot)
+        if rustix::process::geteuid().is_root() { Ok(()) } else { Err(StartupError::NotRoot) }
     }
 
-    /// Must be called on the runtime that will run it.
-    pub async fn start(config: Config) -> Result<Self, StartupError> {
+    /// Must be called on the runtime that will run the agent.
+    pub async fn start(mut config: Config) -> Result<Self, StartupError> {
         Self::check_privileges()?;
         let storage = Arc::new(Storage(StateDir::open(&config.state_dir, state_dir::AGENT)?));
         let boot_id = os::boot_id()?;
-        let identity = match storage.read_identity()? {
-            Some(identity) => identity,
-            None => {
-                // Stored at once, so that the next agent finds the cgroup that is named after it.
-                let identity = Identity::new(boot_id.clone());
-                storage.write_identity(&identity)?;
-                identity
-            }
-        };
-        storage.make_shelves()?;
-        let quarantine = Quarantine::load(storage.root().join("quarantine.json"))?;
-        let cache = &config.images.cache;
-        cache.prepare()?;
-        let private = vec![
+        let earlier = read_or_create_identity(&storage, &boot_id)?;
+        storage.make_attempt_dirs()?;
+        let quarantine = Quarantine::load(storage.quarantine())?;
+        config.images.cache.prepare()?;
+        let hidden_from_tasks = vec![
             storage.root().into(),
             storage.root().with_file_name(state_dir::MASTER),
-            cache.dir.clone(),
+            config.images.cache.dir.clone(),
         ];
         let containerizer =
-            Containerizer::start(&config.containers, &cgroup_name(&identity), private)?;
+            Containerizer::start(&config.containers, &earlier.cgroup_name(), hidden_from_tasks)?;
 
-        // After the containerizer, which may need this process to be alone in its cgroup.
-        let patience = if config.tasks_end_with_agent {
-            MAX_DURATION
-        } else {
-            DRIVER_PATIENCE.min(config.gpus.nvml_timeout)
-        };
+        // This starts the NVML children, so it comes after the containerizer, which may need this
+        // process to be alone in its cgroup.
+        let timeout = driver_timeout(&config);
         let discovered =
-            Inventory::discover(&config.gpus, identity.id, quarantine.gpus(), patience).await;
+            Inventory::discover(&config.gpus, earlier.id, quarantine.gpus(), timeout).await;
         let (inventory, watch) =
             discovered.inspect_err(|_| containerizer.parent().remove_if_unused())?;
-        inventory.problems.iter().for_each(tell_of);
-        let (monitor, news) = watch.unzip();
-        let care = GpuHealth::new(inventory, monitor, quarantine, config.xid_rules.clone());
-        let inventory = &care.inventory;
+        inventory.problems.iter().for_each(log_gpu_problem);
+        let (monitor, nvml_events) = watch.unzip();
+        let health = GpuHealth::new(inventory, monitor, quarantine, config.xid_rules.clone());
+        let inventory = health.inventory().clone();
 
+        config.resources = resources::with_host_defaults(config.resources);
         let info = AgentInfo {
             name: config.name.clone(),
-            id: identity.id.to_string(),
+            id: earlier.id.to_string(),
             boot_id: boot_id.clone(),
             version: env!("CARGO_PKG_VERSION").to_owned(),
             device_control: containerizer.parent().device_control().to_string(),
-            resources: with_detected(config.resources.clone(), inventory),
+            resources: resources::with_gpus(config.resources.clone(), &inventory),
             gpus: inventory.units().cloned().collect(),
-            gpu_problem: care.problem(),
+            gpu_problem: health.problem(),
             address: config.advertise.clone(),
         };
         let simulated = if config.gpus.simulate.is_some() { " (simulated GPUs)" } else { "" };
         let offer = format!("{}{simulated}", info.resources.total());
         tracing::info!("agent {} offers {offer}, with {containerizer}", info.name);
 
+        let fences = raise_fences(&config, &containerizer, &inventory, &earlier)
+            .inspect_err(|_| containerizer.parent().remove_if_unused())?;
+        let mut identity = earlier.clone();
+        identity.boot_id = boot_id;
+        identity.fences = fences.directories();
+        identity.parent_cgroups = containerizer.parent().clone();
+
         let (sender, events) = unbounded_channel();
-        let (cluster_id, topology) = (identity.cluster_id.clone(), inventory.topology.clone());
-        let host = RealHost {
-            claims: match inventory.dev_root() {
-                Some(dev_root) => Claims::host_wide(dev_root),
-                None => Claims::private(storage.root().join("claims")),
-            },
+        let claims = match inventory.dev_root() {
+            Some(dev_root) => Claims::host_wide(dev_root),
+            None => Claims::private(storage.simulated_claims()),
+        };
+        let launcher = Launcher::new(&config, storage.clone(), claims.clone(), containerizer);
+        let mut tasks = TaskRunner::new(launcher, identity.parent_cgroups.clone(), sender.clone());
+        let recovered = recovery::recover(&mut tasks, &earlier, &identity)?;
+        // Not before recovery has ended: the next agent would lose track of what is left to do.
+        if identity != earlier {
+            storage.write_identity(&identity)?;
+        }
+
+        let archived = archived_attempts(&storage)?;
+        let cluster_id = identity.cluster_id.clone();
+        let mut host = RealHost {
+            tasks,
+            gpus: GpuTracker::start(health, nvml_events, claims, fences, sender.clone()),
+            master: None,
+            events: sender,
             storage,
             identity,
-            containerizer,
-            care,
-            output_cap: config.output_cap,
-            images: config.images.clone(),
-            spawner: Spawner::plain(),
-            image_spawner: Spawner::for_images(),
-            tasks_end_with_agent: config.tasks_end_with_agent,
-            events: sender,
-            master: None,
-            live: BTreeMap::new(),
-            links: JoinSet::new(),
+            identity_writer: BlockingPool::new(1),
         };
-        let gpus = if config.fences.is_empty() {
-            Vec::new()
-        } else {
-            host.care.inventory.nodes_to_fence()?
-        };
-        let fences = host.containerizer.fence(&config.fences, &short_id(&host.identity), &gpus)?;
-        fences.lift_others(&host.identity.fences)?;
-        let mut machine = StateMachine::new(host, info, topology, cluster_id);
-        recovery::recover(&mut machine, &boot_id)?;
-
-        let host = &mut machine.host;
-        let mut now = host.identity.clone();
-        (now.boot_id, now.fences) = (boot_id, fences.directories());
-        now.parent_cgroups = host.containerizer.parent().clone();
-        if std::mem::replace(&mut host.identity, now) != host.identity {
-            host.storage.write_identity(&host.identity)?;
+        host.gpus.scan_claims_blocking(host.unused_gpus());
+        let topology = inventory.topology.clone();
+        let mut machine = StateMachine::new(host, info, topology, cluster_id, archived);
+        for attempt in recovered {
+            let id = attempt.report.id;
+            machine.recover(attempt.report, attempt.journal);
+            if !attempt.has_executor {
+                machine.on_executor_gone(id, attempt.exit_detail.as_deref());
+            }
         }
-        let (register_anew, idle) = Default::default();
         Ok(Self {
             config,
             machine,
-            fences,
             events,
-            news,
-            register_anew,
-            idle,
-            is_sample_due: false,
+            sampler: Sampler::default(),
+            register_anew: Arc::default(),
             is_draining: false,
         })
     }
 }
 
-fn tell_of(problem: &Failure) {
+fn read_or_create_identity(storage: &Storage, boot_id: &str) -> Result<Identity, StartupError> {
+    if let Some(identity) = storage.read_identity()? {
+        return Ok(identity);
+    }
+    // Stored at once, so that the next agent finds the cgroup that is named after it.
+    let identity = Identity::new(boot_id.to_owned());
+    storage.write_identity(&identity)?;
+    Ok(identity)
+}
+
+/// `run --local` has only one job, so it has nothing better to do than to wait.
+fn driver_timeout(config: &Config) -> Duration {
+    if config.tasks_end_with_agent {
+        MAX_DURATION
+    } else {
+        DRIVER_STARTUP_TIMEOUT.min(config.gpus.nvml_timeout)
+    }
+}
+
+fn log_gpu_problem(problem: &Failure) {
     match problem {
         Failure::Library(cause) => {
             tracing::info!("no NVIDIA driver is installed, so there are no GPUs ({cause})")
@@ -177,18 +182,21 @@ fn tell_of(problem: &Failure) {
     }
 }
 
-pub(super) fn with_detected(mut resources: Resources, inventory: &Inventory) -> Resources {
-    let cpus = std::thread::available_parallelism().map_or(1, usize::from);
-    resources.or_default(CPUS, Scalar::whole(cpus as u64));
-    resources.or_default(MEM, Scalar::whole(containerizer::host_memory_mib()));
-    let names: Vec<String> = inventory.units().map(|unit| unit.resource()).collect();
-    let found: Quantities = names.iter().map(|name| (name.as_str(), Scalar::ONE)).collect();
-    let named = resources.total();
-    let profiles = named.iter().map(|(name, _)| name).filter(|name| name.starts_with(MIG_PREFIX));
-    for name in names.iter().map(String::as_str).chain([GPUS]).chain(profiles) {
-        resources.or_default(name, found.get(name));
-        resources.cap(name, found.get(name));
-    }
-    resources.or_default_ports(Ports::from_ranges(vec![DEFAULT_PORTS]).unwrap_or_default());
-    resources
+/// Applies `--fence`, and lifts the earlier agent's fences that are no longer wanted.
+fn raise_fences(
+    config: &Config,
+    containerizer: &Containerizer,
+    inventory: &Inventory,
+    earlier: &Identity,
+) -> Result<containerizer::Fences, StartupError> {
+    let nodes = if config.fences.is_empty() { Vec::new() } else { inventory.nodes_to_fence()? };
+    let fences = containerizer.fence(&config.fences, &earlier.short_id(), &nodes)?;
+    fences.lift_others(&earlier.fences)?;
+    Ok(fences)
+}
+
+fn archived_attempts(storage: &Storage) -> io::Result<BTreeSet<AttemptId>> {
+    let ended = storage.attempts_in(AttemptDir::Ended)?;
+    let damaged = os::if_present(storage.attempts_in(AttemptDir::Damaged))?.unwrap_or_default();
+    Ok(ended.into_iter().chain(damaged).collect())
 }

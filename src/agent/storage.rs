@@ -1,4 +1,4 @@
-//! The agent's folder.
+//! The layout of the agent's state directory. Every method that does more than build a path blocks.
 //!
 //! ```text
 //! STATE-DIR/agent/
@@ -23,9 +23,9 @@ use uuid::Uuid;
 
 use crate::{
     containerizer::Cgroups,
-    model::{AttemptId, AttemptReport},
+    model::{AttemptId, AttemptReport, Update},
     os::{disk, if_present, state_dir::StateDir},
-    spool,
+    spool::{self, journal},
 };
 
 /// Executors outlive upgrades, so a later version must go on reading live attempts as they are.
@@ -36,22 +36,24 @@ const IDENTITY: &str = "identity.json";
 pub struct Identity {
     format: u32,
     pub id: Uuid,
-    /// The boot that `live` belongs to.
+    /// The boot in which the attempts in `live/` were started.
     pub boot_id: String,
     pub cluster_id: Option<String>,
-    /// Where the last agent put its tasks.
+    /// The cgroup under which the last agent put its tasks.
     pub parent_cgroups: Cgroups,
-    /// What it fenced.
+    /// The cgroups that the last agent fenced.
     #[serde(default)]
     pub fences: Vec<PathBuf>,
 }
 
+/// What a later agent needs to take an attempt back.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Record {
+pub struct AttemptRecord {
     pub report: AttemptReport,
     pub cgroups: Cgroups,
 }
 
+/// Which of the three parent directories holds an attempt's own.
 #[derive(Clone, Copy, strum::IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
 pub enum AttemptDir {
@@ -78,8 +80,24 @@ pub enum IdentityError {
 
 impl Identity {
     pub fn new(boot_id: String) -> Self {
-        let (id, parent_cgroups) = (Uuid::new_v4(), Cgroups::default());
-        Self { format: FORMAT, id, boot_id, cluster_id: None, parent_cgroups, fences: Vec::new() }
+        Self {
+            format: FORMAT,
+            id: Uuid::new_v4(),
+            boot_id,
+            cluster_id: None,
+            parent_cgroups: Cgroups::default(),
+            fences: Vec::new(),
+        }
+    }
+
+    /// Eight characters that tell this agent's cgroups and fences from another's on the same host.
+    pub fn short_id(&self) -> String {
+        format!("{:08x}", self.id.as_fields().0)
+    }
+
+    /// The name of the cgroup that holds this agent's tasks.
+    pub fn cgroup_name(&self) -> String {
+        format!("berth-{}", self.short_id())
     }
 }
 
@@ -114,40 +132,51 @@ impl Storage {
         self.root().join("credentials.pem")
     }
 
-    pub fn forget_identity(&self) -> io::Result<()> {
+    pub fn quarantine(&self) -> PathBuf {
+        self.root().join("quarantine.json")
+    }
+
+    pub fn simulated_claims(&self) -> PathBuf {
+        self.root().join("claims")
+    }
+
+    /// The next agent then joins as a new one.
+    pub fn remove_identity(&self) -> io::Result<()> {
         if self.credentials().exists() {
             fs_err::remove_file(self.credentials())?;
         }
         fs_err::remove_file(self.root().join(IDENTITY))
     }
 
-    pub fn make_shelves(&self) -> io::Result<()> {
-        [AttemptDir::Live, AttemptDir::Ended]
-            .into_iter()
-            .try_for_each(|s| fs_err::create_dir_all(self.shelf(s)))
+    pub fn make_attempt_dirs(&self) -> io::Result<()> {
+        fs_err::create_dir_all(self.parent_dir(AttemptDir::Live))?;
+        fs_err::create_dir_all(self.parent_dir(AttemptDir::Ended))
     }
 
-    pub fn shelf(&self, shelf: AttemptDir) -> PathBuf {
-        self.root().join(<&str>::from(shelf))
+    pub fn parent_dir(&self, kind: AttemptDir) -> PathBuf {
+        self.root().join(<&str>::from(kind))
     }
 
-    pub fn dir(&self, shelf: AttemptDir, attempt: AttemptId) -> PathBuf {
-        self.shelf(shelf).join(attempt.to_string())
+    pub fn dir(&self, kind: AttemptDir, attempt: AttemptId) -> PathBuf {
+        self.parent_dir(kind).join(attempt.to_string())
     }
 
-    pub fn attempts_on(&self, shelf: AttemptDir) -> io::Result<Vec<AttemptId>> {
+    pub fn attempts_in(&self, kind: AttemptDir) -> io::Result<Vec<AttemptId>> {
         let mut attempts = Vec::new();
-        for entry in fs_err::read_dir(self.shelf(shelf))? {
-            attempts.extend(entry?.file_name().to_str().and_then(|n| n.parse::<AttemptId>().ok()));
+        for entry in fs_err::read_dir(self.parent_dir(kind))? {
+            if let Some(Ok(attempt)) = entry?.file_name().to_str().map(str::parse) {
+                attempts.push(attempt);
+            }
         }
         Ok(attempts)
     }
 
-    /// Looks in the order in which a directory moves, so that a move cannot hide it.
+    /// Opens the attempt's directory, wherever it is. The search follows the order in which a
+    /// directory moves, so that a move at the same time cannot hide it.
     pub fn find(&self, attempt: AttemptId) -> io::Result<Option<spool::OpenDir>> {
-        for shelf in [AttemptDir::Live, AttemptDir::Ended, AttemptDir::Damaged] {
-            let dir = self.dir(shelf, attempt);
-            // A path can be looked up even when no descriptor is to be had.
+        for kind in [AttemptDir::Live, AttemptDir::Ended, AttemptDir::Damaged] {
+            let dir = self.dir(kind, attempt);
+            // `metadata` needs no descriptor, so it tells "not here" from "out of descriptors".
             match dir.metadata().and_then(|_| spool::OpenDir::open(&dir)) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                 found => return found.map(Some),
@@ -156,42 +185,60 @@ impl Storage {
         Ok(None)
     }
 
-    /// It is whole before there is an executor, so a torn one belongs to an attempt that never ran.
-    pub fn write_record(&self, record: &Record) -> io::Result<()> {
+    /// Empty if the attempt has no directory.
+    pub fn read_journal(&self, attempt: AttemptId) -> io::Result<Vec<Update>> {
+        match self.find(attempt)? {
+            Some(dir) => journal::read(dir.path()),
+            None => Ok(Vec::new()),
+        }
+    }
+
+    /// For an attempt that has no executor to write its journal.
+    pub fn append_update(&self, kind: AttemptDir, update: &Update) -> io::Result<()> {
+        let dir = self.dir(kind, update.attempt);
+        fs_err::create_dir_all(&dir)?;
+        journal::Journal::open(&dir)?.append(update)
+    }
+
+    /// The write need not be atomic: it ends before there is an executor, so a torn record belongs
+    /// to an attempt that never ran.
+    pub fn write_record(&self, record: &AttemptRecord) -> io::Result<()> {
         let path = self.dir(AttemptDir::Live, record.report.id).join(spool::RECORD);
         fs_err::write(path, serde_json::to_vec(record)?)
     }
 
-    pub fn read_record(&self, attempt: AttemptId) -> io::Result<Record> {
+    pub fn read_record(&self, attempt: AttemptId) -> io::Result<AttemptRecord> {
         let path = self.dir(AttemptDir::Live, attempt).join(spool::RECORD);
         let damaged =
             |why: String| io::Error::other(format!("{} is damaged: {why}", path.display()));
         let bytes = fs_err::read(&path)?;
-        let record: Record = serde_json::from_slice(&bytes).map_err(|e| damaged(e.to_string()))?;
-        // We will kill whatever is in these cgroups.
-        match record.report.id == attempt && record.cgroups.is_named(&attempt.to_string()) {
-            true => Ok(record),
-            false => Err(damaged("it names another attempt".to_owned())),
+        let record: AttemptRecord =
+            serde_json::from_slice(&bytes).map_err(|e| damaged(e.to_string()))?;
+        // The agent will kill whatever is in these cgroups, so they must be the attempt's own.
+        if record.report.id != attempt || !record.cgroups.is_named(&attempt.to_string()) {
+            return Err(damaged("it names another attempt".to_owned()));
         }
+        Ok(record)
     }
 
+    /// Moves the attempt's directory out of `live/`, and removes the files that are no longer needed.
     pub fn archive(&self, attempt: AttemptId, to: AttemptDir) -> io::Result<()> {
         let archived = self.dir(to, attempt);
-        fs_err::create_dir_all(self.shelf(to))?;
+        fs_err::create_dir_all(self.parent_dir(to))?;
         match fs_err::rename(self.dir(AttemptDir::Live, attempt), &archived) {
-            // It never started.
+            // The attempt never started.
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
             moved => moved?,
         }
-        // The brief may hold credentials, so it is not kept even as evidence.
-        let spent: &[&str] = match to {
+        // The executor's config may hold credentials, so not even a damaged attempt keeps it.
+        let unneeded: &[&str] = match to {
             AttemptDir::Ended => {
                 &[spool::EXECUTOR_CONFIG, spool::RECORD, spool::SOCKET, spool::LOG]
             }
             _ => &[spool::EXECUTOR_CONFIG],
         };
-        for name in spent {
-            // Each may be gone already, and goes with the directory at the latest.
+        for name in unneeded {
+            // It may be gone already. If it cannot be removed now, it goes with the directory.
             std::fs::remove_file(archived.join(name)).ok();
         }
         Ok(())

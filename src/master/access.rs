@@ -4,12 +4,12 @@
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
-use tonic::{Request, Status, body::Body, codegen::http};
+use tonic::{Code, Request, Status, body::Body, codegen::http};
 
 use super::cluster::{Account, Holder};
 use crate::{
     model::{Job, User},
-    os::accounts,
+    os::accounts::{self, AccountError},
     rpc::{CodedError, ErrorCode},
 };
 
@@ -148,10 +148,14 @@ impl Identity {
             | Self::Certified { holder: Holder::User(Account { name, uid }), .. } => (name, uid),
             _ => return Ok(self),
         };
-        Ok(match tokio::task::spawn_blocking(move || accounts::find(&name, Some(uid))).await? {
-            Ok(_) => self,
-            Err(error) => Self::Mismatched(format!("the leading master's host {error}")),
-        })
+        match accounts::resolver().find(&name, Some(uid)).await {
+            Ok(_) => Ok(self),
+            // The user may well exist, so the caller is cut off and can connect again.
+            Err(error @ AccountError::TimedOut(_)) => {
+                Err(std::io::Error::new(std::io::ErrorKind::TimedOut, format!("this host {error}")))
+            }
+            Err(error) => Ok(Self::Mismatched(format!("the leading master's host {error}"))),
+        }
     }
 
     pub fn uid(&self) -> Option<u32> {
@@ -191,19 +195,26 @@ impl Caller {
     }
 
     pub async fn into_user(self) -> Result<User, Status> {
-        let look_up = move || match self.identity {
-            Identity::Local(LocalUser { name, uid, gid, groups, .. }) => {
-                Ok(User { name: name.unwrap_or_else(|| accounts::name_of(uid)), uid, gid, groups })
+        let resolver = accounts::resolver();
+        let user = match self.identity {
+            Identity::Local(LocalUser { name: Some(name), uid, gid, groups, .. }) => {
+                Ok(User { name, uid, gid, groups })
+            }
+            Identity::Local(LocalUser { name: None, uid, gid, groups, .. }) => {
+                resolver.name_of(uid).await.map(|name| User { name, uid, gid, groups })
             }
             Identity::Certified { holder: Holder::User(Account { name, uid }), .. } => {
-                accounts::find(&name, Some(uid)).map_err(|error| {
-                    Status::failed_precondition(format!("the master's host {error}"))
-                })
+                resolver.find(&name, Some(uid)).await
             }
-            _ => Err(Status::permission_denied("only a user may do that")),
+            _ => return Err(Status::permission_denied("only a user may do that")),
         };
-        tokio::task::spawn_blocking(look_up)
-            .await
-            .map_err(|e| Status::unavailable(e.to_string()))?
+        user.map_err(|error| lookup_failure(&error, Code::FailedPrecondition))
     }
+}
+
+/// The status for a failed lookup of a user. It has `code`, unless the lookup timed out.
+pub fn lookup_failure(error: &AccountError, code: Code) -> Status {
+    let has_timed_out = matches!(error, AccountError::TimedOut(_));
+    let code = if has_timed_out { Code::DeadlineExceeded } else { code };
+    Status::new(code, format!("the master's host {error}"))
 }

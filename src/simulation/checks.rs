@@ -9,6 +9,7 @@ use crate::model::{Quantities, Task, TaskId, TaskState};
 impl World {
     pub fn check(&self) {
         self.check_hosts();
+        self.check_kills();
         self.check_sharing();
         for (id, name) in &self.acknowledged {
             assert!(
@@ -28,8 +29,10 @@ impl World {
         }
     }
 
+    /// Ports, gangs and the `max` of a queue, as the master has stored them.
     fn check_sharing(&self) {
-        let (mut gpus_of_b, mut ports) = (0, BTreeSet::new());
+        let mut gpus_of_b = 0;
+        let mut ports = BTreeSet::new();
         for task in self.store.tasks.values() {
             let job = &self.store.jobs[&task.id.job];
             if let Some(run) = task.current_run().filter(|_| task.state.is_placed()) {
@@ -52,14 +55,27 @@ impl World {
         assert!(gpus_of_b <= MAX_GPUS_OF_B, "a max is passed");
     }
 
+    /// A kill that an agent has received reaches the executor, even if it came during the launch.
+    fn check_kills(&self) {
+        for node in self.nodes.iter().filter(|node| node.agent.is_some()) {
+            let host = node.host.borrow();
+            for id in host.agent.ordered_kills.intersection(&host.agent.linked) {
+                assert!(host.live[id].kill.is_some(), "the attempt {id} has missed its kill");
+            }
+        }
+    }
+
+    /// What really runs on the hosts, against what the master believes.
     fn check_hosts(&self) {
         let mut alive = BTreeSet::new();
         for host in self.nodes.iter().map(|node| node.host.borrow()) {
-            let mut held: BTreeSet<&String> = host.strangers.iter().collect();
+            let mut held: BTreeSet<&String> = host.foreign_claims.iter().collect();
             for report in host.live.values().filter(|a| a.has_processes).map(|a| &a.report) {
                 assert_eq!(report.gpus.len(), report.resources.gpus());
-                report.gpus.iter().for_each(|gpu| assert!(held.insert(gpu), "{gpu} is held twice"));
-                // Removing an agent is the operator's word that its tasks are dead.
+                for gpu in &report.gpus {
+                    assert!(held.insert(gpu), "{gpu} is held twice");
+                }
+                // By removing an agent, the operator has declared its tasks dead, rightly or not.
                 if !self.store.removed_agents.contains(&host.info.id) {
                     assert!(alive.insert(report.task), "task {} has two copies", report.task);
                     let task = &self.store.tasks[&report.task];
@@ -89,13 +105,13 @@ impl World {
         for task in self.store.tasks.values() {
             for run in &task.runs {
                 let (state, outcome) = &self.store.ends[&(task.id, run.attempt)];
-                let truth = self
+                let true_end = self
                     .nodes
                     .iter()
-                    .find_map(|node| node.host.borrow().truth.get(&run.id).cloned());
-                match truth.flatten() {
+                    .find_map(|node| node.host.borrow().true_ends.get(&run.id).cloned());
+                match true_end.flatten() {
                     _ if *state == TaskState::Gone => {}
-                    // The master has the last word on why it killed.
+                    // For a kill, the master stores its own reason and not the executor's.
                     Some(end) if end.state == TaskState::Killed => assert_eq!(*state, end.state),
                     Some(end) => {
                         assert_eq!((*state, outcome), (end.state, &end.outcome), "task {}", task.id)

@@ -1,8 +1,10 @@
 //! The real state machines of the master and the agent, in one thread and on virtual time, through
-//! seeded crashes, reboots, partitions, and lost, repeated and delayed messages.
+//! seeded crashes, reboots, partitions, and lost, repeated and delayed messages. The agent's blocking
+//! work finishes late and in any order.
 //!
 //! `BERTH_SEEDS=FIRST..END` chooses the seeds; a failure names its own.
 
+mod bug;
 mod checks;
 mod host;
 mod store;
@@ -11,21 +13,13 @@ mod world;
 
 use std::{ops::Range, panic::catch_unwind};
 
-use self::world::World;
+use self::{bug::Bug, world::World};
 
-const STEPS: usize = 400;
-
-/// A fault in what surrounds the state machines, planted to show that the checks can fail.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Bug {
-    RecoveryForgetsGpus,
-    ArchiveIsNotKept,
-    AnswerComesBeforeCommit,
-}
+const STEPS_PER_SEED: usize = 500;
 
 fn simulate(seed: u64, bug: Option<Bug>) -> World {
     let mut world = World::new(seed, bug);
-    for _ in 0..STEPS {
+    for _ in 0..STEPS_PER_SEED {
         world.random_step();
         world.check();
     }
@@ -73,6 +67,7 @@ fn planted_bugs_are_caught() {
         (Bug::RecoveryForgetsGpus, "is held twice"),
         (Bug::ArchiveIsNotKept, "is started twice"),
         (Bug::AnswerComesBeforeCommit, "is lost"),
+        (Bug::EarlyKillIsDropped, "has missed its kill"),
     ] {
         let failures =
             (0..1000).filter_map(|seed| catch_unwind(|| simulate(seed, Some(bug))).err());

@@ -1,4 +1,4 @@
-//! The master's disk. It checks the history as it is written.
+//! The master's store, in memory. It checks each event of the history as that is written.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -21,12 +21,15 @@ pub struct Store {
     pub removed_agents: BTreeSet<String>,
     /// How each attempt of each task ended.
     pub ends: BTreeMap<(TaskId, u32), (TaskState, Outcome)>,
+    /// Every state and reason that an event has had.
     pub kinds_of_event: BTreeSet<String>,
     pub ledger: Ledger,
     secrets: BTreeMap<JobId, Secrets>,
     environments: BTreeSet<Arc<str>>,
     last_seq: u64,
+    /// The state in each job's last event.
     last_of_job: BTreeMap<JobId, JobState>,
+    /// From each task's last event: the attempt, its state, and whether the task has ended for good.
     last_of_task: BTreeMap<TaskId, (u32, TaskState, bool)>,
 }
 
@@ -66,7 +69,7 @@ impl Store {
                     drop(self.environments.insert(environment.digest))
                 }
                 Change::EnvironmentRemoved(digest) => assert!(self.environments.remove(&digest)),
-                Change::Ledger(key, time) => drop(self.ledger.insert(key, time)),
+                Change::Ledger(key, time) => _ = self.ledger.insert(key, time),
                 Change::Task(task) => drop(self.tasks.insert(task.id, task)),
                 Change::Event(event) => self.append(event),
                 Change::Agent(agent) => drop(self.agents.insert(agent.info.name.clone(), agent)),
@@ -85,9 +88,9 @@ impl Store {
         assert!(
             self.jobs.values().map(|job| job.status.state).eq(self.last_of_job.values().copied())
         );
-        let told = self.last_of_task.values().map(|&(attempt, state, _)| (attempt, state));
+        let in_history = self.last_of_task.values().map(|&(attempt, state, _)| (attempt, state));
         assert!(
-            self.tasks.values().map(|task| (task.attempt, task.state)).eq(told),
+            self.tasks.values().map(|task| (task.attempt, task.state)).eq(in_history),
             "the history is not whole"
         );
     }

@@ -1,14 +1,16 @@
-//! The queues, and the jobs that users submit to them.
+//! The size of the simulated cluster, its queues, and the jobs that users submit to them.
 
 use std::time::Duration;
 
-use super::{store::Store, world::AGENTS};
+use super::store::Store;
 use crate::{
     files::{queues, yaml},
     master::cluster::Settings,
     model::{Gang, JobSpec, Placement, Resources, TaskSpec},
 };
 
+pub const AGENTS: usize = 2;
+/// The `max` of the queue `b`.
 pub const MAX_GPUS_OF_B: usize = 4;
 
 pub fn settings() -> Settings {
@@ -25,14 +27,14 @@ pub fn settings() -> Settings {
     }
 }
 
-/// One that can run once the cluster is whole and idle.
+/// A random job that is small enough to run once every agent is back and idle.
 pub fn job(random: &mut fastrand::Rng, store: &Store) -> JobSpec {
     let gang = (random.u32(..3) == 0).then(|| Gang {
         is_hard: random.bool(),
         timeout: random.bool().then_some(Duration::from_secs(5)),
         one_per_host: random.bool(),
     });
-    // Small tasks are the ones that meet on a host.
+    // Most tasks are small, so that several often share a host.
     let gpus = if random.bool() { 1 } else { random.u32(..if gang.is_some() { 3 } else { 4 }) };
     let shape = format!("cpus:0.{};gpus:{gpus}", random.u32(1..10));
     let task =

@@ -1,12 +1,12 @@
-//! A master, its agents, the network between them, and all that can happen to them.
+//! A master, its agents and the network between them, with a function for each thing that can happen.
 
 use std::{collections::VecDeque, time::Duration};
 
 use super::{
-    Bug,
-    host::{self, Shared},
+    bug::Bug,
+    host::{self, SharedHost, SimulatedHost},
     store::Store,
-    workload,
+    workload::{self, AGENTS},
 };
 use crate::{
     agent::state_machine::StateMachine,
@@ -14,7 +14,8 @@ use crate::{
     model::{AgentMessage, AttemptId, JobId, MasterMessage, Now, Target, User},
 };
 
-pub const AGENTS: usize = 2;
+/// An agent crashes after one in this many of the events that it handles.
+const AGENT_CRASH_ODDS: u32 = 50;
 
 pub struct World {
     pub store: Store,
@@ -27,15 +28,18 @@ pub struct World {
     random: fastrand::Rng,
     now: Now,
     bug: Option<Bug>,
+    /// Set for the end of a run, in which nothing fails any more.
     is_healing: bool,
 }
 
 pub struct Node {
-    pub host: Shared,
-    agent: Option<StateMachine<Shared>>,
+    pub host: SharedHost,
+    /// `None` while the agent is down.
+    pub agent: Option<StateMachine<SharedHost>>,
+    /// The index of its current link.
     link: Option<usize>,
     is_partitioned: bool,
-    /// All that it has ever sent and been sent that can be sent again.
+    /// The updates that it has ever sent and the orders that it has received, for `repeat_message`.
     sent: Vec<AgentMessage>,
     received: Vec<MasterMessage>,
 }
@@ -43,30 +47,33 @@ pub struct Node {
 #[derive(Default)]
 struct Link {
     node: usize,
-    up: VecDeque<AgentMessage>,
-    down: VecDeque<MasterMessage>,
+    to_master: VecDeque<AgentMessage>,
+    to_agent: VecDeque<MasterMessage>,
     is_closed_by_master: bool,
 }
 
-/// Each step, and how often it is chosen.
+/// A step's weight in the random choice, and its function. That is given the index of a node.
 type Step = (u32, fn(&mut World, usize));
 
-const STEPS: [Step; 21] = [
-    (150, World::master_hears),
-    (150, World::agent_hears),
+/// How many of `STEPS`, from the first, are the normal work of a cluster and not failures or input.
+const PROGRESS_STEPS: usize = 7;
+
+const STEPS: &[Step] = &[
+    (150, World::master_receives),
+    (150, World::agent_receives),
     (120, World::executor_advances),
-    (120, World::agent_hears_executor),
-    (60, World::teardown_ends),
+    (120, World::agent_receives_updates),
+    (260, World::agent_jobs_advance),
     (60, World::agent_connects),
     (40, World::start_daemons),
     (25, World::time_passes),
     (22, World::submit),
     (15, World::repeat_message),
-    (10, World::old_session_speaks),
+    (10, World::old_session_delivers),
     (8, World::link_breaks),
     (8, World::agent_crashes),
     (6, World::partition),
-    (6, World::stranger_comes_or_goes),
+    (6, World::foreign_claim_changes),
     (5, World::kill),
     (4, World::executor_crashes),
     (3, |world, _| world.master_crashes()),
@@ -78,7 +85,7 @@ const STEPS: [Step; 21] = [
 impl World {
     pub fn new(seed: u64, bug: Option<Bug>) -> Self {
         let node = |n: usize| Node {
-            host: host::State::new(format!("node{n}"), bug),
+            host: SimulatedHost::new_shared(format!("node{n}"), bug),
             agent: None,
             link: None,
             is_partitioned: false,
@@ -99,23 +106,28 @@ impl World {
     }
 
     pub fn random_step(&mut self) {
-        let mut pick = self.random.u32(..STEPS.iter().map(|step| step.0).sum::<u32>());
-        let is_picked = |step: &&Step| pick.checked_sub(step.0).map(|left| pick = left).is_none();
-        let (_, step) = STEPS.iter().find(is_picked).unwrap();
+        let mut pick = self.random.u32(..STEPS.iter().map(|(weight, _)| weight).sum::<u32>());
         let node = self.random.usize(..AGENTS);
-        step(self, node);
+        for (weight, step) in STEPS {
+            if pick < *weight {
+                return step(self, node);
+            }
+            pick -= weight;
+        }
     }
 
-    /// Nothing more goes wrong, and all gets its turn until there is nothing left to do.
+    /// Stops all failures, and runs the cluster until every job has ended.
     pub fn heal(&mut self) {
         self.is_healing = true;
         for node in &mut self.nodes {
             node.is_partitioned = false;
-            node.host.borrow_mut().strangers.clear();
+            node.host.borrow_mut().foreign_claims.clear();
         }
         for round in 0..1000 {
             for node in 0..AGENTS {
-                STEPS[..7].iter().rev().for_each(|(_, step)| step(self, node));
+                for (_, step) in STEPS[..PROGRESS_STEPS].iter().rev() {
+                    step(self, node);
+                }
                 if round % 4 == 0 {
                     self.change_agent(node, AgentChange::Resume);
                     self.time_passes(node);
@@ -130,50 +142,64 @@ impl World {
         panic!("the cluster never comes to rest");
     }
 
-    fn is_unlucky(&mut self, one_in: u32) -> bool {
+    /// True one time in `one_in`, and never while healing.
+    fn fails(&mut self, one_in: u32) -> bool {
         !self.is_healing && self.random.u32(..one_in) == 0
     }
 
-    /// One batch, as the engine does it. Gives what `work` gave, if a client would be told.
+    /// How many messages or jobs one step takes at most.
+    fn batch_size(&mut self) -> usize {
+        if self.is_healing { 100 } else { self.random.usize(1..4) }
+    }
+
+    /// Runs `work` as one batch of the master's engine, which may crash before or after its commit.
+    /// Returns the result of `work`, unless a crash would keep that from the client.
     fn in_master<T>(&mut self, work: impl FnOnce(&mut Cluster) -> T) -> Option<T> {
         let master = self.master.as_mut()?;
         master.set_time(self.now);
         let (result, effects) = (work(master), master.settle());
-        if !effects.changes.is_empty() && self.is_unlucky(40) {
+        if !effects.changes.is_empty() && self.fails(40) {
             self.master_crashes();
             return (self.bug == Some(Bug::AnswerComesBeforeCommit)).then_some(result);
         }
         let has_written = !effects.changes.is_empty();
         self.store.commit(effects.changes);
-        if has_written && self.is_unlucky(40) {
+        if has_written && self.fails(40) {
             self.master_crashes();
             return None;
         }
         for (session, message) in effects.messages {
-            self.links[session as usize].down.push_back(message);
+            self.links[session as usize].to_agent.push_back(message);
         }
-        effects
-            .closed
-            .into_iter()
-            .for_each(|session| self.links[session as usize].is_closed_by_master = true);
+        for session in effects.closed {
+            self.links[session as usize].is_closed_by_master = true;
+        }
         Some(result)
     }
 
-    fn in_agent(&mut self, n: usize, work: impl FnOnce(&mut StateMachine<Shared>)) {
-        let dies_after = self.is_unlucky(25);
+    /// Runs `work` on the node's agent, if that is running, and sends its messages. It may then crash.
+    fn in_agent(&mut self, n: usize, work: impl FnOnce(&mut StateMachine<SharedHost>)) {
+        let dies_after = self.fails(AGENT_CRASH_ODDS);
         let node = &mut self.nodes[n];
         let Some(agent) = &mut node.agent else { return };
         work(agent);
         let mut host = node.host.borrow_mut();
-        for message in host.outbox.drain(..) {
-            node.sent.extend(matches!(message, AgentMessage::Update(_)).then(|| message.clone()));
-            node.link.into_iter().for_each(|link| self.links[link].up.push_back(message.clone()));
+        for message in host.agent.outbox.drain(..) {
+            if matches!(message, AgentMessage::Update(_)) {
+                node.sent.push(message.clone());
+            }
+            if let Some(link) = node.link {
+                self.links[link].to_master.push_back(message);
+            }
         }
-        if host.fuse == Some(0) || dies_after {
-            (node.agent, node.link) = (None, None);
-        } else if agent.has_left() {
-            host.info.id.push('+');
-            (node.agent, node.link) = (None, None);
+        let has_crashed = host.is_agent_killed() || dies_after;
+        if has_crashed || agent.has_left() {
+            if !has_crashed {
+                // A removed agent deletes its identity, so the next one joins as a new agent.
+                host.info.id.push('+');
+            }
+            node.agent = None;
+            node.link = None;
         }
     }
 
@@ -201,22 +227,25 @@ impl World {
         {
             node.link = Some(self.links.len());
             self.links.push(Link { node: n, ..Link::default() });
-            self.in_agent(n, StateMachine::connected);
+            self.in_agent(n, StateMachine::on_connected);
         }
     }
 
-    fn master_hears(&mut self, n: usize) {
+    fn master_receives(&mut self, n: usize) {
         if let Some(link) = self.nodes[n].link {
-            self.deliver_up(link);
+            self.deliver_to_master(link);
         }
     }
 
-    fn deliver_up(&mut self, session: usize) {
-        let most = if self.is_healing { usize::MAX } else { self.random.usize(1..4) };
+    fn deliver_to_master(&mut self, session: usize) {
+        let most = self.batch_size();
         let link = &mut self.links[session];
-        if !link.is_closed_by_master && !self.nodes[link.node].is_partitioned && !link.up.is_empty()
+        if !link.is_closed_by_master
+            && !self.nodes[link.node].is_partitioned
+            && !link.to_master.is_empty()
         {
-            let batch: Vec<AgentMessage> = link.up.drain(..most.min(link.up.len())).collect();
+            let batch: Vec<AgentMessage> =
+                link.to_master.drain(..most.min(link.to_master.len())).collect();
             self.in_master(|master| {
                 batch.into_iter().for_each(|message| master.hear(session as u64, message))
             });
@@ -224,7 +253,7 @@ impl World {
     }
 
     /// What an agent sent before it dialled again arrives late, or the master sees that stream end.
-    fn old_session_speaks(&mut self, n: usize) {
+    fn old_session_delivers(&mut self, n: usize) {
         let is_old = |&link: &usize| {
             self.links[link].node == n
                 && !self.links[link].is_closed_by_master
@@ -232,20 +261,20 @@ impl World {
         };
         let old: Vec<usize> = (0..self.links.len()).filter(is_old).collect();
         match self.random.choice(old) {
-            Some(link) if self.links[link].up.is_empty() => {
+            Some(link) if self.links[link].to_master.is_empty() => {
                 self.in_master(|m| m.disconnect(link as u64)).unwrap_or_default()
             }
-            Some(link) => self.deliver_up(link),
+            Some(link) => self.deliver_to_master(link),
             None => {}
         }
     }
 
-    fn agent_hears(&mut self, n: usize) {
-        for _ in 0..if self.is_healing { 100 } else { self.random.usize(1..4) } {
+    fn agent_receives(&mut self, n: usize) {
+        for _ in 0..self.batch_size() {
             let Some(link) = self.nodes[n].link.filter(|_| !self.nodes[n].is_partitioned) else {
                 return;
             };
-            match self.links[link].down.pop_front() {
+            match self.links[link].to_agent.pop_front() {
                 Some(message) => {
                     let is_order = !matches!(
                         message,
@@ -253,7 +282,15 @@ impl World {
                             | MasterMessage::Refused { .. }
                             | MasterMessage::Heartbeat
                     );
-                    self.nodes[n].received.extend(is_order.then(|| message.clone()));
+                    let node = &mut self.nodes[n];
+                    if is_order {
+                        node.received.push(message.clone());
+                    }
+                    if let MasterMessage::Kill(id, _) = &message
+                        && node.agent.as_ref().is_some_and(StateMachine::is_registered)
+                    {
+                        node.host.borrow_mut().agent.ordered_kills.insert(*id);
+                    }
                     self.in_agent(n, |agent| agent.on_order(message));
                 }
                 None if self.links[link].is_closed_by_master => return self.link_breaks(n),
@@ -266,15 +303,15 @@ impl World {
     fn repeat_message(&mut self, n: usize) {
         let node = &self.nodes[n];
         let Some(link) = node.link.map(|link| &mut self.links[link]) else { return };
-        link.up.extend(self.random.choice(&node.sent).cloned());
-        link.down.extend(self.random.choice(&node.received).cloned());
+        link.to_master.extend(self.random.choice(&node.sent).cloned());
+        link.to_agent.extend(self.random.choice(&node.received).cloned());
     }
 
     fn link_breaks(&mut self, n: usize) {
         if let Some(link) = self.nodes[n].link.take() {
-            let arrives = self.random.usize(..=self.links[link].up.len());
-            self.links[link].up.truncate(arrives);
-            self.in_agent(n, StateMachine::disconnected);
+            let arrives = self.random.usize(..=self.links[link].to_master.len());
+            self.links[link].to_master.truncate(arrives);
+            self.in_agent(n, StateMachine::on_disconnected);
         }
     }
 
@@ -287,63 +324,81 @@ impl World {
         self.now.wall = self.now.wall.plus(elapsed);
         self.now.monotonic = self.now.monotonic.plus(elapsed);
         self.in_master(|master| master.tick(elapsed));
-        self.in_agent(n, StateMachine::tick);
-        self.nodes[n]
-            .link
-            .into_iter()
-            .for_each(|link| self.links[link].up.push_back(AgentMessage::Heartbeat));
+        self.in_agent(n, StateMachine::on_tick);
+        if let Some(link) = self.nodes[n].link {
+            self.links[link].to_master.push_back(AgentMessage::Heartbeat);
+        }
     }
 
-    fn some_attempt(&mut self, n: usize) -> Option<AttemptId> {
+    fn random_attempt(&mut self, n: usize) -> Option<AttemptId> {
         self.random.choice(self.nodes[n].host.borrow().live.keys().copied())
     }
 
     fn executor_advances(&mut self, n: usize) {
-        if let Some(id) = self.some_attempt(n) {
-            self.nodes[n].host.borrow_mut().advance(id, self.random.u32(..4) > 0);
+        if let Some(id) = self.random_attempt(n) {
+            self.nodes[n].host.borrow_mut().advance_executor(id, self.random.u32(..4) > 0);
         }
     }
 
-    /// Its processes are gone only once the agent has torn it down.
+    /// The attempt's processes live on until the agent has torn it down.
     fn executor_crashes(&mut self, n: usize) {
-        if let Some(id) = self.some_attempt(n) {
+        if let Some(id) = self.random_attempt(n) {
             self.nodes[n].host.borrow_mut().live.get_mut(&id).unwrap().has_executor = false;
         }
     }
 
-    fn agent_hears_executor(&mut self, n: usize) {
-        let Some(id) = self.some_attempt(n) else { return };
-        let host = self.nodes[n].host.clone();
-        let (journal, has_executor) =
-            host.borrow().live.get(&id).map(|a| (a.journal.clone(), a.has_executor)).unwrap();
+    fn agent_receives_updates(&mut self, n: usize) {
+        let Some(id) = self.random_attempt(n) else { return };
+        let host = self.nodes[n].host.borrow();
+        if !host.agent.linked.contains(&id) {
+            return;
+        }
+        let journal = host.live[&id].journal.clone();
+        let has_executor = host.live[&id].has_executor;
+        drop(host);
         self.in_agent(n, |agent| {
-            journal.into_iter().for_each(|update| agent.update(update));
+            for update in journal {
+                agent.on_update(update);
+            }
             if !has_executor {
-                agent.executor_gone(id, None);
+                agent.on_executor_gone(id, None);
             }
         });
     }
 
-    fn teardown_ends(&mut self, n: usize) {
-        let mut host = self.nodes[n].host.borrow_mut();
-        let Some(attempt) = host.live.values_mut().find(|attempt| attempt.is_tearing_down) else {
-            return;
-        };
-        (attempt.is_tearing_down, attempt.has_processes) = (false, false);
-        let id = attempt.report.id;
-        drop(host);
-        self.in_agent(n, |agent| agent.torn_down(id));
+    /// Runs some of the agent's jobs, and delivers some of their completions. Both are chosen at
+    /// random, so any can be late and any can pass another.
+    fn agent_jobs_advance(&mut self, n: usize) {
+        let host = self.nodes[n].host.clone();
+        for _ in 0..2 * self.batch_size() {
+            if self.nodes[n].agent.is_none() {
+                return;
+            }
+            let jobs = host.borrow().agent.jobs.len();
+            let completions = host.borrow().agent.completions.len();
+            let Some(pick) = self.random.choice(0..jobs + completions) else { return };
+            if pick < jobs {
+                host.borrow_mut().run_job(pick);
+                let expired = std::mem::take(&mut host.borrow_mut().agent.expired);
+                // In this call the agent may crash, with the job done and its completion undelivered.
+                self.in_agent(n, |agent| agent.on_expired(&expired));
+            } else {
+                let completion = host.borrow_mut().take_completion(pick - jobs);
+                self.in_agent(n, |agent| agent.on_completion(completion));
+            }
+        }
     }
 
-    fn stranger_comes_or_goes(&mut self, n: usize) {
+    /// Another agent on the host claims a free GPU, or releases one that it has.
+    fn foreign_claim_changes(&mut self, n: usize) {
         let mut host = self.nodes[n].host.borrow_mut();
         let gpu = self.random.choice(&host.info.gpus).unwrap().uuid.clone();
         let is_claimed = host
             .live
             .values()
             .any(|a| (a.has_executor || a.has_processes) && a.report.gpus.contains(&gpu));
-        if !host.strangers.remove(&gpu) && !is_claimed {
-            host.strangers.insert(gpu);
+        if !host.foreign_claims.remove(&gpu) && !is_claimed {
+            host.foreign_claims.insert(gpu);
         }
     }
 
@@ -381,18 +436,19 @@ impl World {
         self.master = None;
         for link in self.links.iter_mut().filter(|link| !link.is_closed_by_master) {
             link.is_closed_by_master = true;
-            link.down.truncate(self.random.usize(..=link.down.len()));
+            link.to_agent.truncate(self.random.usize(..=link.to_agent.len()));
         }
     }
 
-    /// Now, or in the middle of whatever it does next.
+    /// The agent is killed now, or in the middle of what it does next.
     fn agent_crashes(&mut self, n: usize) {
-        self.nodes[n].host.borrow_mut().fuse = Some(self.random.u32(..5));
+        self.nodes[n].host.borrow_mut().agent.effects_until_crash = Some(self.random.u32(..5));
         self.in_agent(n, |_| ());
     }
 
     fn reboot(&mut self, n: usize) {
-        (self.nodes[n].agent, self.nodes[n].link) = (None, None);
+        self.nodes[n].agent = None;
+        self.nodes[n].link = None;
         self.nodes[n].host.borrow_mut().reboot();
     }
 }

@@ -1,75 +1,101 @@
-//! Looks after the GPUs: which are fit to be granted, and what to do when one reports an error.
+//! Decides from NVML's reports which GPUs are fit to be granted, and what each XID error leads to.
+//!
+//! This runs on the event loop's thread and touches no file.
 
-use std::{
-    collections::{BTreeMap, BTreeSet, btree_map::Entry},
-    sync::{Arc, Mutex, PoisonError},
+use std::{collections::BTreeMap, mem, sync::Arc};
+
+use super::{
+    quarantine::{Quarantine, QuarantinedGpu},
+    readings::{self, GpuReading, GpuReadings, OwnedProcess},
 };
-
-use super::quarantine::{Case, Quarantine};
 use crate::{
     gpu::{
-        self, DetectedGpu, Inventory, Owner, XidAction, XidRule,
-        nvml::{Failure, GpuProcess, HealthProblem, Listing, Monitor, Readings, Xid},
+        DetectedGpu, Inventory, Owner, XidAction, XidRule,
+        nvml::{Failure, HealthProblem, Listing, Monitor, Xid},
     },
-    model::{BusyGpus, Withheld},
+    model::{AttemptId, BusyGpus, Withheld},
     os::accounts,
 };
 
+/// A "unit" below is what can be granted: a whole GPU, or a MIG instance of one.
 pub struct GpuHealth {
-    pub inventory: Inventory,
-    /// By the UUID of the whole GPU: its latest error that needs nothing done.
-    pub notes: BTreeMap<String, String>,
-    /// Set only while the answer to a survey is being acted on.
-    pub is_fresh: bool,
+    /// Shared with the launches that are under way.
+    inventory: Arc<Inventory>,
+    /// The latest reading of each unit that NVML has open.
+    readings: GpuReadings,
+    /// By the UUID of the whole GPU, its latest error that calls for no action.
+    notes: BTreeMap<String, String>,
     /// Set while a new process cannot use the driver.
-    outage: Option<Failure>,
+    driver_failure: Option<Failure>,
+    /// `None` if the GPUs are simulated, or the agent manages none.
     monitor: Option<Monitor>,
     is_paused: bool,
     quarantine: Quarantine,
     xid_rules: Vec<XidRule>,
-    /// Looked up in the background, since that may wait for a directory server.
-    names: Arc<Mutex<BTreeMap<u32, String>>>,
+}
+
+/// An error that the task on a GPU has itself caused.
+pub struct TaskGpuError {
+    /// The units whose tasks it concerns.
+    pub gpus: Vec<String>,
+    pub note: String,
 }
 
 impl GpuHealth {
+    /// Blocks, and is for startup.
     pub fn new(
-        inventory: Inventory,
+        mut inventory: Inventory,
         monitor: Option<Monitor>,
         quarantine: Quarantine,
         xid_rules: Vec<XidRule>,
     ) -> Self {
-        let mut care = Self {
-            outage: inventory.problems.iter().find(|p| p.index().is_none()).cloned(),
-            inventory,
+        let first_readings = mem::take(&mut inventory.readings);
+        let readings = readings::find_owners(first_readings, &inventory.config().ignored_programs);
+        add_quarantined_gpus(&mut inventory.found, &quarantine);
+        let mut health = Self {
+            driver_failure: inventory.problems.iter().find(|p| p.index().is_none()).cloned(),
+            inventory: Arc::new(inventory),
+            readings,
             notes: BTreeMap::new(),
-            is_fresh: false,
             monitor,
             is_paused: false,
             quarantine,
             xid_rules,
-            names: Arc::default(),
         };
-        care.on_new_inventory();
-        care
+        health.check_new_inventory();
+        health
     }
 
-    /// What is wrong with the driver, or else with each GPU that is not offered as it should be.
+    pub fn inventory(&self) -> &Arc<Inventory> {
+        &self.inventory
+    }
+
+    pub fn reading_of(&self, unit: &str) -> Option<&GpuReading> {
+        self.readings.get(unit)
+    }
+
+    pub fn note_on(&self, whole: &str) -> Option<&String> {
+        self.notes.get(whole)
+    }
+
+    /// What is wrong with the driver, or else with each GPU that cannot be offered. A host that has
+    /// never had a driver has no problem.
     pub fn problem(&self) -> Option<String> {
-        if let Some(outage) = &self.outage {
+        if let Some(failure) = &self.driver_failure {
             let has_had_gpus = !self.inventory.found.is_empty();
-            return (has_had_gpus || !outage.is_absent_driver()).then(|| outage.to_string());
+            return (has_had_gpus || !failure.is_absent_driver()).then(|| failure.to_string());
         }
         let problems: Vec<String> =
             self.inventory.problems.iter().map(Failure::to_string).collect();
         (!problems.is_empty()).then(|| problems.join("\n"))
     }
 
-    pub fn is_down(&self) -> bool {
-        self.outage.is_some()
+    pub fn is_driver_down(&self) -> bool {
+        self.driver_failure.is_some()
     }
 
     /// Asks for fresh readings. Returns false if no NVML is in use, so that no reply will come.
-    pub fn ask_for_survey(&self) -> bool {
+    pub fn request_survey(&self) -> bool {
         if let Some(monitor) = &self.monitor {
             monitor.survey();
         }
@@ -80,217 +106,231 @@ impl GpuHealth {
         self.is_paused
     }
 
+    /// While paused, the agent keeps the driver closed, so that an operator can reset or reload it.
     pub fn set_paused(&mut self, is_paused: bool) {
-        let Some(monitor) = self.monitor.as_ref().filter(|_| is_paused != self.is_paused) else {
+        let Some(monitor) = &self.monitor else { return };
+        if is_paused == self.is_paused {
             return;
-        };
-        tracing::info!(
-            "{} the driver",
-            if is_paused { "drained: letting go of" } else { "opening" }
-        );
+        }
+        if is_paused {
+            tracing::info!("drained: letting go of the driver");
+        } else {
+            tracing::info!("opening the driver");
+        }
         monitor.set_paused(is_paused);
         self.is_paused = is_paused;
-        self.inventory.readings.clear();
+        self.readings.clear();
     }
 
-    pub fn listed(&mut self, mut listing: Listing) {
-        // Kept even if this listing is refused, since each GPU's first reading comes only once.
-        self.inventory.readings.append(&mut listing.readings);
+    pub fn on_listed(&mut self, listing: Listing, mut first_readings: GpuReadings) {
+        // Kept even if the listing is refused below, since a GPU's first reading comes only once.
+        self.readings.append(&mut first_readings);
         let mut inventory = match Inventory::new(self.inventory.config(), listing) {
             Ok(inventory) => inventory,
-            Err(error) => return self.down(Failure::Driver(error.to_string())),
+            Err(error) => return self.on_driver_down(Failure::Driver(error.to_string())),
         };
-        for problem in inventory.problems.iter().filter(|p| !self.inventory.problems.contains(p)) {
-            tracing::warn!("{problem}");
+        for problem in &inventory.problems {
+            if !self.inventory.problems.contains(problem) {
+                tracing::warn!("{problem}");
+            }
         }
-        if self.outage.take().is_some() {
+        if self.driver_failure.take().is_some() {
             tracing::info!("NVML works, and there are {} GPUs", inventory.found.len());
         }
-        inventory.readings = std::mem::take(&mut self.inventory.readings);
-        self.inventory = inventory;
-        self.on_new_inventory();
+        add_quarantined_gpus(&mut inventory.found, &self.quarantine);
+        self.inventory = Arc::new(inventory);
+        self.check_new_inventory();
     }
 
-    fn on_new_inventory(&mut self) {
-        let mut readings = std::mem::take(&mut self.inventory.readings);
-        readings.retain(|unit, _| {
-            self.inventory.whole_of(unit).is_some_and(|whole| {
-                self.failure_of(whole).is_none()
-                    && !self.quarantine.cases.contains_key(&whole.gpu.uuid)
-            })
-        });
-        self.surveyed(readings);
-        for found in self.inventory.found.clone() {
-            if let Some(Failure::Gpu { cause, is_lost: true, .. }) =
-                self.failure_of(&found).cloned()
-            {
-                self.condemn(&found.gpu.uuid, &cause);
+    /// Drops the readings of the GPUs that are no longer open, and quarantines those that are lost.
+    fn check_new_inventory(&mut self) {
+        let inventory = self.inventory.clone();
+        let is_open = |whole: &DetectedGpu| {
+            failure_of(&inventory, whole).is_none()
+                && !self.quarantine.entries().contains_key(&whole.gpu.uuid)
+        };
+        let mut readings = mem::take(&mut self.readings);
+        readings.retain(|unit, _| inventory.whole_of(unit).is_some_and(is_open));
+        self.on_readings(readings);
+        for whole in &inventory.found {
+            if let Some(Failure::Gpu { cause, is_lost: true, .. }) = failure_of(&inventory, whole) {
+                self.quarantine_gpu(&whole.gpu.uuid, cause);
             }
         }
-        self.show_quarantined();
     }
 
-    fn failure_of(&self, whole: &DetectedGpu) -> Option<&Failure> {
-        self.inventory.problems.iter().find(|problem| problem.index() == Some(whole.gpu.index))
-    }
-
-    /// They are not opened, so each is shown as it was last seen, in the place that the driver now
-    /// gives it. One that the driver no longer lists is shown too, unless a GPU has taken its node.
-    fn show_quarantined(&mut self) {
-        let found = &mut self.inventory.found;
-        for (uuid, case) in &self.quarantine.cases {
-            let mut shown = case.found.clone();
-            if let Some(listed) = found.iter_mut().find(|found| found.gpu.uuid == *uuid) {
-                shown.set_place(listed.gpu.index, listed.gpu.minor);
-                shown.bus_id = listed.bus_id.take();
-                *listed = shown;
-            } else if found.iter().all(|other| other.gpu.minor != shown.gpu.minor) {
-                while found.iter().any(|other| other.gpu.index == shown.gpu.index) {
-                    shown.set_place(shown.gpu.index + 1, shown.gpu.minor);
-                }
-                found.push(shown);
-            }
-        }
-        found.sort_by_key(|found| found.gpu.index);
-    }
-
-    fn store_quarantine(&self) {
-        self.quarantine.store();
-        if let Some(monitor) = &self.monitor {
-            monitor.set_quarantined(self.quarantine.gpus());
-        }
-    }
-
-    pub fn down(&mut self, failure: Failure) {
-        if self.outage.as_ref() != Some(&failure) {
+    pub fn on_driver_down(&mut self, failure: Failure) {
+        if self.driver_failure.as_ref() != Some(&failure) {
             tracing::warn!("no GPU is granted for now: {failure}");
         }
-        self.outage = Some(failure);
+        self.driver_failure = Some(failure);
     }
 
-    pub fn surveyed(&mut self, mut readings: Readings) {
-        for (uuid, reading) in &readings {
-            if let Some(HealthProblem::Fault(why)) = &reading.trouble {
-                self.condemn(uuid, why);
+    pub fn on_readings(&mut self, mut readings: GpuReadings) {
+        for (unit, reading) in &readings {
+            if let Some(HealthProblem::Fault(why)) = &reading.problem {
+                self.quarantine_gpu(unit, why);
             }
         }
-        self.inventory.readings.append(&mut readings);
+        self.readings.append(&mut readings);
     }
 
-    /// No launch relies on this, since each waits for a survey of its own.
-    pub fn forget_processes(&mut self, gpus: &[String]) {
-        for uuid in gpus {
-            if let Some(reading) = self.inventory.readings.get_mut(uuid) {
-                reading.processes.retain(|process| gpu::owner_of(process.pid) != Owner::Unseen);
+    /// Call this after a teardown. The last survey may still list the attempt's processes, and its
+    /// GPUs would look busy until the next. A launch waits for a new survey in any case.
+    pub fn forget_processes_of(&mut self, attempt: AttemptId, gpus: &[String]) {
+        let ended = [Owner::Attempt(attempt), Owner::Unseen];
+        for unit in gpus {
+            if let Some(reading) = self.readings.get_mut(unit) {
+                reading.processes.retain(|process| !ended.contains(&process.owner));
             }
         }
     }
 
-    /// Gives the GPUs on whose tasks it should be noted, with the note.
-    pub fn xid(&mut self, xid: Xid) -> Option<(Vec<String>, String)> {
-        let found = self.inventory.whole_of(&xid.gpu)?;
-        let whole = found.gpu.uuid.clone();
+    /// Acts on the error, or returns it if it is a task's own.
+    pub fn on_xid(&mut self, xid: Xid) -> Option<TaskGpuError> {
+        let whole = self.inventory.whole_of(&xid.gpu)?;
+        let whole_uuid = whole.gpu.uuid.clone();
         let text = format!("the driver reported XID {}", xid.number);
         tracing::info!("{text} on {}", xid.gpu);
         match XidAction::of(xid.number, &self.xid_rules) {
             XidAction::Task => {
-                let mut units = vec![xid.gpu.clone()];
-                for instance in found.instances.iter().flatten().filter(|_| xid.gpu == whole) {
-                    if xid.gpu_instance.is_none_or(|id| id == instance.gpu_instance) {
-                        units.push(instance.gpu.uuid.clone());
-                    }
-                }
-                return Some((units, format!("{text} on {}", xid.gpu)));
+                let note = format!("{text} on {}", xid.gpu);
+                return Some(TaskGpuError { gpus: units_affected_by(&xid, whole), note });
             }
-            XidAction::Gpu => _ = self.notes.insert(whole, text),
-            XidAction::Quarantine => self.condemn(&whole, &text),
+            XidAction::Gpu => {
+                self.notes.insert(whole_uuid, text);
+            }
+            XidAction::Quarantine => self.quarantine_gpu(&whole_uuid, &text),
             XidAction::Ignore => {}
         }
         None
     }
 
-    fn condemn(&mut self, uuid: &str, why: &str) {
-        let Some(found) = self.inventory.whole_of(uuid).cloned() else { return };
-        let uuid = found.gpu.uuid.clone();
-        if let Entry::Vacant(place) = self.quarantine.cases.entry(uuid.clone()) {
-            tracing::error!(
-                "quarantining {uuid}: {why}\n  help: once it is mended, run `berth gpus resume {uuid}`"
-            );
-            place.insert(Case { found, why: why.to_owned() });
-            self.store_quarantine();
+    /// Quarantines the whole GPU that `unit` is, or is part of.
+    fn quarantine_gpu(&mut self, unit: &str, why: &str) {
+        let Some(whole) = self.inventory.whole_of(unit) else { return };
+        let uuid = &whole.gpu.uuid;
+        if self.quarantine.entries().contains_key(uuid) {
+            return;
+        }
+        tracing::error!(
+            "quarantining {uuid}: {why}\n  help: once it is mended, run `berth gpus resume {uuid}`"
+        );
+        self.quarantine.add(QuarantinedGpu { found: whole.clone(), why: why.to_owned() });
+        self.send_quarantine_to_monitor();
+    }
+
+    /// The GPU is granted again once NVML has opened it and read it.
+    pub fn lift_quarantine(&mut self, unit: &str) {
+        let Some(whole) = self.inventory.whole_of(unit) else { return };
+        if self.quarantine.remove(&whole.gpu.uuid) {
+            tracing::info!("lifting the quarantine of {}", whole.gpu.uuid);
+            self.send_quarantine_to_monitor();
+            self.notes.remove(&whole.gpu.uuid);
+            for unit in whole.units() {
+                self.readings.remove(&unit.uuid);
+            }
         }
     }
 
-    /// The GPU serves again once it has been opened and read.
-    pub fn resume(&mut self, uuid: &str) {
-        let Some(found) = self.inventory.whole_of(uuid).cloned() else { return };
-        if self.quarantine.cases.remove(&found.gpu.uuid).is_some() {
-            tracing::info!("lifting the quarantine of {}", found.gpu.uuid);
-            self.store_quarantine();
-            self.notes.remove(&found.gpu.uuid);
-            self.inventory.readings.retain(|unit, _| found.units().all(|own| own.uuid != *unit));
+    fn send_quarantine_to_monitor(&self) {
+        if let Some(monitor) = &self.monitor {
+            monitor.set_quarantined(self.quarantine.gpus());
         }
     }
 
-    /// `claimed` are those that another agent on this host has granted.
-    pub fn withheld(&self, unheld: &[String], mut claimed: BusyGpus) -> BusyGpus {
-        let unheld: BTreeSet<&String> = unheld.iter().collect();
-        for found in &self.inventory.found {
-            for uuid in found.units().map(|unit| &unit.uuid) {
-                if let Some(Case { why, .. }) = self.quarantine.cases.get(&found.gpu.uuid) {
-                    claimed
-                        .insert(uuid.clone(), Withheld { why: why.clone(), is_quarantined: true });
-                } else if let Some(why) = self.objection(found, uuid, unheld.contains(uuid)) {
-                    claimed.entry(uuid.clone()).or_insert(Withheld::busy(why));
+    pub async fn until_quarantine_stored(&self) {
+        self.quarantine.until_stored().await;
+    }
+
+    /// Adds the units that are unfit to `claimed`, the ones that another agent has granted. For the
+    /// reason shown, a quarantine comes before a claim, and a claim before anything else.
+    pub fn withheld(&self, unheld: &[String], claimed: BusyGpus) -> BusyGpus {
+        let mut withheld = claimed;
+        for whole in &self.inventory.found {
+            let quarantined = self.quarantine.entries().get(&whole.gpu.uuid);
+            for unit in whole.units().map(|unit| &unit.uuid) {
+                if let Some(QuarantinedGpu { why, .. }) = quarantined {
+                    withheld
+                        .insert(unit.clone(), Withheld { why: why.clone(), is_quarantined: true });
+                } else if let Some(why) = self.why_unfit(whole, unit, unheld.contains(unit)) {
+                    withheld.entry(unit.clone()).or_insert(Withheld::busy(why));
                 }
             }
         }
-        claimed
+        withheld
     }
 
-    fn objection(&self, whole: &DetectedGpu, uuid: &str, is_unheld: bool) -> Option<String> {
-        match self.outage.as_ref().or(self.failure_of(whole)) {
+    fn why_unfit(&self, whole: &DetectedGpu, unit: &str, is_unheld: bool) -> Option<String> {
+        match self.driver_failure.as_ref().or(failure_of(&self.inventory, whole)) {
             Some(Failure::Gpu { cause, .. }) => return Some(cause.clone()),
             Some(failure) => return Some(failure.to_string()),
             None => {}
         }
-        let Some(reading) = self.inventory.readings.get(uuid) else {
-            let is_expected = self.monitor.is_some() && !self.is_paused;
-            return is_expected.then(|| "it is being opened".to_owned());
+        let Some(reading) = self.readings.get(unit) else {
+            let is_reading_expected = self.monitor.is_some() && !self.is_paused;
+            return is_reading_expected.then(|| "it is being opened".to_owned());
         };
-        match &reading.trouble {
-            Some(trouble) => Some(trouble.why().to_owned()),
-            None => reading.processes.iter().find_map(|p| self.objection_to_process(p, is_unheld)),
+        match &reading.problem {
+            Some(problem) => Some(problem.why().to_owned()),
+            None => reading.processes.iter().find_map(|process| why_busy(process, is_unheld)),
         }
     }
+}
 
-    fn objection_to_process(&self, process: &GpuProcess, is_unheld: bool) -> Option<String> {
-        let pid = process.pid;
-        let is_harmless = || gpu::is_harmless(process, &self.inventory.config().ignored_programs);
-        match gpu::owner_of(pid) {
-            Owner::Stranger { uid } if !is_harmless() => {
-                Some(format!("used by pid {pid} of {}, outside Berth", self.name_of(uid)))
+fn failure_of<'a>(inventory: &'a Inventory, whole: &DetectedGpu) -> Option<&'a Failure> {
+    inventory.problems.iter().find(|problem| problem.index() == Some(whole.gpu.index))
+}
+
+/// Why the process keeps its GPU from being granted, if it does.
+fn why_busy(process: &OwnedProcess, is_unheld: bool) -> Option<String> {
+    let pid = process.pid;
+    match process.owner {
+        _ if process.is_harmless => None,
+        Owner::Stranger { uid } => {
+            let user = accounts::resolver().last_known_name(uid);
+            Some(format!("used by pid {pid} of {user}, outside Berth"))
+        }
+        Owner::Attempt(_) if is_unheld => {
+            Some(format!("used by pid {pid}, of a task that does not hold it here"))
+        }
+        Owner::Unseen if is_unheld => {
+            Some(format!("NVML lists pid {pid}, which has ended or cannot be seen"))
+        }
+        _ => None,
+    }
+}
+
+/// An XID that names a divided GPU concerns the MIG instances in the GPU instance that it gives,
+/// or all of them if it gives none.
+fn units_affected_by(xid: &Xid, whole: &DetectedGpu) -> Vec<String> {
+    let mut units = vec![xid.gpu.clone()];
+    if xid.gpu == whole.gpu.uuid {
+        for instance in whole.instances.iter().flatten() {
+            if xid.gpu_instance.is_none_or(|id| id == instance.gpu_instance) {
+                units.push(instance.gpu.uuid.clone());
             }
-            Owner::Attempt(_) if is_unheld => {
-                Some(format!("used by pid {pid}, of a task that does not hold it here"))
-            }
-            Owner::Unseen if is_unheld && !is_harmless() => {
-                Some(format!("NVML lists pid {pid}, which has ended or cannot be seen"))
-            }
-            _ => None,
         }
     }
+    units
+}
 
-    fn name_of(&self, uid: u32) -> String {
-        let mut names = self.names.lock().unwrap_or_else(PoisonError::into_inner);
-        let look_up = || {
-            let names = self.names.clone();
-            tokio::task::spawn_blocking(move || {
-                let name = accounts::name_of(uid);
-                names.lock().unwrap_or_else(PoisonError::into_inner).insert(uid, name);
-            });
-            uid.to_string()
-        };
-        names.entry(uid).or_insert_with(look_up).clone()
+/// NVML does not open a quarantined GPU, so that is listed as it was last seen, at the index that
+/// the driver now gives it. One that the driver has lost is added too, unless another GPU has taken
+/// its device node.
+fn add_quarantined_gpus(found: &mut Vec<DetectedGpu>, quarantine: &Quarantine) {
+    for (uuid, quarantined) in quarantine.entries() {
+        let mut shown = quarantined.found.clone();
+        if let Some(listed) = found.iter_mut().find(|listed| listed.gpu.uuid == *uuid) {
+            shown.set_place(listed.gpu.index, listed.gpu.minor);
+            shown.bus_id = listed.bus_id.take();
+            *listed = shown;
+        } else if found.iter().all(|other| other.gpu.minor != shown.gpu.minor) {
+            while found.iter().any(|other| other.gpu.index == shown.gpu.index) {
+                shown.set_place(shown.gpu.index + 1, shown.gpu.minor);
+            }
+            found.push(shown);
+        }
     }
+    found.sort_by_key(|gpu| gpu.gpu.index);
 }

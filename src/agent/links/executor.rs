@@ -1,13 +1,11 @@
-//! The agent's connection to one executor, for as long as that lives.
-
-use std::{io, path::PathBuf};
+//! The agent's connection to one executor, for as long as that lives: orders down, updates up.
 
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Status, transport::Channel};
 
-use crate::agent::event::Event;
 use crate::{
+    agent::event::Event,
     containerizer,
     model::{AgentMessage, AttemptId},
     rpc::{
@@ -19,7 +17,11 @@ use crate::{
     sys,
 };
 
-/// `None` if the executor is gone.
+/// A broken stream nearly always means that the executor has exited, which the next connection
+/// proves. So the link pauses only after this many tries.
+const TRIES_WITHOUT_PAUSE: u64 = 3;
+
+/// Connects to the executor that listens in `dir`. Returns `None` if it is gone.
 pub async fn connect(dir: &OpenDir) -> Option<ExecutorServiceClient<Channel>> {
     dial(dir).await.map(ExecutorServiceClient::new)
 }
@@ -31,7 +33,7 @@ pub async fn dial(dir: &OpenDir) -> Option<Channel> {
         match transport::dial(dir.socket()).await {
             Ok(channel) => return Some(channel),
             Err(error) if spool::proves_executor_gone(&error) => break,
-            // One that is exiting resets the first try, and refuses the second.
+            // An executor that is exiting resets the first connection, and refuses the second.
             Err(_) if tries == 0 => {}
             Err(_) => backoff.pause().await,
         }
@@ -39,31 +41,28 @@ pub async fn dial(dir: &OpenDir) -> Option<Channel> {
     None
 }
 
+/// Sends [`Event::ExecutorGone`] once the executor has stopped listening, and returns once it has
+/// exited. Without a `tether`, as for an earlier agent's executor, the exit cannot be awaited.
 pub async fn run(
     attempt: AttemptId,
-    dir: PathBuf,
+    dir: OpenDir,
     tether: Option<containerizer::Channel>,
     orders: UnboundedReceiver<pb::ExecutorOrder>,
     events: UnboundedSender<Event>,
 ) {
-    let mut link = Link { attempt, orders, given: Vec::new(), events };
+    let mut link = Link { attempt, orders, sent_orders: Vec::new(), events };
     let mut backoff = Backoff::default();
     for tries in 0.. {
-        match OpenDir::open(&dir) {
-            Ok(dir) => match connect(&dir).await {
-                // It ends only by breaking, and the next try tells us why.
-                Some(executor) => drop(link.attach(executor).await),
-                None => break,
-            },
-            Err(error) if error.kind() == io::ErrorKind::NotFound => break,
-            Err(error) => tracing::warn!("cannot reach an executor: {error}"),
-        }
-        if tries > 2 {
+        let Some(executor) = connect(&dir).await else { break };
+        link.attach(executor).await.ok();
+        if tries >= TRIES_WITHOUT_PAUSE {
             backoff.pause().await;
         }
     }
     link.events.send(Event::ExecutorGone(attempt)).ok();
-    if let Some(Ok(tether)) = tether.map(sys::watch) {
+    if let Some(tether) = tether
+        && let Ok(tether) = sys::watch(tether)
+    {
         tether.readable().await.ok();
     }
 }
@@ -71,20 +70,23 @@ pub async fn run(
 struct Link {
     attempt: AttemptId,
     orders: UnboundedReceiver<pb::ExecutorOrder>,
-    /// Given again on each new stream, since the old one may have lost them.
-    given: Vec<pb::ExecutorOrder>,
+    /// Sent again on each new stream, since the old one may have lost them.
+    sent_orders: Vec<pb::ExecutorOrder>,
     events: UnboundedSender<Event>,
 }
 
 impl Link {
+    /// Carries orders and updates until the stream ends.
     async fn attach(&mut self, mut executor: ExecutorServiceClient<Channel>) -> Result<(), Status> {
         let (outbox, stream) = unbounded_channel();
-        self.given.iter().for_each(|order| drop(outbox.send(order.clone())));
+        for order in &self.sent_orders {
+            outbox.send(order.clone()).ok();
+        }
         let mut updates = executor.attach(UnboundedReceiverStream::new(stream)).await?.into_inner();
         loop {
             tokio::select! {
                 Some(order) = self.orders.recv() => {
-                    self.given.push(order.clone());
+                    self.sent_orders.push(order.clone());
                     outbox.send(order).ok();
                 }
                 update = updates.message() => match update?.map(decode_update) {

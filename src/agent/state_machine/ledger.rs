@@ -1,4 +1,4 @@
-//! Who holds which GPU, and which a task should get.
+//! Which attempt holds which GPU, and which GPUs a new launch should get.
 
 use std::collections::BTreeMap;
 
@@ -9,100 +9,110 @@ use crate::{
 
 #[derive(Default)]
 pub struct Ledger {
-    /// In the order of their indexes.
+    /// The GPUs that this agent may grant, in the order of their indexes.
     managed: Vec<Gpu>,
     topology: Topology,
-    /// After a restart, an attempt that had let go of a GPU lists it again until it is torn down.
-    held: BTreeMap<AttemptId, AttemptReport>,
+    /// The attempts that hold GPUs. After a restart two may list the same whole GPU: an ended one
+    /// is recovered with the GPU that it had released, and keeps it until it is torn down again.
+    holders: BTreeMap<AttemptId, AttemptReport>,
+    /// The GPUs that the host withholds.
     busy: BusyGpus,
 }
 
 pub enum Choice {
-    /// In the order of their indexes, which is the order in which CUDA will number them.
-    These(Vec<String>),
+    /// The UUIDs in the order of their indexes, which is the order in which CUDA will number them.
+    Granted(Vec<String>),
     /// Other attempts must end first.
     Held,
-    /// There would be enough but for those that are busy.
+    /// There would be enough GPUs if none were withheld.
     Busy,
-    Never,
+    /// The agent has too few suitable GPUs, even when all are free.
+    Impossible,
 }
 
 impl Ledger {
-    pub fn manage(&mut self, gpus: Vec<Gpu>, topology: Topology) {
-        (self.managed, self.topology) = (gpus, topology);
+    pub fn set_managed(&mut self, gpus: Vec<Gpu>, topology: Topology) {
+        self.managed = gpus;
+        self.topology = topology;
     }
 
     fn is_held(&self, uuid: &String) -> bool {
-        self.held.values().any(|holder| holder.gpus.contains(uuid))
+        self.holders.values().any(|holder| holder.gpus.contains(uuid))
     }
 
     pub fn unheld(&self) -> Vec<String> {
-        self.managed
-            .iter()
-            .map(|gpu| &gpu.uuid)
-            .filter(|uuid| !self.is_held(uuid))
-            .cloned()
-            .collect()
+        let uuids = self.managed.iter().map(|gpu| &gpu.uuid);
+        uuids.filter(|uuid| !self.is_held(uuid)).cloned().collect()
+    }
+
+    pub fn holders_of(&self, gpus: &[String]) -> Vec<AttemptId> {
+        let holds_any = |holder: &&AttemptReport| holder.gpus.iter().any(|gpu| gpus.contains(gpu));
+        self.holders.values().filter(holds_any).map(|holder| holder.id).collect()
     }
 
     pub fn choose(&self, launch: &Launch) -> Choice {
-        let group = launch.grant.share_group.filter(|_| launch.spec.gpu.is_share);
-        let sharers: Vec<_> = self
-            .held
-            .values()
-            .filter(|held| group.is_some() && held.share_group == group)
-            .collect();
-        if let Some(first) = sharers.first() {
-            let used =
-                sharers.iter().fold(Scalar::ZERO, |sum, held| sum.plus(held.resources.get(GPUS)));
-            let has_room = used.plus(launch.spec.resources.get(GPUS)) <= Scalar::ONE;
-            // Whatever a master says, two users never share.
-            return if first.gpus.iter().any(|gpu| self.busy.contains_key(gpu)) {
-                Choice::Busy
-            } else if has_room && first.user.uid == launch.user.uid {
-                Choice::These(first.gpus.clone())
-            } else {
-                Choice::Held
-            };
+        if let Some(choice) = self.choose_shared(launch) {
+            return choice;
         }
-        match self.choose_among(launch, |uuid| !self.is_held(uuid) && !self.busy.contains_key(uuid))
-        {
-            Some(chosen) => Choice::These(chosen),
-            None if self.choose_among(launch, |uuid| !self.is_held(uuid)).is_some() => Choice::Busy,
+        let is_unheld = |uuid: &String| !self.is_held(uuid);
+        let is_free = |uuid: &String| is_unheld(uuid) && !self.busy.contains_key(uuid);
+        match self.choose_among(launch, is_free) {
+            Some(chosen) => Choice::Granted(chosen),
+            None if self.choose_among(launch, is_unheld).is_some() => Choice::Busy,
             None if self.choose_among(launch, |_| true).is_some() => Choice::Held,
-            None => Choice::Never,
+            None => Choice::Impossible,
         }
     }
 
+    /// `None` unless the launch is for a share of a GPU that its share group already holds.
+    fn choose_shared(&self, launch: &Launch) -> Option<Choice> {
+        let group = launch.grant.share_group.filter(|_| launch.spec.gpu.is_share)?;
+        let sharers: Vec<&AttemptReport> =
+            self.holders.values().filter(|holder| holder.share_group == Some(group)).collect();
+        let first = sharers.first()?;
+        let used =
+            sharers.iter().fold(Scalar::ZERO, |sum, sharer| sum.plus(sharer.resources.get(GPUS)));
+        let has_room = used.plus(launch.spec.resources.get(GPUS)) <= Scalar::ONE;
+        // Two users never share a GPU, even if a master asks for that.
+        let is_same_user = first.user.uid == launch.user.uid;
+        Some(if first.gpus.iter().any(|gpu| self.busy.contains_key(gpu)) {
+            Choice::Busy
+        } else if has_room && is_same_user {
+            Choice::Granted(first.gpus.clone())
+        } else {
+            Choice::Held
+        })
+    }
+
+    /// The best GPUs for the launch among those that pass `is_free`, or `None` if there are too few.
     fn choose_among(
         &self,
         launch: &Launch,
         is_free: impl Fn(&String) -> bool,
     ) -> Option<Vec<String>> {
         let Some((resource, count)) = launch.spec.gpu_units() else { return Some(Vec::new()) };
-        let mut by_kind: BTreeMap<Option<&GpuKind>, usize> = BTreeMap::new();
-        (0..count)
-            .for_each(|place| *by_kind.entry(launch.grant.kinds.get(place)).or_default() += 1);
+        // How many of each kind the master has granted. `None` stands for any kind.
+        let mut wanted: BTreeMap<Option<&GpuKind>, usize> = BTreeMap::new();
+        for position in 0..count {
+            *wanted.entry(launch.grant.kinds.get(position)).or_default() += 1;
+        }
         let mut chosen: Vec<&Gpu> = Vec::new();
-        for (kind, count) in by_kind.into_iter().rev() {
-            let is_fit = |gpu: &&Gpu| {
+        // In reverse, so that "any kind" comes last and takes no GPU that a named kind needs.
+        for (kind, count) in wanted.into_iter().rev() {
+            let is_suitable = |gpu: &&Gpu| {
                 gpu.resource() == resource
                     && launch.spec.gpu.admits(&gpu.kind())
                     && kind.is_none_or(|kind| *kind == gpu.kind())
             };
-            let mut free: Vec<&Gpu> = self
-                .managed
-                .iter()
-                .filter(is_fit)
-                .filter(|gpu| is_free(&gpu.uuid) && !chosen.contains(gpu))
-                .collect();
+            let mut candidates: Vec<&Gpu> = self.managed.iter().filter(is_suitable).collect();
+            candidates.retain(|gpu| is_free(&gpu.uuid) && !chosen.contains(gpu));
+            // MIG instances have no links between them, so only whole GPUs go by the topology.
             if resource == GPUS {
-                let best = self
-                    .topology
-                    .choose(&free.iter().map(|gpu| gpu.index).collect::<Vec<_>>(), count)?;
-                free.retain(|gpu| best.contains(&gpu.index));
+                let indexes: Vec<u32> = candidates.iter().map(|gpu| gpu.index).collect();
+                let best = self.topology.choose(&indexes, count)?;
+                candidates.retain(|gpu| best.contains(&gpu.index));
             }
-            chosen.extend(free.get(..count)?);
+            chosen.extend(candidates.get(..count)?);
         }
         chosen.sort_by_key(|gpu| gpu.index);
         Some(chosen.into_iter().map(|gpu| gpu.uuid.clone()).collect())
@@ -110,25 +120,23 @@ impl Ledger {
 
     pub fn grant(&mut self, report: &AttemptReport) {
         if !report.gpus.is_empty() {
-            self.held.insert(report.id, report.clone());
+            self.holders.insert(report.id, report.clone());
         }
     }
 
     pub fn release(&mut self, attempt: AttemptId) {
-        self.held.remove(&attempt);
-    }
-
-    pub fn holders(&self) -> impl Iterator<Item = &AttemptReport> {
-        self.held.values()
+        self.holders.remove(&attempt);
     }
 
     pub fn busy(&self) -> &BusyGpus {
         &self.busy
     }
 
-    /// Says whether that is a change.
+    /// Returns true if that is a change.
     pub fn set_busy(&mut self, busy: BusyGpus) -> bool {
-        std::mem::replace(&mut self.busy, busy) != self.busy
+        let has_changed = busy != self.busy;
+        self.busy = busy;
+        has_changed
     }
 }
 
@@ -138,7 +146,8 @@ mod tests {
 
     #[test]
     fn a_gpu_that_two_recovered_attempts_list_is_held_until_both_have_ended() {
-        let (gpu, mut ledger) = ("GPU-a".to_owned(), Ledger::default());
+        let gpu = "GPU-a".to_owned();
+        let mut ledger = Ledger::default();
         let [running, ended] = [1, 2].map(|n| AttemptId(uuid::Uuid::from_u128(n)));
         for id in [running, ended] {
             ledger.grant(&AttemptReport { gpus: vec![gpu.clone()], ..AttemptReport::bare(id) });

@@ -1,49 +1,128 @@
-//! The steps of a launch, in an order that a crash between any two of them cannot harm.
+//! The steps of a launch, in an order that is safe if the agent dies between any two of them.
+//!
+//! This blocks. It touches the attempt's directory, the claims, the GPUs' device nodes, the systemd
+//! scope and the spawners.
 
-use std::{io, os::unix::net::UnixListener, path::Path};
-
-use crate::agent::{
-    real_host::RealHost,
-    state_machine::Host,
-    storage::{AttemptDir, Record},
+use std::{
+    io,
+    os::unix::net::UnixListener,
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering},
+    },
 };
+
+use super::spawner::Spawner;
 use crate::{
-    containerizer::{Channel, Request},
-    image::ImagePull,
+    agent::{
+        config::Config,
+        gpus::claims::{Claim, Claims},
+        state_machine::StartError,
+        storage::{AttemptDir, AttemptRecord, Storage},
+    },
+    containerizer::{Channel, Containerizer, Plan, Request},
+    gpu::Inventory,
+    image::{self, ImagePull},
     model::{AttemptId, Launch},
     os::{crash_point, if_present},
     spool::{self, ExecutorConfig, OpenDir},
 };
 
-impl RealHost {
-    /// `None` if a GPU is taken.
-    pub fn start_executor(
-        &mut self,
+/// Several threads can launch through it at once.
+pub struct Launcher {
+    pub storage: Arc<Storage>,
+    pub claims: Claims,
+    output_cap: u64,
+    images: image::Config,
+    tasks_end_with_agent: bool,
+    /// Never locked across work on the state directory, where one stuck launch would stop them all.
+    processes: Mutex<Processes>,
+}
+
+/// The fields are dropped in this order, so the spawners exit before the scope that they are in.
+struct Processes {
+    spawner: Spawner,
+    image_spawner: Spawner,
+    containerizer: Containerizer,
+}
+
+/// An executor that has just been asked for. Its socket already takes connections.
+pub struct NewExecutor {
+    pub record: AttemptRecord,
+    pub dir: OpenDir,
+    /// Becomes readable when the executor exits.
+    pub tether: Channel,
+}
+
+impl From<io::Error> for StartError {
+    fn from(error: io::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+impl Launcher {
+    pub fn new(
+        config: &Config,
+        storage: Arc<Storage>,
+        claims: Claims,
+        containerizer: Containerizer,
+    ) -> Self {
+        Self {
+            storage,
+            claims,
+            output_cap: config.output_cap,
+            images: config.images.clone(),
+            tasks_end_with_agent: config.tasks_end_with_agent,
+            processes: Mutex::new(Processes {
+                spawner: Spawner::plain(),
+                image_spawner: Spawner::for_images(),
+                containerizer,
+            }),
+        }
+    }
+
+    /// After an error, nothing of the attempt is left.
+    pub fn launch(
+        &self,
         launch: &Launch,
         gpus: &[String],
-    ) -> io::Result<Option<(Record, Channel)>> {
-        self.containerizer.restore_scope()?;
-        let nodes = self.care.inventory.nodes(gpus).map_err(io::Error::other)?;
-        let driver = self.care.inventory.driver();
-        let plan = self.containerizer.plan(&Request { launch, gpus, nodes: &nodes, driver });
-        let image = ImagePull::new(&self.images, launch);
-        let record = Record { report: launch.report(gpus.to_vec()), cgroups: plan.cgroups.clone() };
-        let dir = self.storage.dir(AttemptDir::Live, launch.id);
-        fs_err::create_dir(&dir)?;
+        inventory: &Inventory,
+        is_cancelled: &AtomicBool,
+    ) -> Result<NewExecutor, StartError> {
+        let result = self.try_launch(launch, gpus, inventory, is_cancelled);
+        if result.is_err() {
+            self.discard(launch.id, gpus);
+        }
+        result
+    }
+
+    fn try_launch(
+        &self,
+        launch: &Launch,
+        gpus: &[String],
+        inventory: &Inventory,
+        is_cancelled: &AtomicBool,
+    ) -> Result<NewExecutor, StartError> {
+        let plan = self.plan(launch, gpus, inventory)?;
+        let record =
+            AttemptRecord { report: launch.report(gpus.to_vec()), cgroups: plan.cgroups.clone() };
+        let path = self.storage.dir(AttemptDir::Live, launch.id);
+        fs_err::create_dir(&path)?;
         crash_point::reach("launch:directory-made");
         self.storage.write_record(&record)?;
         crash_point::reach("launch:record-written");
-        // First the socket, because it is what keeps the claims from looking stale.
-        let listener = UnixListener::bind(OpenDir::open(&dir)?.socket())?;
-        if !self.claim_for(&record)? {
-            return Ok(None);
+        // The socket comes first, because a claim is stale while nothing listens there.
+        let dir = OpenDir::open(&path)?;
+        let listener = UnixListener::bind(dir.socket())?;
+        if !self.claim_gpus(&record)? {
+            return Err(StartError::GpuTaken);
         }
         crash_point::reach("launch:gpus-claimed");
-        let brief = ExecutorConfig {
+        let config = ExecutorConfig {
             attempt: launch.id,
             gpus: gpus.to_vec(),
             plan,
-            image,
+            image: ImagePull::new(&self.images, launch),
             checks_user: launch.checks_user,
             time_limit: launch.spec.time_limit,
             grace: launch.spec.grace,
@@ -51,46 +130,84 @@ impl RealHost {
             expects_reader: launch.spec.expects_reader,
             ends_with_agent: self.tasks_end_with_agent,
         };
-        brief.write(&dir)?;
+        config.write(&path)?;
         crash_point::reach("launch:brief-written");
-        let tether = self.spawn(&dir, listener, &brief)?;
-        crash_point::reach("launch:executor-started");
-        Ok(Some((record, tether)))
-    }
-
-    /// For an executor that is gone and never read its brief, as when its spawner was killed. Says
-    /// whether there is a new one. Each attempt gets one such chance.
-    pub fn start_again(&mut self, attempt: AttemptId) -> io::Result<bool> {
-        let dir = self.storage.dir(AttemptDir::Live, attempt);
-        let Some(live) = self.live.get(&attempt).filter(|live| live.may_start_again) else {
-            return Ok(false);
-        };
-        let Some(brief) = if_present(ExecutorConfig::read(&dir))? else { return Ok(false) };
-        let (kill, record) = (live.kill, self.storage.read_record(attempt)?);
-        fs_err::remove_file(dir.join(spool::SOCKET))?;
-        let listener = UnixListener::bind(OpenDir::open(&dir)?.socket())?;
-        // With no listener, its claims have looked stale.
-        if !self.claim_for(&record)? {
-            return Ok(false);
+        // A task that was killed while the steps above were slow must not run after all.
+        if is_cancelled.load(Ordering::Relaxed) {
+            return Err(StartError::Cancelled);
         }
-        self.containerizer.restore_scope()?;
-        let tether = self.spawn(&dir, listener, &brief)?;
-        self.attach(record, Some(tether)).may_start_again = false;
-        kill.into_iter().for_each(|kill| self.kill(attempt, kill));
-        Ok(true)
+        let tether = self.spawn_executor(&config, listener)?;
+        crash_point::reach("launch:executor-started");
+        Ok(NewExecutor { record, dir, tether })
     }
 
-    fn spawn(
-        &mut self,
-        dir: &Path,
+    /// Replaces an executor that died before it read its config, as when its spawner was killed.
+    /// Returns `None` if it had got further than that, or if its GPUs are now taken.
+    pub fn restart_executor(&self, attempt: AttemptId) -> io::Result<Option<NewExecutor>> {
+        let path = self.storage.dir(AttemptDir::Live, attempt);
+        let Some(config) = if_present(ExecutorConfig::read(&path))? else { return Ok(None) };
+        let record = self.storage.read_record(attempt)?;
+        fs_err::remove_file(path.join(spool::SOCKET))?;
+        let dir = OpenDir::open(&path)?;
+        let listener = UnixListener::bind(dir.socket())?;
+        // The claims were stale while nothing listened, so another agent may have taken them.
+        if !self.claim_gpus(&record)? {
+            return Ok(None);
+        }
+        self.processes().containerizer.restore_scope()?;
+        let tether = self.spawn_executor(&config, listener)?;
+        Ok(Some(NewExecutor { record, dir, tether }))
+    }
+
+    /// Returns false if another agent has claimed one of them.
+    pub fn claim_gpus(
+        &self,
+        AttemptRecord { report, cgroups }: &AttemptRecord,
+    ) -> io::Result<bool> {
+        let claim = Claim {
+            attempt: report.id,
+            user: report.user.name.clone(),
+            dir: self.storage.dir(AttemptDir::Live, report.id),
+            cgroups: cgroups.clone(),
+            is_share: report.share_group.is_some(),
+        };
+        self.claims.take(&report.gpus, &claim)
+    }
+
+    /// Removes the directory and the claims of an attempt whose executor never started anything.
+    pub fn discard(&self, attempt: AttemptId, gpus: &[String]) {
+        let dir = self.storage.dir(AttemptDir::Live, attempt);
+        let removed = if_present(fs_err::remove_dir_all(dir));
+        // Claims that cannot be removed are stale by now, and keep no GPU from being granted.
+        if let Err(error) = self.claims.release(gpus, attempt).and(removed) {
+            tracing::warn!("cannot tidy up after the attempt {attempt}: {error}");
+        }
+    }
+
+    fn plan(&self, launch: &Launch, gpus: &[String], inventory: &Inventory) -> io::Result<Plan> {
+        let nodes = inventory.nodes(gpus).map_err(io::Error::other)?;
+        let request = Request { launch, gpus, nodes: &nodes, driver: inventory.driver() };
+        let mut processes = self.processes();
+        processes.containerizer.restore_scope()?;
+        Ok(processes.containerizer.plan(&request))
+    }
+
+    fn spawn_executor(
+        &self,
+        config: &ExecutorConfig,
         listener: UnixListener,
-        brief: &ExecutorConfig,
     ) -> io::Result<Channel> {
-        // Here, because an executor that cannot make its log could not say so.
+        let dir = self.storage.dir(AttemptDir::Live, config.attempt);
+        // The agent makes the log, because an executor that failed to would have nowhere to say so.
         fs_err::File::create(dir.join(spool::LOG))?;
-        let spawner =
-            if brief.image.is_some() { &mut self.image_spawner } else { &mut self.spawner };
-        let tether = spawner.start_executor(dir, listener, &self.containerizer.executor_homes());
+        let mut processes = self.processes();
+        let Processes { spawner, image_spawner, containerizer } = &mut *processes;
+        let spawner = if config.image.is_some() { image_spawner } else { spawner };
+        let tether = spawner.start_executor(&dir, listener, &containerizer.executor_homes());
         tether.map_err(|error| io::Error::other(format!("cannot start an executor: {error}")))
+    }
+
+    fn processes(&self) -> MutexGuard<'_, Processes> {
+        self.processes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

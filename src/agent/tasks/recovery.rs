@@ -1,106 +1,107 @@
-//! Takes over from the agent before this one, before anything is offered to the master.
+//! Takes over the attempts of the agent that ran before this one.
+//!
+//! This blocks, and runs at startup, before anything is offered to the master. It touches the
+//! attempts' directories, their claims and their cgroups.
 
-use std::{collections::BTreeSet, io, path::Path};
+use std::{collections::BTreeSet, io};
 
-use crate::agent::{
-    real_host::{RealHost, destroy_patiently},
-    state_machine::StateMachine,
-    storage::{AttemptDir, Record},
-};
+use super::{executor_exit, runner::TaskRunner};
 use crate::{
+    agent::storage::{AttemptDir, AttemptRecord, Identity},
     containerizer::Cgroups,
-    model::{AttemptId, AttemptReport},
-    spool::{self, journal},
+    model::{AttemptId, AttemptReport, Update},
+    spool::{self, OpenDir, journal},
 };
 
-pub fn recover(machine: &mut StateMachine<RealHost>, boot_id: &str) -> io::Result<()> {
-    let storage = machine.host.storage.clone();
-    let mut attempts = storage.attempts_on(AttemptDir::Live)?;
-    if machine.host.identity.boot_id != boot_id {
-        // Nothing survived, and the records were never synced. The master sees the new boot id.
-        attempts.drain(..).try_for_each(|attempt| storage.archive(attempt, AttemptDir::Ended))?;
-    }
-    let earlier = machine.host.identity.parent_cgroups.clone();
-    let current = machine.host.containerizer.parent().clone();
-    for &attempt in &attempts {
-        recover_attempt(machine, attempt, &earlier);
-    }
-
-    let owned: BTreeSet<String> = machine.host.live.keys().map(AttemptId::to_string).collect();
-    remove_ownerless(&current, &owned, false)?;
-    if earlier != current && earlier.is_named(&crate::agent::cgroup_name(&machine.host.identity)) {
-        remove_ownerless(&earlier, &owned, true)?;
-    }
-    if !owned.is_empty() {
-        tracing::info!("took back {} attempt(s)", owned.len());
-    }
-    Ok(())
+/// What the state machine must be told of an attempt that has been taken over.
+pub struct RecoveredAttempt {
+    pub report: AttemptReport,
+    pub journal: Vec<Update>,
+    pub has_executor: bool,
+    /// What is known of why its executor exited, if it has.
+    pub exit_detail: Option<String>,
 }
 
-fn recover_attempt(machine: &mut StateMachine<RealHost>, id: AttemptId, earlier_parent: &Cgroups) {
-    let dir = machine.host.storage.dir(AttemptDir::Live, id);
-    // In this order, so that the journal of a dead executor is complete.
+/// `earlier` is the identity as the last agent stored it, and `current` is this agent's.
+pub fn recover(
+    tasks: &mut TaskRunner,
+    earlier: &Identity,
+    current: &Identity,
+) -> io::Result<Vec<RecoveredAttempt>> {
+    let storage = tasks.launcher().storage.clone();
+    let mut recovered = Vec::new();
+    for id in storage.attempts_in(AttemptDir::Live)? {
+        if earlier.boot_id == current.boot_id {
+            recovered.extend(recover_attempt(tasks, id, &earlier.parent_cgroups)?);
+        } else {
+            // No process has survived the reboot, and the files were never synced. The master
+            // learns of it from the new boot id.
+            storage.archive(id, AttemptDir::Ended)?;
+        }
+    }
+
+    let owners: BTreeSet<String> = tasks.live.keys().map(AttemptId::to_string).collect();
+    tasks.destroy_ownerless(ownerless_cgroups(&current.parent_cgroups, &owners)?, None);
+    let old_parent = &earlier.parent_cgroups;
+    if *old_parent != current.parent_cgroups && old_parent.is_named(&current.cgroup_name()) {
+        tasks.destroy_ownerless(ownerless_cgroups(old_parent, &owners)?, Some(old_parent.clone()));
+    }
+    if !recovered.is_empty() {
+        tracing::info!("took back {} attempt(s)", recovered.len());
+    }
+    Ok(recovered)
+}
+
+/// Returns `None` for an attempt that never ran. The master will launch that again.
+fn recover_attempt(
+    tasks: &mut TaskRunner,
+    id: AttemptId,
+    earlier_parent: &Cgroups,
+) -> io::Result<Option<RecoveredAttempt>> {
+    let launcher = tasks.launcher();
+    let dir = launcher.storage.dir(AttemptDir::Live, id);
+    // The executor is checked first, so that the journal of one found dead is complete.
     let has_executor = spool::has_executor(&dir);
     let journal = journal::read(&dir);
-    let record = machine.host.storage.read_record(id);
-    // An executor deletes its brief before it starts anything.
+    let record = launcher.storage.read_record(id);
+    // The log is made just before the executor, which deletes its config before it starts anything.
     let never_ran = dir.join(spool::EXECUTOR_CONFIG).exists() || !dir.join(spool::LOG).exists();
     if !has_executor && never_ran && journal.as_ref().is_ok_and(Vec::is_empty) {
-        // The master will launch it again.
-        return machine.host.discard(id, &record.map(|r| r.report.gpus).unwrap_or_default());
+        launcher.discard(id, &record.map(|record| record.report.gpus).unwrap_or_default());
+        return Ok(None);
     }
 
     let damage = record.as_ref().err().or(journal.as_ref().err()).map(io::Error::to_string);
-    let updates = journal.unwrap_or_default();
+    if let Some(damage) = &damage {
+        let kept_in = launcher.storage.parent_dir(AttemptDir::Damaged);
+        tracing::error!("{damage}; it will be kept in {}", kept_in.display());
+    }
+    let journal = journal.unwrap_or_default();
     let record = record.unwrap_or_else(|_| {
-        // If the journal cannot tell us the GPUs either, their claims still keep them.
-        let gpus = updates.first().map(|update| update.gpus.clone()).unwrap_or_default();
+        // If the journal does not name the GPUs either, their claims still withhold them.
+        let gpus = journal.first().map(|update| update.gpus.clone()).unwrap_or_default();
         let report = AttemptReport { gpus, ..AttemptReport::bare(id) };
-        Record { report, cgroups: earlier_parent.child(&id.to_string()) }
+        AttemptRecord { report, cgroups: earlier_parent.child(&id.to_string()) }
     });
-    if has_executor && !updates.last().is_some_and(|last| last.state.has_ended()) {
-        match machine.host.claim_for(&record) {
+    let has_ended = journal.last().is_some_and(|last| last.state.has_ended());
+    if has_executor && !has_ended {
+        match launcher.claim_gpus(&record) {
             Ok(true) => {}
             Ok(false) => tracing::error!("another agent has claimed a GPU of the attempt {id}"),
             Err(error) => tracing::warn!("cannot renew the claims of the attempt {id}: {error}"),
         }
     }
+
     let report = record.report.clone();
-    machine.host.attach(record, None).is_damaged = damage.is_some();
-    machine.recover(report, updates);
-    if let Some(damage) = &damage {
-        tracing::error!(
-            "{damage}; it will be kept in {}",
-            machine.host.storage.shelf(AttemptDir::Damaged).display()
-        );
-    }
-    if !has_executor {
-        machine.executor_gone(id, damage.or_else(|| last_words(&dir)).as_deref());
-    }
+    tasks.adopt(record, OpenDir::open(&dir)?, damage.is_some());
+    let exit_detail =
+        if has_executor { None } else { damage.or_else(|| executor_exit::last_log_line(&dir)) };
+    Ok(Some(RecoveredAttempt { report, journal, has_executor, exit_detail }))
 }
 
-/// The last line that an executor wrote to its standard error.
-pub fn last_words(dir: &Path) -> Option<String> {
-    Some(std::fs::read_to_string(dir.join(spool::LOG)).ok()?.lines().last()?.to_owned())
-}
-
-fn remove_ownerless(
-    parent: &Cgroups,
-    owned: &BTreeSet<String>,
-    is_retired: bool,
-) -> io::Result<()> {
-    let is_attempt = |name: &&String| name.parse::<AttemptId>().is_ok();
+/// The children of `parent` that are named after an attempt which is not among `owners`.
+fn ownerless_cgroups(parent: &Cgroups, owners: &BTreeSet<String>) -> io::Result<Vec<Cgroups>> {
     let names = parent.child_names()?;
-    let ownerless: Vec<Cgroups> =
-        names.difference(owned).filter(is_attempt).map(|name| parent.child(name)).collect();
-    let parent = parent.clone();
-    tokio::spawn(async move {
-        for cgroups in ownerless {
-            destroy_patiently(cgroups).await;
-        }
-        if is_retired {
-            parent.remove_if_unused();
-        }
-    });
-    Ok(())
+    let ownerless = names.difference(owners).filter(|name| name.parse::<AttemptId>().is_ok());
+    Ok(ownerless.map(|name| parent.child(name)).collect())
 }

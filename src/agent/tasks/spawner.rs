@@ -1,4 +1,7 @@
-//! The agent's end of `executor/spawner.rs`.
+//! Starts the spawner, the small process of which each executor is a fork, and sends it orders. Its
+//! own code is in `executor/spawner.rs`.
+//!
+//! This blocks while the process starts or exits.
 
 use std::{
     io,
@@ -20,15 +23,15 @@ use crate::{
     os::OWN_PROGRAM,
 };
 
-/// Its process starts with the first task that needs it.
+/// The process is started for the first task that needs it, and again if it has died.
 pub struct Spawner {
-    /// Our own program, on a read-only mount.
+    /// Berth's own program on a read-only mount, if the spawner is to run from that.
     sealed_program: Option<io::Result<OwnedFd>>,
-    running: Option<Running>,
+    running: Option<SpawnerProcess>,
 }
 
-struct Running {
-    process: Child,
+struct SpawnerProcess {
+    child: Child,
     orders: Channel,
 }
 
@@ -37,14 +40,16 @@ impl Spawner {
         Self { sealed_program: None, running: None }
     }
 
-    /// Root's task in an image can have our program run as `/proc/self/exe`, and could change its
-    /// mode if it were not sealed. Only these are, since `ps` and debuggers then see no path.
+    /// A spawner that runs from a read-only mount. Root's task in an image can reach Berth's program
+    /// as `/proc/self/exe`, and could otherwise change its mode. Other tasks get the plain spawner,
+    /// because `ps` and debuggers show no path for a program on such a mount.
     pub fn for_images() -> Self {
         let sealed_program = Some(containerizer::read_only_copy(OWN_PROGRAM.as_ref()));
         Self { sealed_program, running: None }
     }
 
-    /// Gives a tether that closes when the executor exits. After an error there is no executor.
+    /// Returns the tether, a socket whose other end closes when the executor exits. `homes` are the
+    /// cgroups that executors must join. After an error there is no executor.
     pub fn start_executor(
         &mut self,
         dir: &Path,
@@ -53,21 +58,26 @@ impl Spawner {
     ) -> io::Result<Channel> {
         let (tether, far_end) = Channel::pair()?;
         tether.send(&(), Some(listener.as_fd()))?;
-        let order = |running: &Running| {
-            running.wake();
+        let send_order = |running: &SpawnerProcess| {
+            running.resume();
             running.orders.send(&dir, Some(far_end.as_fd()))
         };
-        if self.running.as_ref().is_none_or(|running| order(running).is_err()) {
-            // One that is only far behind still carries out the orders that it has.
-            if let Some(earlier) = self.running.take() {
-                tokio::task::spawn_blocking(|| drop(earlier));
-            }
-            order(self.running.insert(self.start(homes)?))?;
+        if let Some(running) = &self.running
+            && send_order(running).is_ok()
+        {
+            return Ok(tether);
         }
+        // The old one may only be far behind. It then exits after the orders that it has, and no
+        // launch should wait for that.
+        if let Some(earlier) = self.running.take() {
+            tokio::task::spawn_blocking(|| drop(earlier));
+        }
+        let started = self.start(homes)?;
+        send_order(self.running.insert(started))?;
         Ok(tether)
     }
 
-    fn start(&self, homes: &[PathBuf]) -> io::Result<Running> {
+    fn start(&self, homes: &[PathBuf]) -> io::Result<SpawnerProcess> {
         let program = match &self.sealed_program {
             None => OWN_PROGRAM.to_owned(),
             Some(Ok(sealed)) => format!("/proc/self/fd/{}", sealed.as_raw_fd()),
@@ -80,23 +90,23 @@ impl Spawner {
         let (orders, far_end) = Channel::pair()?;
         let mut command = Command::new(program);
         command.arg0("berth").arg("executor").args(homes).env_clear().current_dir("/");
-        // With our standard error, it would keep a pipe to a log open after we have exited.
+        // With the agent's standard error, executors would keep the pipe to its log open after it exits.
         command.process_group(0).stdin(far_end.0).stdout(Stdio::null()).stderr(Stdio::null());
-        Ok(Running { process: command.spawn()?, orders })
+        Ok(SpawnerProcess { child: command.spawn()?, orders })
     }
 }
 
-impl Running {
-    /// Stopped by a stray signal, it would hold up every launch.
-    fn wake(&self) {
-        kill_process(Pid::from_child(&self.process), Signal::CONT).ok();
+impl SpawnerProcess {
+    /// Sends SIGCONT. A spawner that a stray signal had stopped would hold up every launch.
+    fn resume(&self) {
+        kill_process(Pid::from_child(&self.child), Signal::CONT).ok();
     }
 }
 
-impl Drop for Running {
+impl Drop for SpawnerProcess {
     fn drop(&mut self) {
         shutdown(&self.orders, Shutdown::Write).ok();
-        self.wake();
-        self.process.wait().ok();
+        self.resume();
+        self.child.wait().ok();
     }
 }

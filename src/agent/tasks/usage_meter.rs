@@ -1,58 +1,95 @@
-//! Adds up what one attempt uses, from a look every few seconds.
-
-use std::time::Instant;
+//! Adds up what one attempt uses, from a sample every few seconds.
+//!
+//! Only [`CgroupUsage::read`] blocks. The rest is arithmetic.
 
 use crate::{
+    agent::gpus::readings::GpuReading,
     containerizer::Cgroups,
-    gpu::{self, Owner, nvml::Reading},
+    gpu::Owner,
     model::{AttemptId, TaskSample, Usage},
 };
 
-#[derive(Default)]
-pub struct Meter {
-    pub usage: Usage,
-    /// The sum of all readings of utilization, and their number.
-    utilization: (u64, u64),
-    pub latest: TaskSample,
+pub struct CgroupUsage {
+    cpu_ms: Option<u64>,
+    peak_memory_bytes: Option<u64>,
 }
 
-impl Meter {
-    pub fn sample(&mut self, id: AttemptId, cgroups: &Cgroups, gpus: &[&Reading], is_share: bool) {
-        let percents: Vec<u64> =
-            gpus.iter().filter_map(|gpu| gpu.utilization.map(Into::into)).collect();
-        let mean =
-            |(sum, count): (u64, u64)| (count > 0).then(|| ((sum + count / 2) / count) as u32);
-        let now = (percents.iter().sum(), percents.len() as u64);
-        self.utilization = (self.utilization.0 + now.0, self.utilization.1 + now.1);
-        let own_memory = |gpu: &&Reading| match is_share {
-            true => gpu
-                .processes
-                .iter()
-                .filter(|process| gpu::owner_of(process.pid) == Owner::Attempt(id))
-                .map(|process| process.memory_mib)
-                .sum(),
-            false => gpu.memory_used_mib,
+impl CgroupUsage {
+    pub fn read(cgroups: &Cgroups) -> Self {
+        Self { cpu_ms: cgroups.cpu_ms(), peak_memory_bytes: cgroups.peak_memory_bytes() }
+    }
+}
+
+#[derive(Default)]
+pub struct UsageMeter {
+    /// Over all of the attempt's GPUs and samples.
+    gpu_utilization: Mean,
+    latest: TaskSample,
+}
+
+impl UsageMeter {
+    pub fn total(&self) -> Usage {
+        self.latest.usage
+    }
+
+    pub fn latest(&self) -> &TaskSample {
+        &self.latest
+    }
+
+    pub fn add_sample(
+        &mut self,
+        attempt: AttemptId,
+        cgroups: CgroupUsage,
+        gpus: &[&GpuReading],
+        is_share: bool,
+    ) {
+        let mut utilization_now = Mean::default();
+        for percent in gpus.iter().filter_map(|gpu| gpu.utilization) {
+            utilization_now.add(percent);
+            self.gpu_utilization.add(percent);
+        }
+        let gpu_memory_mib = if gpus.is_empty() {
+            None
+        } else if is_share {
+            gpus.iter().map(|gpu| memory_of_processes(gpu, attempt)).sum()
+        } else {
+            gpus.iter().map(|gpu| gpu.memory_used_mib).sum()
         };
-        let gpu_memory_mib =
-            gpus.iter().map(own_memory).sum::<Option<u64>>().filter(|_| !gpus.is_empty());
-        let latest = Usage {
-            cpu_ms: cgroups.cpu_ms(),
-            peak_memory_bytes: cgroups.peak_memory_bytes(),
-            mean_gpu_utilization: mean(self.utilization),
+        let usage = Usage {
+            cpu_ms: cgroups.cpu_ms,
+            peak_memory_bytes: cgroups.peak_memory_bytes,
+            mean_gpu_utilization: self.gpu_utilization.rounded(),
             peak_gpu_memory_mib: gpu_memory_mib,
         };
-        self.usage = latest.or(self.usage);
         self.latest = TaskSample {
-            usage: self.usage,
-            gpu_utilization: mean(now),
+            usage: usage.or(self.total()),
+            gpu_utilization: utilization_now.rounded(),
             gpu_memory_mib,
             note: None,
         };
     }
 }
 
-/// Since when a granted GPU has been unused, and by which attempt.
-pub struct Idleness {
-    pub holder: AttemptId,
-    pub since: Instant,
+/// In MiB. `None` if the driver does not give it for one of the attempt's processes.
+fn memory_of_processes(gpu: &GpuReading, attempt: AttemptId) -> Option<u64> {
+    let own = gpu.processes.iter().filter(|process| process.owner == Owner::Attempt(attempt));
+    own.map(|process| process.memory_mib).sum()
+}
+
+#[derive(Default)]
+struct Mean {
+    sum: u64,
+    count: u64,
+}
+
+impl Mean {
+    fn add(&mut self, value: u32) {
+        self.sum += u64::from(value);
+        self.count += 1;
+    }
+
+    fn rounded(&self) -> Option<u32> {
+        let mean = (self.sum + self.count / 2).checked_div(self.count)?;
+        Some(mean as u32)
+    }
 }

@@ -3,12 +3,12 @@
 use std::{sync::Arc, time::Duration};
 
 use tokio_stream::StreamExt;
-use tonic::{Request, Response, Status};
+use tonic::{Code, Request, Response, Status};
 
 use super::{Answer, Master, views};
 use crate::{
     master::{
-        access::{Caller, Identity},
+        access::{Caller, Identity, lookup_failure},
         certificate_authority::{Authority, SigningRequest},
         cluster::{Account, Holder, Revocation},
         engine::Core,
@@ -74,11 +74,11 @@ impl IdentityService for Master {
     ) -> Answer<pb::CreateTokenResponse> {
         let pb::CreateTokenRequest { user, lifetime_ms, uses } = request.into_inner();
         let token = Token::new(self.authority()?.pin);
-        let look_up = move || non_empty(user).map(|name| accounts::find(&name, None)).transpose();
-        let user = tokio::task::spawn_blocking(look_up)
-            .await
-            .map_err(|e| Status::unavailable(e.to_string()))?;
-        let user = user.map_err(|error| Status::not_found(format!("the master's host {error}")))?;
+        let user = match non_empty(user) {
+            Some(name) => accounts::resolver().find(&name, None).await.map(Some),
+            None => Ok(None),
+        };
+        let user = user.map_err(|error| lookup_failure(&error, Code::NotFound))?;
         let account = user.map(|user| Account { name: user.name, uid: user.uid });
         let lifetime = lifetime_ms.map_or(DEFAULT_TOKEN_LIFETIME, decode_duration);
         let invite = move |core: &mut Core| {

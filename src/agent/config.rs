@@ -1,0 +1,35 @@
+//! The agent's settings, which its flags fill in.
+
+use std::{path::PathBuf, time::Duration};
+
+use crate::{
+    containerizer, gpu, image,
+    model::Resources,
+    rpc::{Address, Token},
+};
+
+pub struct Config {
+    pub name: String,
+    pub state_dir: PathBuf,
+    pub master: Address,
+    /// For the first contact with a master on another host.
+    pub token: Option<Token>,
+    /// The user, besides root, who may listen on the master's socket.
+    pub master_uid: u32,
+    /// The address at which other hosts reach this one's tasks.
+    pub advertise: Option<String>,
+    pub resources: Resources,
+    pub gpus: gpu::Config,
+    pub xid_rules: Vec<gpu::XidRule>,
+    pub sample_interval: Duration,
+    pub containers: containerizer::Config,
+    pub images: image::Config,
+    /// Cgroups that are denied the managed GPUs.
+    pub fences: Vec<PathBuf>,
+    /// Bytes stored of each stream of each attempt.
+    pub output_cap: u64,
+    /// How long the output of an ended attempt is kept.
+    pub keep_output: Duration,
+    /// True under `run --local`. A daemon's tasks outlive it.
+    pub tasks_end_with_agent: bool,
+}

@@ -1,0 +1,378 @@
+//! Keeps the table of live attempts, and carries out what the state machine decides for them.
+//!
+//! This runs on the event loop's thread and touches no file. Orders go straight to an executor's
+//! link, so a kill needs no other thread. All else is a job on one of three blocking pools.
+
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use tokio::{
+    sync::mpsc::{UnboundedSender, unbounded_channel},
+    task::JoinSet,
+};
+use tracing::field::display;
+
+use super::{
+    executor_exit,
+    launch::{Launcher, NewExecutor},
+    teardown,
+    usage_meter::UsageMeter,
+};
+use crate::{
+    agent::{
+        blocking_pool::BlockingPool,
+        event::Event,
+        gpus::claim_cache::ClaimScan,
+        links,
+        state_machine::{Completion, StartError},
+        storage::{AttemptDir, AttemptRecord},
+    },
+    containerizer::{Cgroups, Channel},
+    gpu::Inventory,
+    model::{AttemptId, Kill, Launch, TaskId, TaskState, Update},
+    os::crash_point,
+    rpc::{
+        self,
+        pb::{self, executor_order::Kind},
+    },
+    spool::OpenDir,
+};
+
+/// Launches take turns at the claims and at the spawner, so more threads would not be faster.
+const LAUNCH_THREADS: usize = 4;
+/// A teardown keeps its thread while a process is stuck in the driver, and that can happen to every
+/// task of a host at once.
+const TEARDOWN_THREADS: usize = 128;
+const RECORD_THREADS: usize = 8;
+
+pub struct TaskRunner {
+    /// The attempts that have, or had, an executor, until they are archived.
+    pub live: BTreeMap<AttemptId, LiveAttempt>,
+    launching: BTreeMap<AttemptId, PendingLaunch>,
+    /// A link to each executor, until that has exited.
+    links: JoinSet<()>,
+    launcher: Arc<Launcher>,
+    /// The cgroup that holds this agent's tasks.
+    parent_cgroups: Cgroups,
+    launch_pool: BlockingPool,
+    teardown_pool: BlockingPool,
+    /// For reading and writing journals, and for archiving.
+    record_pool: BlockingPool,
+    events: UnboundedSender<Event>,
+}
+
+pub struct LiveAttempt {
+    task: TaskId,
+    pub cgroups: Cgroups,
+    pub gpus: Vec<String>,
+    /// Whether it has only a share of its GPU.
+    pub is_share: bool,
+    pub meter: UsageMeter,
+    /// True until its command runs. It may be pulling an image meanwhile.
+    pub is_starting: bool,
+    pub has_ended: bool,
+    orders: UnboundedSender<pb::ExecutorOrder>,
+    /// To be given again to an executor that replaces this one.
+    last_kill: Option<Kill>,
+    /// Whether its executor may be replaced if it dies before doing anything. That is done only
+    /// once, and only by the agent that wrote its config, since that file has no version.
+    may_restart: bool,
+    /// Whether one of its files could not be read. Its directory is then kept as it is.
+    is_damaged: bool,
+}
+
+struct PendingLaunch {
+    gpus: Vec<String>,
+    is_cancelled: Arc<AtomicBool>,
+}
+
+impl TaskRunner {
+    pub fn new(
+        launcher: Launcher,
+        parent_cgroups: Cgroups,
+        events: UnboundedSender<Event>,
+    ) -> Self {
+        Self {
+            live: BTreeMap::new(),
+            launching: BTreeMap::new(),
+            links: JoinSet::new(),
+            launcher: Arc::new(launcher),
+            parent_cgroups,
+            launch_pool: BlockingPool::new(LAUNCH_THREADS),
+            teardown_pool: BlockingPool::new(TEARDOWN_THREADS),
+            record_pool: BlockingPool::new(RECORD_THREADS),
+            events,
+        }
+    }
+
+    /// Its methods block, so only startup may call them directly.
+    pub fn launcher(&self) -> &Launcher {
+        &self.launcher
+    }
+
+    /// The live attempts that have not ended.
+    pub fn running(&self) -> impl Iterator<Item = (AttemptId, &LiveAttempt)> {
+        self.live.iter().filter(|(_, live)| !live.has_ended).map(|(id, live)| (*id, live))
+    }
+
+    pub fn gpus_of(&self, attempt: AttemptId) -> &[String] {
+        self.live.get(&attempt).map_or(&[], |live| &live.gpus)
+    }
+
+    /// Whether an attempt of this agent may have a claim on the GPU.
+    pub fn uses_gpu(&self, gpu: &String) -> bool {
+        self.live.values().any(|live| live.gpus.contains(gpu))
+            || self.launching.values().any(|launch| launch.gpus.contains(gpu))
+    }
+
+    /// The whole launch is one job, so it costs one hand-off to another thread and one back.
+    /// `claim_scan` runs at the end of that job, and does not delay a launch that succeeds.
+    pub fn launch(
+        &mut self,
+        launch: &Launch,
+        gpus: &[String],
+        inventory: Arc<Inventory>,
+        mut claim_scan: Option<ClaimScan>,
+    ) {
+        let is_cancelled = Arc::new(AtomicBool::new(false));
+        let pending = PendingLaunch { gpus: gpus.to_vec(), is_cancelled: is_cancelled.clone() };
+        self.launching.insert(launch.id, pending);
+        let launch = launch.clone();
+        let gpus = gpus.to_vec();
+        let launcher = self.launcher.clone();
+        let events = self.events.clone();
+        self.launch_pool.spawn(move || {
+            let result = launcher.launch(&launch, &gpus, &inventory, &is_cancelled);
+            let send_scan = |scan: ClaimScan| {
+                events.send(Event::ClaimsScanned(scan.run(&launcher.claims))).ok();
+            };
+            // The state machine must know which GPUs are taken before it chooses again.
+            if matches!(result, Err(StartError::GpuTaken))
+                && let Some(mut scan) = claim_scan.take()
+            {
+                scan.include(gpus);
+                send_scan(scan);
+            }
+            events.send(Event::LaunchFinished(launch.id, result)).ok();
+            if let Some(scan) = claim_scan {
+                send_scan(scan);
+            }
+        });
+    }
+
+    pub fn cancel_launch(&self, attempt: AttemptId) {
+        if let Some(launch) = self.launching.get(&attempt) {
+            launch.is_cancelled.store(true, Ordering::Relaxed);
+        }
+    }
+
+    pub fn on_launch_finished(
+        &mut self,
+        attempt: AttemptId,
+        result: Result<NewExecutor, StartError>,
+    ) -> Result<(), StartError> {
+        self.launching.remove(&attempt);
+        let NewExecutor { record, dir, tether } = result?;
+        let report = &record.report;
+        tracing::info!(task = %report.task, user = report.user.name, %attempt, gpus = ?report.gpus, "starting");
+        self.attach(record, dir, Some(tether)).may_restart = true;
+        Ok(())
+    }
+
+    /// Takes over the executor of an earlier agent.
+    pub fn adopt(&mut self, record: AttemptRecord, dir: OpenDir, is_damaged: bool) {
+        self.attach(record, dir, None).is_damaged = is_damaged;
+    }
+
+    /// Adds the attempt to the table, and opens a link to its executor.
+    fn attach(
+        &mut self,
+        AttemptRecord { report, cgroups }: AttemptRecord,
+        dir: OpenDir,
+        tether: Option<Channel>,
+    ) -> &mut LiveAttempt {
+        // Reap the links that have ended.
+        while self.links.try_join_next().is_some() {}
+        let (orders, receiver) = unbounded_channel();
+        let events = self.events.clone();
+        self.links.spawn(links::executor::run(report.id, dir, tether, receiver, events));
+        let live = LiveAttempt {
+            task: report.task,
+            cgroups,
+            gpus: report.gpus,
+            is_share: report.share_group.is_some(),
+            meter: UsageMeter::default(),
+            is_starting: true,
+            has_ended: false,
+            orders,
+            last_kill: None,
+            may_restart: false,
+            is_damaged: false,
+        };
+        self.live.entry(report.id).insert_entry(live).into_mut()
+    }
+
+    pub fn on_update(&mut self, update: &Update) {
+        if let Some(live) = self.live.get_mut(&update.attempt) {
+            live.is_starting = update.state == TaskState::Starting;
+            live.may_restart = false;
+        }
+    }
+
+    pub fn kill(&mut self, attempt: AttemptId, kill: Kill) {
+        if let Some(live) = self.live.get_mut(&attempt) {
+            live.last_kill = Some(kill);
+            live.send_order(Kind::Kill((attempt, kill).into()));
+        }
+    }
+
+    pub fn inspect_executor_exit(&self, attempt: AttemptId) {
+        // An executor normally exits after its attempt has been archived.
+        let Some(live) = self.live.get(&attempt) else { return };
+        let may_restart = live.may_restart;
+        let pool = if may_restart { &self.launch_pool } else { &self.record_pool };
+        self.spawn(pool, move |launcher| {
+            let exit = executor_exit::inspect(launcher, attempt, may_restart);
+            Event::ExecutorExitInspected(attempt, exit)
+        });
+    }
+
+    pub fn on_restarted(&mut self, NewExecutor { record, dir, tether }: NewExecutor) {
+        let attempt = record.report.id;
+        tracing::warn!("started the executor of {attempt} again");
+        let last_kill = self.live.get(&attempt).and_then(|live| live.last_kill);
+        self.attach(record, dir, Some(tether));
+        if let Some(kill) = last_kill {
+            self.kill(attempt, kill);
+        }
+    }
+
+    pub fn mark_damaged(&mut self, attempt: AttemptId) {
+        if let Some(live) = self.live.get_mut(&attempt) {
+            live.is_damaged = true;
+        }
+    }
+
+    pub fn record_end(&self, update: &Update) {
+        let attempt = update.attempt;
+        let recorded = Event::Completed(Completion::EndRecorded(attempt));
+        let dir = match self.live.get(&attempt) {
+            Some(live) if live.is_damaged => {
+                self.events.send(recorded).ok();
+                return;
+            }
+            Some(_) => AttemptDir::Live,
+            None => AttemptDir::Ended,
+        };
+        let update = update.clone();
+        self.spawn(&self.record_pool, move |launcher| {
+            // The end is reported even so, or a full disk would keep the task from ever ending.
+            if let Err(error) = launcher.storage.append_update(dir, &update) {
+                tracing::warn!("cannot record the end of the attempt {attempt}: {error}");
+            }
+            recorded
+        });
+    }
+
+    pub fn tear_down(&mut self, attempt: AttemptId) {
+        let Some(live) = self.live.get_mut(&attempt) else { return };
+        live.has_ended = true;
+        let cgroups = live.cgroups.clone();
+        let gpus = live.gpus.clone();
+        let claims = self.launcher.claims.clone();
+        let events = self.events.clone();
+        crash_point::reach("teardown:end-heard");
+        // The job does not hold the launcher, so that one that is stuck lets the spawners exit.
+        self.teardown_pool.spawn(move || {
+            teardown::tear_down(attempt, &cgroups, &gpus, &claims);
+            events.send(Event::TornDown(attempt)).ok();
+        });
+    }
+
+    /// Removes cgroups that belong to no attempt, and then `retired_parent` if that is empty.
+    pub fn destroy_ownerless(&self, ownerless: Vec<Cgroups>, retired_parent: Option<Cgroups>) {
+        if ownerless.is_empty() && retired_parent.is_none() {
+            return;
+        }
+        self.teardown_pool.spawn(move || {
+            ownerless.iter().for_each(teardown::destroy_cgroups);
+            if let Some(parent) = retired_parent {
+                parent.remove_if_unused();
+            }
+        });
+    }
+
+    pub fn archive(&mut self, last: &Update) {
+        crash_point::reach("teardown:acknowledged");
+        let attempt = last.attempt;
+        let live = self.live.remove(&attempt);
+        let task = live.as_ref().map(|live| display(live.task));
+        let reason = last.outcome.reason.map(display);
+        tracing::info!(task, %attempt, state = %last.state, reason, "ended");
+        // An attempt that never started was recorded among the ended ones.
+        let Some(live) = live else { return };
+        live.send_order(Kind::Acknowledge(rpc::acknowledgement(attempt, last.uuid)));
+        let dir = if live.is_damaged { AttemptDir::Damaged } else { AttemptDir::Ended };
+        // An earlier agent may have kept its tasks under another cgroup.
+        let retired_parent = Some(live.cgroups.parent()).filter(|its| *its != self.parent_cgroups);
+        let storage = self.launcher.storage.clone();
+        self.record_pool.spawn(move || {
+            if let Err(error) = storage.archive(attempt, dir) {
+                tracing::warn!("cannot archive the attempt {attempt}: {error}");
+            }
+            crash_point::reach("teardown:archived");
+            if let Some(parent) = retired_parent {
+                parent.remove_if_unused();
+            }
+        });
+    }
+
+    pub fn recall(&self, attempt: AttemptId) {
+        self.spawn(&self.record_pool, move |launcher| {
+            let journal = launcher.storage.read_journal(attempt);
+            let updates =
+                journal.inspect_err(|error| tracing::warn!("{error}")).unwrap_or_default();
+            Event::Completed(Completion::Recalled(attempt, updates))
+        });
+    }
+
+    /// Runs `job` on `pool`, and sends its result to the event loop.
+    fn spawn(&self, pool: &BlockingPool, job: impl FnOnce(&Launcher) -> Event + Send + 'static) {
+        let launcher = self.launcher.clone();
+        let events = self.events.clone();
+        pool.spawn(move || {
+            events.send(job(&launcher)).ok();
+        });
+    }
+
+    pub async fn until_executors_exit(&mut self) {
+        while self.links.join_next().await.is_some() {}
+    }
+
+    pub async fn until_pools_idle(&self) {
+        for pool in [&self.launch_pool, &self.record_pool, &self.teardown_pool] {
+            pool.until_idle().await;
+        }
+    }
+}
+
+impl LiveAttempt {
+    /// The order is dropped if the executor is gone.
+    fn send_order(&self, kind: Kind) {
+        self.orders.send(pb::ExecutorOrder { kind: Some(kind) }).ok();
+    }
+}
+
+impl Drop for TaskRunner {
+    fn drop(&mut self) {
+        // The executor of an attempt that has not ended may be about to make its cgroup there.
+        if self.launching.is_empty() && self.running().next().is_none() {
+            self.parent_cgroups.remove_if_unused();
+        }
+    }
+}
