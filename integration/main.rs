@@ -33,6 +33,7 @@ mod recovery;
 mod registry_faults;
 mod registry_logins;
 mod registry_policy;
+mod release;
 mod remote_hosts;
 mod resource_limits;
 mod run_local;
@@ -73,6 +74,7 @@ fn main() -> std::process::ExitCode {
         registry_faults::tests(),
         registry_logins::tests(),
         registry_policy::tests(),
+        release::tests(),
         remote_hosts::tests(),
         resource_limits::tests(),
         run_local::tests(),

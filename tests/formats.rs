@@ -20,6 +20,7 @@ fn with_store_of(fixture: &Path) -> TempDir {
 fn fixtures() -> Vec<std::path::PathBuf> {
     let all = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures")).unwrap();
     let mut paths: Vec<_> = all.map(|entry| entry.unwrap().path()).collect();
+    paths.retain(|path| path.file_name().unwrap().as_encoded_bytes().starts_with(b"format-"));
     paths.sort();
     paths
 }

@@ -49,6 +49,7 @@ fn unmet(need: &str) -> Option<&'static str> {
         }
         "ETCD" => (are_installed(&["etcd", "etcdctl"]), "etcd-server and etcd-client"),
         "ETCD35" => (unpacked("etcd-3.5").exists(), "etcd 3.5, which scripts/test unpacks"),
+        "RELEASE" => (released_binary().exists(), "the release, which scripts/test-release builds"),
         "CC" => (are_installed(&["cc"]), "a C compiler"),
         "LOADERS" => (unpacked("loaders").exists(), "the ICD loaders, which scripts/test unpacks"),
         "EXTRAS" => (
@@ -86,6 +87,11 @@ fn are_installed(programs: &[&str]) -> bool {
 /// A folder of Debian's packages that `scripts/test-packages` has unpacked.
 pub fn unpacked(folder: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("target/packages").join(folder)
+}
+
+/// The `berth` of the release, which `scripts/test-release` builds from git history.
+pub fn released_binary() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("target/ceba611/berth")
 }
 
 /// A Python that can import grpcio and grpcio-tools.

@@ -113,8 +113,8 @@ fn identify(stream: &UnixStream) -> io::Result<LocalUser> {
 
 /// Connects to the leader on behalf of `user`.
 async fn connect_as(user: &LocalUser, leader: &str, authority: &Authority) -> io::Result<Io> {
-    let uid = user.uid;
-    let name = Some(tokio::task::spawn_blocking(move || accounts::name_of(uid)).await?);
+    let name = accounts::resolver().name_of(user.uid).await;
+    let name = Some(name.map_err(|error| io::Error::other(format!("this host {error}")))?);
     let config = authority.forwarding_config(&LocalUser { name, ..user.clone() })?;
     tls::connect(leader, config, || ()).await
 }
