@@ -1,29 +1,31 @@
-//! `-f job.yaml`, and flags that contradict each other.
+//! Job files (`-f job.yaml`), and job flags that contradict each other.
 
 mod common;
 
-use common::{Master, berth, expect};
+use common::{Master, assert_exits, berth};
 use serde_json::json;
 
 #[test]
 fn a_job_file_is_read_as_its_flags_would_be_and_flags_override_it() {
     let master = Master::start_in(tempfile::tempdir().unwrap());
-    let shown = |text: &str, flags: &str| {
+    // Submits the file, and returns some fields of the job.
+    let submit = |text: &str, flags: &str| {
         std::fs::write(master.dir.path().join("job.yaml"), text).unwrap();
-        let id = master.ask(&format!("submit -f job.yaml {flags}"));
+        let id = master.succeeds(&format!("submit -f job.yaml {flags}"));
         let job = master.json(&format!("show --json {id}"));
         json!([job["name"], job["command"], job["resources"], job["task_count"], job["gang"]])
     };
-    let clean = "name: 1.10\nnodes: 2\nmem: 1G\nresources: {cpus: 2, disk: 5}\nno-requeue: yes\n\
+    let plain = "name: 1.10\nnodes: 2\nmem: 1G\nresources: {cpus: 2, disk: 5}\nno-requeue: yes\n\
                  env: [A=1]\ncommand: [echo, no, 007, '', --gpus]\n";
     let command = ["echo", "no", "007", "", "--gpus"];
     let expected = json!(["1.10", command, {"cpus": 2, "disk": 5, "mem": 1024}, 2, "hard"]);
-    let saved = format!("\u{feff}# a job\n\n{clean}").replace('\n', "\r\n");
-    for text in [clean, &saved, &clean.replace("1G", "1024").replace("no-requeue", "No_Requeue")] {
-        assert_eq!(shown(text, ""), expected);
+    let saved_on_windows = format!("\u{feff}# a job\n\n{plain}").replace('\n', "\r\n");
+    let respelled = plain.replace("1G", "1024").replace("no-requeue", "No_Requeue");
+    for text in [plain, &saved_on_windows, &respelled] {
+        assert_eq!(submit(text, ""), expected);
     }
     let overridden = json!(["n", ["true"], {"cpus": 3, "disk": 5, "mem": 1024}, 4, "hard"]);
-    assert_eq!(shown(clean, "--name n --cpus 3 --tasks 4 -- true"), overridden);
+    assert_eq!(submit(plain, "--name n --cpus 3 --tasks 4 -- true"), overridden);
     for (text, flags, resources) in [
         ("cpus: 4", "--resources cpus:2", json!({"cpus": 2})),
         ("gpus: 2", "--resources gpus:0", json!({"cpus": 1})),
@@ -32,17 +34,17 @@ fn a_job_file_is_read_as_its_flags_would_be_and_flags_override_it() {
         ("resources: {gpus: 1}", "--mig 1g.10gb", json!({"cpus": 1, "mig-1g.10gb": 1})),
         ("resources: {mig-1g.10gb: 1}", "--gpus 1", json!({"cpus": 1, "gpus": 1})),
     ] {
-        assert_eq!(shown(text, &format!("{flags} -- true"))[2], resources, "{text}");
+        assert_eq!(submit(text, &format!("{flags} -- true"))[2], resources, "{text}");
     }
     for (text, name) in [("name: null", "true"), ("name: NULL", "true"), ("name: 'null'", "null")] {
-        assert_eq!(shown(text, "-- true")[0], name);
+        assert_eq!(submit(text, "-- true")[0], name);
     }
 }
 
 #[test]
 fn a_mistake_in_a_file_is_named_with_its_line() {
     let dir = tempfile::tempdir().unwrap();
-    for (text, complaint) in [
+    for (text, message) in [
         ("command: [a]\ngpu: 1", "job.yaml:2: unknown key `gpu`"),
         ("command: [a]\n\ntime: 30", "job.yaml:3: invalid value '30' for '--time <DUR>': a bare"),
         ("command: python train.py", "job.yaml:1: `command` is a list"),
@@ -52,22 +54,22 @@ fn a_mistake_in_a_file_is_named_with_its_line() {
         (&"#".repeat(2 << 20), "larger than the limit of 1 MiB"),
     ] {
         std::fs::write(dir.path().join("job.yaml"), text).unwrap();
-        expect(&mut berth(&dir, "submit -f job.yaml"), 1, complaint);
+        assert_exits(&mut berth(&dir, "submit -f job.yaml"), 1, message);
     }
     std::fs::write(dir.path().join("queues.yaml"), "\nmaximum: {gpus: 1}").unwrap();
     let master = "master --state-dir state --socket master.sock --queues queues.yaml";
-    expect(&mut berth(&dir, master), 1, "queues.yaml:2: unknown key `maximum`");
+    assert_exits(&mut berth(&dir, master), 1, "queues.yaml:2: unknown key `maximum`");
 }
 
 #[test]
 fn flags_that_contradict_each_other_are_wrong_usage() {
     let dir = tempfile::tempdir().unwrap();
-    for (flags, complaint) in [
+    for (flags, message) in [
         ("--nodes 2 --tasks 3", "disagree"),
         ("--gang-timeout 1s", "needs --gang"),
         ("--gang hard --tasks 2 --max-running 1", "--max-running"),
         ("--nodes 2 --on a", "cannot be on one agent"),
     ] {
-        expect(&mut berth(&dir, &format!("submit {flags} -- true")), 2, complaint);
+        assert_exits(&mut berth(&dir, &format!("submit {flags} -- true")), 2, message);
     }
 }

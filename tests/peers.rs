@@ -1,4 +1,5 @@
-//! A real master, and an agent that is older, newer and sometimes wrong.
+//! A real master, and a scripted agent that omits fields, sends values from a later version, and
+//! breaks the protocol.
 
 mod common;
 
@@ -15,9 +16,11 @@ use serde_json::json;
 use tonic::{Streaming, transport::Endpoint};
 
 const ATTEMPT: &str = "11111111-1111-1111-1111-111111111111";
+/// A state or a reason that only a later version would know.
+const UNKNOWN_ENUM_VALUE: i32 = 999;
 
-/// Sends these, and keeps the session open.
-async fn session(master: &Master, kinds: Vec<Option<Kind>>) -> Streaming<pb::MasterMessage> {
+/// Opens an agent's session, sends the messages, and keeps it open. `None` is an empty message.
+async fn open_session(master: &Master, kinds: Vec<Option<Kind>>) -> Streaming<pb::MasterMessage> {
     use tokio_stream::StreamExt;
     let address = format!("unix://{}", master.dir.path().join("master.sock").display());
     let channel = Endpoint::try_from(address).unwrap().connect().await;
@@ -27,29 +30,29 @@ async fn session(master: &Master, kinds: Vec<Option<Kind>>) -> Streaming<pb::Mas
     AgentServiceClient::new(channel.unwrap()).session(messages).await.unwrap().into_inner()
 }
 
-async fn next(answers: &mut Streaming<pb::MasterMessage>) -> Answer {
+async fn next_answer(answers: &mut Streaming<pb::MasterMessage>) -> Answer {
     answers.message().await.unwrap().unwrap().kind.unwrap()
 }
 
+/// An update about `ATTEMPT`, whose UUID ends in `number`.
 fn update(number: u32, state: i32, ended: bool) -> Option<Kind> {
-    let (uuid, attempt_id) = (format!("{number:032}"), ATTEMPT.into());
     Some(Kind::Update(pb::Update {
-        uuid,
-        attempt_id,
+        uuid: format!("{number:032}"),
+        attempt_id: ATTEMPT.into(),
         state,
         ended,
-        reason: 999,
+        reason: UNKNOWN_ENUM_VALUE,
         ..Default::default()
     }))
 }
 
 /// MESOS-7077: an agent came back with tasks that lacked a newer field, and the master died.
 #[tokio::test]
-async fn tasks_are_adopted_nonsense_is_refused_alone_and_the_master_serves_on() {
+async fn the_master_adopts_an_incomplete_attempt_and_survives_bad_messages() {
     let master = Master::start_in(tempfile::tempdir().unwrap());
-    let mut nameless = session(&master, vec![Some(Kind::Register(Default::default()))]).await;
+    let mut nameless = open_session(&master, vec![Some(Kind::Register(Default::default()))]).await;
     assert!(
-        matches!(next(&mut nameless).await, Answer::Refused(refused) if refused.message.contains("`name`"))
+        matches!(next_answer(&mut nameless).await, Answer::Refused(refused) if refused.message.contains("`name`"))
     );
 
     let register = pb::Register {
@@ -60,21 +63,23 @@ async fn tasks_are_adopted_nonsense_is_refused_alone_and_the_master_serves_on() 
         ..Default::default()
     };
     let messages = vec![
+        // An update before registration, an empty message, an empty update and a second
+        // registration are all ignored.
         update(1, pb::TaskState::TaskFailed.into(), true),
         Some(Kind::Register(register.clone())),
         None,
         Some(Kind::Update(Default::default())),
         Some(Kind::Register(register)),
-        update(2, 999, false),
+        update(2, UNKNOWN_ENUM_VALUE, false),
         update(3, pb::TaskState::TaskRunning.into(), false),
-        update(4, 999, true),
+        update(4, UNKNOWN_ENUM_VALUE, true),
     ];
-    let mut answers = session(&master, messages).await;
-    assert!(matches!(next(&mut answers).await, Answer::Registered(_)));
-    assert!(matches!(next(&mut answers).await, Answer::Drain(_)));
+    let mut answers = open_session(&master, messages).await;
+    assert!(matches!(next_answer(&mut answers).await, Answer::Registered(_)));
+    assert!(matches!(next_answer(&mut answers).await, Answer::Drain(_)));
     for last_digit in ['2', '3', '4'] {
         assert!(
-            matches!(next(&mut answers).await, Answer::Acknowledge(receipt) if receipt.uuid.ends_with(last_digit))
+            matches!(next_answer(&mut answers).await, Answer::Acknowledge(receipt) if receipt.uuid.ends_with(last_digit))
         );
     }
 
@@ -92,5 +97,5 @@ async fn tasks_are_adopted_nonsense_is_refused_alone_and_the_master_serves_on() 
         "TASK_RUNNING",
         "TASK_FAILED"
     ]));
-    assert_eq!(master.ask("submit -- true"), "2\n");
+    assert_eq!(master.succeeds("submit -- true"), "2\n");
 }
