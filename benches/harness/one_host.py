@@ -7,13 +7,15 @@ from statistics import median, quantiles
 
 from processes import Command, descendants, mebibytes, output_of, time_command, wait_until
 from report import at_least, at_most, figure
-from setups import GPUS, berth, floor, runtime, slurm
+from setups import GPUS, baseline, berth, floor, runtime, slurm
 
 
 def launch() -> None:
-    with berth() as (master, _), slurm() as cluster:
+    with berth() as (master, _), baseline() as other, slurm() as cluster:
         commands = {"berth run": master.launch(), "srun": cluster.launch(), "floor": floor(1, 1)}
         commands |= {f"{name} run": runtime(name) for name in ["crun", "runc"]}
+        if other:
+            commands["baseline"] = other.launch()
         time_interleaved(commands, turns=1, runs=5, pause=0)
         for how, times in [
             ("back to back", time_interleaved(commands, turns=10, runs=30, pause=0)),
@@ -22,6 +24,8 @@ def launch() -> None:
             ms = {name: figure(f"{name}, {how}", median(times[name]), "ms") for name in times}
             at_most("berth / crun", ms["berth run"] / ms["crun run"], 0.5)
             at_most("berth / srun", ms["berth run"] / ms["srun"], 0.2)
+            if other:
+                at_most("berth / baseline", ms["berth run"] / ms["baseline"], 1)
             p99 = quantiles(times["berth run"], n=100, method="inclusive")[-1]
             at_most("berth's p99 / its median", p99 / ms["berth run"], 3)
 
@@ -43,15 +47,21 @@ def time_interleaved(
 
 
 def batch() -> None:
-    with berth() as (master, _), slurm() as cluster:
+    with berth() as (master, _), baseline() as other, slurm() as cluster:
         times: dict[str, list[float]] = {"few": [], "floor": [], "many": []}
+        of_baseline = []
         for _ in range(3):
             for _ in range(3):
                 times["few"].append(time_command(master.batch(1000)))
+                if other:
+                    of_baseline.append(time_command(other.batch(1000)))
                 times["floor"].append(time_command(floor(1000, GPUS)))
             times["many"].append(time_command(master.batch(10_000)))
         own, bare, many = map(median, times.values())
         figure("berth, 1,000 tasks", 1000 / own, "a second")
+        if other:
+            figure("baseline, 1,000 tasks", 1000 / median(of_baseline), "a second")
+            at_least("berth / baseline", median(of_baseline) / own, 1)
         figure("floor, 1,000 tasks", 1000 / bare, "a second")
         at_least("berth / floor", bare / own, 0.4)
         figure("berth, 10,000 tasks", many, "s")

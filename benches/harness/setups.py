@@ -15,6 +15,8 @@ from pathlib import Path
 from processes import Command, daemon, output_of, succeeds, time_command, wait_until
 
 BERTH = os.environ["BERTH"]
+# Another build of Berth, to be measured in the same run.
+BASELINE = os.environ.get("BASELINE")
 HERE = Path(__file__).resolve().parent
 GPUS = 8
 GPU_MAJOR = 121
@@ -45,13 +47,14 @@ def stand_in_driver() -> Path:
 class Master:
     folder: Path
     pid: int
+    program: str
 
     @property
     def socket(self) -> str:
         return str(self.folder / "master.sock")
 
     def command(self, verb: str, *words: str) -> Command:
-        return [BERTH, verb, "--master", self.socket, *words]
+        return [self.program, verb, "--master", self.socket, *words]
 
     def launch(self) -> Command:
         return self.command("run", "--gpus", "1", "--mem", "256M", "--", TRUE)
@@ -64,27 +67,36 @@ class Master:
 
 
 @contextmanager
-def berth_master(folder: Path) -> Iterator[Master]:
+def berth_master(folder: Path, program: str = BERTH) -> Iterator[Master]:
     flags = ["--state-dir", str(folder), "--socket", str(folder / "master.sock")]
-    with daemon([BERTH, "master", *flags], folder / "master.log") as pid:
-        master = Master(folder, pid)
+    with daemon([program, "master", *flags], folder / "master.log") as pid:
+        master = Master(folder, pid, program)
         wait_until(lambda: succeeds(master.command("queues")))
         yield master
 
 
 @contextmanager
-def berth() -> Iterator[tuple[Master, int]]:
+def berth(program: str = BERTH) -> Iterator[tuple[Master, int]]:
     """Starts a master and an agent. Yields the master, and the agent's pid."""
     folder = new_folder()
     driver = stand_in_driver()
     flags = ["--state-dir", str(folder), "--resources", "cpus:256", "--dev-root", f"{driver}/dev"]
     flags += ["--nvml-lib", f"{driver}/libnvidia-ml.so.1"]
     with (
-        berth_master(folder) as master,
+        berth_master(folder, program) as master,
         daemon(master.command("agent", *flags), folder / "agent.log") as agent,
     ):
         time_command(master.launch())
         yield master, agent
+
+
+@contextmanager
+def baseline() -> Iterator[Master | None]:
+    if BASELINE is None:
+        yield None
+    else:
+        with berth(BASELINE) as (master, _):
+            yield master
 
 
 def floor(launches: int, workers: int) -> Command:
