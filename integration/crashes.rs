@@ -46,7 +46,7 @@ fn ROOT_CGROUPS_DEBUG_TheAgentIsKilledAtEachStepOfALaunchAndATeardown(s: &Sandbo
         "launch:directory-made",
         "launch:record-written",
         "launch:gpus-claimed",
-        "launch:brief-written",
+        "launch:config-written",
         "launch:executor-started",
         "heard:TASK_STARTING",
         "heard:TASK_RUNNING",

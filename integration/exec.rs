@@ -9,6 +9,7 @@ crate::tests![
     ROOT_CGROUPS_ExecIsDeniedWhatItsTaskIsDenied both,
     ROOT_CGROUPS_ExecPassesOnStreamsAndExitCodes,
     ROOT_CGROUPS_ExecEndsWithItsCallerAndWithItsTask,
+    ROOT_CGROUPS_ExecEndsWithItsCallerEvenIfItsInputIsBackedUp,
     ROOT_CGROUPS_RunGivesARealTerminal,
     ROOT_CGROUPS_AJobEndsWithItsTerminal,
     ROOT_CGROUPS_IMAGES_TerminalsWorkInAnImage,
@@ -111,6 +112,22 @@ fn exercise_shell(mut terminal: Terminal) {
     terminal.press("echo status $?; exit 5\r");
     terminal.sees("status 130");
     assert_eq!(terminal.ends_restored(), Some(5));
+}
+
+fn ROOT_CGROUPS_ExecEndsWithItsCallerEvenIfItsInputIsBackedUp(s: &Sandbox) {
+    let _up = s.up("");
+    start_sleeper(s, "");
+    let mut exec = s.shell(ANA, "exec berth exec 1 -- yes unread </dev/zero").start();
+    // By the time that so much has come out, the input has filled every buffer on its way in.
+    for _ in 0..2_000_000 {
+        assert_eq!(exec.line(), "unread");
+    }
+    let command = s.processes("yes unread").remove(0);
+    exec.process.kill();
+    exec.finish();
+    assert!(command.exits());
+    s.berth("kill 1").succeeds();
+    s.wait("1 --state KILLED");
 }
 
 fn ROOT_CGROUPS_RunGivesARealTerminal(s: &Sandbox) {

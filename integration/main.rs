@@ -41,8 +41,8 @@ mod stalls;
 mod state_on_disk;
 mod support;
 mod systemd;
-mod tunnel;
 mod task_environment;
+mod tunnel;
 
 fn main() -> std::process::ExitCode {
     let suites = [

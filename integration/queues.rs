@@ -12,6 +12,7 @@ crate::tests![
     ROOT_CGROUPS_ABadReloadChangesNothingAndARemovedQueueFinishes,
     ROOT_CGROUPS_OneUsersJobsDoNotLockOutAnothers,
     ROOT_CGROUPS_AJobWaitsForItsDependenciesAndFailsWithThem,
+    ROOT_CGROUPS_EachWaitingJobHasItsReason,
 ];
 
 /// In YuniKorn the choice of victim followed a map's iteration order (YUNIKORN-1790).
@@ -179,4 +180,33 @@ fn ROOT_CGROUPS_AJobWaitsForItsDependenciesAndFailsWithThem(s: &Sandbox) {
     );
     s.berth("run --after 4 -- true").fails(125, "it comes after job 4, which ended as FAILED");
     s.berth("submit --after 9 -- true").fails(1, "there is no job 9");
+}
+
+fn ROOT_CGROUPS_EachWaitingJobHasItsReason(s: &Sandbox) {
+    let queues = "queues: [{name: default}, {name: small, max: {cpus: 1}}, \
+                  {name: each, max_per_user: {cpus: 1}}]";
+    s.write("queues.yaml", queues);
+    let _up = s.up("--queues queues.yaml");
+    for flags in ["--gpus 2 --time 1h", "--queue small", "--queue each"] {
+        let job = s.submit(flags, "exec sleep 600");
+        s.wait(&format!("{job} --state RUNNING"));
+        assert_eq!(s.show(job)["waiting"], json!(null));
+    }
+    for (flags, reason) in [
+        ("--gpus 4", "RESOURCES"),
+        ("--gpus 1", "PRIORITY"),
+        ("--queue small", "QUEUE_LIMIT"),
+        ("--queue each", "USER_LIMIT"),
+        ("--after 1", "DEPENDENCY"),
+        ("--gpus 5", "NO_AGENT_FITS"),
+    ] {
+        let expected = json!({"reason": reason, "position": null, "expected_start": null});
+        assert_eq!(s.show(s.submit(flags, "true"))["waiting"], expected, "{flags}");
+    }
+    let failing = s.submit("--retries 100", "false");
+    s.until(&format!("show {failing}"), |job| job["waiting"]["reason"] == "RETRY_PAUSE");
+    s.berth("kill 10 9 8 7 6 5 4 3 2 1").succeeds();
+    for job in (1..=3).chain([failing]) {
+        s.wait(&format!("{job} --state KILLED"));
+    }
 }

@@ -8,7 +8,7 @@ use std::{
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 
 use crate::{
-    recovery::CLEAN_RUN,
+    recovery::STATES_UP_TO_RUNNING,
     support::{ANA, CommandExt, ROOT, Sandbox, states},
 };
 
@@ -35,7 +35,10 @@ fn start_bystander(s: &Sandbox) {
 fn kill_bystander(s: &Sandbox) {
     s.berth("kill 1").succeeds();
     s.wait("1 --state KILLED");
-    assert_eq!(states(&s.show(1)["tasks"][0]), format!("{CLEAN_RUN} TASK_KILLING TASK_KILLED"));
+    assert_eq!(
+        states(&s.show(1)["tasks"][0]),
+        format!("{STATES_UP_TO_RUNNING} TASK_KILLING TASK_KILLED")
+    );
 }
 
 fn ROOT_CGROUPS_StuckLaunchesStopNoHeartbeatAndOneThatIsKilledNeverRuns(s: &Sandbox) {

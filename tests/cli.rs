@@ -182,13 +182,13 @@ fn the_manual_and_the_completions_have_each_commands_flags() {
 
 #[test]
 fn a_waiting_job_has_a_reason_for_scripts_and_no_other_job_has() {
-    let master = master();
+    let master = start_master();
     let waiting = |job| master.json(&format!("show --json {job}"))["waiting"].clone();
-    master.ask("submit -- true");
-    master.ask("submit --after 1 -- true");
+    master.succeeds("submit -- true");
+    master.succeeds("submit --after 1 -- true");
     let expected = json!({"reason": "NO_AGENT_FITS", "position": null, "expected_start": null});
     assert_eq!(waiting(1), expected);
     assert_eq!(master.json("ps --json")[1]["waiting"]["reason"], "DEPENDENCY");
-    master.ask("kill 1");
+    master.succeeds("kill 1");
     assert!(waiting(1).is_null() && waiting(2).is_null());
 }

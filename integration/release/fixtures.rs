@@ -137,6 +137,10 @@ fn replay(s: &Sandbox, transcript: &str) {
                 totals.as_array_mut().unwrap().retain(|total| total["user"] != "ben");
             }
         }
+        if words == "images --json" {
+            // This is a directory's modification time, which unpacking the fixture changes.
+            released[0][0].as_object_mut().unwrap().remove("used").unwrap();
+        }
         json::assert_compatible(words, &current, &released);
     }
 }

@@ -159,7 +159,9 @@ fn check_logs_exec_and_kill(s: &Sandbox, client: &Binary) {
 fn check_terminal(shell: std::process::Command) {
     let mut terminal = Terminal::run(shell);
     terminal.sees("$ ");
-    terminal.press("trap 'stty size; exit 5' WINCH; stty size; while sleep 0.05; do :; done\r");
+    // With job control on, SIGWINCH would go to `sleep` and not to the shell.
+    terminal
+        .press("set +m; trap 'stty size; exit 5' WINCH; stty size; while sleep 0.05; do :; done\r");
     terminal.sees("30 100\r\n");
     terminal.resize(40, 132);
     terminal.sees("40 132\r\n");

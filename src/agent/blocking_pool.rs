@@ -1,6 +1,6 @@
 //! Runs blocking work off the event loop's thread, with a limit on how much runs at once.
 
-use std::sync::Arc;
+use std::{io, sync::Arc};
 
 use tokio::{
     sync::{Semaphore, watch},
@@ -45,6 +45,24 @@ impl BlockingPool {
         }
     }
 
+    /// Runs `job` and returns its result. If the caller leaves while it is queued, it never runs.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        job: impl FnOnce() -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let unfinished = self.unfinished.subscribe();
+        let permit = self.threads.clone().acquire_owned().await.map_err(io::Error::other)?;
+        let running = spawn_blocking(move || {
+            let _until_finished = (permit, unfinished);
+            job()
+        });
+        running.await?
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.unfinished.is_closed()
+    }
+
     /// Returns once no job is running or queued.
     pub async fn until_idle(&self) {
         self.unfinished.closed().await;
@@ -58,6 +76,25 @@ mod tests {
     use tokio::sync::mpsc::unbounded_channel;
 
     use super::*;
+
+    #[tokio::test]
+    async fn a_stuck_job_keeps_its_thread_after_its_caller_has_left() {
+        let pool = BlockingPool::new(1);
+        let (unblock, blocked) = mpsc::channel::<()>();
+        let (started, mut has_started) = unbounded_channel();
+        let stuck = pool.run(move || {
+            started.send(()).unwrap();
+            blocked.recv().map_err(io::Error::other)
+        });
+        tokio::select! {
+            _ = stuck => unreachable!(),
+            _ = has_started.recv() => {}
+        }
+        assert_eq!(pool.threads.available_permits(), 0);
+        assert!(!pool.is_idle());
+        unblock.send(()).unwrap();
+        assert_eq!(pool.run(|| Ok(7)).await.unwrap(), 7);
+    }
 
     #[tokio::test]
     async fn a_full_pool_queues_its_own_jobs_and_delays_no_other_pool() {

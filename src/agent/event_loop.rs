@@ -12,7 +12,7 @@ use super::{
     config::Config,
     event::Event,
     gpus::readings::GpuEvent,
-    images,
+    image_cache,
     links::master::MasterLink,
     real_host::RealHost,
     resources,
@@ -107,6 +107,8 @@ impl Agent {
                     let is_drained = self.is_draining && self.machine.is_idle();
                     self.machine.host.gpus.health.set_paused(is_drained);
                 }
+                () = self.machine.host.gpus.health.until_quarantine_stored(),
+                    if !self.machine.host.delayed.is_empty() => self.machine.host.send_delayed(),
                 _ = samples.tick() => self.sampler.on_sample_due(&mut self.machine),
                 _ = ticks.tick() => self.on_tick(),
                 () = &mut stop, if !is_stopping => {
@@ -142,7 +144,8 @@ impl Agent {
         let mut background = JoinSet::new();
         background.spawn(link.run(self.config.token.clone(), self.machine.info().clone()));
         background.spawn(retention::run(storage.clone(), self.config.keep_output, events.clone()));
-        background.spawn(images::tidy_periodically(self.config.images.cache.clone()));
+        background
+            .spawn(image_cache::collect_garbage_periodically(self.config.images.cache.clone()));
         background
     }
 
@@ -180,11 +183,9 @@ impl Agent {
             Event::ExecutorGone(attempt) => machine.host.tasks.inspect_executor_exit(attempt),
             Event::ExecutorExitInspected(attempt, exit) => self.on_executor_exit(attempt, exit),
             Event::TornDown(attempt) => {
-                machine
-                    .host
-                    .gpus
-                    .health
-                    .forget_processes_of(attempt, machine.host.tasks.gpus_of(attempt));
+                let RealHost { gpus, tasks, .. } = &mut machine.host;
+                gpus.health.forget_processes_of(attempt, tasks.gpus_of(attempt));
+                tasks.on_torn_down(attempt);
                 machine.on_completion(Completion::TornDown(attempt));
             }
             Event::Completed(completion) => machine.on_completion(completion),
@@ -228,10 +229,10 @@ impl Agent {
         match event {
             // It was on its way when the driver was closed.
             _ if health.is_paused() => return,
-            GpuEvent::Surveyed(readings) => {
+            GpuEvent::Sampled(readings) => {
                 health.on_readings(readings);
-                self.machine.on_completion(Completion::GpusSurveyed);
-                return self.sampler.on_gpus_surveyed(&mut self.machine);
+                self.machine.on_completion(Completion::GpusSampled);
+                return self.sampler.on_gpus_sampled(&mut self.machine);
             }
             GpuEvent::Listed(listing, readings) => {
                 health.on_listed(*listing, readings);

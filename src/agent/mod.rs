@@ -11,7 +11,7 @@ mod config;
 mod event;
 mod event_loop;
 mod gpus;
-mod images;
+mod image_cache;
 mod links;
 mod orphan_cleanup;
 mod real_host;

@@ -12,7 +12,7 @@ use super::{
     gpus::tracker::GpuTracker,
     state_machine::{Completion, Host},
     storage::{Identity, Storage},
-    tasks::runner::TaskRunner,
+    tasks::live_attempts::TaskRunner,
 };
 use crate::{
     model::{AgentMessage, AttemptId, BusyGpus, Kill, Launch, Time, Update},
@@ -24,6 +24,9 @@ pub struct RealHost {
     pub gpus: GpuTracker,
     /// The current session with the master, if there is one.
     pub master: Option<UnboundedSender<pb::AgentMessage>>,
+    /// Messages that wait, each with its session, until a change to the quarantine is on disk. So
+    /// what the master has been told of a quarantine still holds after a crash.
+    pub delayed: Vec<(UnboundedSender<pb::AgentMessage>, AgentMessage)>,
     pub events: UnboundedSender<Event>,
     pub storage: Arc<Storage>,
     pub identity: Identity,
@@ -39,6 +42,12 @@ impl RealHost {
     pub fn unused_gpus(&self) -> Vec<String> {
         let uuids = self.gpus.health.inventory().units().map(|unit| &unit.uuid);
         uuids.filter(|uuid| !self.tasks.uses_gpu(uuid)).cloned().collect()
+    }
+
+    pub fn send_delayed(&mut self) {
+        for (session, message) in self.delayed.drain(..) {
+            session.send(message.into()).ok();
+        }
     }
 
     pub async fn until_pools_idle(&self) {
@@ -59,7 +68,10 @@ impl Host for RealHost {
             update.usage = Some(update.usage.unwrap_or_default().or(live.meter.total()));
         }
         if let Some(master) = &self.master {
-            master.send(message.into()).ok();
+            self.delayed.push((master.clone(), message));
+        }
+        if self.gpus.health.is_quarantine_stored() {
+            self.send_delayed();
         }
     }
 
@@ -71,8 +83,8 @@ impl Host for RealHost {
         self.gpus.withheld(unheld)
     }
 
-    fn request_gpu_survey(&mut self) -> bool {
-        !self.gpus.health.is_driver_down() && self.gpus.health.request_survey()
+    fn request_gpu_sample(&mut self) -> bool {
+        !self.gpus.health.is_driver_down() && self.gpus.health.request_sample()
     }
 
     fn store_cluster_id(&mut self, cluster_id: &str) {

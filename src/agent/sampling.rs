@@ -40,7 +40,7 @@ struct IdleGpu {
 impl Sampler {
     pub fn on_sample_due(&mut self, machine: &mut StateMachine<RealHost>) {
         let health = &machine.host.gpus.health;
-        let will_be_surveyed = !health.is_paused() && health.request_survey();
+        let will_be_surveyed = !health.is_paused() && health.request_sample();
         // If NVML has not answered in a whole interval, go on with the old readings.
         let is_nvml_late = self.awaits_survey;
         self.awaits_survey = will_be_surveyed && !is_nvml_late;
@@ -49,7 +49,7 @@ impl Sampler {
         }
     }
 
-    pub fn on_gpus_surveyed(&mut self, machine: &mut StateMachine<RealHost>) {
+    pub fn on_gpus_sampled(&mut self, machine: &mut StateMachine<RealHost>) {
         if mem::take(&mut self.awaits_survey) {
             self.read_usage(machine);
         }
@@ -142,7 +142,7 @@ impl Sampler {
     fn sample_gpus(&mut self, host: &RealHost) -> BTreeMap<String, GpuSample> {
         let health = &host.gpus.health;
         let mut samples = BTreeMap::new();
-        for whole in &health.inventory().found {
+        for whole in &health.inventory().gpus {
             for unit in whole.units() {
                 let reading = health.reading_of(&unit.uuid);
                 let utilization = reading.and_then(|reading| reading.utilization);

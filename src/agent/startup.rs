@@ -16,7 +16,7 @@ use super::{
     sampling::Sampler,
     state_machine::StateMachine,
     storage::{AttemptDir, Identity, IdentityError, Storage},
-    tasks::{launch::Launcher, recovery, runner::TaskRunner},
+    tasks::{launch::Launcher, live_attempts::TaskRunner, recovery},
 };
 use crate::{
     containerizer::{self, Containerizer},
@@ -101,7 +101,7 @@ impl Agent {
         let offer = format!("{}{simulated}", info.resources.total());
         tracing::info!("agent {} offers {offer}, with {containerizer}", info.name);
 
-        let fences = raise_fences(&config, &containerizer, &inventory, &earlier)
+        let fences = attach_fences(&config, &containerizer, &inventory, &earlier)
             .inspect_err(|_| containerizer.parent().remove_if_unused())?;
         let mut identity = earlier.clone();
         identity.boot_id = boot_id;
@@ -127,6 +127,7 @@ impl Agent {
             tasks,
             gpus: GpuTracker::start(health, nvml_events, claims, fences, sender.clone()),
             master: None,
+            delayed: Vec::new(),
             events: sender,
             storage,
             identity,
@@ -183,7 +184,7 @@ fn log_gpu_problem(problem: &Failure) {
 }
 
 /// Applies `--fence`, and lifts the earlier agent's fences that are no longer wanted.
-fn raise_fences(
+fn attach_fences(
     config: &Config,
     containerizer: &Containerizer,
     inventory: &Inventory,

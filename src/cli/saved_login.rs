@@ -22,7 +22,11 @@ pub fn directory() -> Option<PathBuf> {
 
 /// A route that authenticates with the saved certificate, if it goes over TCP.
 pub fn route_to(address: Address) -> Route {
-    let credentials = directory().unwrap_or_default().join(CERTIFICATE_FILE);
+    let credentials = match address {
+        // Without HOME, finding the directory takes a user lookup, which may hang.
+        Address::Socket(_) => PathBuf::new(),
+        Address::Hosts(_) => directory().unwrap_or_default().join(CERTIFICATE_FILE),
+    };
     Route { address, credentials, master_uid: None }
 }
 

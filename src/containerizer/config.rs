@@ -18,5 +18,5 @@ pub struct Config {
     /// The most processes and threads in one task. The default is a quarter of the host's limit.
     pub max_processes: Option<u64>,
     /// Whether this process may move itself into a child of its cgroup for good, as a daemon may.
-    pub may_step_aside: bool,
+    pub may_move_to_leaf: bool,
 }

@@ -60,7 +60,7 @@ impl Fences {
     }
 
     /// Changes which GPUs are denied, after the agent's inventory has changed.
-    pub fn deny(&mut self, gpus: &[DeviceNode]) -> Result<(), Error> {
+    pub fn set_denied_gpus(&mut self, gpus: &[DeviceNode]) -> Result<(), Error> {
         let denied = rules(gpus);
         if denied != self.denied {
             self.denied = denied;

@@ -70,7 +70,7 @@ pub fn launch(plan: &Plan) -> Result<Container, Error> {
     // Use the private `/dev/null`: a task that runs as root could `fchmod` the host's.
     let open_null = || fs::openat(&dev, "null", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
     let user = &plan.process.user;
-    let (task_stdin, stdin) = if plan.process.takes_input {
+    let (task_stdin, stdin) = if plan.process.spec.takes_input {
         let (reader, writer) = pipe_owned_by(user)?;
         (reader, Some(writer))
     } else {

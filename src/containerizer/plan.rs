@@ -1,5 +1,4 @@
-//! Everything about a container, as plain data. It is stored in the attempt's directory, so its
-//! field names are a format.
+//! Everything about a container, as plain data.
 
 use std::path::PathBuf;
 
@@ -8,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::cgroup::{Cgroups, DeviceRule, Setting};
 use crate::{
     gpu::{DeviceNode, Driver},
-    model::{OpenFiles, OsText, Scalar, User, Volume, WindowSize},
+    model::{OsText, Scalar, TaskSpec, User, Volume},
 };
 
 /// Where an image gets the driver's libraries. It is added to LD_LIBRARY_PATH, where Triton looks.
@@ -62,26 +61,22 @@ pub enum Mount {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Process {
-    pub command: Vec<OsText>,
-    /// If a name occurs twice, the later entry wins. Only the user's command sees these variables:
-    /// init does not run with them.
-    pub environment: Vec<OsText>,
-    pub workdir: OsText,
     pub user: User,
-    pub umask: u32,
-    pub open_files: Option<OpenFiles>,
-    pub output_file: Option<OsText>,
-    pub takes_input: bool,
-    pub terminal: Option<WindowSize>,
+    /// The task's spec, as the isolators have completed it. It has no `image`, so that no registry
+    /// login reaches init.
+    ///
+    /// If a name occurs twice in its environment, the later entry wins. Only the user's command
+    /// sees those variables: init does not run with them.
+    pub spec: TaskSpec,
 }
 
 impl Process {
     pub fn set_variable(&mut self, name: &str, value: impl std::fmt::Display) {
-        self.environment.push(format!("{name}={value}").as_str().into());
+        self.spec.environment.push(format!("{name}={value}").as_str().into());
     }
 
     pub fn variable(&self, name: &str) -> Option<&std::ffi::OsStr> {
-        let mut variables = self.environment.iter().rev().filter_map(OsText::as_variable);
+        let mut variables = self.spec.environment.iter().rev().filter_map(OsText::as_variable);
         variables.find(|(found, _)| *found == name).map(|(_, value)| value)
     }
 

@@ -40,7 +40,7 @@ impl Containerizer {
 
     fn prepare(&self, base: &Cgroups) -> Result<(), Error> {
         self.parent().create()?;
-        if self.config.may_step_aside {
+        if self.config.may_move_to_leaf {
             base.move_to_leaf_if_alone(&format!("{}-agent", self.name))?;
         }
         base.enable_subtree_controllers()?;
@@ -68,7 +68,7 @@ impl Containerizer {
     }
 
     /// The cgroup directories that an executor must join to outlive the agent's systemd unit.
-    pub fn executor_homes(&self) -> Vec<PathBuf> {
+    pub fn executor_cgroups(&self) -> Vec<PathBuf> {
         self.scope.iter().flat_map(|scope| scope.executor_cgroups.clone()).collect()
     }
 
@@ -86,7 +86,7 @@ impl Containerizer {
     ) -> Result<Fences, Error> {
         let mut task_cgroups: Vec<PathBuf> =
             self.parent().0.iter().map(|directory| directory.path.clone()).collect();
-        task_cgroups.extend(self.executor_homes());
+        task_cgroups.extend(self.executor_cgroups());
         Fences::attach(cgroups, agent, gpus, &task_cgroups)
     }
 }

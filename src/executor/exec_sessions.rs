@@ -68,7 +68,7 @@ impl ExecSessions {
         let not_running = || io::Error::other("the task is not running");
         let channel =
             command.send_to(self.init.get().ok_or_else(not_running)?).map_err(|_| not_running())?;
-        let reports = sys::watch(&channel)?;
+        let reports = sys::async_fd(&channel)?;
         let next_report = || reports.async_io(Interest::READABLE, |_| channel.receive::<Report>());
 
         // Before `Running`, init sends stdin, stdout and stderr, or one terminal for the first two.

@@ -23,7 +23,7 @@ pub fn without_pull(config: &mut ExecutorConfig) -> Option<LaunchResult> {
         return Some(Err(error));
     }
     let image = match &config.image {
-        Some(pull) => Some(pull.without_pulling()?),
+        Some(pull) => Some(pull.find_cached()?),
         None => None,
     };
     Some(start_container(config, image))

@@ -136,7 +136,8 @@ async fn run_task(
     updates.publish(state, outcome);
     tokio::time::timeout(EXEC_DRAIN_TIMEOUT, exec_sessions.until_all_ended()).await.ok();
     if let Some(pull) = config.image.take()
-        && let Err(error) = tokio::task::spawn_blocking(move || pull.config.cache.tidy()).await?
+        && let Err(error) =
+            tokio::task::spawn_blocking(move || pull.config.cache.collect_garbage()).await?
     {
         tracing::warn!("cannot tidy the cache of images: {error}");
     }

@@ -43,7 +43,7 @@ pub struct Progress {
 impl OutputCapture {
     pub fn new(dir: OpenDir, config: &ExecutorConfig) -> Self {
         Self {
-            backpressure: Backpressure::new(config.expects_reader),
+            backpressure: Backpressure::new(config.spec().expects_reader),
             dir,
             cap: config.output_cap,
             progress: watch::Sender::default(),

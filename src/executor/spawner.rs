@@ -55,9 +55,11 @@ pub fn fork_on_demand(executor_cgroups: &[PathBuf]) -> io::Result<Option<ForkedE
         has_joined_cgroups = joined.is_ok();
         // `pkill berth` is meant for the daemons. A task is ended by `berth kill`.
         let ignored = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
-        match joined.map_err(io::Error::from).and_then(|()| sys::fork_unwatched(ignored)) {
-            Ok(sys::Side::Child) => return set_up_executor(dir, Channel(agent_channel)).map(Some),
-            Ok(sys::Side::Parent) => {}
+        match joined.map_err(io::Error::from).and_then(|()| sys::fork_detached(ignored)) {
+            Ok(sys::ForkResult::Child) => {
+                return set_up_executor(dir, Channel(agent_channel)).map(Some);
+            }
+            Ok(sys::ForkResult::Parent) => {}
             // The agent finds the listener closed, and then reads the cause from the log.
             Err(error) => {
                 std::fs::write(dir.join(spool::LOG), format!("it could not start: {error}")).ok();

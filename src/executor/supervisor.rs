@@ -62,14 +62,14 @@ pub async fn supervise(
     output: &Arc<OutputCapture>,
 ) -> io::Result<(TaskState, Outcome)> {
     let Container { init, channel, mut memory, stdin, output: pipes } = container;
-    let init_exit = sys::watch(&init)?;
-    let reports = sys::watch(&channel)?;
-    let alarm = memory.alarm.take().map(sys::watch).transpose()?;
-    let mut out_of_memory = Box::pin(until_out_of_memory(alarm, &memory));
+    let init_exit = sys::async_fd(&init)?;
+    let reports = sys::async_fd(&channel)?;
+    let oom_eventfd = memory.oom_eventfd.take().map(sys::async_fd).transpose()?;
+    let mut out_of_memory = Box::pin(until_out_of_memory(oom_eventfd, &memory));
     let mut agent_gone = Box::pin(until_closed(agent_channel));
     let mut task = Supervisor::new(config, updates, output, pipes);
     match stdin {
-        _ if config.plan.process.terminal.is_some() => task.pending_stdin = Some(pending_stdin),
+        _ if config.spec().terminal.is_some() => task.pending_stdin = Some(pending_stdin),
         Some(stdin) => pending_stdin.connect(stdin)?,
         None => drop(pending_stdin),
     }
@@ -88,11 +88,11 @@ pub async fn supervise(
             }
             _ = init_exit.readable(), if !is_channel_open => break,
             Some(kill) = kills.recv() => {
-                task.stop(kill.reason, kill.grace.unwrap_or(config.grace));
+                task.stop(kill.reason, kill.grace.unwrap_or(config.spec().grace));
                 false
             }
             () = until_deadline(&mut task.time_limit_at) => {
-                task.stop(Reason::TimeLimit, config.grace);
+                task.stop(Reason::TimeLimit, config.spec().grace);
                 false
             }
             () = until_deadline(&mut task.terminate_at) => {
@@ -137,6 +137,7 @@ impl<'a> Supervisor<'a> {
             pending_stdin: None,
             captures: JoinSet::new(),
             time_limit_at: config
+                .spec()
                 .time_limit
                 .map(|limit| Instant::now() + limit.max(MIN_LAUNCH_TIMEOUT)),
             terminate_at: None,
@@ -165,7 +166,8 @@ impl<'a> Supervisor<'a> {
                 self.observed.has_run = true;
                 // The time limit starts anew, unless the task is being stopped already.
                 if self.time_limit_at.is_some() {
-                    self.time_limit_at = self.config.time_limit.map(|limit| Instant::now() + limit);
+                    self.time_limit_at =
+                        self.config.spec().time_limit.map(|limit| Instant::now() + limit);
                 }
                 self.updates.publish(TaskState::Running, Outcome::default());
                 self.announce_stop();
@@ -186,7 +188,8 @@ impl<'a> Supervisor<'a> {
         Ok(())
     }
 
-    /// Called once the command runs. By then init has sent the `--output` file, which so misses nothing.
+    /// Called once the command runs. By then init has sent the `--output` file, so that file gets
+    /// all the output.
     fn start_capture(&mut self) {
         for (stream, pipe) in Stream::BOTH.into_iter().zip(self.pipes.take().into_iter().flatten())
         {
@@ -213,16 +216,17 @@ impl<'a> Supervisor<'a> {
         if let Some(reason) = self.unannounced_stop.take() {
             self.updates.publish(
                 TaskState::Killing,
-                final_status::stop_outcome(reason, self.config.time_limit),
+                final_status::stop_outcome(reason, self.config.spec().time_limit),
             );
         }
     }
 
-    /// If the task is being stopped, they have had SIGTERM already, and keep the whole grace period.
+    /// If the task is being stopped, leftover processes have had SIGTERM already, and keep the
+    /// whole grace period.
     fn stop_leftover_processes(&mut self) {
         if self.observed.stop_reason.is_none() {
             self.terminate_at = Some(Instant::now() + LEFTOVER_EXIT_TIMEOUT);
-            self.kill_within(LEFTOVER_EXIT_TIMEOUT + LEFTOVER_GRACE.min(self.config.grace));
+            self.kill_within(LEFTOVER_EXIT_TIMEOUT + LEFTOVER_GRACE.min(self.config.spec().grace));
         }
     }
 
@@ -239,7 +243,8 @@ impl<'a> Supervisor<'a> {
                 Ok(captures) => captures.into_iter().collect(),
                 Err(_) => Err(io::Error::other("a write does not return")),
             };
-        let (state, mut outcome) = final_status::decide(self.observed, self.config.time_limit);
+        let (state, mut outcome) =
+            final_status::decide(self.observed, self.config.spec().time_limit);
         let problem =
             drained.err().map(|e| e.to_string()).or(self.output.output_file_error().cloned());
         if let Some(problem) = problem {
@@ -260,12 +265,14 @@ async fn until_deadline(deadline: &mut Option<Instant>) {
 }
 
 async fn until_out_of_memory(
-    alarm: Option<AsyncFd<OwnedFd>>,
+    oom_eventfd: Option<AsyncFd<OwnedFd>>,
     memory: &MemoryWatch,
 ) -> io::Result<()> {
-    let Some(alarm) = alarm else { return pending().await };
+    let Some(oom_eventfd) = oom_eventfd else { return pending().await };
     loop {
-        alarm.async_io(Interest::READABLE, |fd| Ok(rustix::io::read(fd, &mut [0; 8])?)).await?;
+        oom_eventfd
+            .async_io(Interest::READABLE, |fd| Ok(rustix::io::read(fd, &mut [0; 8])?))
+            .await?;
         // Under cgroup v1, the event comes before the OOM killer has chosen a process, which may be
         // another task's. No event follows its choice, so poll the count of kills for 4 seconds.
         for step in 0..12 {
@@ -280,7 +287,7 @@ async fn until_out_of_memory(
 /// Waits until `channel` closes, or for ever if there is none. Nothing may be sent on it.
 pub async fn until_closed(channel: Option<&Channel>) {
     let Some(channel) = channel else { return pending().await };
-    if let Ok(watched) = sys::watch(channel) {
+    if let Ok(watched) = sys::async_fd(channel) {
         watched.readable().await.ok();
     }
 }

@@ -84,7 +84,7 @@ fn add_queue(
     for child in fields.get("queues").map_or(&[][..], |node| node.items()) {
         needed.add(&add_queue(queues, child, Some(index))?);
         let Queue { name, guaranteed, .. } = &queues.0[index];
-        if let Some((resource, amount)) = guaranteed.passed_by(&Quantities::default(), &needed) {
+        if let Some((resource, amount)) = guaranteed.exceeded_by(&Quantities::default(), &needed) {
             return Err(child.problem(format_args!(
                 "with this queue, those under {name} are guaranteed {}, and it has only {amount} \
                  itself\n  help: lower theirs, or raise its own",
@@ -103,7 +103,7 @@ fn add_queue(
 fn check_against_maxima(queues: &Queues, index: usize) -> Result<(), String> {
     let guaranteed: Quantities = queues.0[index].guaranteed.iter().collect();
     for queue in queues.path(index) {
-        if let Some((resource, most)) = queue.max.passed_by(&Quantities::default(), &guaranteed) {
+        if let Some((resource, most)) = queue.max.exceeded_by(&Quantities::default(), &guaranteed) {
             return Err(format!(
                 "a guarantee of {} is above the max of {most} that {} has",
                 format_amount(resource, guaranteed.get(resource)),

@@ -23,7 +23,7 @@ pub enum FileError {
     #[error("cannot read {}: {cause}", path.display())]
     Unreadable { path: PathBuf, cause: io::Error },
     #[error("{}:{}: {}", path.display(), problem.line, problem.message)]
-    Wrong { path: PathBuf, problem: Problem },
+    Invalid { path: PathBuf, problem: Problem },
 }
 
 /// A mistake in a file, with its line.
@@ -71,7 +71,7 @@ pub fn read<T>(
     let text =
         text.ok_or_else(|| unreadable(io::Error::other("it is not UTF-8; save it as that")))?;
     let interpreted = parse(&text).and_then(|root| interpret(&root));
-    interpreted.map_err(|problem| FileError::Wrong { path: path.to_owned(), problem })
+    interpreted.map_err(|problem| FileError::Invalid { path: path.to_owned(), problem })
 }
 
 /// A list or map whose end the parser has not reached yet.

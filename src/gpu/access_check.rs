@@ -16,7 +16,7 @@ use super::{nodes, simulated};
 
 /// The result of trying to open one node.
 #[derive(Debug, Serialize)]
-pub struct Probe {
+pub struct NodeAccess {
     pub node: PathBuf,
     /// `allowed` or `denied`.
     pub access: &'static str,
@@ -34,7 +34,7 @@ pub fn is_fenced(dev_root: &Path) -> bool {
 }
 
 /// Tries to open each NVIDIA node. Only EPERM means that a cgroup denies it.
-pub fn probe(dev_root: &Path) -> io::Result<Vec<Probe>> {
+pub fn check_access(dev_root: &Path) -> io::Result<Vec<NodeAccess>> {
     let mut nodes = nodes::scan(dev_root, "", "nvidia")?;
     nodes.sort_by_key(|node| (!node.is_gpu(), node.minor, node.name.clone()));
     let mut capabilities = nodes::scan(dev_root, "nvidia-caps", "nvidia-cap")?;
@@ -55,7 +55,7 @@ pub fn probe(dev_root: &Path) -> io::Result<Vec<Probe>> {
                 _ => ("allowed", Some(error.to_string())),
             },
         };
-        Probe { node: path, access, simulated, message }
+        NodeAccess { node: path, access, simulated, message }
     };
     Ok(nodes.into_iter().map(try_node).collect())
 }

@@ -52,7 +52,7 @@ pub struct Instance {
 
 impl DetectedGpu {
     /// Sets the index and minor of the GPU and of its MIG instances, which share them.
-    pub fn set_place(&mut self, index: u32, minor: u32) {
+    pub fn set_index_and_minor(&mut self, index: u32, minor: u32) {
         let instances = self.instances.iter_mut().flatten().map(|instance| &mut instance.gpu);
         for gpu in instances.chain([&mut self.gpu]) {
             gpu.index = index;

@@ -13,7 +13,7 @@ use crate::model::Gpu;
 
 #[derive(Debug)]
 pub struct Inventory {
-    pub found: Vec<DetectedGpu>,
+    pub gpus: Vec<DetectedGpu>,
     pub topology: Topology,
     pub driver_version: Option<String>,
     /// Failures that cost the agent some GPUs, but do not stop it from running.
@@ -43,7 +43,7 @@ impl Inventory {
         let mut listing = Listing::default();
         let mut handle = None;
         if let Some(count) = config.simulate {
-            listing.found = simulated::gpus(count, agent_id)?;
+            listing.gpus = simulated::gpus(count, agent_id)?;
         } else if config.count != Some(0) {
             let (monitor, mut events) = Monitor::start(config, quarantined);
             let mut xids = Vec::new();
@@ -68,14 +68,13 @@ impl Inventory {
     }
 
     pub fn new(config: &Config, listing: Listing) -> Result<Self, GpuError> {
-        let Listing { found, topology, mut problems, driver_version, readings, .. } = listing;
-        let found =
-            selection::select(found, config.devices.as_ref(), config.count, problems.is_empty())?;
+        let Listing { gpus, topology, mut problems, driver_version, readings, .. } = listing;
+        let gpus =
+            selection::select(gpus, config.devices.as_ref(), config.count, problems.is_empty())?;
         let is_empty = |found: &&DetectedGpu| found.units().next().is_none();
-        problems
-            .extend(found.iter().filter(is_empty).map(|f| Failure::NoMigInstances(f.gpu.index)));
+        problems.extend(gpus.iter().filter(is_empty).map(|f| Failure::NoMigInstances(f.gpu.index)));
         Ok(Self {
-            found,
+            gpus,
             topology,
             driver_version,
             problems,
@@ -91,12 +90,12 @@ impl Inventory {
 
     /// What can be granted to tasks: whole GPUs and MIG instances.
     pub fn units(&self) -> impl Iterator<Item = &Gpu> {
-        self.found.iter().flat_map(DetectedGpu::units)
+        self.gpus.iter().flat_map(DetectedGpu::units)
     }
 
     /// The physical GPU that has this UUID, or has a MIG instance with it.
-    pub fn whole_of(&self, uuid: &str) -> Option<&DetectedGpu> {
-        self.found
+    pub fn physical_gpu_of(&self, uuid: &str) -> Option<&DetectedGpu> {
+        self.gpus
             .iter()
             .find(|found| found.gpu.uuid == uuid || found.units().any(|unit| unit.uuid == uuid))
     }
@@ -107,7 +106,7 @@ impl Inventory {
         let Config { simulate, roots, extra_devices, .. } = &self.config;
         let is_granted =
             |found: &&DetectedGpu| found.units().any(|unit| granted.contains(&unit.uuid));
-        let gpus: Vec<&DetectedGpu> = self.found.iter().filter(is_granted).collect();
+        let gpus: Vec<&DetectedGpu> = self.gpus.iter().filter(is_granted).collect();
         let mut nodes = match simulate {
             Some(count) => simulated::nodes(*count, &gpus),
             None => nodes::for_task(roots, &gpus, granted)?,
@@ -129,7 +128,7 @@ impl Inventory {
     /// them all, those of every GPU.
     pub fn nodes_to_fence(&self) -> Result<Vec<DeviceNode>, GpuError> {
         let mut nodes = self.managed_nodes()?;
-        let is_known = |index| self.found.iter().any(|found| Some(found.gpu.index) == index);
+        let is_known = |index| self.gpus.iter().any(|found| Some(found.gpu.index) == index);
         let are_all_known = self.problems.iter().all(|problem| is_known(problem.index()));
         if !are_all_known && self.config.devices.is_none() {
             tracing::warn!("fencing every GPU, since NVML has not listed them all");
@@ -140,7 +139,7 @@ impl Inventory {
 
     /// The nodes that each open one managed GPU. Shared nodes such as `nvidiactl` are left out.
     fn managed_nodes(&self) -> Result<Vec<DeviceNode>, GpuError> {
-        let managed: Vec<&DetectedGpu> = self.found.iter().collect();
+        let managed: Vec<&DetectedGpu> = self.gpus.iter().collect();
         match self.config.simulate {
             Some(count) => Ok(simulated::nodes(count, &managed).allowed),
             None => nodes::of_gpus(&self.config.roots.dev, &managed),
@@ -184,7 +183,7 @@ async fn wait_for_listing(
                 return;
             }
             Some(NvmlEvent::Xid(xid)) => xids.push(xid),
-            Some(NvmlEvent::Surveyed(_)) | None => return,
+            Some(NvmlEvent::Sampled(_)) | None => return,
         }
     }
 }

@@ -18,7 +18,7 @@ mod simulated;
 mod topology;
 mod xid;
 
-pub use access_check::{Probe, is_fenced, probe};
+pub use access_check::{NodeAccess, check_access, is_fenced};
 pub use config::{Config, Roots};
 pub use detected::{DetectedGpu, Instance};
 pub use driver::{Driver, Library, system_library_dirs};

@@ -28,21 +28,21 @@ const COMM_BYTES: usize = 15;
 pub enum Owner {
     Attempt(AttemptId),
     /// A process outside any Berth task.
-    Stranger {
+    External {
         uid: u32,
     },
     /// The process has ended, or is outside our PID namespace.
-    Unseen,
+    Unknown,
 }
 
 pub fn owner_of(pid: u32) -> Owner {
     let cgroups = read_proc(pid, "cgroup");
     let metadata = std::fs::metadata(format!("/proc/{pid}"));
-    let Ok(cgroups) = cgroups else { return Owner::Unseen };
-    let Ok(metadata) = metadata else { return Owner::Unseen };
+    let Ok(cgroups) = cgroups else { return Owner::Unknown };
+    let Ok(metadata) = metadata else { return Owner::Unknown };
     match cgroups.lines().find_map(attempt_in) {
         Some(attempt) => Owner::Attempt(attempt),
-        None => Owner::Stranger { uid: metadata.uid() },
+        None => Owner::External { uid: metadata.uid() },
     }
 }
 

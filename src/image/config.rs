@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Cache, Policy};
 
 /// The environment variables that the agent passes on to a pull: its proxies and certificates.
-pub const VARIABLES: [&str; 10] = [
+pub const FORWARDED_VARIABLES: [&str; 10] = [
     "HTTPS_PROXY",
     "https_proxy",
     "HTTP_PROXY",
@@ -30,7 +30,7 @@ pub struct Config {
     pub pull_timeout: Duration,
     #[serde(flatten)]
     pub policy: Policy,
-    /// Those of [`VARIABLES`] that are set.
+    /// Those of [`FORWARDED_VARIABLES`] that are set.
     pub environment: Vec<(String, String)>,
 }
 
@@ -42,7 +42,7 @@ impl Config {
         pull_timeout: Duration,
         policy: Policy,
     ) -> Self {
-        let environment = VARIABLES
+        let environment = FORWARDED_VARIABLES
             .into_iter()
             .filter_map(|name| Some((name.to_owned(), std::env::var(name).ok()?)))
             .collect();

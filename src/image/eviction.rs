@@ -57,7 +57,7 @@ impl Cache {
 
     /// Deletes garbage. Evicts unused layers while the cache is too large or the disk is nearly
     /// full.
-    pub fn tidy(&self) -> io::Result<()> {
+    pub fn collect_garbage(&self) -> io::Result<()> {
         self.remove_old_resolutions()?;
         self.evict_to(self.max_bytes)?;
         self.evict_until(|| disk::has_room_for_old_output(&self.dir))?;
@@ -87,9 +87,9 @@ impl Cache {
 
     /// Evicts one layer after another until `has_room`. Returns false if there are too few.
     fn evict_until(&self, has_room: impl Fn() -> bool) -> io::Result<bool> {
-        self.delete_rubbish()?;
+        self.delete_garbage()?;
         while !has_room() && self.evict_to(self.bytes()?.saturating_sub(1))? > 0 {
-            self.delete_rubbish()?;
+            self.delete_garbage()?;
         }
         Ok(has_room())
     }
@@ -134,7 +134,7 @@ impl Cache {
     }
 
     /// Deletes each directory in `scratch/` that no process has locked.
-    pub fn delete_rubbish(&self) -> io::Result<()> {
+    pub fn delete_garbage(&self) -> io::Result<()> {
         for path in self.entries(SCRATCH)? {
             if let Some(_lock) = try_lock_exclusive(&path) {
                 delete(&path)?;

@@ -31,7 +31,7 @@ mod unpack;
 
 pub use self::{
     cache::{Cache, PinnedImage, Scratch},
-    config::{Config, VARIABLES},
+    config::{Config, FORWARDED_VARIABLES},
     defaults::Defaults,
     pull::ImagePull,
     registry::{HostPattern, Mirror, Policy},

@@ -48,7 +48,7 @@ impl ImagePull {
 
     /// Returns the image from the cache, if that may be used. A layout is always read again, since
     /// its files can change at any time.
-    pub fn without_pulling(&self) -> Option<PinnedImage> {
+    pub fn find_cached(&self) -> Option<PinnedImage> {
         let registry = self.registry()?;
         let policy = &self.config.policy;
         let is_allowed =

@@ -204,7 +204,7 @@ impl Pull<'_> {
         if total_bytes > *max_image_bytes {
             return Err(too_large(*max_image_bytes));
         }
-        cache.tidy()?;
+        cache.collect_garbage()?;
 
         // Each blob has a channel, on which a download thread hands over its file.
         let (senders, receivers): (Vec<_>, Vec<_>) = blobs.iter().map(|_| mpsc::channel()).unzip();

@@ -180,12 +180,12 @@ impl Caller {
     }
 
     /// Whether the caller is `owner` or root, and so may see the private parts of `owner`'s jobs.
-    pub fn is_privy_to(&self, owner: u32) -> bool {
+    pub fn may_see_details_of(&self, owner: u32) -> bool {
         self.identity.uid().is_some_and(|uid| uid == owner || uid == 0)
     }
 
     pub fn must_own(&self, job: &Job) -> Result<(), Status> {
-        if self.is_privy_to(job.user.uid) {
+        if self.may_see_details_of(job.user.uid) {
             return Ok(());
         }
         Err(Status::permission_denied(format!(

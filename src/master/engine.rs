@@ -40,6 +40,7 @@ pub struct Core {
 /// How the services call the engine.
 #[derive(Clone)]
 pub struct Handle {
+    /// `None` stops the engine.
     calls: mpsc::Sender<Option<Call>>,
     events: broadcast::Sender<Arc<[Event]>>,
 }
@@ -57,7 +58,7 @@ impl Handle {
         &self,
         work: impl FnOnce(&mut Core) -> Result<T, Status> + Send + 'static,
     ) -> Result<T, Status> {
-        self.ask(work, Code::ResourceExhausted).await
+        self.send_and_wait(work, Code::ResourceExhausted).await
     }
 
     /// For `work` that stores nothing, and so can simply be tried again if its batch is lost.
@@ -65,10 +66,10 @@ impl Handle {
         &self,
         work: impl FnOnce(&mut Core) -> Result<T, Status> + Send + 'static,
     ) -> Result<T, Status> {
-        self.ask(work, Code::Unavailable).await
+        self.send_and_wait(work, Code::Unavailable).await
     }
 
-    async fn ask<T: Send + 'static>(
+    async fn send_and_wait<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Core) -> Result<T, Status> + Send + 'static,
         if_unstored: Code,
@@ -138,8 +139,8 @@ impl Handle {
         .await
     }
 
-    pub fn hear(&self, session: SessionId, message: AgentMessage) {
-        self.in_session(session, move |cluster| cluster.hear(session, message));
+    pub fn on_agent_message(&self, session: SessionId, message: AgentMessage) {
+        self.in_session(session, move |cluster| cluster.on_agent_message(session, message));
     }
 
     /// Events from now on, each batch once it is stored.
@@ -209,7 +210,7 @@ impl Engine {
 
     /// Commits the batch and acts on it. The inner error is for its callers: nothing was stored.
     fn commit_batch(&mut self) -> Result<Result<(), String>, StoreError> {
-        let effects = self.core.cluster.settle();
+        let effects = self.core.cluster.finish_batch();
         reach_crash_points("before-commit", &effects);
         if let Err(error) = self.core.store.commit(&effects.changes) {
             if matches!(error, StoreError::Etcd(_)) {
@@ -231,7 +232,7 @@ impl Engine {
         reach_crash_points("after-commit", &effects);
         self.close_revoked_connections(&effects);
         let events: Arc<[Event]> = effects.events().cloned().collect();
-        // Neither an agent that has just left nor an absence of followers is an error.
+        // Errors in sending are ignored: the agent may have left, or nobody may be subscribed.
         for (session, message) in effects.messages {
             if let Some(outbox) = self.core.sessions.get(&session) {
                 outbox.send(message).ok();

@@ -15,13 +15,13 @@ use tower::util::MapRequestLayer;
 
 use super::{
     access,
+    caller_limits::CallerLimit,
     certificate_authority::{Authority, AuthorityRecord},
     cluster::Settings,
     config::Config,
     engine::{Core, Engine},
     error::MasterError,
     leader_state::{LeaderHandle, LeaderState, Role},
-    quota::Quota,
     services::Master,
     store::Store,
 };
@@ -80,10 +80,11 @@ impl LeaderSession {
         let master = Master {
             engine: handle,
             reader,
-            streams: Arc::new(Quota::per_user()),
+            streams: Arc::new(CallerLimit::per_user()),
             tunnels: Arc::default(),
             authority: authority.map(Authority::new).transpose()?,
             certificate_lifetime,
+            keep_jobs,
         };
         Ok(Self { master, engine })
     }

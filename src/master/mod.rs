@@ -1,6 +1,7 @@
 //! The master: keeps jobs, schedules them, and serves clients and agents.
 
 mod access;
+mod caller_limits;
 mod certificate_authority;
 pub mod cluster;
 mod config;
@@ -13,7 +14,6 @@ mod leader_state;
 mod listener;
 mod migrate;
 mod queue_reload;
-mod quota;
 mod server;
 mod services;
 mod store;

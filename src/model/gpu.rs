@@ -47,7 +47,7 @@ pub struct GpuKind {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default)]
-pub struct GpuWish {
+pub struct GpuRequest {
     /// Part of the model's name, in any case.
     pub model: Option<String>,
     pub least_memory_mib: Option<u64>,
@@ -55,7 +55,7 @@ pub struct GpuWish {
     pub is_share: bool,
 }
 
-impl GpuWish {
+impl GpuRequest {
     pub fn admits(&self, kind: &GpuKind) -> bool {
         let is_named = |part: &String| kind.model.to_lowercase().contains(&part.to_lowercase());
         self.model.as_ref().is_none_or(is_named)
@@ -71,13 +71,13 @@ impl GpuWish {
     }
 }
 
-impl From<GpuWish> for pb::GpuWish {
-    fn from(GpuWish { model, least_memory_mib, is_share }: GpuWish) -> Self {
+impl From<GpuRequest> for pb::GpuWish {
+    fn from(GpuRequest { model, least_memory_mib, is_share }: GpuRequest) -> Self {
         Self { model: model.unwrap_or_default(), least_memory_mib, share: is_share }
     }
 }
 
-impl From<pb::GpuWish> for GpuWish {
+impl From<pb::GpuWish> for GpuRequest {
     fn from(pb::GpuWish { model, least_memory_mib, share }: pb::GpuWish) -> Self {
         Self { model: non_empty(model), least_memory_mib, is_share: share }
     }
@@ -185,9 +185,9 @@ mod tests {
             ("MIG 1g.10gb", 9728, 10),
         ] {
             let kind = GpuKind { memory_mib: Some(mib), model: model.to_owned() };
-            let wish = |mib| GpuWish { least_memory_mib: Some(mib), ..GpuWish::default() };
-            assert!(wish(gib << 10).admits(&kind), "{model}");
-            assert!(!wish((gib << 10) + 1).admits(&kind), "{model}");
+            let request = |mib| GpuRequest { least_memory_mib: Some(mib), ..GpuRequest::default() };
+            assert!(request(gib << 10).admits(&kind), "{model}");
+            assert!(!request((gib << 10) + 1).admits(&kind), "{model}");
         }
     }
 
@@ -204,8 +204,8 @@ mod tests {
         };
         let gpus = [46068, 81559, 143_771].map(gpu);
         for (asked, sent) in [(Some(80 << 10), Some(81559)), (Some(999), Some(999)), (None, None)] {
-            let wish = GpuWish { least_memory_mib: asked, ..GpuWish::default() };
-            assert_eq!(wish.in_reported_sizes(&gpus).least_memory_mib, sent);
+            let request = GpuRequest { least_memory_mib: asked, ..GpuRequest::default() };
+            assert_eq!(request.in_reported_sizes(&gpus).least_memory_mib, sent);
         }
     }
 }

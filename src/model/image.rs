@@ -153,17 +153,26 @@ impl fmt::Display for Digest {
     }
 }
 
-/// Reads a reference as Docker does.
 impl FromStr for ImageSource {
     type Err = ReferenceError;
 
+    /// The limit also holds for the full form, which is what agents are sent.
     fn from_str(text: &str) -> Result<Self, ReferenceError> {
+        let source = Self::parse_any_length(text)?;
+        let length = text.len().max(source.to_string().len());
+        if length <= MAX_REFERENCE_BYTES { Ok(source) } else { Err(ReferenceError::Form) }
+    }
+}
+
+impl ImageSource {
+    /// Reads a reference as Docker does.
+    fn parse_any_length(text: &str) -> Result<Self, ReferenceError> {
         let ensure = |holds: bool| holds.then_some(()).ok_or(ReferenceError::Form);
         let is_word = |word: &str, others: &str| {
             word.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
                 && word.chars().all(|c| c.is_ascii_alphanumeric() || others.contains(c))
         };
-        ensure(text.len() <= MAX_REFERENCE_BYTES && !text.contains(char::is_control))?;
+        ensure(!text.contains(char::is_control))?;
         if let Some((transport, rest)) = text.split_once(':')
             && LOCAL_TRANSPORTS.iter().any(|local| local.eq_ignore_ascii_case(transport))
         {
@@ -213,11 +222,12 @@ impl fmt::Display for ImageSource {
     }
 }
 
+/// For stored references, some of which are longer than is accepted today.
 impl TryFrom<String> for ImageSource {
     type Error = ReferenceError;
 
     fn try_from(text: String) -> Result<Self, ReferenceError> {
-        text.parse()
+        Self::parse_any_length(&text)
     }
 }
 
@@ -250,6 +260,14 @@ mod tests {
             assert_eq!(source.to_string(), meant);
             assert_eq!(meant.parse(), Ok(source));
         }
+    }
+
+    #[test]
+    fn a_name_whose_full_form_is_too_long_is_refused_but_can_be_read_from_a_store() {
+        let name = "a".repeat(MAX_REFERENCE_BYTES - 1);
+        assert_eq!(name.parse::<ImageSource>(), Err(ReferenceError::Form));
+        let stored = format!("docker.io/library/{name}:latest");
+        assert_eq!(ImageSource::try_from(stored.clone()).unwrap().to_string(), stored);
     }
 
     #[test]

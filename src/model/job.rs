@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{JobId, JobSpec, JobState, Outcome, Restart, Run, Time, User};
+use super::{Attempt, JobId, JobSpec, JobState, Outcome, Restart, Time, User};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Job {
@@ -73,7 +73,7 @@ impl Job {
     }
 
     /// The ports that the user asked for. A gang's attempt has one more, for the rendezvous.
-    pub fn ports_of<'a>(&self, attempt: &'a Run) -> &'a [u16] {
+    pub fn ports_of<'a>(&self, attempt: &'a Attempt) -> &'a [u16] {
         attempt.ports.get(..self.spec.placement.ports.into()).unwrap_or_default()
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{GPUS, Job, MIG_PREFIX, Run, Time};
+use super::{Attempt, GPUS, Job, MIG_PREFIX, Time};
 
 const DAY_MS: i64 = 86_400_000;
 
@@ -59,7 +59,7 @@ impl GpuTime {
 
 /// The GPU time of one attempt between `from` and `until`, day by day. An attempt that never
 /// started, or has no GPU, has none.
-pub fn charges(job: &Job, attempt: &Run, from: Time, until: Time) -> Vec<(LedgerKey, GpuTime)> {
+pub fn charges(job: &Job, attempt: &Attempt, from: Time, until: Time) -> Vec<(LedgerKey, GpuTime)> {
     let resources = &job.spec.task.resources;
     let gpus = resources.get(GPUS).thousandths() as f64 / 1000.0;
     let instances = resources.iter().filter(|(name, _)| name.starts_with(MIG_PREFIX)).count();

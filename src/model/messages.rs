@@ -53,6 +53,8 @@ pub enum MasterMessage {
     Recall(AttemptId),
     Heartbeat,
     OpenTunnel(OpenTunnel),
+    /// By its id.
+    CloseTunnel(String),
     Drain(bool),
     ResumeGpu(String),
 }

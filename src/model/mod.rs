@@ -26,8 +26,8 @@ pub mod wire;
 
 pub use event::{Event, Subject};
 pub use gpu::{
-    BusyGpus, Gpu, GpuGrant, GpuKind, GpuSample, GpuWish, MIG_PREFIX, Samples, TaskSample, Usage,
-    Withheld, mig_resource,
+    BusyGpus, Gpu, GpuGrant, GpuKind, GpuRequest, GpuSample, MIG_PREFIX, Samples, TaskSample,
+    Usage, Withheld, mig_resource,
 };
 pub use ids::{AttemptId, JobId, Target, TaskId};
 pub use image::{DOCKER_HUB, Digest, Image, ImageSource, Login, Version, Volume};
@@ -47,7 +47,7 @@ pub use spec::{
     Rendezvous, Secrets, TaskSpec, TaskSpecError, WindowSize,
 };
 pub use state::{JobState, Reason, TaskState};
-pub use task::{Restart, Run, Task};
+pub use task::{Attempt, Restart, Task};
 pub use text::{OsText, is_identifier, printable};
 pub use time::{MonotonicTime, Now, Time};
 pub use user::User;

@@ -19,10 +19,10 @@ pub struct Outcome {
 
 impl Outcome {
     pub fn because(reason: Reason, message: impl Into<String>) -> Self {
-        Self { reason: Some(reason), ..Self::saying(message) }
+        Self { reason: Some(reason), ..Self::with_message(message) }
     }
 
-    pub fn saying(message: impl Into<String>) -> Self {
+    pub fn with_message(message: impl Into<String>) -> Self {
         Self { message: Some(message.into()), ..Self::default() }
     }
 }

@@ -107,7 +107,7 @@ impl Quantities {
             let present = self.get(name);
             return Err(Underflow { name: name.to_owned(), wanted, present });
         }
-        self.set_aside(other);
+        self.saturating_subtract(other);
         Ok(())
     }
 
@@ -120,7 +120,7 @@ impl Quantities {
     }
 
     /// Subtracts down to zero at most. This is for estimates: in accounting it would hide a bug.
-    pub fn set_aside(&mut self, other: &Self) {
+    pub fn saturating_subtract(&mut self, other: &Self) {
         self.merge(other, |own, amount| own.checked_sub(amount).unwrap_or_default());
     }
 

@@ -21,7 +21,7 @@ impl Limits {
     }
 
     /// A limit that adding `wanted` would exceed. Only resources that `wanted` asks for count.
-    pub fn passed_by(&self, used: &Quantities, wanted: &Quantities) -> Option<(&str, Scalar)> {
+    pub fn exceeded_by(&self, used: &Quantities, wanted: &Quantities) -> Option<(&str, Scalar)> {
         self.iter().find(|&(name, limit)| {
             wanted.get(name) > Scalar::ZERO && used.get(name).plus(wanted.get(name)) > limit
         })
@@ -160,7 +160,9 @@ impl Queues {
         let Queue { name, rules, .. } = &self.0[index];
         let task = &mut spec.task;
         let priority = spec.placement.priority;
-        if let Some(leaf) = (index..).find(|&i| self.is_leaf(i)).filter(|&leaf| leaf != index) {
+        // A queue's descendants follow it in the list, so this is the queue or a leaf beneath it.
+        let leaf = (index..).find(|&i| self.is_leaf(i)).unwrap_or(index);
+        if leaf != index {
             return Err(Refusal::NotALeaf(name.clone(), self.0[leaf].name.clone()));
         } else if let Some(queue) = self.path(index).find(|queue| !queue.admits(user)) {
             return Err(Refusal::NotAMember { user: user.name.clone(), queue: queue.name.clone() });
@@ -184,6 +186,7 @@ impl Queues {
                     .set(resource, Scalar::from_thousandths(amount).unwrap_or(Scalar::MAX));
             }
         }
+        // 0 means that none was given. A negative maximum then becomes the default.
         if priority == 0 {
             spec.placement.priority = rules.max_priority.min(0);
         }
@@ -200,7 +203,7 @@ impl Queues {
             .path(index)
             .find_map(|queue| Some((queue, "max_per_user", queue.max_per_user.as_ref()?)));
         for (queue, kind, limits) in maxima.chain(per_user) {
-            if let Some((resource, limit)) = limits.passed_by(&Quantities::default(), &needed) {
+            if let Some((resource, limit)) = limits.exceeded_by(&Quantities::default(), &needed) {
                 return Err(Refusal::TooLarge {
                     queue: queue.name.clone(),
                     kind,

@@ -19,7 +19,7 @@ pub struct Task {
     pub ended: Option<Time>,
     /// Every attempt that was placed, oldest first.
     #[serde(rename = "runs")]
-    pub runs: Vec<Run>,
+    pub attempts: Vec<Attempt>,
     pub retries_used: u32,
     /// The task has used up its one requeue after a GPU fault.
     #[serde(default)]
@@ -35,8 +35,9 @@ pub struct Task {
 
 /// One placement of a task on an agent.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Run {
-    pub attempt: u32,
+pub struct Attempt {
+    #[serde(rename = "attempt")]
+    pub number: u32,
     pub id: AttemptId,
     pub agent: String,
     /// The attempt reached TASK_STARTING, so its agent has output for it.
@@ -75,7 +76,7 @@ impl Task {
             gpus: Vec::new(),
             started: None,
             ended: None,
-            runs: Vec::new(),
+            attempts: Vec::new(),
             retries_used: 0,
             has_had_fault: false,
             not_before: None,
@@ -84,12 +85,12 @@ impl Task {
         }
     }
 
-    pub fn run_of(&self, attempt: u32) -> Option<&Run> {
-        self.runs.iter().rev().find(|run| run.attempt == attempt)
+    pub fn attempt_numbered(&self, number: u32) -> Option<&Attempt> {
+        self.attempts.iter().rev().find(|attempt| attempt.number == number)
     }
 
     /// `None` until the current attempt is placed.
-    pub fn current_run(&self) -> Option<&Run> {
-        self.run_of(self.attempt)
+    pub fn current_attempt(&self) -> Option<&Attempt> {
+        self.attempt_numbered(self.attempt)
     }
 }

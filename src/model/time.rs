@@ -63,9 +63,4 @@ impl Now {
     pub fn to_monotonic(self, time: Time) -> MonotonicTime {
         MonotonicTime(self.monotonic.0.saturating_add(time.0.saturating_sub(self.wall.0)))
     }
-
-    /// The wall time to show or store for a moment on the monotonic clock.
-    pub fn to_wall(self, time: MonotonicTime) -> Time {
-        Time(self.wall.0.saturating_add(time.0.saturating_sub(self.monotonic.0)))
-    }
 }

@@ -4,7 +4,7 @@
 use std::{fmt, time::Duration};
 
 use super::{
-    GpuKind, GpuWish, JobId, Scalar, TaskId, printable,
+    GpuKind, GpuRequest, JobId, Scalar, TaskId, printable,
     units::{format_amount, format_duration},
 };
 
@@ -90,7 +90,7 @@ pub struct Need {
     pub resource: String,
     pub amount: Scalar,
     /// Which GPUs will do. It is the default unless the resource is `gpus`.
-    pub gpu: GpuWish,
+    pub gpu: GpuRequest,
 }
 
 /// One limit of a queue, and how a job stands to it.

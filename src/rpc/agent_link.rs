@@ -185,6 +185,7 @@ impl From<MasterMessage> for pb::MasterMessage {
             MasterMessage::Drain(draining) => FromMaster::Drain(pb::Drain { draining }),
             MasterMessage::ResumeGpu(uuid) => FromMaster::ResumeGpu(pb::ResumeGpu { uuid }),
             MasterMessage::Heartbeat => FromMaster::Heartbeat(pb::Heartbeat {}),
+            MasterMessage::CloseTunnel(id) => FromMaster::CloseTunnel(id),
             MasterMessage::OpenTunnel(open) => FromMaster::OpenTunnel(pb::OpenTunnel {
                 tunnel_id: open.id,
                 attempt_id: open.attempt.map(|id| id.to_string()).unwrap_or_default(),
@@ -225,6 +226,7 @@ impl TryFrom<pb::MasterMessage> for MasterMessage {
             FromMaster::Drain(drain) => Self::Drain(drain.draining),
             FromMaster::ResumeGpu(resume) => Self::ResumeGpu(resume.uuid),
             FromMaster::Heartbeat(_) => Self::Heartbeat,
+            FromMaster::CloseTunnel(id) => Self::CloseTunnel(id),
             FromMaster::OpenTunnel(open) => Self::OpenTunnel(OpenTunnel {
                 id: open.tunnel_id,
                 attempt: non_empty(open.attempt_id).map(|id| attempt_id(&id)).transpose()?,

@@ -3,8 +3,10 @@
 use std::{
     error::Error,
     io,
+    os::fd::{AsFd, OwnedFd},
     path::PathBuf,
     pin::Pin,
+    sync::{Arc, OnceLock},
     task::{Context, Poll},
     time::Duration,
 };
@@ -82,6 +84,38 @@ pub async fn dial(socket: PathBuf) -> io::Result<Channel> {
         async { Ok(Box::new(UnixStream::connect(socket).await?) as Io) }
     })
     .await
+}
+
+/// Shuts a connection down when dropped. Dropping a call is not enough: one whose requests the peer
+/// does not read stays open, and keeps its connection open too.
+#[derive(Default)]
+pub struct ShutdownGuard(Arc<OnceLock<OwnedFd>>);
+
+impl ShutdownGuard {
+    /// Like [`dial`], for a connection that ends with this guard.
+    pub async fn dial(socket: PathBuf) -> io::Result<(Channel, Self)> {
+        let guard = Self::default();
+        let guarded = guard.0.clone();
+        let open = move || {
+            let socket = socket.clone();
+            let guarded = guarded.clone();
+            async move {
+                let stream = UnixStream::connect(socket).await?;
+                guarded.set(stream.as_fd().try_clone_to_owned()?).ok();
+                Ok(Box::new(stream) as Io)
+            }
+        };
+        Ok((connect(endpoint(), open).await?, guard))
+    }
+}
+
+impl Drop for ShutdownGuard {
+    fn drop(&mut self) {
+        if let Some(socket) = self.0.get() {
+            // This fails only if the peer has closed it already.
+            rustix::net::shutdown(socket, rustix::net::Shutdown::Both).ok();
+        }
+    }
 }
 
 fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {

@@ -181,7 +181,7 @@ impl Backfill {
                     if !ends_by(Some(deadline), start) {
                         break;
                     }
-                    used.set_aside(freed);
+                    used.saturating_subtract(freed);
                 }
                 used.add(&demand);
                 QuotaHold { holder: Blocker { job: job.id, start }, used }

@@ -14,7 +14,7 @@ use super::{
     user_queue::{Blocker, UserQueueId},
 };
 use crate::model::{
-    GPUS, GpuKind, GpuWish, JobId, MonotonicTime, Need, Obstacle, Quantities, QuotaUse,
+    GPUS, GpuKind, GpuRequest, JobId, MonotonicTime, Need, Obstacle, Quantities, QuotaUse,
     Unschedulable,
 };
 
@@ -120,7 +120,7 @@ impl Scheduler {
     /// The limit of that quota that `demand` would exceed, now or as projected.
     fn exceeded(&self, quota: Quota<'_>, demand: &Quantities) -> Option<QuotaUse> {
         [&quota.account.current, &quota.account.projected].into_iter().find_map(|used| {
-            let (resource, limit) = quota.limits.passed_by(used, demand)?;
+            let (resource, limit) = quota.limits.exceeded_by(used, demand)?;
             Some(QuotaUse {
                 queue: self.tree.queues[quota.id.queue].config.name.clone(),
                 is_per_user: quota.id.uid.is_some(),
@@ -176,6 +176,6 @@ impl Scheduler {
 
 /// What one of the job's tasks needs of that resource.
 fn need(job: &Job, resource: &str) -> Need {
-    let gpu = if resource == GPUS { job.shape().gpu.clone() } else { GpuWish::default() };
+    let gpu = if resource == GPUS { job.shape().gpu.clone() } else { GpuRequest::default() };
     Need { resource: resource.to_owned(), amount: job.footprint.get(resource), gpu }
 }

@@ -85,7 +85,7 @@ impl Scheduler {
         let room = self.projected_room(node, job);
         let opening = |(start, tasks): (MonotonicTime, u32)| {
             let mut missing = job.footprint.times(tasks);
-            missing.set_aside(&room);
+            missing.saturating_subtract(&room);
             Opening { start, shortfall: scale.share(&missing) }
         };
         starts.into_iter().zip(1..).map(opening).collect()
@@ -114,7 +114,7 @@ impl Scheduler {
         }
         let mut used = quota.account.projected.clone();
         for (deadline, freed) in self.deadlines_within(quota) {
-            used.set_aside(freed);
+            used.saturating_subtract(freed);
             if quota.allows_beside(&used, demand) {
                 return Some(deadline);
             }

@@ -67,15 +67,15 @@ impl GpuUsage {
         job: &'a Job,
         may_use_pool: impl Fn(usize) -> bool + 'a,
     ) -> impl Iterator<Item = (GpuGrant, u64)> {
-        let wish = &job.shape().gpu;
+        let request = &job.shape().gpu;
         let thousandths_per_task = job.footprint.get(GPUS).thousandths().max(1);
         self.shared.iter().filter_map(move |(&group, gpu)| {
             let kind = gpu.kinds.first().or(offered.keys().next());
-            let is_accepted = kind.is_none_or(|kind| wish.admits(kind));
+            let is_accepted = kind.is_none_or(|kind| request.admits(kind));
             let used_by_user = *gpu.used.get(&job.request.uid)?;
             let tasks = Scalar::ONE.checked_sub(used_by_user)?.thousandths() / thousandths_per_task;
             let may_join =
-                wish.is_share && gpu.used.len() == 1 && is_accepted && may_use_pool(gpu.pool);
+                request.is_share && gpu.used.len() == 1 && is_accepted && may_use_pool(gpu.pool);
             (may_join && tasks > 0)
                 .then(|| (GpuGrant { kinds: gpu.kinds.clone(), share_group: Some(group) }, tasks))
         })

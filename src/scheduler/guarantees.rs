@@ -42,7 +42,7 @@ impl Scheduler {
     /// scope is borrowing.
     pub(super) fn preemption_scope(&self, job: &Job) -> Option<PreemptionScope> {
         let demand = job.demand();
-        // The two flags describe the queues on the path that are below the current one.
+        // The loop goes from the leaf to the root, and both flags cover the queues visited so far.
         let mut is_guaranteed = false;
         let mut fits_guarantees = true;
         let mut ancestors = BTreeMap::new();

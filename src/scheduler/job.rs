@@ -8,7 +8,7 @@ use std::{
 };
 
 use crate::model::{
-    GpuGrant, GpuWish, JobId, MonotonicTime, PORTS, Quantities, Scalar, TASK_SLOTS,
+    GpuGrant, GpuRequest, JobId, MonotonicTime, PORTS, Quantities, Scalar, TASK_SLOTS,
 };
 
 pub type AgentName = Arc<str>;
@@ -36,7 +36,7 @@ pub struct JobRequest {
 pub struct Shape {
     /// What one task needs.
     pub resources: Quantities,
-    pub gpu: GpuWish,
+    pub gpu: GpuRequest,
     /// How many ports one task needs.
     pub ports: u16,
     /// The only agent that it may run on, from `--on`.
@@ -91,7 +91,7 @@ pub(super) struct Job {
     pub search_backoff: Duration,
     /// Set when its backfill hold first keeps another job waiting. It then goes before jobs with a
     /// higher number or none, so that the room that was left idle for it is not wasted.
-    pub seniority: Option<u64>,
+    pub protection_order: Option<u64>,
     /// The agents on which backfill last held room for it.
     pub backfill_agents: Vec<AgentName>,
 }
@@ -115,7 +115,7 @@ impl Job {
             waiting_since: MonotonicTime::default(),
             next_search: None,
             search_backoff: Duration::ZERO,
-            seniority: None,
+            protection_order: None,
             backfill_agents: Vec::new(),
         }
     }

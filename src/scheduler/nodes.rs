@@ -160,7 +160,7 @@ impl Nodes {
     pub fn remove(&mut self, name: &str) -> Option<Node> {
         self.unindex(name);
         let node = self.by_name.remove(name)?;
-        self.total.set_aside(&node.total);
+        self.total.saturating_subtract(&node.total);
         match self.open_offers.get_mut(&node.offer).filter(|_| node.is_open) {
             Some(1) => _ = self.open_offers.remove(&node.offer),
             Some(count) => *count -= 1,

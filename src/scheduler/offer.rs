@@ -8,7 +8,7 @@ use super::{
     job::{Job, Placed},
 };
 use crate::model::{
-    GPUS, Gpu, GpuGrant, GpuKind, GpuWish, PORTS, Ports, Quantities, Resources, Role, Scalar,
+    GPUS, Gpu, GpuGrant, GpuKind, GpuRequest, PORTS, Ports, Quantities, Resources, Role, Scalar,
     TASK_SLOTS,
 };
 
@@ -86,8 +86,8 @@ impl Offer {
         let mut pools = Vec::new();
         for (role, (offered, ports)) in by_role {
             let mut amounts = offered.clone();
-            amounts.set_aside(&withheld);
-            withheld.set_aside(&offered);
+            amounts.saturating_subtract(&withheld);
+            withheld.saturating_subtract(&offered);
             pools.push(Pool { role, amounts, ports });
         }
         Self { pools, kinds, closed_groups: BTreeSet::new() }
@@ -240,9 +240,9 @@ impl Offer {
         let mut pools = load.pools.clone();
         for (index, pool) in self.pools.iter().enumerate().rev() {
             let mut used = std::mem::replace(&mut pools[index], pool.amounts.clone());
-            pools[index].set_aside(&used);
+            pools[index].saturating_subtract(&used);
             if let Some(queue) = pool.role.queue() {
-                used.set_aside(&pool.amounts);
+                used.saturating_subtract(&pool.amounts);
                 pools[deepest_pool(&self.pools[..index], queue)].add(&used);
             }
         }
@@ -258,7 +258,7 @@ impl Offer {
                 usable.add(free);
             }
         }
-        if job.shape().gpu != GpuWish::default() {
+        if job.shape().gpu != GpuRequest::default() {
             usable.set(GPUS, self.usable_gpus(room, job, usable.gpus()));
         }
         usable
@@ -267,14 +267,14 @@ impl Offer {
     /// For a job that wants a certain kind of GPU, or a fraction of one. `free_gpus` is the number
     /// of whole GPUs in the pools that it may use.
     fn usable_gpus(&self, room: &Room, job: &Job, free_gpus: usize) -> Scalar {
-        let wish = &job.shape().gpu;
-        let accepts_any_kind = *wish == GpuWish { is_share: true, ..GpuWish::default() };
+        let request = &job.shape().gpu;
+        let accepts_any_kind = *request == GpuRequest { is_share: true, ..GpuRequest::default() };
         let whole_gpus = if accepts_any_kind {
             free_gpus as u64
         } else {
             free_gpus.min(room.gpus.free_for(&self.kinds, job).count()) as u64
         };
-        if !wish.is_share {
+        if !request.is_share {
             return Scalar::whole(whole_gpus);
         }
         // A fraction cannot span two GPUs, so count the tasks that fit on each.
@@ -288,7 +288,7 @@ impl Offer {
     pub fn tasks_that_fit(&self, room: &Room, job: &Job) -> u32 {
         match &room.pools[..] {
             // The common case needs no sum.
-            [only] if job.shape().gpu == GpuWish::default() => job.tasks_that_fit(only),
+            [only] if job.shape().gpu == GpuRequest::default() => job.tasks_that_fit(only),
             _ => job.tasks_that_fit(&self.usable_by(room, job)),
         }
     }

@@ -17,8 +17,8 @@ use crate::model::{JobId, Quantities, Scalar};
 /// How many more shapes of one user queue a pass tries after the first that must wait.
 const MAX_SKIPPED_SHAPES: usize = 64;
 
-/// The rank of a job that has no `Job::seniority`.
-const NO_SENIORITY: u64 = u64::MAX;
+/// The rank of a job that has no `Job::protection_order`.
+const UNPROTECTED: u64 = u64::MAX;
 
 /// How a queue's use compares with its guarantee.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,7 +35,7 @@ enum GuaranteeRank {
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct QueueRank {
     guarantee: GuaranteeRank,
-    seniority: u64,
+    protection_order: u64,
     weighted_share: Share,
     last_served: u64,
     index: usize,
@@ -45,7 +45,7 @@ struct QueueRank {
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct UserRank {
     priority: Reverse<i32>,
-    seniority: u64,
+    protection_order: u64,
     share: Share,
     last_served: u64,
     job: JobId,
@@ -65,7 +65,7 @@ struct Cursor {
 /// Ranks get worse as the pass places tasks, so a stored rank may be too good. It is computed again
 /// when it comes to the top, which is cheaper than ranking everything after each placement.
 pub(super) struct JobOrder {
-    /// The leaves that have jobs to try, each after the ranks of its path from the root.
+    /// The leaf queues that have jobs to try, sorted by the ranks of their ancestors, root first.
     leaves: BTreeSet<(Vec<QueueRank>, usize)>,
     /// For each queue, by its index, the user queues that have jobs to try.
     users: Vec<BTreeSet<(UserRank, Cursor)>>,
@@ -90,6 +90,7 @@ impl JobOrder {
             let (stored_rank, leaf) = self.leaves.pop_first()?;
             let Some(job) = self.next_in_leaf(scheduler, scale, leaf) else { continue };
             let rank = path_rank(scheduler, scale, &scheduler.jobs[&job]);
+            // It is still first if its rank is no worse than before, or beats the runner-up's.
             let is_first =
                 rank <= stored_rank || self.leaves.first().is_none_or(|(next, _)| rank < *next);
             self.leaves.insert((rank, leaf));
@@ -137,7 +138,7 @@ fn user_rank(scheduler: &Scheduler, scale: &ShareScale, cursor: Cursor) -> Optio
     let account = scheduler.tree.queues[id.leaf].users.get(&id.uid)?;
     Some(UserRank {
         priority,
-        seniority: scheduler.jobs[&job].seniority.unwrap_or(NO_SENIORITY),
+        protection_order: scheduler.jobs[&job].protection_order.unwrap_or(UNPROTECTED),
         share: scale.share(&account.projected),
         last_served: account.last_served,
         job,
@@ -158,7 +159,7 @@ fn path_rank(scheduler: &Scheduler, scale: &ShareScale, job: &Job) -> Vec<QueueR
         guarantee = guarantee_rank(queue, &demand).unwrap_or(guarantee);
         ranks.push(QueueRank {
             guarantee,
-            seniority: job.seniority.unwrap_or(NO_SENIORITY),
+            protection_order: job.protection_order.unwrap_or(UNPROTECTED),
             weighted_share: scale.weighted_share(&queue.total.projected, queue.config.weight),
             last_served: queue.total.last_served,
             index,

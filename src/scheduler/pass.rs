@@ -16,8 +16,8 @@ pub enum Decision {
     /// Start one task, or a whole gang. The scheduler has already counted them as placed.
     Place(Vec<(TaskId, Placed)>),
     /// Stop the victims. The scheduler has already counted them as stopping, and has promised their
-    /// room to `asker`, the preemptor.
-    Evict { victims: Vec<TaskId>, asker: JobId },
+    /// room to `preemptor`.
+    Evict { victims: Vec<TaskId>, preemptor: JobId },
 }
 
 /// The state that lasts for one pass.
@@ -97,7 +97,7 @@ impl Scheduler {
         }
         if let Some(victims) = pass.preemption.preempt_for(self, id) {
             if !victims.is_empty() {
-                pass.decisions.push(Decision::Evict { victims, asker: id });
+                pass.decisions.push(Decision::Evict { victims, preemptor: id });
             }
             return Outcome::Handled;
         }
@@ -148,7 +148,7 @@ impl Scheduler {
         if let Some(time) = may_preempt_at.filter(|time| *time > now) {
             self.wake_by(time);
         }
-        self.grant_seniority(&blockers);
+        self.protect(&blockers);
 
         let Some(allocation) = allocation else {
             return Outcome::Waits { blocker: blockers.first().copied() };
@@ -157,12 +157,12 @@ impl Scheduler {
         Outcome::Handled
     }
 
-    /// Gives seniority to each of those jobs that has none yet.
-    fn grant_seniority(&mut self, blockers: &[Blocker]) {
+    /// Protects each of those jobs that is not protected yet.
+    fn protect(&mut self, blockers: &[Blocker]) {
         for blocker in blockers {
             self.sequence += 1;
             if let Some(job) = self.jobs.get_mut(&blocker.job) {
-                job.seniority.get_or_insert(self.sequence);
+                job.protection_order.get_or_insert(self.sequence);
             }
         }
     }

@@ -97,7 +97,8 @@ impl<'a> PreemptionPlanner<'a> {
         if let Some(mut costs) = costs
             && let Some(allocation) = self.plan(scheduler, &preemptor, &mut costs, &mut victims)
         {
-            // With one task to a host, the costs now lack this job's hosts, which others may use.
+            // A search for one task a host has dropped the hosts that it chose. Other jobs could
+            // use those, so it is not cached.
             if !key.shape.one_per_host {
                 self.searches.insert(key, Some(costs));
             }
@@ -158,7 +159,7 @@ impl<'a> PreemptionPlanner<'a> {
         }
         let chosen = self.cheapest_victims(scheduler, preemptor, &Goal::Quotas)?;
         self.mark_evicted(scheduler, chosen, victims);
-        Some(reprieve_needless_victims(scheduler, preemptor.job, planned.into_keys(), victims))
+        Some(drop_needless_victims(scheduler, preemptor.job, planned.into_keys(), victims))
     }
 
     /// The agent where room for one more task is cheapest, beside those that are `planned`.
@@ -218,7 +219,7 @@ fn is_at_user_limit(scheduler: &Scheduler, job: &Job) -> bool {
 /// that was chosen late, such as a gang, may free so much that an earlier one is not needed.
 ///
 /// Returns where the job's tasks go once the remaining victims have ended.
-fn reprieve_needless_victims(
+fn drop_needless_victims(
     scheduler: &mut Scheduler,
     id: JobId,
     planned_agents: impl Iterator<Item = AgentName>,

@@ -252,6 +252,6 @@ impl Quota<'_> {
     }
 
     pub fn allows_beside(&self, used: &Quantities, demand: &Quantities) -> bool {
-        self.limits.passed_by(used, demand).is_none()
+        self.limits.exceeded_by(used, demand).is_none()
     }
 }

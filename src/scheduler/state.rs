@@ -18,7 +18,7 @@ pub struct Scheduler {
     pub(super) promises: Vec<(JobId, Allocation)>,
     /// The groups of jobs that no agent could run. Passes skip them until the agents change.
     pub(super) parked: Vec<(UserQueueId, Arc<Shape>)>,
-    /// Counts up, to give an order to `Account::last_served` and to `Job::seniority`.
+    /// Counts up, to give an order to `Account::last_served` and to `Job::protection_order`.
     pub(super) sequence: u64,
     pub(super) next_wake: Option<MonotonicTime>,
     /// While this is set, nothing is evicted. The master sets it while it expects an agent to

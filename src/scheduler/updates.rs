@@ -108,7 +108,7 @@ impl Scheduler {
 
     /// Frees the resources of a task whose attempt has ended.
     pub fn release(&mut self, task: TaskId) {
-        self.set_outlook(task, false, true);
+        self.set_stopping_and_reachable(task, false, true);
         let removed = self.edit_job(task.job, |job| job.placed.remove(&task.index));
         let Some(placed) = removed.flatten() else { return };
         let job = &self.jobs[&task.job];
@@ -122,11 +122,20 @@ impl Scheduler {
         });
     }
 
+    pub fn placed_since(&self, task: TaskId) -> Option<MonotonicTime> {
+        Some(self.jobs.get(&task.job)?.placed.get(&task.index)?.since)
+    }
+
     /// Records whether a placed task has been told to stop, and whether its agent is reachable.
     ///
     /// A stopping task's room can be promised without an eviction. That holds only while its agent
     /// is reachable, because otherwise nobody knows when the task will end.
-    pub fn set_outlook(&mut self, task: TaskId, is_stopping: bool, is_reachable: bool) {
+    pub fn set_stopping_and_reachable(
+        &mut self,
+        task: TaskId,
+        is_stopping: bool,
+        is_reachable: bool,
+    ) {
         self.edit_job(task.job, |job| set_member(&mut job.unreachable, task.index, !is_reachable));
         self.set_stopping(task, is_stopping && is_reachable);
     }
@@ -180,7 +189,7 @@ impl Scheduler {
     /// those that were served earlier, and the job loses what it had earned by waiting.
     pub(super) fn record_served(&mut self, id: JobId) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        job.seniority = None;
+        job.protection_order = None;
         job.backfill_agents = Vec::new();
         job.search_backoff = Duration::ZERO;
         self.sequence += 1;

@@ -97,7 +97,7 @@ impl Victim {
     /// Victims of one class are interchangeable, so the search need not try each in turn.
     ///
     /// The smallest share sorts first. A victim's queue must still be borrowing when that victim is
-    /// chosen, and taking the small ones first keeps it so for longest.
+    /// chosen, and small victims keep their queue over its guarantee the longest.
     fn class(&self) -> (Share, i32, usize, usize, &Quantities, &GpuGrant) {
         (self.share, self.priority, self.tasks.len(), self.leaf, &self.freed, &self.grant)
     }

@@ -6,4 +6,5 @@ pub enum Bug {
     ArchiveIsNotKept,
     AnswerComesBeforeCommit,
     EarlyKillIsDropped,
+    TimersFollowWallClock,
 }

@@ -20,7 +20,7 @@ impl World {
         for agent in self.master.iter().flat_map(|master| master.agents()) {
             let mut sum = Quantities::default();
             for task in self.store.tasks.values().filter(|task| task.state.is_placed()) {
-                if task.current_run().unwrap().agent == agent.record.info.name {
+                if task.current_attempt().unwrap().agent == agent.record.info.name {
                     sum.add(&self.store.jobs[&task.id.job].spec.task.resources);
                 }
             }
@@ -35,17 +35,18 @@ impl World {
         let mut ports = BTreeSet::new();
         for task in self.store.tasks.values() {
             let job = &self.store.jobs[&task.id.job];
-            if let Some(run) = task.current_run().filter(|_| task.state.is_placed()) {
+            if let Some(attempt) = task.current_attempt().filter(|_| task.state.is_placed()) {
                 gpus_of_b +=
                     if job.spec.queue == "root.b" { job.spec.task.resources.gpus() } else { 0 };
                 assert!(
-                    run.ports.iter().all(|port| ports.insert((&run.agent, port))),
+                    attempt.ports.iter().all(|port| ports.insert((&attempt.agent, port))),
                     "a port is held twice"
                 );
             }
             if job.is_gang() {
                 let first = &self.store.tasks[&TaskId { index: 0, ..task.id }];
-                let progress = |t: &Task| (t.attempt, t.runs.len(), t.state == TaskState::Pending);
+                let progress =
+                    |t: &Task| (t.attempt, t.attempts.len(), t.state == TaskState::Pending);
                 assert_eq!(progress(task), progress(first), "gang {} has started in part", job.id);
                 let has_failed = first.state.has_ended() && first.state != TaskState::Finished;
                 let is_stopping = task.state.has_ended() || task.kill.is_some();
@@ -80,7 +81,7 @@ impl World {
                     assert!(alive.insert(report.task), "task {} has two copies", report.task);
                     let task = &self.store.tasks[&report.task];
                     let is_counted =
-                        task.state.is_placed() && task.current_run().unwrap().id == report.id;
+                        task.state.is_placed() && task.current_attempt().unwrap().id == report.id;
                     assert!(
                         is_counted,
                         "task {} runs, and the master has it as {}",
@@ -91,7 +92,25 @@ impl World {
         }
     }
 
+    /// Each attempt is charged once, however often the master has restarted.
+    fn check_ledger(&self) {
+        let mut granted_seconds = 0.0;
+        for task in self.store.tasks.values() {
+            let job = &self.store.jobs[&task.id.job];
+            for attempt in task.attempts.iter().filter(|attempt| attempt.started) {
+                let held = attempt.ended.unwrap().since(attempt.placed.max(job.status.submitted));
+                granted_seconds += job.spec.task.resources.gpus() as f64 * held.as_secs_f64();
+            }
+        }
+        let charged: f64 = self.store.ledger.values().map(|time| time.granted_seconds).sum();
+        // The attempts' own times include the steps of the wall clock, and their charges do not.
+        let least = if self.has_wall_clock_stepped { 0.0 } else { granted_seconds - 0.01 };
+        let is_right = (least..granted_seconds + 0.01).contains(&charged);
+        assert!(is_right, "{charged} s are charged for {granted_seconds} s");
+    }
+
     pub fn check_at_rest(&self) {
+        self.check_ledger();
         assert!(
             self.master
                 .iter()
@@ -103,12 +122,12 @@ impl World {
             "an ended attempt is adopted"
         );
         for task in self.store.tasks.values() {
-            for run in &task.runs {
-                let (state, outcome) = &self.store.ends[&(task.id, run.attempt)];
+            for attempt in &task.attempts {
+                let (state, outcome) = &self.store.ends[&(task.id, attempt.number)];
                 let true_end = self
                     .nodes
                     .iter()
-                    .find_map(|node| node.host.borrow().true_ends.get(&run.id).cloned());
+                    .find_map(|node| node.host.borrow().true_ends.get(&attempt.id).cloned());
                 match true_end.flatten() {
                     _ if *state == TaskState::Gone => {}
                     // For a kill, the master stores its own reason and not the executor's.

@@ -1,6 +1,6 @@
 //! A simulated host: the disk, the executors and the blocking pools under an agent's state machine.
 //!
-//! It keeps no claims for its own agent, so the ledger alone must keep a GPU from being granted twice.
+//! It keeps no claims for its own agent, so the state machine alone must keep a GPU from being granted twice.
 
 use std::{
     cell::RefCell,
@@ -60,7 +60,7 @@ pub struct AgentMemory {
 }
 
 pub enum Job {
-    SurveyGpus,
+    SampleGpus,
     ScanClaims,
     StoreClusterId(String),
     Start(Box<Launch>, Vec<String>),
@@ -185,7 +185,7 @@ impl SimulatedHost {
             return;
         }
         let completion = match job {
-            Job::SurveyGpus => Completion::GpusSurveyed,
+            Job::SampleGpus => Completion::GpusSampled,
             Job::ScanClaims => return self.scan_claims(),
             Job::StoreClusterId(id) => {
                 self.cluster_id = Some(id.clone());
@@ -348,10 +348,10 @@ impl Host for SharedHost {
         claimed.map(|gpu| (gpu.clone(), Withheld::busy(""))).collect()
     }
 
-    /// As with NVML, one survey answers all the requests that are made before it begins.
-    fn request_gpu_survey(&mut self) -> bool {
-        if !self.borrow().agent.jobs.iter().any(|job| matches!(job, Job::SurveyGpus)) {
-            submit(self, Job::SurveyGpus);
+    /// As with NVML, one sample answers all the requests that are made before it begins.
+    fn request_gpu_sample(&mut self) -> bool {
+        if !self.borrow().agent.jobs.iter().any(|job| matches!(job, Job::SampleGpus)) {
+            submit(self, Job::SampleGpus);
         }
         true
     }

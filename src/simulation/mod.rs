@@ -1,6 +1,6 @@
 //! The real state machines of the master and the agent, in one thread and on virtual time, through
-//! seeded crashes, reboots, partitions, and lost, repeated and delayed messages. The agent's blocking
-//! work finishes late and in any order.
+//! seeded crashes, reboots, partitions, steps of the wall clock, and lost, repeated and delayed
+//! messages. The agent's blocking work finishes late and in any order.
 //!
 //! `BERTH_SEEDS=FIRST..END` chooses the seeds; a failure names its own.
 
@@ -68,6 +68,7 @@ fn planted_bugs_are_caught() {
         (Bug::ArchiveIsNotKept, "is started twice"),
         (Bug::AnswerComesBeforeCommit, "is lost"),
         (Bug::EarlyKillIsDropped, "has missed its kill"),
+        (Bug::TimersFollowWallClock, "has fired a timer"),
     ] {
         let failures =
             (0..1000).filter_map(|seed| catch_unwind(|| simulate(seed, Some(bug))).err());

@@ -66,7 +66,7 @@ impl Store {
                 }
                 Change::Secrets(job, None) => drop(self.secrets.remove(&job)),
                 Change::Environment(environment) => {
-                    drop(self.environments.insert(environment.digest))
+                    self.environments.insert(environment.digest);
                 }
                 Change::EnvironmentRemoved(digest) => assert!(self.environments.remove(&digest)),
                 Change::Ledger(key, time) => _ = self.ledger.insert(key, time),

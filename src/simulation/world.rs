@@ -11,11 +11,14 @@ use super::{
 use crate::{
     agent::state_machine::StateMachine,
     master::cluster::{AgentChange, Cluster},
-    model::{AgentMessage, AttemptId, JobId, MasterMessage, Now, Target, User},
+    model::{AgentMessage, AttemptId, JobId, MasterMessage, Now, Target, Time, User},
 };
 
 /// An agent crashes after one in this many of the events that it handles.
 const AGENT_CRASH_ODDS: u32 = 50;
+
+/// Far enough from 1970 that no step of the wall clock passes it.
+const START_TIME: Time = Time(1_800_000_000_000);
 
 pub struct World {
     pub store: Store,
@@ -23,6 +26,7 @@ pub struct World {
     pub nodes: Vec<Node>,
     /// The jobs whose ids a client has been given, with their names.
     pub acknowledged: Vec<(JobId, String)>,
+    pub has_wall_clock_stepped: bool,
     /// Indexed by session. A stream keeps its order, and what is on it when it breaks is lost.
     links: Vec<Link>,
     random: fastrand::Rng,
@@ -78,6 +82,7 @@ const STEPS: &[Step] = &[
     (4, World::executor_crashes),
     (3, |world, _| world.master_crashes()),
     (3, World::drain),
+    (3, World::wall_clock_steps),
     (2, World::reboot),
     (1, World::remove),
 ];
@@ -97,9 +102,10 @@ impl World {
             master: None,
             nodes: (0..AGENTS).map(node).collect(),
             acknowledged: Vec::new(),
+            has_wall_clock_stepped: false,
             links: Vec::new(),
             random: fastrand::Rng::with_seed(seed),
-            now: Now::default(),
+            now: Now { wall: START_TIME, ..Now::default() },
             bug,
             is_healing: false,
         }
@@ -157,7 +163,8 @@ impl World {
     fn in_master<T>(&mut self, work: impl FnOnce(&mut Cluster) -> T) -> Option<T> {
         let master = self.master.as_mut()?;
         master.set_time(self.now);
-        let (result, effects) = (work(master), master.settle());
+        let result = work(master);
+        let effects = master.finish_batch();
         if !effects.changes.is_empty() && self.fails(40) {
             self.master_crashes();
             return (self.bug == Some(Bug::AnswerComesBeforeCommit)).then_some(result);
@@ -247,7 +254,9 @@ impl World {
             let batch: Vec<AgentMessage> =
                 link.to_master.drain(..most.min(link.to_master.len())).collect();
             self.in_master(|master| {
-                batch.into_iter().for_each(|message| master.hear(session as u64, message))
+                batch
+                    .into_iter()
+                    .for_each(|message| master.on_agent_message(session as u64, message))
             });
         }
     }
@@ -327,6 +336,26 @@ impl World {
         self.in_agent(n, StateMachine::on_tick);
         if let Some(link) = self.nodes[n].link {
             self.links[link].to_master.push_back(AgentMessage::Heartbeat);
+        }
+    }
+
+    /// The wall clock jumps by up to two days, either way. No timer may fire for that. One that the
+    /// jump has put off would keep the cluster from coming to rest in `heal`.
+    fn wall_clock_steps(&mut self, _: usize) {
+        const TWO_DAYS_MS: i64 = 2 * 86_400_000;
+        // This fires the timers that were due before the jump.
+        self.in_master(|master| master.tick(Duration::ZERO));
+        let step = self.random.i64(-TWO_DAYS_MS..TWO_DAYS_MS);
+        self.now.wall.0 += step;
+        self.has_wall_clock_stepped = true;
+        if self.bug == Some(Bug::TimersFollowWallClock) {
+            self.now.monotonic.0 += step;
+        }
+        if let Some(master) = &mut self.master {
+            master.set_time(self.now);
+            master.tick(Duration::ZERO);
+            let changes = master.finish_batch().changes.len();
+            assert!(changes == 0, "a step of the wall clock has fired a timer: {changes} changes");
         }
     }
 

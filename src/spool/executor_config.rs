@@ -1,11 +1,15 @@
 //! What an agent tells a new executor. Both are the same program, so this needs no version.
 
-use std::{io, path::Path, time::Duration};
+use std::{io, path::Path};
 
 use serde::{Deserialize, Serialize};
 
 use super::layout::EXECUTOR_CONFIG;
-use crate::{containerizer::Plan, image::ImagePull, model::AttemptId};
+use crate::{
+    containerizer::Plan,
+    image::ImagePull,
+    model::{AttemptId, TaskSpec},
+};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ExecutorConfig {
@@ -16,17 +20,17 @@ pub struct ExecutorConfig {
     pub image: Option<ImagePull>,
     /// The job may come from another host, so the executor looks the plan's user up on this one.
     pub checks_user: bool,
-    pub time_limit: Option<Duration>,
-    pub grace: Duration,
     /// How many bytes of each output stream are stored.
     pub output_cap: u64,
-    /// A client is about to attach, and no output may be dropped before it has.
-    pub expects_reader: bool,
     /// The task is killed when the agent exits, as under `run --local`.
     pub ends_with_agent: bool,
 }
 
 impl ExecutorConfig {
+    pub fn spec(&self) -> &TaskSpec {
+        &self.plan.process.spec
+    }
+
     pub fn write(&self, dir: &Path) -> io::Result<()> {
         fs_err::write(dir.join(EXECUTOR_CONFIG), serde_json::to_vec(self)?)
     }

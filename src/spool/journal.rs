@@ -5,7 +5,10 @@ use std::{io, os::unix::fs::FileExt, path::Path};
 use rustix::fs::{FallocateFlags, fallocate};
 
 use super::layout::JOURNAL;
-use crate::{model::Update, os::if_present};
+use crate::{
+    model::Update,
+    os::{if_present, is_out_of_descriptors},
+};
 
 /// Room for all of an attempt's updates, set aside so that a full disk cannot lose the last.
 const RESERVED_BYTES: u64 = 4 << 10;
@@ -46,7 +49,13 @@ pub fn read(dir: &Path) -> io::Result<Vec<Update>> {
 }
 
 fn whole_lines(dir: &Path) -> io::Result<Vec<u8>> {
-    let mut bytes = if_present(fs_err::read(dir.join(JOURNAL)))?.unwrap_or_default();
+    let path = dir.join(JOURNAL);
+    // Naming the path drops the error's number, which callers need to recognise a passing shortage.
+    let name_path = |error: io::Error| match is_out_of_descriptors(&error) {
+        true => error,
+        false => io::Error::new(error.kind(), format!("cannot read {}: {error}", path.display())),
+    };
+    let mut bytes = if_present(std::fs::read(&path)).map_err(name_path)?.unwrap_or_default();
     bytes.truncate(bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1));
     Ok(bytes)
 }

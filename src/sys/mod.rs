@@ -16,8 +16,9 @@ pub use nvml::{
     running_processes, wait_for_xid,
 };
 pub use process::{
-    Side, clone_namespaced, close_inherited_descriptors, die_by, fork_unwatched, start_clean,
+    ForkResult, clone_namespaced, close_inherited_descriptors, fork_detached, raise_default,
+    start_clean,
 };
-pub use readiness::watch;
+pub use readiness::async_fd;
 pub use seccomp::install_seccomp_filter;
 pub use socket::peer_groups;

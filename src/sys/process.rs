@@ -77,7 +77,7 @@ pub fn clone_namespaced(
     unsafe { libc::_exit(code) }
 }
 
-pub enum Side {
+pub enum ForkResult {
     Parent,
     Child,
 }
@@ -85,7 +85,7 @@ pub enum Side {
 /// Forks a child that nobody needs to wait for: from now on, the kernel reaps all of this process's
 /// children. The child starts with the signals in `blocked` blocked. Fails unless this process has
 /// one thread.
-pub fn fork_unwatched(blocked: SigSet) -> io::Result<Side> {
+pub fn fork_detached(blocked: SigSet) -> io::Result<ForkResult> {
     ensure_single_threaded()?;
     // SAFETY: ignoring a signal installs no handler, so no code of ours runs in signal context.
     unsafe { nix::sys::signal::signal(Signal::SIGCHLD, SigHandler::SigIgn) }?;
@@ -95,11 +95,11 @@ pub fn fork_unwatched(blocked: SigSet) -> io::Result<Side> {
     if forked.is_ok_and(|side| side.is_child()) {
         // SAFETY: the default action installs no handler either.
         unsafe { nix::sys::signal::signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
-        return Ok(Side::Child);
+        return Ok(ForkResult::Child);
     }
     blocked.thread_unblock()?;
     forked?;
-    Ok(Side::Parent)
+    Ok(ForkResult::Parent)
 }
 
 /// `unshare(CLONE_THREAD)` does nothing in a process with one thread, and fails in any other.
@@ -155,7 +155,7 @@ pub fn start_clean(command: &mut Command, has_terminal: bool) -> &mut Command {
 }
 
 /// Kills this process with `signal`, whatever handler it has for that.
-pub fn die_by(signal: Signal) -> io::Result<()> {
+pub fn raise_default(signal: Signal) -> io::Result<()> {
     // SAFETY: the default action installs no handler, so no code of ours runs in signal context.
     unsafe { nix::sys::signal::signal(signal, SigHandler::SigDfl) }?;
     Ok(nix::sys::signal::raise(signal)?)

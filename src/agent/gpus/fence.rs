@@ -33,5 +33,5 @@ pub async fn maintain(mut fences: Fences, mut inventory: watch::Receiver<Arc<Inv
 }
 
 fn deny_gpus(fences: &mut Fences, inventory: &Inventory) -> anyhow::Result<()> {
-    Ok(fences.deny(&inventory.nodes_to_fence()?)?)
+    Ok(fences.set_denied_gpus(&inventory.nodes_to_fence()?)?)
 }

@@ -51,7 +51,7 @@ impl GpuHealth {
     ) -> Self {
         let first_readings = mem::take(&mut inventory.readings);
         let readings = readings::find_owners(first_readings, &inventory.config().ignored_programs);
-        add_quarantined_gpus(&mut inventory.found, &quarantine);
+        add_quarantined_gpus(&mut inventory.gpus, &quarantine);
         let mut health = Self {
             driver_failure: inventory.problems.iter().find(|p| p.index().is_none()).cloned(),
             inventory: Arc::new(inventory),
@@ -82,7 +82,7 @@ impl GpuHealth {
     /// never had a driver has no problem.
     pub fn problem(&self) -> Option<String> {
         if let Some(failure) = &self.driver_failure {
-            let has_had_gpus = !self.inventory.found.is_empty();
+            let has_had_gpus = !self.inventory.gpus.is_empty();
             return (has_had_gpus || !failure.is_absent_driver()).then(|| failure.to_string());
         }
         let problems: Vec<String> =
@@ -95,9 +95,9 @@ impl GpuHealth {
     }
 
     /// Asks for fresh readings. Returns false if no NVML is in use, so that no reply will come.
-    pub fn request_survey(&self) -> bool {
+    pub fn request_sample(&self) -> bool {
         if let Some(monitor) = &self.monitor {
-            monitor.survey();
+            monitor.request_sample();
         }
         self.monitor.is_some()
     }
@@ -135,9 +135,9 @@ impl GpuHealth {
             }
         }
         if self.driver_failure.take().is_some() {
-            tracing::info!("NVML works, and there are {} GPUs", inventory.found.len());
+            tracing::info!("NVML works, and there are {} GPUs", inventory.gpus.len());
         }
-        add_quarantined_gpus(&mut inventory.found, &self.quarantine);
+        add_quarantined_gpus(&mut inventory.gpus, &self.quarantine);
         self.inventory = Arc::new(inventory);
         self.check_new_inventory();
     }
@@ -150,9 +150,9 @@ impl GpuHealth {
                 && !self.quarantine.entries().contains_key(&whole.gpu.uuid)
         };
         let mut readings = mem::take(&mut self.readings);
-        readings.retain(|unit, _| inventory.whole_of(unit).is_some_and(is_open));
+        readings.retain(|unit, _| inventory.physical_gpu_of(unit).is_some_and(is_open));
         self.on_readings(readings);
-        for whole in &inventory.found {
+        for whole in &inventory.gpus {
             if let Some(Failure::Gpu { cause, is_lost: true, .. }) = failure_of(&inventory, whole) {
                 self.quarantine_gpu(&whole.gpu.uuid, cause);
             }
@@ -175,10 +175,10 @@ impl GpuHealth {
         self.readings.append(&mut readings);
     }
 
-    /// Call this after a teardown. The last survey may still list the attempt's processes, and its
-    /// GPUs would look busy until the next. A launch waits for a new survey in any case.
+    /// Call this after a teardown. The last sample may still list the attempt's processes, and its
+    /// GPUs would look busy until the next. A launch waits for a new sample in any case.
     pub fn forget_processes_of(&mut self, attempt: AttemptId, gpus: &[String]) {
-        let ended = [Owner::Attempt(attempt), Owner::Unseen];
+        let ended = [Owner::Attempt(attempt), Owner::Unknown];
         for unit in gpus {
             if let Some(reading) = self.readings.get_mut(unit) {
                 reading.processes.retain(|process| !ended.contains(&process.owner));
@@ -188,7 +188,7 @@ impl GpuHealth {
 
     /// Acts on the error, or returns it if it is a task's own.
     pub fn on_xid(&mut self, xid: Xid) -> Option<TaskGpuError> {
-        let whole = self.inventory.whole_of(&xid.gpu)?;
+        let whole = self.inventory.physical_gpu_of(&xid.gpu)?;
         let whole_uuid = whole.gpu.uuid.clone();
         let text = format!("the driver reported XID {}", xid.number);
         tracing::info!("{text} on {}", xid.gpu);
@@ -208,7 +208,7 @@ impl GpuHealth {
 
     /// Quarantines the whole GPU that `unit` is, or is part of.
     fn quarantine_gpu(&mut self, unit: &str, why: &str) {
-        let Some(whole) = self.inventory.whole_of(unit) else { return };
+        let Some(whole) = self.inventory.physical_gpu_of(unit) else { return };
         let uuid = &whole.gpu.uuid;
         if self.quarantine.entries().contains_key(uuid) {
             return;
@@ -222,7 +222,7 @@ impl GpuHealth {
 
     /// The GPU is granted again once NVML has opened it and read it.
     pub fn lift_quarantine(&mut self, unit: &str) {
-        let Some(whole) = self.inventory.whole_of(unit) else { return };
+        let Some(whole) = self.inventory.physical_gpu_of(unit) else { return };
         if self.quarantine.remove(&whole.gpu.uuid) {
             tracing::info!("lifting the quarantine of {}", whole.gpu.uuid);
             self.send_quarantine_to_monitor();
@@ -239,6 +239,10 @@ impl GpuHealth {
         }
     }
 
+    pub fn is_quarantine_stored(&self) -> bool {
+        self.quarantine.is_stored()
+    }
+
     pub async fn until_quarantine_stored(&self) {
         self.quarantine.until_stored().await;
     }
@@ -247,7 +251,7 @@ impl GpuHealth {
     /// reason shown, a quarantine comes before a claim, and a claim before anything else.
     pub fn withheld(&self, unheld: &[String], claimed: BusyGpus) -> BusyGpus {
         let mut withheld = claimed;
-        for whole in &self.inventory.found {
+        for whole in &self.inventory.gpus {
             let quarantined = self.quarantine.entries().get(&whole.gpu.uuid);
             for unit in whole.units().map(|unit| &unit.uuid) {
                 if let Some(QuarantinedGpu { why, .. }) = quarantined {
@@ -272,7 +276,7 @@ impl GpuHealth {
             return is_reading_expected.then(|| "it is being opened".to_owned());
         };
         match &reading.problem {
-            Some(problem) => Some(problem.why().to_owned()),
+            Some(problem) => Some(problem.message().to_owned()),
             None => reading.processes.iter().find_map(|process| why_busy(process, is_unheld)),
         }
     }
@@ -287,14 +291,14 @@ fn why_busy(process: &OwnedProcess, is_unheld: bool) -> Option<String> {
     let pid = process.pid;
     match process.owner {
         _ if process.is_harmless => None,
-        Owner::Stranger { uid } => {
+        Owner::External { uid } => {
             let user = accounts::resolver().last_known_name(uid);
             Some(format!("used by pid {pid} of {user}, outside Berth"))
         }
         Owner::Attempt(_) if is_unheld => {
             Some(format!("used by pid {pid}, of a task that does not hold it here"))
         }
-        Owner::Unseen if is_unheld => {
+        Owner::Unknown if is_unheld => {
             Some(format!("NVML lists pid {pid}, which has ended or cannot be seen"))
         }
         _ => None,
@@ -322,12 +326,12 @@ fn add_quarantined_gpus(found: &mut Vec<DetectedGpu>, quarantine: &Quarantine) {
     for (uuid, quarantined) in quarantine.entries() {
         let mut shown = quarantined.found.clone();
         if let Some(listed) = found.iter_mut().find(|listed| listed.gpu.uuid == *uuid) {
-            shown.set_place(listed.gpu.index, listed.gpu.minor);
+            shown.set_index_and_minor(listed.gpu.index, listed.gpu.minor);
             shown.bus_id = listed.bus_id.take();
             *listed = shown;
         } else if found.iter().all(|other| other.gpu.minor != shown.gpu.minor) {
             while found.iter().any(|other| other.gpu.index == shown.gpu.index) {
-                shown.set_place(shown.gpu.index + 1, shown.gpu.minor);
+                shown.set_index_and_minor(shown.gpu.index + 1, shown.gpu.minor);
             }
             found.push(shown);
         }

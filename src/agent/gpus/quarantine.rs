@@ -72,6 +72,10 @@ impl Quarantine {
         was_quarantined
     }
 
+    pub fn is_stored(&self) -> bool {
+        self.writer.is_idle()
+    }
+
     pub async fn until_stored(&self) {
         self.writer.until_idle().await;
     }

@@ -17,7 +17,7 @@ pub enum GpuEvent {
     /// With the first readings of the GPUs that have just been opened.
     Listed(Box<Listing>, GpuReadings),
     Down(Failure),
-    Surveyed(GpuReadings),
+    Sampled(GpuReadings),
     Xid(Xid),
 }
 
@@ -50,8 +50,8 @@ pub async fn with_process_owners(
             GpuEvent::Listed(Box::new(listing), readings)
         }
         NvmlEvent::Down(failure) => GpuEvent::Down(failure),
-        NvmlEvent::Surveyed(readings) => {
-            GpuEvent::Surveyed(find_owners_off_thread(readings, ignored_programs).await?)
+        NvmlEvent::Sampled(readings) => {
+            GpuEvent::Sampled(find_owners_off_thread(readings, ignored_programs).await?)
         }
         NvmlEvent::Xid(xid) => GpuEvent::Xid(xid),
     })
@@ -61,7 +61,7 @@ async fn find_owners_off_thread(
     readings: Readings,
     ignored_programs: Arc<[String]>,
 ) -> Result<GpuReadings, JoinError> {
-    // The survey before a launch on an idle host lists no process, and needs no other thread.
+    // The sample before a launch on an idle host lists no process, and needs no other thread.
     if readings.values().all(|reading| reading.processes.is_empty()) {
         return Ok(find_owners(readings, &ignored_programs));
     }
@@ -79,7 +79,7 @@ pub fn find_owners(readings: Readings, ignored_programs: &[String]) -> GpuReadin
     let with_owners = |reading: Reading| GpuReading {
         utilization: reading.utilization,
         memory_used_mib: reading.memory_used_mib,
-        problem: reading.trouble,
+        problem: reading.problem,
         processes: reading.processes.iter().map(with_owner).collect(),
     };
     readings.into_iter().map(|(uuid, reading)| (uuid, with_owners(reading))).collect()

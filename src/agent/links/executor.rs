@@ -1,5 +1,7 @@
 //! The agent's connection to one executor, for as long as that lives: orders down, updates up.
 
+use std::{io, path::PathBuf};
+
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Status, transport::Channel};
@@ -23,15 +25,18 @@ const TRIES_WITHOUT_PAUSE: u64 = 3;
 
 /// Connects to the executor that listens in `dir`. Returns `None` if it is gone.
 pub async fn connect(dir: &OpenDir) -> Option<ExecutorServiceClient<Channel>> {
-    dial(dir).await.map(ExecutorServiceClient::new)
+    dial_with(dir, transport::dial).await.map(ExecutorServiceClient::new)
 }
 
-/// `None` if the executor is gone.
-pub async fn dial(dir: &OpenDir) -> Option<Channel> {
+/// Tries `dial` on the executor's socket until it succeeds. `None` if the executor is gone.
+pub async fn dial_with<T, F>(dir: &OpenDir, dial: fn(PathBuf) -> F) -> Option<T>
+where
+    F: Future<Output = io::Result<T>>,
+{
     let mut backoff = Backoff::default();
     for tries in 0.. {
-        match transport::dial(dir.socket()).await {
-            Ok(channel) => return Some(channel),
+        match dial(dir.socket()).await {
+            Ok(connection) => return Some(connection),
             Err(error) if spool::proves_executor_gone(&error) => break,
             // An executor that is exiting resets the first connection, and refuses the second.
             Err(_) if tries == 0 => {}
@@ -42,11 +47,11 @@ pub async fn dial(dir: &OpenDir) -> Option<Channel> {
 }
 
 /// Sends [`Event::ExecutorGone`] once the executor has stopped listening, and returns once it has
-/// exited. Without a `tether`, as for an earlier agent's executor, the exit cannot be awaited.
+/// exited. Without a `exit_channel`, as for an earlier agent's executor, the exit cannot be awaited.
 pub async fn run(
     attempt: AttemptId,
     dir: OpenDir,
-    tether: Option<containerizer::Channel>,
+    exit_channel: Option<containerizer::Channel>,
     orders: UnboundedReceiver<pb::ExecutorOrder>,
     events: UnboundedSender<Event>,
 ) {
@@ -60,10 +65,10 @@ pub async fn run(
         }
     }
     link.events.send(Event::ExecutorGone(attempt)).ok();
-    if let Some(tether) = tether
-        && let Ok(tether) = sys::watch(tether)
+    if let Some(exit_channel) = exit_channel
+        && let Ok(exit_channel) = sys::async_fd(exit_channel)
     {
-        tether.readable().await.ok();
+        exit_channel.readable().await.ok();
     }
 }
 

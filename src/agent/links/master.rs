@@ -1,13 +1,13 @@
 //! Keeps a session with the master, dialling again whenever it breaks or falls silent.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use tokio::{
     sync::{
         Notify,
         mpsc::{UnboundedSender, unbounded_channel},
     },
-    task::JoinSet,
+    task::{AbortHandle, JoinSet},
     time::{Instant, sleep_until, timeout},
 };
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -26,7 +26,7 @@ use crate::{
 };
 
 /// How long the master has to answer a registration.
-const REGISTRATION_PATIENCE: Duration = Duration::from_secs(30);
+const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(30);
 /// After a session that lasted this long, the next try comes at once.
 const STEADY: Duration = Duration::from_secs(1);
 
@@ -88,32 +88,37 @@ impl MasterLink {
         newest: &mut Option<Term>,
         registered: &mut Option<Instant>,
     ) -> Result<std::convert::Infallible, SessionError> {
-        let (mut control, bulk) = (self.dial().await?, self.dial().await?);
+        let mut control = self.dial().await?;
+        let bulk = self.dial().await?;
         let (outbox, stream) = unbounded_channel::<pb::AgentMessage>();
         self.events.send(Event::Connected(outbox.clone())).ok();
         let opened =
-            timeout(REGISTRATION_PATIENCE, control.session(UnboundedReceiverStream::new(stream)));
+            timeout(REGISTRATION_TIMEOUT, control.session(UnboundedReceiverStream::new(stream)));
         let opened = opened.await.map_err(|_| "it does not answer")?;
         let mut inbox = opened?.into_inner();
 
         // Dropped with the session, so that a master that is gone holds no task back.
         let mut tunnels = JoinSet::new();
+        let mut tunnels_by_id: HashMap<String, AbortHandle> = HashMap::new();
         let services =
             tunnel::Services { storage: self.storage.clone(), cache: self.cache.clone() };
-        let mut pulse = Pulse::default();
+        let mut heartbeats = Heartbeats::default();
         loop {
             let message = tokio::select! {
                 biased;
                 message = inbox.message() => message?,
                 () = self.register_anew.notified() => return Err("its GPUs have changed".into()),
-                Some(_) = tunnels.join_next() => continue,
-                () = sleep_until(pulse.next_beat), if pulse.period.is_some() => {
-                    pulse.beat()?;
+                Some(_) = tunnels.join_next() => {
+                    tunnels_by_id.retain(|_, tunnel| !tunnel.is_finished());
+                    continue;
+                }
+                () = sleep_until(heartbeats.next_beat), if heartbeats.period.is_some() => {
+                    heartbeats.beat()?;
                     outbox.send(AgentMessage::Heartbeat.into()).ok();
                     continue;
                 }
             };
-            pulse.unanswered = 0;
+            heartbeats.unanswered = 0;
             let message = message.ok_or("it ended the session")?;
             if let Some(relay) = tunnel::Relay::requested_by(&message) {
                 tunnels.spawn(relay.serve(bulk.clone(), services.clone()));
@@ -122,7 +127,15 @@ impl MasterLink {
             match MasterMessage::try_from(message) {
                 Err(error) => tracing::warn!("ignoring a message from the master: {error}"),
                 Ok(MasterMessage::OpenTunnel(open)) => {
-                    tunnels.spawn(tunnel::accept(open, bulk.clone(), services.clone()));
+                    let id = open.only_request.is_none().then(|| open.id.clone());
+                    let tunnel =
+                        tunnels.spawn(tunnel::accept(open, bulk.clone(), services.clone()));
+                    tunnels_by_id.extend(id.map(|id| (id, tunnel)));
+                }
+                Ok(MasterMessage::CloseTunnel(id)) => {
+                    if let Some(tunnel) = tunnels_by_id.remove(&id) {
+                        tunnel.abort();
+                    }
                 }
                 Ok(MasterMessage::Refused { message, removed: false }) => {
                     return Err(format!("it refused this agent: {}", printable(&message)).into());
@@ -137,8 +150,9 @@ impl MasterLink {
                         launch.checks_user |= self.route.is_remote();
                     } else if let MasterMessage::Registered { term, timeout } = &message {
                         (*newest, *registered) = (Some(term.clone()), Some(Instant::now()));
-                        pulse.period = timeout.map(|timeout| timeout / BEATS_IN_TIMEOUT);
-                        pulse.next_beat = Instant::now() + pulse.period.unwrap_or_default();
+                        heartbeats.period = timeout.map(|timeout| timeout / BEATS_IN_TIMEOUT);
+                        heartbeats.next_beat =
+                            Instant::now() + heartbeats.period.unwrap_or_default();
                     }
                     self.events.send(Event::Master(message)).ok();
                 }
@@ -175,23 +189,23 @@ impl From<&str> for SessionError {
 const BEATS_IN_TIMEOUT: u32 = 4;
 
 /// Counts beats and not time, so that our own pause is not taken for the master's silence.
-struct Pulse {
+struct Heartbeats {
     period: Option<Duration>,
     next_beat: Instant,
     unanswered: u32,
 }
 
-impl Default for Pulse {
+impl Default for Heartbeats {
     fn default() -> Self {
         Self {
-            period: Some(REGISTRATION_PATIENCE / BEATS_IN_TIMEOUT),
-            next_beat: Instant::now() + REGISTRATION_PATIENCE / BEATS_IN_TIMEOUT,
+            period: Some(REGISTRATION_TIMEOUT / BEATS_IN_TIMEOUT),
+            next_beat: Instant::now() + REGISTRATION_TIMEOUT / BEATS_IN_TIMEOUT,
             unanswered: 0,
         }
     }
 }
 
-impl Pulse {
+impl Heartbeats {
     fn beat(&mut self) -> Result<(), &'static str> {
         self.unanswered += 1;
         self.next_beat = Instant::now() + self.period.unwrap_or_default();

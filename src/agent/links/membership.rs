@@ -1,8 +1,9 @@
 //! An agent on another host than its master: it joins with a token, and keeps its certificate fresh.
 
-use std::time::Duration;
+use std::{io, time::Duration};
 
 use rcgen::KeyPair;
+use tokio::task::spawn_blocking;
 use tonic::Status;
 
 use crate::{
@@ -20,11 +21,11 @@ pub async fn join_if_needed(
     token: Option<&Token>,
     info: &AgentInfo,
 ) -> Result<(), String> {
-    match (token, Credentials::load(&route.credentials)) {
+    match (token, load_credentials(route).await) {
         (Some(token), Ok(own)) if own.pin == token.pin && !own.has_expired() => Ok(()),
         (Some(token), _) => join(route, token, info).await,
         (None, Ok(_)) => Ok(()),
-        (None, Err(error)) if error.kind() == std::io::ErrorKind::NotFound => {
+        (None, Err(error)) if error.kind() == io::ErrorKind::NotFound => {
             Err("it has no certificate\n  help: give --join a token from `berth token create`"
                 .into())
         }
@@ -33,7 +34,8 @@ pub async fn join_if_needed(
 }
 
 pub async fn join(route: &Route, token: &Token, info: &AgentInfo) -> Result<(), String> {
-    let (mut backoff, mut last_problem) = (Backoff::default(), None);
+    let mut backoff = Backoff::default();
+    let mut last_problem = None;
     let key = KeyPair::generate().map_err(|error| error.to_string())?;
     while let Err(status) = route.join(token, &key, Some(info)).await {
         let problem = transport::describe(&status);
@@ -52,7 +54,7 @@ pub async fn keep_renewing(route: &Route) {
     let mut is_failing = false;
     loop {
         let renew = async {
-            let own = Credentials::load(&route.credentials)?;
+            let own = load_credentials(route).await?;
             if own.until_renewal().is_zero() {
                 route.renew(route.dial().await?, &own.key).await?;
                 tracing::info!("renewed the agent's certificate");
@@ -69,4 +71,9 @@ pub async fn keep_renewing(route: &Route) {
         is_failing = renewed.is_err();
         tokio::time::sleep(renewed.unwrap_or_default().clamp(RENEWAL_PAUSE, LONGEST_SLEEP)).await;
     }
+}
+
+async fn load_credentials(route: &Route) -> io::Result<Credentials> {
+    let path = route.credentials.clone();
+    spawn_blocking(move || Credentials::load(&path)).await?
 }

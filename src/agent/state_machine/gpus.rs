@@ -6,7 +6,7 @@ use crate::model::{AgentMessage, AttemptId, Kill, Reason};
 impl<H: Host> StateMachine<H> {
     /// Notes an error that a task has itself caused on these GPUs. Only the latest is kept.
     pub fn on_task_gpu_error(&mut self, gpus: &[String], note: &str) {
-        for id in self.ledger.holders_of(gpus) {
+        for id in self.assignments.holders_of(gpus) {
             if let Some(attempt) = self.attempts.get_mut(&id) {
                 attempt.gpu_note = Some(note.to_owned());
             }
@@ -19,21 +19,22 @@ impl<H: Host> StateMachine<H> {
 
     /// Takes in which GPUs the host withholds, and tells the master. Returns true if that changed.
     pub(super) fn refresh_withheld_gpus(&mut self) -> bool {
-        let withheld = self.host.withheld_gpus(&self.ledger.unheld());
-        let has_changed = self.ledger.set_busy(withheld);
+        let withheld = self.host.withheld_gpus(&self.assignments.unheld());
+        let has_changed = self.assignments.set_busy(withheld);
         if has_changed && self.is_registered() {
-            self.host.send(AgentMessage::BusyGpus(self.ledger.busy().clone()));
+            self.host.send(AgentMessage::BusyGpus(self.assignments.busy().clone()));
         }
         self.kill_holders_of_quarantined_gpus();
         has_changed
     }
 
     fn kill_holders_of_quarantined_gpus(&mut self) {
-        let quarantined = self.ledger.busy().iter().filter(|(_, withheld)| withheld.is_quarantined);
+        let quarantined =
+            self.assignments.busy().iter().filter(|(_, withheld)| withheld.is_quarantined);
         let faults: Vec<(String, String)> =
             quarantined.map(|(gpu, withheld)| (gpu.clone(), withheld.why.clone())).collect();
         for (gpu, why) in faults {
-            for id in self.ledger.holders_of(std::slice::from_ref(&gpu)) {
+            for id in self.assignments.holders_of(std::slice::from_ref(&gpu)) {
                 if let Some(attempt) = self.attempts.get_mut(&id)
                     && attempt.gpu_fault.is_none()
                 {

@@ -19,9 +19,9 @@ pub trait Host {
     /// no attempt of this agent holds.
     fn withheld_gpus(&mut self, unheld: &[String]) -> BusyGpus;
 
-    /// Asks for fresh readings of the GPUs, and completes with [`Completion::GpusSurveyed`]. Returns
+    /// Asks for fresh readings of the GPUs, and completes with [`Completion::GpusSampled`]. Returns
     /// false if there are none to be had, so that no completion will come.
-    fn request_gpu_survey(&mut self) -> bool;
+    fn request_gpu_sample(&mut self) -> bool;
 
     /// Completes with [`Completion::ClusterIdStored`].
     fn store_cluster_id(&mut self, cluster_id: &str);
@@ -53,7 +53,7 @@ pub trait Host {
 /// The result of work that a [`Host`] was asked to begin.
 #[derive(Debug)]
 pub enum Completion {
-    GpusSurveyed,
+    GpusSampled,
     ClusterIdStored(String),
     Started(AttemptId, Result<(), StartError>),
     EndRecorded(AttemptId),

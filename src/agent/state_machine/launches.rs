@@ -4,8 +4,8 @@ use std::mem;
 
 use super::{
     attempt::Stage,
+    gpu_assignments::Choice,
     host::{Host, StartError},
-    ledger::Choice,
     state::StateMachine,
 };
 use crate::model::{AttemptId, Launch, Outcome, Reason, TaskState};
@@ -13,14 +13,14 @@ use crate::model::{AttemptId, Launch, Outcome, Reason, TaskState};
 pub const KILLED_BEFORE_START: &str = "killed before it started";
 
 impl<H: Host> StateMachine<H> {
-    /// Starts the waiting launches that can start now. One that needs GPUs first waits for a survey,
+    /// Starts the waiting launches that can start now. One that needs GPUs first waits for a sample,
     /// so that it never gets a GPU on which a process has appeared since the last one.
     pub(super) fn start_waiting(&mut self) {
-        let awaits_survey = self.waiting.iter().any(needs_gpus) && self.host.request_gpu_survey();
+        let awaits_survey = self.waiting.iter().any(needs_gpus) && self.host.request_gpu_sample();
         self.start_waiting_if(|launch| !awaits_survey || !needs_gpus(launch));
     }
 
-    pub(super) fn on_gpus_surveyed(&mut self) {
+    pub(super) fn on_gpus_sampled(&mut self) {
         self.refresh_withheld_gpus();
         self.start_waiting_if(|_| true);
     }
@@ -40,7 +40,7 @@ impl<H: Host> StateMachine<H> {
     }
 
     fn start_or_wait(&mut self, launch: Launch) {
-        match self.ledger.choose(&launch) {
+        match self.assignments.choose(&launch) {
             Choice::Granted(gpus) => {
                 self.host.start(&launch, &gpus);
                 let report = launch.report(gpus);
@@ -76,7 +76,7 @@ impl<H: Host> StateMachine<H> {
         };
         let gpu_fault = attempt.gpu_fault.take();
         self.attempts.remove(&id);
-        self.ledger.release(id);
+        self.assignments.release(id);
         let have_gpus_changed = self.refresh_withheld_gpus();
         match (kills.first(), error) {
             (Some(kill), _) => {

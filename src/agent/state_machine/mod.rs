@@ -4,11 +4,11 @@
 //! told of the result later, so that a simulation can stand in for the host.
 
 mod attempt;
-mod events;
+mod gpu_assignments;
 mod gpus;
 mod host;
+mod host_handlers;
 mod launches;
-mod ledger;
 mod orders;
 mod state;
 

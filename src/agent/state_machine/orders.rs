@@ -21,7 +21,7 @@ impl<H: Host> StateMachine<H> {
         self.host.send(AgentMessage::Register(Box::new(Registration {
             info: self.info.clone(),
             cluster_id: self.cluster_id.clone(),
-            busy_gpus: self.ledger.busy().clone(),
+            busy_gpus: self.assignments.busy().clone(),
             master_address: None,
             attempts: tracked.chain(waiting).collect(),
         })));
@@ -59,6 +59,7 @@ impl<H: Host> StateMachine<H> {
             // The link to the master and the event loop handle these.
             MasterMessage::Heartbeat
             | MasterMessage::OpenTunnel(_)
+            | MasterMessage::CloseTunnel(_)
             | MasterMessage::Drain(_)
             | MasterMessage::ResumeGpu(_) => {}
         }
@@ -73,7 +74,7 @@ impl<H: Host> StateMachine<H> {
             }
         }
         self.term = Some(term);
-        self.host.send(AgentMessage::BusyGpus(self.ledger.busy().clone()));
+        self.host.send(AgentMessage::BusyGpus(self.assignments.busy().clone()));
         // Send every update again: a master restored from a backup has forgotten what it acknowledged.
         for attempt in self.attempts.values_mut() {
             attempt.sent = 0;

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::{
     attempt::{Attempt, Stage},
+    gpu_assignments::GpuAssignments,
     host::Host,
-    ledger::Ledger,
 };
 use crate::{
     gpu::Topology,
@@ -26,7 +26,7 @@ pub struct StateMachine<H> {
     pub(super) is_storing_cluster_id: bool,
     /// The master's term, while the agent is registered.
     pub(super) term: Option<Term>,
-    pub(super) ledger: Ledger,
+    pub(super) assignments: GpuAssignments,
     /// Launches that have yet to be given GPUs, oldest first.
     pub(super) waiting: VecDeque<Launch>,
     pub(super) attempts: BTreeMap<AttemptId, Attempt>,
@@ -44,15 +44,15 @@ impl<H: Host> StateMachine<H> {
         cluster_id: Option<String>,
         archived: BTreeSet<AttemptId>,
     ) -> Self {
-        let mut ledger = Ledger::default();
-        ledger.set_managed(info.gpus.clone(), topology);
+        let mut assignments = GpuAssignments::default();
+        assignments.set_managed(info.gpus.clone(), topology);
         Self {
             host,
             info,
             cluster_id,
             is_storing_cluster_id: false,
             term: None,
-            ledger,
+            assignments,
             waiting: VecDeque::new(),
             attempts: BTreeMap::new(),
             archived,
@@ -66,7 +66,7 @@ impl<H: Host> StateMachine<H> {
 
     /// Returns true if `info` has changed, in which case the agent must register again.
     pub fn set_info(&mut self, info: AgentInfo, topology: Topology) -> bool {
-        self.ledger.set_managed(info.gpus.clone(), topology);
+        self.assignments.set_managed(info.gpus.clone(), topology);
         let has_changed = info != self.info;
         self.info = info;
         has_changed
@@ -101,7 +101,7 @@ impl<H: Host> StateMachine<H> {
 
     /// Adds the attempt, and counts its GPUs as held.
     pub(super) fn track(&mut self, report: AttemptReport, stage: Stage) {
-        self.ledger.grant(&report);
+        self.assignments.grant(&report);
         self.attempts.insert(report.id, Attempt::new(report, stage));
     }
 

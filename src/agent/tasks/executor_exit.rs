@@ -8,7 +8,8 @@ use super::launch::{Launcher, NewExecutor};
 use crate::{
     agent::storage::AttemptDir,
     model::{AttemptId, Update},
-    spool::{self, OpenDir, journal},
+    os::is_out_of_descriptors,
+    spool::{self, journal},
 };
 
 /// The pause before reading a journal again, when the agent has run out of file descriptors.
@@ -40,8 +41,7 @@ pub fn inspect(launcher: &Launcher, attempt: AttemptId, may_restart: bool) -> Ex
             Ok(journal) => {
                 return ExecutorExit::Final { journal, last_log_line: last_log_line(&dir) };
             }
-            // Nothing can be opened, so the fault is not the journal's.
-            Err(_) if OpenDir::open(&dir).is_err() && dir.exists() => thread::sleep(RETRY_DELAY),
+            Err(error) if is_out_of_descriptors(&error) => thread::sleep(RETRY_DELAY),
             Err(damage) => return ExecutorExit::JournalDamaged(damage.to_string()),
         }
     }

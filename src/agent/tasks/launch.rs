@@ -12,7 +12,7 @@ use std::{
     },
 };
 
-use super::spawner::Spawner;
+use super::spawner_client::Spawner;
 use crate::{
     agent::{
         config::Config,
@@ -51,7 +51,7 @@ pub struct NewExecutor {
     pub record: AttemptRecord,
     pub dir: OpenDir,
     /// Becomes readable when the executor exits.
-    pub tether: Channel,
+    pub exit_channel: Channel,
 }
 
 impl From<io::Error> for StartError {
@@ -124,21 +124,18 @@ impl Launcher {
             plan,
             image: ImagePull::new(&self.images, launch),
             checks_user: launch.checks_user,
-            time_limit: launch.spec.time_limit,
-            grace: launch.spec.grace,
             output_cap: self.output_cap,
-            expects_reader: launch.spec.expects_reader,
             ends_with_agent: self.tasks_end_with_agent,
         };
         config.write(&path)?;
-        crash_point::reach("launch:brief-written");
+        crash_point::reach("launch:config-written");
         // A task that was killed while the steps above were slow must not run after all.
         if is_cancelled.load(Ordering::Relaxed) {
             return Err(StartError::Cancelled);
         }
-        let tether = self.spawn_executor(&config, listener)?;
+        let exit_channel = self.spawn_executor(&config, listener)?;
         crash_point::reach("launch:executor-started");
-        Ok(NewExecutor { record, dir, tether })
+        Ok(NewExecutor { record, dir, exit_channel })
     }
 
     /// Replaces an executor that died before it read its config, as when its spawner was killed.
@@ -155,8 +152,8 @@ impl Launcher {
             return Ok(None);
         }
         self.processes().containerizer.restore_scope()?;
-        let tether = self.spawn_executor(&config, listener)?;
-        Ok(Some(NewExecutor { record, dir, tether }))
+        let exit_channel = self.spawn_executor(&config, listener)?;
+        Ok(Some(NewExecutor { record, dir, exit_channel }))
     }
 
     /// Returns false if another agent has claimed one of them.
@@ -203,8 +200,9 @@ impl Launcher {
         let mut processes = self.processes();
         let Processes { spawner, image_spawner, containerizer } = &mut *processes;
         let spawner = if config.image.is_some() { image_spawner } else { spawner };
-        let tether = spawner.start_executor(&dir, listener, &containerizer.executor_homes());
-        tether.map_err(|error| io::Error::other(format!("cannot start an executor: {error}")))
+        let exit_channel =
+            spawner.start_executor(&dir, listener, &containerizer.executor_cgroups());
+        exit_channel.map_err(|error| io::Error::other(format!("cannot start an executor: {error}")))
     }
 
     fn processes(&self) -> MutexGuard<'_, Processes> {

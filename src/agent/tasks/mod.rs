@@ -1,12 +1,12 @@
 //! The attempts on this host, from launch to the removal of their output.
 //!
-//! `runner` is on the event loop's thread, and hands the blocking work of the other files to its pools.
+//! `live_attempts` is on the event loop's thread, and hands the blocking work of the other files to its pools.
 
 pub mod executor_exit;
 pub mod launch;
+pub mod live_attempts;
 pub mod recovery;
 pub mod retention;
-pub mod runner;
-mod spawner;
+mod spawner_client;
 pub mod teardown;
 pub mod usage_meter;

@@ -5,12 +5,12 @@
 
 use std::{collections::BTreeSet, io};
 
-use super::{executor_exit, runner::TaskRunner};
+use super::{executor_exit, live_attempts::TaskRunner};
 use crate::{
     agent::storage::{AttemptDir, AttemptRecord, Identity},
     containerizer::Cgroups,
     model::{AttemptId, AttemptReport, Update},
-    spool::{self, OpenDir, journal},
+    spool::{self, journal},
 };
 
 /// What the state machine must be told of an attempt that has been taken over.
@@ -32,7 +32,7 @@ pub fn recover(
     let mut recovered = Vec::new();
     for id in storage.attempts_in(AttemptDir::Live)? {
         if earlier.boot_id == current.boot_id {
-            recovered.extend(recover_attempt(tasks, id, &earlier.parent_cgroups)?);
+            recovered.extend(recover_attempt(tasks, id, &earlier.parent_cgroups));
         } else {
             // No process has survived the reboot, and the files were never synced. The master
             // learns of it from the new boot id.
@@ -57,7 +57,7 @@ fn recover_attempt(
     tasks: &mut TaskRunner,
     id: AttemptId,
     earlier_parent: &Cgroups,
-) -> io::Result<Option<RecoveredAttempt>> {
+) -> Option<RecoveredAttempt> {
     let launcher = tasks.launcher();
     let dir = launcher.storage.dir(AttemptDir::Live, id);
     // The executor is checked first, so that the journal of one found dead is complete.
@@ -68,7 +68,7 @@ fn recover_attempt(
     let never_ran = dir.join(spool::EXECUTOR_CONFIG).exists() || !dir.join(spool::LOG).exists();
     if !has_executor && never_ran && journal.as_ref().is_ok_and(Vec::is_empty) {
         launcher.discard(id, &record.map(|record| record.report.gpus).unwrap_or_default());
-        return Ok(None);
+        return None;
     }
 
     let damage = record.as_ref().err().or(journal.as_ref().err()).map(io::Error::to_string);
@@ -93,10 +93,10 @@ fn recover_attempt(
     }
 
     let report = record.report.clone();
-    tasks.adopt(record, OpenDir::open(&dir)?, damage.is_some());
+    tasks.adopt(record, dir.clone(), damage.is_some());
     let exit_detail =
         if has_executor { None } else { damage.or_else(|| executor_exit::last_log_line(&dir)) };
-    Ok(Some(RecoveredAttempt { report, journal, has_executor, exit_detail }))
+    Some(RecoveredAttempt { report, journal, has_executor, exit_detail })
 }
 
 /// The children of `parent` that are named after an attempt which is not among `owners`.

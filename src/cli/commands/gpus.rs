@@ -12,7 +12,7 @@ use crate::{
         client::{MasterFlag, answer, collect},
         output::{
             json,
-            print::{cell, headline, print_json, print_line, print_table, say, split_help},
+            print::{cell, headline, print_json, print_line, print_table, say},
         },
     },
     gpu,
@@ -79,7 +79,7 @@ pub async fn run(args: Args) -> Result<u8> {
     Ok(0)
 }
 
-/// Prints the problems that have a remedy, since the table shows only a message's first line.
+/// Prints the messages of several lines, since the table shows only the first.
 fn print_warnings(agent: &pb::Agent) {
     let warn = |problem: &str| say(format_args!("warning: on {}, {problem}", agent.name));
     // The agent's message lists its problems. A line that is indented continues the one before.
@@ -89,14 +89,14 @@ fn print_warnings(agent: &pb::Agent) {
     let mut indexes_by_message: BTreeMap<&str, BTreeSet<u32>> = BTreeMap::new();
     for usage in &agent.gpus {
         let Some(pb::Gpu { index, uuid, .. }) = &usage.gpu else { continue };
-        let (_, remedy) = split_help(&usage.message);
+        let fits_in_table = usage.message.lines().count() <= 1;
         let was_printed_above = agent.message.contains(&usage.message);
         if usage.state() == pb::GpuState::Quarantined {
             warn(&format!(
                 "GPU {index} is quarantined\n  \
                  help: reset or repair it, and then run `berth gpus resume {uuid}`"
             ));
-        } else if remedy.is_some() && !was_printed_above {
+        } else if !fits_in_table && !was_printed_above {
             indexes_by_message.entry(&usage.message).or_default().insert(*index);
         }
     }
@@ -124,7 +124,7 @@ fn row(gpu: json::Gpu) -> [String; 11] {
 }
 
 fn probe(json: bool) -> Result<u8> {
-    let nodes = gpu::probe(Path::new("/dev"))?;
+    let nodes = gpu::check_access(Path::new("/dev"))?;
     if json {
         print_json(&nodes)?;
         return Ok(0);
@@ -132,7 +132,7 @@ fn probe(json: bool) -> Result<u8> {
         say("berth: /dev has no NVIDIA nodes");
     }
     let width = nodes.iter().map(|probe| probe.node.as_os_str().len()).max().unwrap_or(0);
-    for gpu::Probe { node, access, simulated, message } in nodes {
+    for gpu::NodeAccess { node, access, simulated, message } in nodes {
         let note = message.or(simulated.then(|| "simulated".to_owned()));
         let note = note.map(|note| format!("({note})")).unwrap_or_default();
         let line = format!("{:<width$}  {access:<7}  {note}", node.to_string_lossy());

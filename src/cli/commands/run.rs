@@ -72,7 +72,7 @@ pub async fn run(args: Args) -> Result<u8> {
     };
     // A shell stops its loop or script at Ctrl-C only if the command has died of it.
     if run.first_signal == Some(libc::SIGINT as u8) && code != 0 && is_in_foreground() {
-        sys::die_by(nix::sys::signal::Signal::SIGINT)?;
+        sys::raise_default(nix::sys::signal::Signal::SIGINT)?;
     }
     Ok(code)
 }

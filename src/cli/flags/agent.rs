@@ -67,7 +67,7 @@ impl AgentFlags {
             resources,
             gpus,
             containers: containerizer::Config {
-                may_step_aside: true,
+                may_move_to_leaf: true,
                 ..self.host.container_config()
             },
             xid_rules: self.xid,

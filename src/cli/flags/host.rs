@@ -145,7 +145,7 @@ impl HostFlags {
             device_control: self.device_control,
             cgroup_parent: self.cgroup_parent.clone(),
             max_processes: self.max_processes,
-            may_step_aside: false,
+            may_move_to_leaf: false,
         }
     }
 }

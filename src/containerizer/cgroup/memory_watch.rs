@@ -18,19 +18,19 @@ pub struct MemoryWatch {
     /// An eventfd that becomes readable just before the OOM killer picks a process. Only v1 has
     /// one: there the kernel kills a single process, and the executor must kill the rest. On v2,
     /// `memory.oom.group` makes the kernel kill them all.
-    pub alarm: Option<OwnedFd>,
+    pub oom_eventfd: Option<OwnedFd>,
 }
 
 impl MemoryWatch {
     pub(in crate::containerizer) fn new(cgroups: &Cgroups) -> Result<Self, Error> {
         let Directory { path, version, .. } = cgroups.directory_of(Controller::Memory)?;
         if *version == Version::V2 {
-            return Ok(Self { counters: path.join("memory.events"), alarm: None });
+            return Ok(Self { counters: path.join("memory.events"), oom_eventfd: None });
         }
         let counters = path.join("memory.oom_control");
-        let alarm = register_oom_eventfd(path, &counters)
+        let oom_eventfd = register_oom_eventfd(path, &counters)
             .context(|| format!("watch {}", counters.display()))?;
-        Ok(Self { counters, alarm: Some(alarm) })
+        Ok(Self { counters, oom_eventfd: Some(oom_eventfd) })
     }
 
     pub fn has_killed(&self) -> io::Result<bool> {
@@ -41,9 +41,9 @@ impl MemoryWatch {
 }
 
 fn register_oom_eventfd(cgroup: &Path, counters: &Path) -> io::Result<OwnedFd> {
-    let alarm = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+    let oom_eventfd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
     let counters = File::open(counters)?;
-    let request = format!("{} {}", alarm.as_raw_fd(), counters.as_raw_fd());
+    let request = format!("{} {}", oom_eventfd.as_raw_fd(), counters.as_raw_fd());
     write(&cgroup.join("cgroup.event_control"), &request)?;
-    Ok(alarm)
+    Ok(oom_eventfd)
 }

@@ -48,7 +48,7 @@ impl From<Error> for NotStarted {
 
 /// Changes to the working directory. A task without an image also opens its `--output` file now.
 pub fn enter_directory(Plan { process, image, .. }: &Plan, channel: &Channel) -> Result<(), Error> {
-    let workdir = &process.workdir;
+    let workdir = &process.spec.workdir;
     env::set_current_dir(workdir.as_path()).context(|| format!("enter the directory {workdir}"))?;
     match image {
         // `filesystem::build` has opened the output file, before the host's files went out of
@@ -66,7 +66,7 @@ pub fn send_output_file(
     channel: &Channel,
     open: impl FnOnce(&Path) -> io::Result<OwnedFd>,
 ) -> Result<(), Error> {
-    let Some(path) = &process.output_file else { return Ok(()) };
+    let Some(path) = &process.spec.output_file else { return Ok(()) };
     let sent =
         open(path.as_path()).and_then(|file| channel.send(&Report::OutputFile, Some(file.as_fd())));
     sent.context(|| format!("open the output file {path}"))
@@ -79,20 +79,20 @@ pub fn start(
     pipes: Option<[OwnedFd; 3]>,
     channel: &Channel,
 ) -> Result<Pid, NotStarted> {
-    let (program, arguments) = process.command.split_first().ok_or_else(|| NotStarted {
+    let (program, arguments) = process.spec.command.split_first().ok_or_else(|| NotStarted {
         message: "there is no command to run".to_owned(),
         exit_code: None,
     })?;
-    let [stdin, stdout, stderr] = match (process.terminal, pipes) {
+    let [stdin, stdout, stderr] = match (process.spec.terminal, pipes) {
         (Some(size), _) => terminal::open(size, channel).context(|| "open a terminal")?,
         (None, Some(pipes)) => pipes,
         (None, None) => open_pipes(channel).context(|| "make pipes")?,
     };
     let mut command = Command::new(program);
     command.args(arguments).stdin(stdin).stdout(stdout).stderr(stderr);
-    command.env_clear().envs(process.environment.iter().filter_map(OsText::as_variable));
+    command.env_clear().envs(process.spec.environment.iter().filter_map(OsText::as_variable));
     // `spawn` returns when its close-on-exec pipe closes, with the error if `execve` failed.
-    let spawned = sys::start_clean(&mut command, process.terminal.is_some()).spawn();
+    let spawned = sys::start_clean(&mut command, process.spec.terminal.is_some()).spawn();
     let mut child = spawned.map_err(|error| explain_spawn_error(error, program, process))?;
     let pid = child.id();
     if died_before_execve(pid).context(|| "see whether the command started")? {

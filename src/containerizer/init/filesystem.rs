@@ -48,7 +48,7 @@ pub fn build(plan: &Plan, dev: OwnedFd, channel: &Channel) -> Result<(), Error> 
     mount_volumes(plan, |target, is_dir| {
         reject_root(make_target(&root, user, target, is_dir)?, &root)
     })?;
-    process::umask(Mode::from(plan.process.umask));
+    process::umask(Mode::from(plan.process.spec.umask));
     let appending = OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE;
     command::send_output_file(&plan.process, channel, |path| open_as_user(user, path, appending))?;
     pivot_into(&root).context(|| "make the image the root")

@@ -28,7 +28,7 @@ const READ_DIR: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::C
 /// the volumes and each directory on a search path.
 pub fn grant(root: &Rootfs, image: &ImageRoot, plan: &Plan) -> Result<(), Error> {
     let user = &plan.process.user;
-    let workdir = plan.process.workdir.as_path();
+    let workdir = plan.process.spec.workdir.as_path();
     let user_dirs = [image.home.as_path(), workdir];
     for dir in user_dirs {
         // The image's `/` keeps its owner.
@@ -46,7 +46,7 @@ pub fn grant(root: &Rootfs, image: &ImageRoot, plan: &Plan) -> Result<(), Error>
 
     let mut needed: Vec<PathBuf> = user_dirs.map(Path::to_owned).into();
     needed.extend(plan.volumes.iter().map(|volume| volume.target.as_path().to_owned()));
-    needed.extend(plan.process.command.first().map(|program| workdir.join(program.as_path())));
+    needed.extend(plan.process.spec.command.first().map(|program| workdir.join(program.as_path())));
     for variable in SEARCH_PATHS.into_iter().chain(["HOME"]) {
         needed.extend(plan.process.dirs_in(variable));
     }

@@ -37,8 +37,8 @@ const ROOT_CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
 pub fn drop_to(process: &Process) -> Result<(), Error> {
     let user = &process.user;
     let kept = if user.uid == 0 { ROOT_CAPABILITIES } else { CapabilitySet::empty() };
-    umask(Mode::from_bits_truncate(process.umask));
-    if let Some(wanted) = process.open_files {
+    umask(Mode::from_bits_truncate(process.spec.umask));
+    if let Some(wanted) = process.spec.open_files {
         limit_open_files(wanted).context(|| "set the limit on open files")?;
     }
     allow_locked_memory().context(|| "set the limit on locked memory")?;

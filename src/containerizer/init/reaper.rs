@@ -100,8 +100,10 @@ fn kill_abandoned_sessions(sessions: &mut ExecSessions) {
 fn start_exec_command(session: &Channel, task: &Process) -> Result<Pid, NotStarted> {
     let ExecCommand { command, environment, terminal } =
         ExecCommand::receive(session).context(|| "read the command")?;
-    let mut process = Process { command, terminal, ..task.clone() };
-    process.environment.extend(environment);
+    let mut process = task.clone();
+    process.spec.command = command;
+    process.spec.terminal = terminal;
+    process.spec.environment.extend(environment);
     command::start(&process, None, session)
 }
 

@@ -36,7 +36,7 @@ pub fn isolate(_: &Host, request: &Request<'_>, plan: &mut Plan) {
     if process.variable("PYTHONUNBUFFERED").is_none() {
         process.set_variable("PYTHONUNBUFFERED", 1);
     }
-    process.output_file = spec.output_file.as_ref().map(|pattern| expand(pattern, *task));
+    process.spec.output_file = spec.output_file.as_ref().map(|pattern| expand(pattern, *task));
 }
 
 /// Replaces `%j` with the job's id, `%t` with the task's index, and `%%` with `%`.

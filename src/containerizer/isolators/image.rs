@@ -28,20 +28,20 @@ pub fn use_image(
 
     // Later entries win: the user's variables override the image's, and those override ours.
     let fallbacks = [DEFAULT_PATH, &format!("HOME={home}")].map(OsText::from);
-    process.environment.splice(..0, fallbacks.into_iter().chain(to_os_texts(&defaults.env)));
+    process.spec.environment.splice(..0, fallbacks.into_iter().chain(to_os_texts(&defaults.env)));
     if plan.driver.is_some() {
         append_driver_to_library_path(process);
     }
-    if process.workdir.0.is_empty() {
+    if process.spec.workdir.0.is_empty() {
         let workdir = Path::new("/").join(defaults.working_dir.as_deref().unwrap_or_default());
-        process.workdir = OsText(workdir.into_os_string().into_encoded_bytes());
+        process.spec.workdir = OsText(workdir.into_os_string().into_encoded_bytes());
     }
     plan.image = Some(ImageRoot { layers, scratch, login, home: home.into() });
 }
 
 fn set_command(process: &mut Process, defaults: &Defaults, entrypoint: Option<&OsText>) {
-    if process.command.is_empty() && entrypoint.is_none() {
-        process.command = to_os_texts(&defaults.cmd);
+    if process.spec.command.is_empty() && entrypoint.is_none() {
+        process.spec.command = to_os_texts(&defaults.cmd);
     }
     let prefix = match entrypoint {
         Some(entrypoint) => vec![entrypoint.clone()],
@@ -49,7 +49,7 @@ fn set_command(process: &mut Process, defaults: &Defaults, entrypoint: Option<&O
     };
     // An entrypoint of `""` means none.
     if !matches!(&prefix[..], [only] if only.0.is_empty()) {
-        process.command.splice(..0, prefix);
+        process.spec.command.splice(..0, prefix);
     }
 }
 
@@ -71,7 +71,7 @@ fn append_driver_to_library_path(process: &mut Process) {
     }
     let separator: &[u8] = if current.is_empty() { b"" } else { b":" };
     let variable = [b"LD_LIBRARY_PATH=", current, separator, driver_dir].concat();
-    process.environment.push(OsText(variable));
+    process.spec.environment.push(OsText(variable));
 }
 
 fn to_os_texts(list: &Option<Vec<String>>) -> Vec<OsText> {

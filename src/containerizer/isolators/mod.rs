@@ -16,7 +16,7 @@ pub use self::{
     inputs::{Host, Request, host_memory_mib},
 };
 use super::{Plan, cgroup::Setting, plan::Process};
-use crate::model::Launch;
+use crate::model::{Launch, TaskSpec};
 
 type Isolator = fn(&Host, &Request<'_>, &mut Plan);
 
@@ -49,15 +49,12 @@ pub fn plan(host: &Host, request: &Request<'_>) -> Plan {
         memory_limit: None,
         oom_score: memory::OOM_SCORE,
         process: Process {
-            command: spec.command.clone(),
-            environment: spec.environment.clone(),
-            workdir: spec.workdir.clone(),
             user: user.clone(),
-            umask: spec.umask,
-            open_files: spec.open_files,
-            output_file: None,
-            takes_input: spec.takes_input && *attempt == 1,
-            terminal: spec.terminal,
+            spec: TaskSpec {
+                takes_input: spec.takes_input && *attempt == 1,
+                image: None,
+                ..TaskSpec::clone(spec)
+            },
         },
     };
     for isolate in ISOLATORS {

@@ -109,7 +109,7 @@ fn the_callers_variables_cannot_name_other_gpus() {
 #[test]
 fn the_output_path_names_the_job_and_the_task() {
     let spec = TaskSpec { output_file: Some("%j-%t.100%%j%x%".into()), ..spec("cpus:1") };
-    assert_eq!(planned(Version::V2, spec).process.output_file, Some("42-3.100%j%x%".into()));
+    assert_eq!(planned(Version::V2, spec).process.spec.output_file, Some("42-3.100%j%x%".into()));
 }
 
 #[test]

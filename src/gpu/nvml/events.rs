@@ -23,7 +23,7 @@ pub enum NvmlEvent {
     /// A new process cannot use the driver. The GPUs that are already open are still sampled.
     Down(Failure),
     /// The answer to a request for a sample.
-    Surveyed(Readings),
+    Sampled(Readings),
     Xid(Xid),
 }
 
@@ -31,7 +31,7 @@ pub enum NvmlEvent {
 #[derive(Clone, Debug, Default)]
 pub struct Listing {
     /// Includes the GPUs that have failed or are kept closed, with whatever is known about them.
-    pub found: Vec<DetectedGpu>,
+    pub gpus: Vec<DetectedGpu>,
     pub topology: Topology,
     /// One for each GPU that should be usable and is not.
     pub problems: Vec<Failure>,

@@ -8,6 +8,7 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
 
 #[derive(Serialize, Deserialize)]
 pub struct LibraryDir {
@@ -24,8 +25,9 @@ impl LibraryDir {
         Some(Self { modified: modified(&path)?, path })
     }
 
-    pub fn has_changed(&self) -> bool {
-        modified(&self.path) != Some(self.modified)
+    pub async fn has_changed(&self) -> bool {
+        let path = self.path.clone();
+        spawn_blocking(move || modified(&path)).await.ok().flatten() != Some(self.modified)
     }
 }
 

@@ -40,7 +40,7 @@ impl Monitor {
 
     /// Asks for fresh readings of the open GPUs. They come as an event, unless the monitor is
     /// paused.
-    pub fn survey(&self) {
+    pub fn request_sample(&self) {
         self.sample_requests.send_replace(());
     }
 

@@ -13,7 +13,7 @@ pub struct Reading {
     pub memory_used_mib: Option<u64>,
     /// The processes that have a compute context on it.
     pub processes: Vec<GpuProcess>,
-    pub trouble: Option<HealthProblem>,
+    pub problem: Option<HealthProblem>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -36,7 +36,7 @@ pub enum HealthProblem {
 }
 
 impl HealthProblem {
-    pub fn why(&self) -> &str {
+    pub fn message(&self) -> &str {
         let (Self::Fault(why)
         | Self::Unfit(why)
         | Self::UnfitUntilReopened(why)

@@ -109,13 +109,13 @@ impl Supervisor {
                     }
                     Some(result) = probes.recv() => {
                         supervisor.on_probe(result);
-                        supervisor.probe_if_upgraded();
+                        supervisor.probe_if_upgraded().await;
                     }
                     Some((worker, report)) = worker_reports.recv() => {
                         supervisor.on_report(worker, report);
                     }
                     Some(()) = supervisor.links.query_ended() => supervisor.has_changed = true,
-                    Ok(()) = sample_requests.changed(), if can_sample => supervisor.begin_sample(),
+                    Ok(()) = sample_requests.changed(), if can_sample => supervisor.begin_sample().await,
                     () = sleep_until(wake_at), if deadline.is_some() => {}
                 }
                 supervisor.reconcile_workers();
@@ -222,7 +222,7 @@ impl Supervisor {
             Report::Sampled(readings) => {
                 let is_current = tracked.state == State::Sampling(self.last_sample_number);
                 tracked.state = State::Open;
-                let fault = readings.values().find_map(|reading| match &reading.trouble {
+                let fault = readings.values().find_map(|reading| match &reading.problem {
                     Some(HealthProblem::Fault(why)) => Some(why.clone()),
                     _ => None,
                 });
@@ -315,7 +315,7 @@ impl Supervisor {
         let problems = self.gpus.iter().filter_map(TrackedGpu::problem);
         let sleepers = self.gpus.iter().filter(|tracked| tracked.sleeps);
         let listing = Listing {
-            found: self.gpus.iter().map(|tracked| tracked.found.clone()).collect(),
+            gpus: self.gpus.iter().map(|tracked| tracked.found.clone()).collect(),
             topology: self.links.topology(&self.gpus),
             problems: problems.chain(self.unidentified.clone()).collect(),
             driver_version: self.driver_version.clone(),
@@ -334,19 +334,22 @@ impl Supervisor {
     }
 
     /// A GPU that still owes the answer to an earlier sample is neither asked nor waited for.
-    fn begin_sample(&mut self) {
+    async fn begin_sample(&mut self) {
         self.last_sample_number += 1;
         let deadline = Instant::now() + SAMPLE_TIMEOUT.min(self.config.nvml_timeout / 2);
         self.sample = Some(Sample { deadline, readings: Readings::new(), awaits_probe: false });
-        self.probe_if_upgraded();
         for tracked in self.gpus.iter_mut().filter(|tracked| tracked.state == State::Open) {
             Self::request_sample(tracked, self.last_sample_number);
         }
+        self.probe_if_upgraded().await;
     }
 
-    fn probe_if_upgraded(&mut self) {
+    async fn probe_if_upgraded(&mut self) {
         let Some(sample) = &mut self.sample else { return };
-        sample.awaits_probe = self.library_dir.as_ref().is_some_and(LibraryDir::has_changed);
+        sample.awaits_probe = match &self.library_dir {
+            Some(dir) => dir.has_changed().await,
+            None => false,
+        };
         if sample.awaits_probe {
             self.probe_now.notify_one();
         }
@@ -364,6 +367,6 @@ impl Supervisor {
                 readings.extend(tracked.late_readings());
             }
         }
-        self.send(NvmlEvent::Surveyed(readings));
+        self.send(NvmlEvent::Sampled(readings));
     }
 }

@@ -50,7 +50,7 @@ impl TrackedGpu {
 
     fn set_index(&mut self, index: u32) {
         self.identity.index = index;
-        self.found.set_place(index, self.identity.minor);
+        self.found.set_index_and_minor(index, self.identity.minor);
     }
 
     fn learn_uuid(&mut self, uuid: &str) {
@@ -114,8 +114,8 @@ impl TrackedGpu {
 
     /// The readings that a sample gets for this GPU if it does not answer in time.
     pub fn late_readings(&self) -> Readings {
-        let trouble = Some(HealthProblem::Unfit("NVML does not answer for it".to_owned()));
-        let late = Reading { trouble, ..Reading::default() };
+        let problem = Some(HealthProblem::Unfit("NVML does not answer for it".to_owned()));
+        let late = Reading { problem, ..Reading::default() };
         self.found.units().map(|unit| (unit.uuid.clone(), late.clone())).collect()
     }
 }

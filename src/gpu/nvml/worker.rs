@@ -123,7 +123,7 @@ impl RestartLoop {
 /// Whether only a new child could see the GPU recover. Fails if the child has lost the driver.
 fn needs_reopening(readings: &Readings) -> Result<bool, Failure> {
     let mut must_reopen = false;
-    for problem in readings.values().flat_map(|reading| &reading.trouble) {
+    for problem in readings.values().flat_map(|reading| &reading.problem) {
         match problem {
             HealthProblem::Driver(cause) => return Err(Failure::Driver(cause.clone())),
             HealthProblem::UnfitUntilReopened(_) => must_reopen = true,

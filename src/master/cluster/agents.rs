@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::{Change, Cluster, SessionId, Settings};
 use crate::model::{
-    AgentMessage, Gpu, MasterMessage, OpenTunnel, Outcome, Reason, TaskId, TaskState, Update, printable,
-    units::format_duration,
+    AgentMessage, Gpu, MasterMessage, OpenTunnel, Outcome, Reason, TaskId, TaskState, Update,
+    printable, units::format_duration,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,7 +33,7 @@ pub enum GpuError {
 
 impl Cluster {
     /// An agent speaks only for its own attempts, and only on its newest session.
-    pub fn hear(&mut self, session: SessionId, message: AgentMessage) {
+    pub fn on_agent_message(&mut self, session: SessionId, message: AgentMessage) {
         let Some(name) = self.sessions.get(&session).cloned() else {
             if let AgentMessage::Register(registration) = message {
                 self.register(session, *registration);
@@ -106,8 +106,13 @@ impl Cluster {
                 self.disconnect(session);
             }
             for task in self.tasks_on(&name) {
-                self.set_task_state(task, TaskState::Unreachable, Outcome::saying(&message), false);
-                self.update_outlook(task);
+                self.set_task_state(
+                    task,
+                    TaskState::Unreachable,
+                    Outcome::with_message(&message),
+                    false,
+                );
+                self.update_stopping_and_reachable(task);
             }
             self.update_offer(&name);
         }
@@ -190,6 +195,10 @@ impl Cluster {
         let mut tasks: Vec<TaskId> = tasks.copied().collect();
         tasks.sort_unstable();
         tasks
+    }
+
+    pub fn close_tunnel(&mut self, agent: &str, id: String) {
+        self.send(agent, MasterMessage::CloseTunnel(id));
     }
 
     pub fn open_tunnel(&mut self, name: &str, open: OpenTunnel) -> Result<(), AgentError> {

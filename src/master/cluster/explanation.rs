@@ -74,7 +74,7 @@ impl Cluster {
     fn wait_of_task(&self, task: &Task) -> Option<Waiting> {
         match task.state {
             TaskState::Unreachable => {
-                Some(Waiting::AgentUnreachable { agent: task.current_run()?.agent.clone() })
+                Some(Waiting::AgentUnreachable { agent: task.current_attempt()?.agent.clone() })
             }
             TaskState::Pending => {
                 let due = self.jobs.get(&task.id.job)?.retry_times.get(&task.id.index)?;

@@ -124,7 +124,8 @@ impl Cluster {
             };
             // After an outage of all its agents, the first to return must give the others time too.
             let has_long_waited = |task: &Task| {
-                let agent = task.current_run().and_then(|attempt| self.agents.get(&attempt.agent));
+                let agent =
+                    task.current_attempt().and_then(|attempt| self.agents.get(&attempt.agent));
                 task.state.is_placed() && agent.is_some_and(|agent| agent.reachable_for > patience)
             };
             if live.job.is_gang() && is_intact(&live.job) && live.tasks.iter().any(has_long_waited)
@@ -145,7 +146,7 @@ impl Cluster {
     /// Only a gang's first start has a deadline. One that was preempted waits as long as it takes.
     pub(super) fn gang_deadline(&self, id: JobId) -> Option<MonotonicTime> {
         let live = self.jobs.get(&id).filter(|live| live.job.is_gang())?;
-        let has_never_started = live.tasks.first()?.runs.is_empty();
+        let has_never_started = live.tasks.first()?.attempts.is_empty();
         let timeout = live.job.spec.placement.gang?.timeout.filter(|_| has_never_started)?;
         Some(live.waiting_since?.plus(timeout))
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Agent, Cluster};
 use crate::model::{
-    AttemptId, JobId, Run, Task, TaskId, TaskSample, Time, Usage,
+    Attempt, AttemptId, JobId, Task, TaskId, TaskSample, Time, Usage,
     ledger::{self, Day, GpuTime, LedgerKey},
 };
 
@@ -26,7 +26,7 @@ impl Cluster {
     }
 
     pub fn sample_of(&self, task: &Task) -> Option<&TaskSample> {
-        let attempt = task.current_run().filter(|_| task.state.is_placed())?;
+        let attempt = task.current_attempt().filter(|_| task.state.is_placed())?;
         self.agents.get(&attempt.agent)?.observed.latest.attempts.get(&attempt.id)
     }
 
@@ -42,8 +42,8 @@ impl Cluster {
         let sample = self.task(id).and_then(|task| self.sample_of(task));
         let sampled = sample.map(|sample| sample.usage).unwrap_or_default();
         let Some(task) = self.task_mut(id) else { return };
-        if let Some(attempt) = task.runs.last_mut()
-            && attempt.attempt == task.attempt
+        if let Some(attempt) = task.attempts.last_mut()
+            && attempt.number == task.attempt
             && attempt.ended.is_none()
         {
             attempt.ended = Some(task.ended.unwrap_or(now));
@@ -54,12 +54,19 @@ impl Cluster {
     /// For the task's current attempt, which has just ended.
     pub(super) fn charge_ledger(&mut self, id: TaskId) {
         let Some(job) = self.job(id.job) else { return };
-        let Some(attempt) = self.task(id).and_then(Task::current_run) else { return };
+        let Some(attempt) = self.task(id).and_then(Task::current_attempt) else { return };
         let Some(ended) = attempt.ended else { return };
-        for (key, time) in ledger::charges(job, attempt, Time::default(), ended) {
+        for (key, time) in ledger::charges(job, attempt, self.earliest_charge(id, ended), ended) {
             self.ledger.entry(key.clone()).or_default().add(time);
             self.batch.changed_ledger.insert(key);
         }
+    }
+
+    /// A placed task is charged for no longer than it has been placed by the monotonic clock, so a
+    /// forward step of the wall clock adds nothing to the ledger.
+    fn earliest_charge(&self, id: TaskId, until: Time) -> Time {
+        let since = self.scheduler.placed_since(id);
+        since.map_or(Time::default(), |since| until.minus(self.now.monotonic.since(since)))
     }
 
     /// The ledger's days that begin at `since` or later, and the live attempts' time since then.
@@ -72,10 +79,11 @@ impl Cluster {
         };
         for &id in self.agents.values().flat_map(|agent| agent.attempts.values()) {
             let Some((job, task)) = self.job(id.job).zip(self.task(id)) else { continue };
-            let Some(attempt) = task.current_run() else { continue };
+            let Some(attempt) = task.current_attempt() else { continue };
             let usage = self.sample_of(task).map_or(attempt.usage, |sample| sample.usage);
-            let so_far = Run { usage, ..attempt.clone() };
-            report.charges.extend(ledger::charges(job, &so_far, since, self.record_time));
+            let so_far = Attempt { usage, ..attempt.clone() };
+            let from = since.max(self.earliest_charge(id, self.record_time));
+            report.charges.extend(ledger::charges(job, &so_far, from, self.record_time));
             report.live_attempts.insert(attempt.id);
         }
         report

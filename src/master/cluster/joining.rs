@@ -34,7 +34,7 @@ pub enum Revocation {
 }
 
 impl Cluster {
-    pub fn invite(
+    pub fn add_token(
         &mut self,
         id: String,
         user: Option<Account>,
@@ -114,7 +114,7 @@ impl Cluster {
     }
 
     /// Records that the key gets a new certificate. Gives `None` if it may have none.
-    pub fn prolong(&mut self, key: &str, lifetime: Duration) -> Option<()> {
+    pub fn extend_credential(&mut self, key: &str, lifetime: Duration) -> Option<()> {
         let old =
             self.credentials.certificates.get(key).filter(|old| !old.has_expired(self.now.wall))?;
         self.put_credential(

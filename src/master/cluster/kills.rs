@@ -38,7 +38,7 @@ impl Cluster {
         }
     }
 
-    /// A second kill can shorten the grace period. It changes the reason only if it is a user's.
+    /// A second kill can shorten the grace period. Only a user's kill replaces the earlier reason.
     pub(super) fn kill_task(&mut self, id: TaskId, grace: Option<Duration>, why: &Outcome) {
         let Some(own_grace) = self.grace_of(id.job) else { return };
         let Some(reason) = why.reason else { return };
@@ -57,9 +57,9 @@ impl Cluster {
             }
         };
         task.kill = Some(kill);
-        match task.current_run().cloned() {
+        match task.current_attempt().cloned() {
             Some(attempt) => {
-                self.update_outlook(id);
+                self.update_stopping_and_reachable(id);
                 self.send(&attempt.agent, MasterMessage::Kill(attempt.id, kill));
             }
             None => self.end_attempt(id, TaskState::Killed, why.clone()),

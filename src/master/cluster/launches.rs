@@ -15,19 +15,19 @@ impl Cluster {
     /// The name of the agent, and the launch of the task's current attempt.
     fn launch_of(&self, id: TaskId) -> Option<(String, Launch)> {
         let live @ LiveJob { job, secrets, .. } = self.jobs.get(&id.job)?;
-        let attempt = self.task(id)?.current_run()?;
+        let attempt = self.task(id)?.current_attempt()?;
         let agent = &self.agents.get(&attempt.agent)?.record.info;
         let mut spec = secrets.added_to(&job.spec.task);
         spec.gpu = spec.gpu.in_reported_sizes(&agent.gpus);
         // Standard input goes only to the first attempt, so a second would lose it.
-        let gets_input = spec.takes_input && attempt.attempt == 1;
+        let gets_input = spec.takes_input && attempt.number == 1;
         let launch = Launch {
             id: attempt.id,
             term: self.head.term(),
             boot_id: agent.boot_id.clone(),
             agent_id: Some(agent.id.clone()),
             task: id,
-            attempt: attempt.attempt,
+            attempt: attempt.number,
             task_count: job.spec.task_count,
             user: job.user.clone(),
             queue: job.spec.queue.clone(),
@@ -43,12 +43,12 @@ impl Cluster {
 
     /// All tasks of a gang get the same address, because torchrun hands the first one's to the rest.
     fn rendezvous(&self, gang: &LiveJob) -> Option<Rendezvous> {
-        let agent_of = |task: &Task| self.agents.get(&task.runs.last()?.agent);
+        let agent_of = |task: &Task| self.agents.get(&task.attempts.last()?.agent);
         // An agent on the master's host has no address, but the others know how they reach that host.
         let master_address =
             || gang.tasks.iter().find_map(|task| agent_of(task)?.master_address.clone());
         let first = gang.tasks.first()?;
         let host = agent_of(first)?.record.info.address.clone().or_else(master_address);
-        Some(Rendezvous { host, port: *first.runs.last()?.ports.last()? })
+        Some(Rendezvous { host, port: *first.attempts.last()?.ports.last()? })
     }
 }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use super::{Cluster, state::LiveJob};
 use crate::{
     model::{
-        AttemptId, GpuGrant, JobId, Outcome, Placement, Reason, Run, Task, TaskId, TaskState, Usage,
+        Attempt, AttemptId, GpuGrant, JobId, Outcome, Placement, Reason, Task, TaskId, TaskState,
+        Usage,
     },
     scheduler::{Decision, JobRequest, Placed, Shape},
 };
@@ -46,8 +47,9 @@ impl Cluster {
         let gpus: Vec<_> = info.gpus.iter().map(|gpu| (gpu, is_withheld(&gpu.uuid))).collect();
         // No further task may join those that share a GPU which has become busy.
         let on_busy_gpus = agent.busy_gpus.keys().flat_map(|uuid| self.holders_of(agent, uuid));
-        let closed_groups =
-            on_busy_gpus.filter_map(|id| self.task(id)?.current_run()?.grant.share_group).collect();
+        let closed_groups = on_busy_gpus
+            .filter_map(|id| self.task(id)?.current_attempt()?.grant.share_group)
+            .collect();
         self.scheduler.set_agent(name, &info.resources, &gpus, closed_groups, takes_tasks);
 
         // Preemption waits for an agent that is briefly away: its tasks may be better victims, or
@@ -64,16 +66,16 @@ impl Cluster {
     }
 
     /// Call this after a placed task has been told to stop, has become unreachable, or is back.
-    pub(super) fn update_outlook(&mut self, id: TaskId) {
+    pub(super) fn update_stopping_and_reachable(&mut self, id: TaskId) {
         if let Some(task) = self.task(id).filter(|task| task.state.is_placed()) {
             let is_reachable = task.state != TaskState::Unreachable;
-            self.scheduler.set_outlook(id, task.kill.is_some(), is_reachable);
+            self.scheduler.set_stopping_and_reachable(id, task.kill.is_some(), is_reachable);
         }
     }
 
     /// A busy GPU that a task holds is counted once, with the task. Call this when that may change.
     pub(super) fn recount_busy_gpus(&mut self, id: TaskId) {
-        let Some(attempt) = self.task(id).and_then(Task::current_run) else { return };
+        let Some(attempt) = self.task(id).and_then(Task::current_attempt) else { return };
         if self.agents.get(&attempt.agent).is_some_and(|agent| !agent.busy_gpus.is_empty()) {
             self.update_offer(&attempt.agent.clone());
         }
@@ -135,7 +137,7 @@ impl Cluster {
                         self.send_launch(id);
                     }
                 }
-                Decision::Evict { victims, asker } => self.preempt(victims, asker),
+                Decision::Evict { victims, preemptor } => self.preempt(victims, preemptor),
             }
         }
     }
@@ -174,8 +176,8 @@ impl Cluster {
         self.dequeue(id);
         let placed = self.record_time;
         if let Some(task) = self.task_mut(id) {
-            task.runs.push(Run {
-                attempt: task.attempt,
+            task.attempts.push(Attempt {
+                number: task.attempt,
                 id: attempt_id,
                 agent: agent.to_owned(),
                 started: false,
@@ -186,12 +188,17 @@ impl Cluster {
                 usage: Usage::default(),
             });
         }
-        self.set_task_state(id, TaskState::Staging, Outcome::saying(format!("on {agent}")), false);
+        self.set_task_state(
+            id,
+            TaskState::Staging,
+            Outcome::with_message(format!("on {agent}")),
+            false,
+        );
     }
 
     /// Tells the scheduler of an attempt that it did not place: one that was restored or adopted.
     pub(super) fn occupy(&mut self, id: TaskId) {
-        let Some(attempt) = self.task(id).and_then(Task::current_run) else { return };
+        let Some(attempt) = self.task(id).and_then(Task::current_attempt) else { return };
         let placed = Placed {
             agent: attempt.agent.as_str().into(),
             ports: attempt.ports.clone(),
@@ -199,12 +206,12 @@ impl Cluster {
             since: self.now.to_monotonic(attempt.placed).min(self.now.monotonic),
         };
         self.scheduler.occupy(id, placed);
-        self.update_outlook(id);
+        self.update_stopping_and_reachable(id);
         self.count_against_agent(id);
     }
 
     fn count_against_agent(&mut self, id: TaskId) {
-        let Some(attempt) = self.task(id).and_then(Task::current_run).cloned() else { return };
+        let Some(attempt) = self.task(id).and_then(Task::current_attempt).cloned() else { return };
         let Some(live) = self.jobs.get_mut(&id.job) else { return };
         live.placed_count += 1;
         if let Some(agent) = self.agents.get_mut(&attempt.agent) {
@@ -218,7 +225,7 @@ impl Cluster {
         self.record_final_usage(id, Usage::default());
         self.charge_ledger(id);
         self.scheduler.release(id);
-        let Some(attempt) = self.task(id).and_then(Task::current_run).cloned() else { return };
+        let Some(attempt) = self.task(id).and_then(Task::current_attempt).cloned() else { return };
         let Some(live) = self.jobs.get_mut(&id.job) else { return };
         live.placed_count -= 1;
         if let Some(agent) = self.agents.get_mut(&attempt.agent) {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{Agent, AgentRecord, Change, Cluster, SessionId, joining::name_taken};
 use crate::model::{
-    AttemptId, AttemptReport, DEFAULT_GRACE, Gpu, GpuGrant, GpuWish, JobSpec, MasterMessage,
+    AttemptId, AttemptReport, DEFAULT_GRACE, Gpu, GpuGrant, GpuRequest, JobSpec, MasterMessage,
     Outcome, Reason, Registration, TaskId, TaskSpec, TaskState,
 };
 
@@ -104,13 +104,13 @@ impl Cluster {
     /// Sends again what the agent may have missed about one of its tasks.
     fn reconcile(&mut self, id: TaskId, reported: &BTreeSet<AttemptId>) {
         let Some(task) = self.task(id) else { return };
-        let Some(attempt) = task.current_run().cloned() else { return };
+        let Some(attempt) = task.current_attempt().cloned() else { return };
         let kill = task.kill;
         let state = task.last_reachable;
         if task.state == TaskState::Unreachable {
-            let outcome = Outcome::saying(format!("agent {} is back", attempt.agent));
+            let outcome = Outcome::with_message(format!("agent {} is back", attempt.agent));
             self.set_task_state(id, state, outcome, false);
-            self.update_outlook(id);
+            self.update_stopping_and_reachable(id);
         }
         let is_reported = reported.contains(&attempt.id);
         if !is_reported && state != TaskState::Staging {
@@ -133,7 +133,7 @@ impl Cluster {
         let kinds = held.map(Gpu::kind).collect();
         let task = TaskSpec {
             resources: report.resources,
-            gpu: GpuWish { is_share: report.share_group.is_some(), ..GpuWish::default() },
+            gpu: GpuRequest { is_share: report.share_group.is_some(), ..GpuRequest::default() },
             grace: DEFAULT_GRACE,
             ..TaskSpec::default()
         };

@@ -8,12 +8,12 @@ use crate::model::{
 };
 
 const FIRST_RETRY_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(300);
+const MAX_RETRY_PAUSE: Duration = Duration::from_secs(300);
 
 /// The pause before a task's retry with this number, counted from 1. It doubles each time.
 pub(super) fn retry_pause(retry: u32) -> Duration {
     let factor = 2u32.saturating_pow(retry.saturating_sub(1));
-    FIRST_RETRY_PAUSE.saturating_mul(factor).min(LONGEST_RETRY_PAUSE)
+    FIRST_RETRY_PAUSE.saturating_mul(factor).min(MAX_RETRY_PAUSE)
 }
 
 impl Cluster {
@@ -81,7 +81,7 @@ impl Cluster {
             task.last_reachable = state;
         }
         if state == TaskState::Starting
-            && let Some(attempt) = task.runs.last_mut()
+            && let Some(attempt) = task.attempts.last_mut()
         {
             attempt.started = true;
         }
@@ -139,7 +139,7 @@ impl Cluster {
         let pause = is_retry.then(|| retry_pause(retries_used));
         *task = Task {
             attempt: task.attempt + 1,
-            runs: std::mem::take(&mut task.runs),
+            attempts: std::mem::take(&mut task.attempts),
             retries_used,
             has_had_fault: task.has_had_fault || restart == Restart::AfterFault,
             not_before: pause.map(|pause| record_time.plus(pause)),
@@ -150,7 +150,7 @@ impl Cluster {
             live.retry_times.insert(id.index, self.now.monotonic.plus(pause));
             message = format!("retry {retries_used} after a pause of {}", format_duration(pause));
         }
-        self.set_task_state(id, TaskState::Pending, Outcome::saying(message), false);
+        self.set_task_state(id, TaskState::Pending, Outcome::with_message(message), false);
         self.enqueue(id);
     }
 }

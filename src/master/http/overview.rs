@@ -55,9 +55,8 @@ pub async fn render(master: &Master) -> Result<String, Status> {
         });
         let jobs: Vec<&Job> = cluster.live_jobs().take(LIVE_JOBS_SHOWN).collect();
         let waits = cluster.explain(&jobs.iter().map(|job| job.id).collect());
-        let jobs = jobs
-            .into_iter()
-            .map(|job| views::job(job, waits.get(&job.id), &Caller::ANONYMOUS));
+        let jobs =
+            jobs.into_iter().map(|job| views::job(job, waits.get(&job.id), &Caller::ANONYMOUS));
         let queues = cluster.queue_use().map(views::queue);
         Ok(Snapshot {
             hosts: hosts.collect(),

@@ -12,7 +12,7 @@ use tokio::{
     sync::watch,
 };
 
-use super::{leader_state::LeaderState, quota::Quota};
+use super::{caller_limits::CallerLimit, leader_state::LeaderState};
 
 /// Never returns.
 pub async fn run(
@@ -20,7 +20,7 @@ pub async fn run(
     port: Option<TcpListener>,
     state: watch::Receiver<LeaderState>,
 ) {
-    let user_connections = Arc::new(Quota::per_user());
+    let user_connections = Arc::new(CallerLimit::per_user());
     let unix = unix::serve(socket, state.clone(), user_connections.clone());
     match port {
         Some(port) => {

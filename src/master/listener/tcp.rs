@@ -23,9 +23,9 @@ use tokio_stream::{StreamExt, wrappers::TcpListenerStream};
 use crate::{
     master::{
         access::{Caller, Identity},
+        caller_limits::CallerLimit,
         certificate_authority::{Authority, CertificateSubject},
         leader_state::{LeaderHandle, LeaderState, Role, Standby},
-        quota::Quota,
     },
     rpc::{
         TlsStream, standby_notice,
@@ -50,9 +50,9 @@ const PLAINTEXT_DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What all connections to the port share.
 struct Limits {
-    unauthenticated: Quota<()>,
-    unauthenticated_by_address: Quota<IpAddr>,
-    user_connections: Arc<Quota<u32>>,
+    unauthenticated: CallerLimit<()>,
+    unauthenticated_by_address: CallerLimit<IpAddr>,
+    user_connections: Arc<CallerLimit<u32>>,
     next_refusal_log: Mutex<Instant>,
 }
 
@@ -71,11 +71,11 @@ impl Limits {
 pub async fn serve(
     port: TcpListener,
     state: watch::Receiver<LeaderState>,
-    user_connections: Arc<Quota<u32>>,
+    user_connections: Arc<CallerLimit<u32>>,
 ) {
     let limits = Arc::new(Limits {
-        unauthenticated: Quota::new(MAX_UNAUTHENTICATED),
-        unauthenticated_by_address: Quota::new(MAX_UNAUTHENTICATED_PER_ADDRESS),
+        unauthenticated: CallerLimit::new(MAX_UNAUTHENTICATED),
+        unauthenticated_by_address: CallerLimit::new(MAX_UNAUTHENTICATED_PER_ADDRESS),
         user_connections,
         next_refusal_log: Mutex::new(Instant::now()),
     });

@@ -17,9 +17,9 @@ use tonic::{
 use crate::{
     master::{
         access::{Caller, Identity, LocalUser},
+        caller_limits::CallerLimit,
         certificate_authority::Authority,
         leader_state::{LeaderState, Role, Standby},
-        quota::Quota,
     },
     os::accounts,
     rpc::{
@@ -39,7 +39,7 @@ const REFUSAL_TIMEOUT: Duration = Duration::from_secs(1);
 pub async fn serve(
     socket: UnixListener,
     state: watch::Receiver<LeaderState>,
-    user_connections: Arc<Quota<u32>>,
+    user_connections: Arc<CallerLimit<u32>>,
 ) {
     let mut streams = pin!(transport::accepted(UnixListenerStream::new(socket)));
     while let Some(stream) = streams.next().await {
@@ -50,7 +50,7 @@ pub async fn serve(
 async fn on_connection(
     mut stream: UnixStream,
     mut state: watch::Receiver<LeaderState>,
-    user_connections: Arc<Quota<u32>>,
+    user_connections: Arc<CallerLimit<u32>>,
 ) {
     let user = match identify(&stream) {
         Ok(user) => user,

@@ -48,6 +48,7 @@ impl AgentService for Master {
             MasterMessage::OpenTunnel(open) if !accepts_tunnels.load(Relaxed) => {
                 legacy_agents::request_relay(&tunnels, open)
             }
+            MasterMessage::CloseTunnel(_) if !accepts_tunnels.load(Relaxed) => None,
             message => Some(message.into()),
         };
         Ok(Response::new(Box::pin(
@@ -135,7 +136,7 @@ impl Session {
                 self.accepts_tunnels.store(register.accepts_tunnels, Relaxed);
             }
             match self.validate(message) {
-                Ok(message) => self.engine.hear(id, message),
+                Ok(message) => self.engine.on_agent_message(id, message),
                 Err(error) if is_registration => {
                     self.engine.in_session(id, move |cluster| cluster.refuse(id, error, false));
                 }

@@ -6,7 +6,7 @@ use tokio_stream::StreamExt;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{
-    Answer, Master, Sender, history, images, legacy_clients, no_such, submission::submit_once,
+    Answer, Master, Sender, event_stream, images, legacy_clients, no_such, submission::submit_once,
     tunnel, usage, views,
 };
 use crate::{
@@ -42,11 +42,13 @@ impl ClientService for Master {
         &self,
         request: Request<pb::SubmitJobRequest>,
     ) -> Answer<pb::SubmitJobResponse> {
-        let (caller, request) = (Caller::of(&request)?, request.into_inner());
+        let caller = Caller::of(&request)?;
+        let request = request.into_inner();
         let request_id = non_empty(request.request_id.clone()).map(|id| id.parse()).transpose();
         let request_id =
             request_id.map_err(|_| Status::invalid_argument("request_id is not a UUID"))?;
-        let (spec, user) = (JobSpec::try_from(request)?, caller.into_user().await?);
+        let spec = JobSpec::try_from(request)?;
+        let user = caller.into_user().await?;
         let submit = move |core: &mut Core| {
             let job = submit_once(core, user, spec, request_id)?;
             Ok((job, core.cluster.grace_of(job).map(|grace| grace.as_millis() as u64)))
@@ -64,7 +66,9 @@ impl ClientService for Master {
         &self,
         request: Request<pb::ListJobsRequest>,
     ) -> Answer<Self::ListJobsStream> {
-        let (master, caller, request) = (self.clone(), Caller::of(&request)?, request.into_inner());
+        let master = self.clone();
+        let caller = Caller::of(&request)?;
+        let request = request.into_inner();
         let filter = JobFilter {
             includes_ended: request.all,
             user: non_empty(request.user),
@@ -80,7 +84,8 @@ impl ClientService for Master {
     }
 
     async fn get_job(&self, request: Request<pb::GetJobRequest>) -> Answer<pb::GetJobResponse> {
-        let (caller, id) = (Caller::of(&request)?, request.into_inner().job);
+        let caller = Caller::of(&request)?;
+        let id = request.into_inner().job;
         self.describe_job(id, &caller).await.map(Response::new)
     }
 
@@ -88,14 +93,17 @@ impl ClientService for Master {
         &self,
         request: Request<pb::WatchEventsRequest>,
     ) -> Answer<Self::WatchEventsStream> {
-        let (master, caller, request) = (self.clone(), Caller::of(&request)?, request.into_inner());
+        let master = self.clone();
+        let caller = Caller::of(&request)?;
+        let request = request.into_inner();
         self.stream(caller.identity.uid(), |client| async move {
-            history::watch(&master, &caller, request, &client).await
+            event_stream::watch(&master, &caller, request, &client).await
         })
     }
 
     async fn kill_job(&self, request: Request<pb::KillJobRequest>) -> Answer<pb::KillJobResponse> {
-        let (caller, request) = (Caller::of(&request)?, request.into_inner());
+        let caller = Caller::of(&request)?;
+        let request = request.into_inner();
         let target = Target { job: request.job, index: request.index };
         let job = self.job(target.job).await?;
         caller.must_own(&job)?;
@@ -223,10 +231,10 @@ impl Master {
             Ok((cluster.explain(&[id].into()).remove(&id), cluster.samples_of(id)))
         };
         let (waits, mut samples) = self.engine.call(look).await.unwrap_or_default();
-        let is_privy = caller.is_privy_to(job.user.uid);
+        let shows_details = caller.may_see_details_of(job.user.uid);
         let view = |task: Task| {
             let sample = samples.remove(&task.id.index);
-            views::task(&job, task, sample, waits.as_ref(), is_privy)
+            views::task(&job, task, sample, waits.as_ref(), shows_details)
         };
         let tasks = tasks.into_iter().map(view).collect();
         Ok(pb::GetJobResponse {
@@ -236,7 +244,7 @@ impl Master {
         })
     }
 
-    /// A courtesy: a listing does not fail for want of it.
+    /// Empty if the engine does not answer, so that a listing still succeeds.
     async fn explain(&self, jobs: BTreeSet<JobId>) -> BTreeMap<JobId, Waiting> {
         self.engine.call(move |core| Ok(core.cluster.explain(&jobs))).await.unwrap_or_default()
     }

@@ -11,9 +11,9 @@ use tonic::Status;
 use super::pending_tunnels::PendingTunnels;
 use crate::{
     master::{
+        caller_limits::CallerLimit,
         certificate_authority::Authority,
         engine::Handle,
-        quota::Quota,
         store::{Store, StoreError},
     },
     model::{Job, JobId, Target},
@@ -31,11 +31,12 @@ pub struct Master {
     /// Queries have an SQLite connection of their own, so that they never hold up the engine.
     pub reader: Arc<Mutex<Store>>,
     /// Limits each user's open streams, by uid.
-    pub streams: Arc<Quota<u32>>,
+    pub streams: Arc<CallerLimit<u32>>,
     pub tunnels: Arc<PendingTunnels>,
     /// `None` without `--listen`.
     pub authority: Option<Arc<Authority>>,
     pub certificate_lifetime: Duration,
+    pub keep_jobs: Duration,
 }
 
 impl Master {

@@ -36,7 +36,7 @@ pub fn describe(
                     calls.spawn(ask_agent(master.clone(), agent.clone(), caller_uid, query));
                 }
                 for mut cache in calls.join_all().await {
-                    cache.images.retain(|image| caller.is_privy_to(owner_of(image)));
+                    cache.images.retain(|image| caller.may_see_details_of(owner_of(image)));
                     if client.send(Ok(cache)).await.is_err() {
                         return Ok(());
                     }

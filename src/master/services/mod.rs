@@ -3,8 +3,8 @@
 mod agents;
 mod clients;
 mod context;
-mod history;
-mod identity;
+mod credentials;
+mod event_stream;
 mod images;
 mod legacy_agents;
 mod legacy_clients;

@@ -10,8 +10,12 @@ use tonic::{Request, Status, Streaming};
 
 use super::{Answer, Master, Sender, no_such, pending_tunnels::AgentCall};
 use crate::{
-    master::{access::Caller, cluster::AgentError, engine::Core},
-    model::{AttemptId, OpenTunnel, Run, Target, Task, TaskId, TaskState},
+    master::{
+        access::Caller,
+        cluster::AgentError,
+        engine::{Core, Handle},
+    },
+    model::{Attempt, AttemptId, OpenTunnel, Target, Task, TaskId, TaskState},
     rpc::{
         WireError, pb,
         transport::Replies,
@@ -37,6 +41,17 @@ pub struct Tunnel {
     replies: Pin<Box<dyn Stream<Item = Reply> + Send>>,
     /// Runs `copy_requests`, so that a caller who is slow to read can still send.
     request_copier: JoinSet<Status>,
+    engine: Handle,
+    /// The agent's name and the tunnel's id, while requests may be queued on their way there.
+    to_close: Option<(String, String)>,
+}
+
+impl Drop for Tunnel {
+    fn drop(&mut self) {
+        if let Some((agent, id)) = self.to_close.take() {
+            self.engine.post_work(move |core| core.cluster.close_tunnel(&agent, id));
+        }
+    }
 }
 
 /// Serves `ClientService.Tunnel`.
@@ -76,32 +91,32 @@ pub async fn authorize(
     let (job, task) =
         found.ok_or_else(|| no_such(Target { job: id.job, index: Some(id.index) }))?;
     caller.must_own(&job)?;
-    let run = find_attempt(&task, &target)?;
+    let attempt = find_attempt(&task, &target)?;
     Ok(AuthorizedCall {
-        agent: run.agent.clone(),
-        attempt: Some(run.id),
+        agent: attempt.agent.clone(),
+        attempt: Some(attempt.id),
         method: target.method,
         caller_uid: caller.identity.uid(),
     })
 }
 
-fn find_attempt<'a>(task: &'a Task, target: &pb::TunnelTarget) -> Result<&'a Run, Status> {
+fn find_attempt<'a>(task: &'a Task, target: &pb::TunnelTarget) -> Result<&'a Attempt, Status> {
     let Task { id, state, attempt: latest, .. } = task;
-    let attempt = if target.attempt == 0 { *latest } else { target.attempt };
-    if attempt > *latest {
-        let message = format!("task {id} has no attempt {attempt}; its latest is {latest}");
+    let number = if target.attempt == 0 { *latest } else { target.attempt };
+    if number > *latest {
+        let message = format!("task {id} has no attempt {number}; its latest is {latest}");
         return Err(Status::not_found(message));
     }
-    let run = task.run_of(attempt);
-    let (run, problem) = if !target.must_be_running {
-        (run.filter(|run| run.started), "the task has not started".to_owned())
-    } else if attempt < *latest {
-        (None, format!("attempt {attempt} of task {id} has ended"))
+    let attempt = task.attempt_numbered(number);
+    let (attempt, problem) = if !target.must_be_running {
+        (attempt.filter(|attempt| attempt.started), "the task has not started".to_owned())
+    } else if number < *latest {
+        (None, format!("attempt {number} of task {id} has ended"))
     } else {
         let is_running = matches!(state, TaskState::Running | TaskState::Killing);
-        (run.filter(|_| is_running), format!("task {id} is not running: it is {state}"))
+        (attempt.filter(|_| is_running), format!("task {id} is not running: it is {state}"))
     };
-    run.ok_or_else(|| Status::new(WRONG_TASK_STATE, problem))
+    attempt.ok_or_else(|| Status::new(WRONG_TASK_STATE, problem))
 }
 
 impl AuthorizedCall {
@@ -119,6 +134,7 @@ impl AuthorizedCall {
             .map(Vec::from);
         let first = only_request.is_none().then_some(first);
         let mut pending = master.tunnels.add();
+        let to_close = first.is_some().then(|| (agent.clone(), pending.id.clone()));
         let open = OpenTunnel { id: pending.id.clone(), attempt, method, caller_uid, only_request };
         let ask = move |core: &mut Core| core.cluster.open_tunnel(&agent, open).map_err(no_agent);
         master.engine.call(ask).await?;
@@ -127,7 +143,7 @@ impl AuthorizedCall {
         let mut request_copier = JoinSet::new();
         request_copier
             .spawn(copy_requests(tokio_stream::iter(first.map(Ok)).chain(rest), requests));
-        Ok(Tunnel { replies, request_copier })
+        Ok(Tunnel { replies, request_copier, engine: master.engine.clone(), to_close })
     }
 }
 
@@ -156,7 +172,10 @@ impl Tunnel {
         };
         match reply {
             Some(Reply::Message(message)) => Ok(Some(message)),
-            Some(Reply::End(result)) => result.map(|()| None),
+            Some(Reply::End(result)) => {
+                self.to_close = None;
+                result.map(|()| None)
+            }
             None => Err(Status::unavailable("the connection to the task's agent broke")),
         }
     }

@@ -17,7 +17,11 @@ use crate::{
 type Charges = Vec<(LedgerKey, GpuTime)>;
 
 pub async fn totals(master: &Master, since: Option<Time>) -> Result<Vec<pb::UsageTotal>, Status> {
-    let since = since.unwrap_or_default();
+    let mut since = since.unwrap_or_default();
+    // Once a day's jobs have expired, only the ledger's total for the whole day is left.
+    if since < Time::now().minus(master.keep_jobs) {
+        since = Day::of(since).start();
+    }
     let report = master.engine.call(move |core| Ok(core.cluster.usage_since(since))).await?;
     let mut charges = report.charges;
     if Day::of(since).start() < since {
@@ -72,7 +76,7 @@ fn first_day_charges(
         |job: &&Job| job.status.submitted < day.end() && job.spec.task.gpu_units().is_some();
     let mut by_attempt = Vec::new();
     for job in jobs.iter().filter(may_count) {
-        for attempt in store.tasks(job.id)?.iter().flat_map(|task| &task.runs) {
+        for attempt in store.tasks(job.id)?.iter().flat_map(|task| &task.attempts) {
             let Some(ended) = attempt.ended else { continue };
             let mut charges = ledger::charges(job, attempt, since, ended);
             charges.retain(|(key, _)| key.day == day);

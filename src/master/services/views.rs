@@ -14,9 +14,9 @@ use crate::{
 };
 
 /// A failed launch's message quotes the command or its paths, so others are not shown it.
-fn message(outcome: &Outcome, is_privy: bool) -> String {
+fn message(outcome: &Outcome, shows_details: bool) -> String {
     match outcome.reason {
-        Some(Reason::LaunchFailed) if !is_privy => "the launch failed".to_owned(),
+        Some(Reason::LaunchFailed) if !shows_details => "the launch failed".to_owned(),
         _ => outcome.message.clone().unwrap_or_default(),
     }
 }
@@ -32,7 +32,7 @@ pub fn waiting(waiting: &Waiting) -> Option<pb::Waiting> {
 
 pub fn job(job: &Job, waiting: Option<&Waiting>, caller: &Caller) -> pb::Job {
     let Job { spec, status, .. } = job;
-    let is_privy = caller.is_privy_to(job.user.uid);
+    let shows_details = caller.may_see_details_of(job.user.uid);
     let waiting = waiting.filter(|_| !status.state.has_ended());
     let knows_grace = job.partial_spec != Some(PartialSpec::SummaryWithoutLimits);
     let mut view = pb::Job {
@@ -46,7 +46,8 @@ pub fn job(job: &Job, waiting: Option<&Waiting>, caller: &Caller) -> pb::Job {
         ended_ms: status.ended.map(|time| time.0),
         reason: reason(&status.outcome),
         waiting: waiting.and_then(self::waiting),
-        message: waiting.map_or_else(|| message(&status.outcome, is_privy), Waiting::to_string),
+        message: waiting
+            .map_or_else(|| message(&status.outcome, shows_details), Waiting::to_string),
         task_count: spec.task_count,
         resources: encode_quantities(&spec.task.resources),
         time_limit_ms: spec.task.time_limit.map(encode_duration),
@@ -54,7 +55,7 @@ pub fn job(job: &Job, waiting: Option<&Waiting>, caller: &Caller) -> pb::Job {
         placement: Some(spec.placement.clone().into()),
         ..pb::Job::default()
     };
-    if is_privy {
+    if shows_details {
         view.command = spec.task.command.iter().map(|argument| argument.0.clone()).collect();
         view.workdir = spec.task.workdir.0.clone();
         view.image = spec.task.image.as_ref().map(|i| i.source.to_string()).unwrap_or_default();
@@ -67,13 +68,13 @@ pub fn task(
     task: Task,
     live: Option<TaskSample>,
     waiting: Option<&Waiting>,
-    is_privy: bool,
+    shows_details: bool,
 ) -> pb::Task {
     let note = waiting.and_then(Waiting::task_message).filter(|_| task.state == TaskState::Pending);
     let ended = task
-        .current_run()
-        .filter(|run| run.ended.is_some())
-        .map(|run| TaskSample { usage: run.usage, ..TaskSample::default() });
+        .current_attempt()
+        .filter(|attempt| attempt.ended.is_some())
+        .map(|attempt| TaskSample { usage: attempt.usage, ..TaskSample::default() });
     let sample = ended.or(live);
     let note = note.or(sample.as_ref().and_then(|sample| sample.note.clone()));
     pb::Task {
@@ -81,15 +82,15 @@ pub fn task(
         id: Some(task.id.into()),
         attempt: task.attempt,
         ports: task
-            .current_run()
+            .current_attempt()
             .iter()
-            .flat_map(|run| job.ports_of(run))
+            .flat_map(|attempt| job.ports_of(attempt))
             .map(|&p| p.into())
             .collect(),
-        agent: task.current_run().map(|run| run.agent.clone()).unwrap_or_default(),
+        agent: task.current_attempt().map(|attempt| attempt.agent.clone()).unwrap_or_default(),
         state: task.state.to_wire(),
         reason: reason(&task.outcome),
-        message: note.unwrap_or_else(|| message(&task.outcome, is_privy)),
+        message: note.unwrap_or_else(|| message(&task.outcome, shows_details)),
         exit_code: task.outcome.exit_code,
         signal: task.outcome.signal,
         gpus: task.gpus,
@@ -115,7 +116,7 @@ pub fn event(event: &Event, caller: &Caller) -> pb::Event {
         job: event.job,
         change: Some(change),
         reason: reason(&event.outcome),
-        message: message(&event.outcome, caller.is_privy_to(event.owner)),
+        message: message(&event.outcome, caller.may_see_details_of(event.owner)),
         exit_code: event.outcome.exit_code,
         signal: event.outcome.signal,
     }

@@ -125,6 +125,10 @@ impl Store {
         }
     }
 
+    pub(super) fn has_room_for(&self, bytes: usize) -> bool {
+        self.leadership.as_ref().is_none_or(|leadership| leadership.has_room_for(bytes as u64))
+    }
+
     fn check_size(&self, bytes: usize) -> Result<(), StoreError> {
         let fits = self.leadership.is_none() || bytes <= MAX_RECORD_BYTES;
         if fits { Ok(()) } else { Err(StoreError::TooLarge(bytes)) }

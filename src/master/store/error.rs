@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{entry::MAX_RECORD_BYTES, outage::Outage, paths::ETCD_COPY};
+use super::{entry::MAX_RECORD_BYTES, etcd_outage::Outage, paths::ETCD_COPY};
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {

@@ -2,14 +2,14 @@
 //!
 //! Each row's `record` is JSON and is the truth. The other columns only serve queries.
 
+mod begin_epoch;
+mod choose_database;
 mod database;
 mod entry;
-mod epoch;
 mod error;
 pub mod etcd;
-mod files;
+mod etcd_outage;
 mod legacy;
-mod outage;
 mod paths;
 mod queries;
 mod rows;
@@ -19,9 +19,9 @@ mod sql;
 mod upgrade;
 
 pub use self::{
+    choose_database::{check_movable, move_to_etcd, store_path},
     database::Store,
     error::StoreError,
-    files::{check_movable, move_to_etcd, store_path},
     queries::{JobDetail, JobFilter},
 };
 

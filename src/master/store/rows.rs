@@ -4,17 +4,18 @@ use rusqlite::{Connection, params};
 
 use super::{
     entry::{Entry, Key},
-    sql::{key, run},
+    sql::{execute, key},
 };
 
 /// Whether applying the entry would delete a registry login.
 pub fn erases_login(db: &Connection, entry: &Entry) -> rusqlite::Result<bool> {
     let (sql, job) = match entry {
-        (Key::Secrets(job), None) => {
-            ("SELECT 1 FROM secrets WHERE job = ? AND record ->> 'login' IS NOT NULL", job)
-        }
+        (Key::Secrets(job), None) => (
+            "SELECT 1 FROM secrets WHERE job = ? AND iif(json_valid(record), record ->> 'login', NULL) IS NOT NULL",
+            job,
+        ),
         (Key::LegacySpec(job), None) => (
-            "SELECT 1 FROM specs WHERE job = ? AND record ->> '$.task.image.login' IS NOT NULL",
+            "SELECT 1 FROM specs WHERE job = ? AND iif(json_valid(record), record ->> '$.task.image.login', NULL) IS NOT NULL",
             job,
         ),
         _ => return Ok(false),
@@ -25,9 +26,9 @@ pub fn erases_login(db: &Connection, entry: &Entry) -> rusqlite::Result<bool> {
 pub fn apply(db: &Connection, (at, value): &Entry) -> rusqlite::Result<()> {
     match (at, value) {
         (Key::Format, _) => Ok(()),
-        (Key::Head, Some(value)) => run(db, "REPLACE INTO head VALUES (0, ?)", [value]),
-        (Key::Head, None) => run(db, "DELETE FROM head", []),
-        (Key::Expired, value) => run(db, "UPDATE expired SET seq = coalesce(?, 0)", [value]),
+        (Key::Head, Some(value)) => execute(db, "REPLACE INTO head VALUES (0, ?)", [value]),
+        (Key::Head, None) => execute(db, "DELETE FROM head", []),
+        (Key::Expired, value) => execute(db, "UPDATE expired SET seq = coalesce(?, 0)", [value]),
         (Key::Job(id), Some(value)) => {
             // A copy of etcd also takes the flat records of the earlier format.
             let sql = "REPLACE INTO jobs VALUES (
@@ -35,7 +36,7 @@ pub fn apply(db: &Connection, (at, value): &Entry) -> rusqlite::Result<()> {
                 coalesce(?2 ->> '$.status.state', ?2 ->> 'state'),
                 coalesce(?2 ->> '$.status.ended', ?2 ->> 'ended'), ?2
             )";
-            run(db, sql, params![key(*id), value])
+            execute(db, sql, params![key(*id), value])
         }
         (Key::Job(id), None) => [
             "DELETE FROM events WHERE job = ?",
@@ -45,39 +46,47 @@ pub fn apply(db: &Connection, (at, value): &Entry) -> rusqlite::Result<()> {
             "DELETE FROM jobs WHERE id = ?",
         ]
         .into_iter()
-        .try_for_each(|sql| run(db, sql, [key(*id)])),
+        .try_for_each(|sql| execute(db, sql, [key(*id)])),
         (Key::LegacySpec(job), Some(value)) => {
-            run(db, "REPLACE INTO specs VALUES (?, ?)", params![key(*job), value])
+            execute(db, "REPLACE INTO specs VALUES (?, ?)", params![key(*job), value])
         }
-        (Key::LegacySpec(job), None) => run(db, "DELETE FROM specs WHERE job = ?", [key(*job)]),
+        (Key::LegacySpec(job), None) => execute(db, "DELETE FROM specs WHERE job = ?", [key(*job)]),
         (Key::Secrets(job), Some(value)) => {
-            run(db, "REPLACE INTO secrets VALUES (?, ?)", params![key(*job), value])
+            execute(db, "REPLACE INTO secrets VALUES (?, ?)", params![key(*job), value])
         }
-        (Key::Secrets(job), None) => run(db, "DELETE FROM secrets WHERE job = ?", [key(*job)]),
+        (Key::Secrets(job), None) => execute(db, "DELETE FROM secrets WHERE job = ?", [key(*job)]),
         (Key::Environment(digest), Some(value)) => {
-            run(db, "REPLACE INTO environments VALUES (?, ?)", [digest, value])
+            execute(db, "REPLACE INTO environments VALUES (?, ?)", [digest, value])
         }
         (Key::Environment(digest), None) => {
-            run(db, "DELETE FROM environments WHERE digest = ?", [digest])
+            execute(db, "DELETE FROM environments WHERE digest = ?", [digest])
         }
-        (Key::Task(id), Some(value)) => {
-            run(db, "REPLACE INTO tasks VALUES (?, ?, ?)", params![key(id.job), id.index, value])
-        }
-        (Key::Event(job, seq), Some(value)) => {
-            run(db, "REPLACE INTO events VALUES (?, ?, ?)", params![key(*seq), key(*job), value])
-        }
+        (Key::Task(id), Some(value)) => execute(
+            db,
+            "REPLACE INTO tasks VALUES (?, ?, ?)",
+            params![key(id.job), id.index, value],
+        ),
+        (Key::Event(job, seq), Some(value)) => execute(
+            db,
+            "REPLACE INTO events VALUES (?, ?, ?)",
+            params![key(*seq), key(*job), value],
+        ),
         // Tasks and events are deleted only with their job.
         (Key::Task(_) | Key::Event(..), None) => Ok(()),
         (Key::Agent(name), Some(value)) => {
-            run(db, "REPLACE INTO agents VALUES (?, ?)", [name, value])
+            execute(db, "REPLACE INTO agents VALUES (?, ?)", [name, value])
         }
-        (Key::Agent(name), None) => run(db, "DELETE FROM agents WHERE name = ?", [name]),
-        (Key::RemovedAgent(id), Some(_)) => run(db, "REPLACE INTO removed_agents VALUES (?)", [id]),
-        (Key::RemovedAgent(id), None) => run(db, "DELETE FROM removed_agents WHERE id = ?", [id]),
+        (Key::Agent(name), None) => execute(db, "DELETE FROM agents WHERE name = ?", [name]),
+        (Key::RemovedAgent(id), Some(_)) => {
+            execute(db, "REPLACE INTO removed_agents VALUES (?)", [id])
+        }
+        (Key::RemovedAgent(id), None) => {
+            execute(db, "DELETE FROM removed_agents WHERE id = ?", [id])
+        }
         (Key::Other(name), Some(value)) => {
-            run(db, "REPLACE INTO others VALUES (?, ?)", [name, value])
+            execute(db, "REPLACE INTO others VALUES (?, ?)", [name, value])
         }
-        (Key::Other(name), None) => run(db, "DELETE FROM others WHERE key = ?", [name]),
+        (Key::Other(name), None) => execute(db, "DELETE FROM others WHERE key = ?", [name]),
     }
 }
 

@@ -33,7 +33,10 @@ const MIGRATIONS: [&str; 3] = [
     CREATE TABLE removed_agents (id TEXT PRIMARY KEY);
 ",
     "CREATE TABLE others (key TEXT PRIMARY KEY, record TEXT NOT NULL);",
+    // A standby of format 2 skipped the keys in etcd that it did not know. Spoiling its checkpoint
+    // makes it copy everything again.
     "
+    UPDATE others SET record = json_set(record, '$.seat', '') WHERE key = 'mark';
     CREATE TABLE secrets (job INTEGER PRIMARY KEY, record TEXT NOT NULL);
     CREATE TABLE environments (digest TEXT PRIMARY KEY, record TEXT NOT NULL);
 ",

@@ -23,7 +23,7 @@ pub fn key(number: u64) -> i64 {
     number.try_into().unwrap_or(i64::MAX)
 }
 
-pub fn run(db: &Connection, sql: &str, params: impl Params) -> rusqlite::Result<()> {
+pub fn execute(db: &Connection, sql: &str, params: impl Params) -> rusqlite::Result<()> {
     db.prepare_cached(sql)?.execute(params).map(drop)
 }
 

@@ -106,7 +106,8 @@ impl Server {
         index: &Path,
         change: impl FnOnce(&mut etcd::Config),
     ) -> Result<Store, EtcdError> {
-        let (mut store, mut etcd) = (Store::open_index(index).unwrap(), self.client());
+        let mut store = Store::open_index(index).unwrap();
+        let mut etcd = self.client();
         change(&mut etcd.config);
         let elected = etcd::stand_by(&etcd, &mut store, Some("head:7070".into()), |_, _| ());
         self.runtime.block_on(elected).map(|leadership| store.leading(leadership))
@@ -167,7 +168,7 @@ impl Bench {
 
     fn change<T>(&mut self, work: impl FnOnce(&mut Cluster) -> T) -> T {
         let result = work(&mut self.cluster);
-        self.store.commit(&self.cluster.settle().changes).unwrap();
+        self.store.commit(&self.cluster.finish_batch().changes).unwrap();
         result
     }
 
@@ -313,7 +314,7 @@ fn an_earlier_format_is_upgraded_once(mut bench: Bench) {
                 "attempt": 1, "id": Uuid::nil(), "agent": "a", "started": true,
                 "placed": 23 * HOUR, "ended": ended,
             });
-            first.runs.push(serde_json::from_value(attempt).unwrap());
+            first.attempts.push(serde_json::from_value(attempt).unwrap());
         } else {
             let rest = json!({"task": task, "retries": 4, "requeue": false});
             entries.push(entry::put(entry::Key::LegacySpec(id), &rest).unwrap());
@@ -321,7 +322,18 @@ fn an_earlier_format_is_upgraded_once(mut bench: Bench) {
         entries.push(entry::put(entry::Key::Job(id), &job).unwrap());
         entries.push(entry::put(entry::Key::Task(first.id), &first).unwrap());
     }
+    // The earlier format started in spite of damage to an ended job, and so must this one.
+    let damaged =
+        json!({"id": 4, "user": User::root(), "state": JobState::Completed, "ended": 99 * HOUR});
+    entries.push(entry::put(entry::Key::Job(4), &damaged).unwrap());
     bench.store.commit_entries(&entries).unwrap();
+    if let Some(server) = &bench.server {
+        server.depose();
+        let index = bench.dir.path().join("nearly-full");
+        let mut store = server.lead_with(&index, |config| config.quota = 1).unwrap();
+        assert!(matches!(store.begin_epoch(), Err(StoreError::EtcdFull)));
+        assert!(server.ctl("get --prefix /berth/job/2/spec").contains("A=old"));
+    }
     bench.restart();
     let upgraded = bench.contents();
     bench.restart();
@@ -393,13 +405,13 @@ fn agents_tokens_and_the_authority_are_kept_and_removed(mut bench: Bench) {
                 ..Default::default()
             };
             cluster.change_agent(name, AgentChange::Remove).ok();
-            cluster.hear(
+            cluster.on_agent_message(
                 session as u64,
                 AgentMessage::Register(Box::new(register.try_into().unwrap())),
             );
         }
         for name in ["ana", "ben"] {
-            cluster.invite(
+            cluster.add_token(
                 name.into(),
                 Some(Account { name: name.into(), uid: 7 }),
                 Duration::from_secs(9),
@@ -436,7 +448,7 @@ fn a_deposed_leader_writes_nothing_although_its_lease_runs_on() {
     server.depose();
     let _next = server.lead(&bench.dir.path().join("next")).unwrap();
     bench.cluster.submit(User::root(), JobSpec::new(String::new(), TaskSpec::default()), None);
-    let refused = bench.store.commit(&bench.cluster.settle().changes);
+    let refused = bench.store.commit(&bench.cluster.finish_batch().changes);
     assert!(matches!(refused, Err(StoreError::Etcd(EtcdError::Deposed))));
     assert_eq!(server.ctl("get --prefix /berth/job/"), "");
 }
@@ -464,13 +476,27 @@ fn an_old_copy_catches_up_with_or_without_the_history() {
 
 #[test]
 #[ignore = "needs etcd, which scripts/test installs"]
+fn a_copy_of_format_2_is_made_anew_because_it_may_lack_newer_keys() {
+    let mut bench = Bench::new(Some(Server::start()));
+    bench.submit(1, "A=1".into());
+    let expected = bench.contents();
+    let downgrade = "DROP TABLE secrets; DROP TABLE environments; PRAGMA user_version = 2";
+    bench.store.connection.execute_batch(downgrade).unwrap();
+    let server = bench.server.as_ref().unwrap();
+    server.depose();
+    bench.store = server.lead(bench.store.path()).unwrap();
+    assert!(bench.contents() == expected);
+}
+
+#[test]
+#[ignore = "needs etcd, which scripts/test installs"]
 fn a_record_too_large_for_etcd_is_refused_before_anything_is_written() {
     let mut bench = Bench::new(Some(Server::start()));
     let task = TaskSpec { environment: vec![OsText(vec![1; 1 << 19])], ..Default::default() };
     assert!(bench.store.check_fits(&task).is_err());
     bench.cluster.submit(User::root(), JobSpec::new(String::new(), task), None);
     assert!(matches!(
-        bench.store.commit(&bench.cluster.settle().changes),
+        bench.store.commit(&bench.cluster.finish_batch().changes),
         Err(StoreError::TooLarge(_))
     ));
     bench.restart();
@@ -480,10 +506,12 @@ fn a_record_too_large_for_etcd_is_refused_before_anything_is_written() {
 #[test]
 #[ignore = "needs etcd, which scripts/test installs"]
 fn a_move_is_whole_can_be_repeated_and_overwrites_no_cluster() {
-    let (mut bench, server) = (Bench::new(None), Server::start());
+    let mut bench = Bench::new(None);
+    let server = Server::start();
     (1..4).for_each(|n| _ = bench.submit(n * 300, "A=1".into()));
     bench.kill_at(2, 5);
-    let (expected, etcd) = (bench.contents(), server.client());
+    let expected = bench.contents();
+    let etcd = server.client();
     server.ctl("put /berth/format 1");
     let index = bench.dir.path().join("index");
     assert!(server.lead(&index).err().unwrap().to_string().contains("was cut short"));
@@ -523,8 +551,9 @@ fn a_copy_is_not_given_up_for_an_empty_etcd_or_another_cluster() {
 #[ignore = "needs etcd, which scripts/test installs"]
 fn a_copy_of_a_history_that_a_restore_has_undone_is_made_anew() {
     let mut bench = Bench::new(Some(Server::start()));
-    let (head, path) = (bench.store.head_text().unwrap(), bench.store.path().to_owned());
-    bench.change(|cluster| cluster.invite("undone".into(), None, Duration::from_secs(9), 1));
+    let head = bench.store.head_text().unwrap();
+    let path = bench.store.path().to_owned();
+    bench.change(|cluster| cluster.add_token("undone".into(), None, Duration::from_secs(9), 1));
     let (revision, restored) =
         (bench.store.checkpoint().unwrap().unwrap().revision, Server::start());
     // The same head at the same revision, but no token.
@@ -536,7 +565,8 @@ fn a_copy_of_a_history_that_a_restore_has_undone_is_made_anew() {
 #[test]
 #[ignore = "needs etcd, which scripts/test installs"]
 fn jobs_are_refused_before_etcd_is_full_and_can_still_be_killed() {
-    let (mut bench, server) = (Bench::new(None), Server::start());
+    let mut bench = Bench::new(None);
+    let server = Server::start();
     let index = bench.dir.path().join("index");
     bench.store = server.lead_with(&index, |config| config.quota = 1 << 20).unwrap();
     bench.cluster = restore(&mut bench.store);
@@ -549,7 +579,8 @@ fn jobs_are_refused_before_etcd_is_full_and_can_still_be_killed() {
 #[test]
 #[ignore = "needs etcd, which scripts/test installs"]
 fn a_leader_that_hangs_is_replaced() {
-    let (dir, server) = (tempfile::tempdir().unwrap(), Server::start());
+    let dir = tempfile::tempdir().unwrap();
+    let server = Server::start();
     let short_lease = |config: &mut etcd::Config| config.lease = Duration::from_secs(2);
     let mut hung = server.lead_with(&dir.path().join("first"), short_lease).unwrap();
     server.lead(&dir.path().join("second")).unwrap();

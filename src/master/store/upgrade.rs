@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::{
-    JobFilter, Store, StoreError,
+    Store, StoreError,
     entry::{self, Entry, Key, LEDGER_IS_FILLED},
-    sql::records,
+    sql::{key, records},
 };
 use crate::{
     master::cluster::{Change, StoredJob},
@@ -15,17 +15,41 @@ use crate::{
     },
 };
 
-const RECORDS_AT_ONCE: usize = 500;
+/// So few that a batch is one transaction in etcd, where a larger one is written twice.
+const RECORDS_AT_ONCE: usize = 120;
+/// A job's split writes four records at most.
+const JOBS_AT_ONCE: usize = RECORDS_AT_ONCE / 4;
+/// For a job's record and its secrets, besides their text.
+const JOB_OVERHEAD_BYTES: usize = 2 << 10;
 
-/// Stores each live job of an earlier format as its whole spec, with its secrets apart.
-pub fn split_live_jobs(store: &mut Store, jobs: &[StoredJob]) -> Result<(), StoreError> {
+/// The live jobs that an earlier format stored. Fails if etcd has no room to store them again.
+pub fn jobs_to_split<'a>(
+    store: &mut Store,
+    jobs: &'a [StoredJob],
+) -> Result<Vec<&'a StoredJob>, StoreError> {
     let old_ids: BTreeSet<JobId> = store
         .with(|db| records(db, "SELECT CAST(job AS TEXT) FROM specs", []))?
         .into_iter()
         .collect();
     let old_jobs: Vec<&StoredJob> = jobs.iter().filter(|s| old_ids.contains(&s.job.id)).collect();
+    let mut environments = BTreeSet::new();
+    let mut bytes = 0;
+    for StoredJob { job, secrets, .. } in &old_jobs {
+        bytes += JOB_OVERHEAD_BYTES + job.spec.task.text_bytes();
+        if environments.insert(&secrets.environment.digest) {
+            bytes += secrets.text_bytes();
+        }
+    }
+    if !old_jobs.is_empty() && !store.has_room_for(bytes) {
+        return Err(StoreError::EtcdFull);
+    }
+    Ok(old_jobs)
+}
+
+/// Stores each job as its whole spec, with its secrets apart.
+pub fn split_jobs(store: &mut Store, old_jobs: &[&StoredJob]) -> Result<(), StoreError> {
     let mut stored_environments = BTreeSet::new();
-    for batch in old_jobs.chunks(RECORDS_AT_ONCE) {
+    for batch in old_jobs.chunks(JOBS_AT_ONCE) {
         let mut changes = Vec::new();
         for StoredJob { job, secrets, .. } in batch {
             if stored_environments.insert(&secrets.environment.digest) {
@@ -54,22 +78,36 @@ pub fn fill_ledger(store: &mut Store, ledger: &mut Ledger) -> Result<(), StoreEr
 }
 
 fn sum_ended_attempts(store: &mut Store) -> Result<Ledger, StoreError> {
-    let all = JobFilter { includes_ended: true, user: None, state: None, not_ended_before: None };
+    let next_ids = "SELECT CAST(id AS TEXT) FROM jobs WHERE id > ? ORDER BY id LIMIT 500";
     let mut sums = Ledger::new();
     let mut after = 0;
     loop {
         // An empty commit shows that this master is at work, so that it keeps its lease.
         store.commit(&[])?;
-        let jobs = store.jobs_after(after, &all)?;
-        let Some(last) = jobs.last() else { return Ok(sums) };
-        after = last.id;
-        for job in jobs.iter().filter(|job| job.spec.task.gpu_units().is_some()) {
-            for attempt in store.tasks(job.id)?.iter().flat_map(|task| &task.runs) {
-                let Some(ended) = attempt.ended else { continue };
-                for (key, time) in ledger::charges(job, attempt, Time::default(), ended) {
-                    sums.entry(key).or_default().add(time);
+        let ids: Vec<JobId> = store.with(|db| records(db, next_ids, [key(after)]))?;
+        let Some(&last) = ids.last() else { return Ok(sums) };
+        after = last;
+        for id in ids {
+            match add_job(store, id, &mut sums) {
+                // One damaged record of the history must not keep the master from starting.
+                Err(error @ StoreError::Damaged { .. }) => {
+                    tracing::warn!("job {id} is left out of the usage ledger: {error}");
                 }
+                result => result?,
             }
         }
     }
+}
+
+fn add_job(store: &mut Store, id: JobId, sums: &mut Ledger) -> Result<(), StoreError> {
+    let Some(job) = store.job(id)?.filter(|job| job.spec.task.gpu_units().is_some()) else {
+        return Ok(());
+    };
+    for attempt in store.tasks(id)?.iter().flat_map(|task| &task.attempts) {
+        let Some(ended) = attempt.ended else { continue };
+        for (key, time) in ledger::charges(&job, attempt, Time::default(), ended) {
+            sums.entry(key).or_default().add(time);
+        }
+    }
+    Ok(())
 }

@@ -77,7 +77,8 @@ fn each_bad_entry_is_named() {
 
 #[test]
 fn a_hundred_thousand_additions_are_undone_exactly() {
-    let (start, step) = (total("cpus:0.1"), total("cpus:1.001"));
+    let start = total("cpus:0.1");
+    let step = total("cpus:1.001");
     let mut sum = start.clone();
     (0..100_000).for_each(|_| sum.add(&step));
     assert_eq!(sum, total("cpus:100100.1"));

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    CPUS, GPUS, GpuWish, Image, ImageSource, Login, MEM, MIG_PREFIX, OsText, PORTS, Quantities,
+    CPUS, GPUS, GpuRequest, Image, ImageSource, Login, MEM, MIG_PREFIX, OsText, PORTS, Quantities,
     Scalar, Volume, is_identifier, pb,
     wire::{WireError, decode_duration, encode_duration, encode_quantities, invalid},
 };
@@ -34,7 +34,7 @@ pub struct TaskSpec {
     /// Empty for the image's own working directory.
     pub workdir: OsText,
     pub resources: Quantities,
-    pub gpu: GpuWish,
+    pub gpu: GpuRequest,
     pub cpu_limit: Option<Scalar>,
     pub time_limit: Option<Duration>,
     pub grace: Duration,
@@ -219,7 +219,7 @@ impl TaskSpec {
 
     fn check_gpus(&self) -> Result<(), TaskSpecError> {
         let gpus = self.resources.get(GPUS);
-        let GpuWish { model, least_memory_mib, is_share } = &self.gpu;
+        let GpuRequest { model, least_memory_mib, is_share } = &self.gpu;
         let mig_instances: Vec<Scalar> = self
             .resources
             .iter()

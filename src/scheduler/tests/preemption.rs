@@ -251,7 +251,7 @@ fn a_stopping_task_on_an_unreachable_agent_still_counts_against_its_queue() {
     cluster.add_running(units("P.c2", 4), &["node1"]);
     cluster.add_running(units("default", 4), &["node2"]);
     cluster.close_agent("node1", "units:4");
-    cluster.scheduler.set_outlook(task("1"), true, false);
+    cluster.scheduler.set_stopping_and_reachable(task("1"), true, false);
     cluster.submit(units("P.c2", 4));
     assert_eq!(cluster.schedule_after_delay(), "");
 }

@@ -1,17 +1,20 @@
 //! `OutputService.Read`: sends an attempt's stored output, and follows it while its executor lives.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{
+    io,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use tokio::{
     sync::{mpsc, watch},
-    task::spawn_blocking,
     time::timeout,
 };
 use tokio_stream::{StreamExt, wrappers::WatchStream};
 use tonic::{Status, Streaming};
 
 use crate::{
-    agent::links,
+    agent::{blocking_pool::BlockingPool, links},
     model::{Offsets, OutputRange, Stream},
     rpc::{
         Backoff, WireEnum, pb,
@@ -22,6 +25,10 @@ use crate::{
 
 /// How long an executor has to confirm a release. After as long, it stops waiting by itself.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// For all tunnels. Clients decide how many there are, and a stalled disk must not let them take
+/// the threads that teardowns need.
+pub static READ_POOL: LazyLock<BlockingPool> = LazyLock::new(|| BlockingPool::new(64));
 
 /// What a reader has with the executor. With `range.hold`, the executor makes the task wait rather
 /// than drop output after `position`. If this is only dropped, it expects the reader back.
@@ -88,7 +95,7 @@ impl OutputReader<'_> {
         for stream in Stream::BOTH {
             let dir = self.dir.clone();
             let find = move || spool::start_of_last_lines(dir.path(), stream, lines);
-            let start = spawn_blocking(find).await??;
+            let start = READ_POOL.run(find).await?;
             let offset = self.position.borrow()[stream].max(start);
             self.position.send_modify(|position| position[stream] = offset);
             self.send_piece(pb::OutputPiece {
@@ -146,7 +153,7 @@ impl OutputReader<'_> {
             let dir = self.dir.clone();
             let from = *self.position.borrow();
             let read = move || spool::read_pieces(dir.path(), from);
-            for (stream, piece) in Stream::BOTH.into_iter().zip(spawn_blocking(read).await??) {
+            for (stream, piece) in Stream::BOTH.into_iter().zip(READ_POOL.run(read).await?) {
                 let Some(spool::Piece { offset, data }) = piece else { continue };
                 let end = offset + data.len() as u64;
                 let dropped = offset - from[stream];

@@ -4,17 +4,18 @@ use std::{io, sync::Arc};
 
 use bytes::Bytes;
 use prost::Message;
-use tokio::{sync::mpsc, task::spawn_blocking};
+use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Request, Status, client::Grpc};
 
 use super::{legacy_executor, output};
 use crate::{
-    agent::{images, links, storage::Storage},
+    agent::{image_cache, links, storage::Storage},
     image::Cache,
     model::AttemptId,
     rpc::{
         pb,
+        transport::ShutdownGuard,
         tunnel::{
             CALLER_UID, DESCRIBE_IMAGES, PassthroughCodec, READ_OUTPUT, Reply, TASK_ENDED, decode,
             encode, task_method_name,
@@ -81,11 +82,15 @@ impl Services {
             }
             DESCRIBE_IMAGES => {
                 let pb::DescribeImagesRequest { prune } = first_request(&mut call.requests).await?;
-                let cache = images::describe(self.cache.clone(), prune).await;
+                let cache = image_cache::describe(self.cache.clone(), prune).await;
                 replies.send(Reply::Message(encode(cache))).await.ok();
                 Ok(())
             }
-            _ => self.call_executor(call, replies).await,
+            // Dropping the call tells the executor that the client has left.
+            _ => tokio::select! {
+                result = self.call_executor(call, replies) => result,
+                () = replies.closed() => Ok(()),
+            },
         }
     }
 
@@ -102,7 +107,9 @@ impl Services {
         let dir = self.open_attempt_dir(attempt).await;
         let dir = dir.map_err(|error| Status::unavailable(error.to_string()))?;
         let dir = dir.ok_or_else(task_ended)?;
-        let mut executor = Grpc::new(links::executor::dial(&dir).await.ok_or_else(task_ended)?);
+        let connection = links::executor::dial_with(&dir, ShutdownGuard::dial).await;
+        let (channel, _guard) = connection.ok_or_else(task_ended)?;
+        let mut executor = Grpc::new(channel);
         executor.ready().await.map_err(|_| task_ended())?;
         let response = executor.streaming(request, path, PassthroughCodec).await;
         let mut messages = response.map_err(|status| explain(status, name))?.into_inner();
@@ -118,7 +125,7 @@ impl Services {
     async fn open_attempt_dir(&self, attempt: Option<AttemptId>) -> io::Result<Option<OpenDir>> {
         let Some(attempt) = attempt else { return Ok(None) };
         let storage = self.storage.clone();
-        spawn_blocking(move || storage.find(attempt)).await?
+        output::READ_POOL.run(move || storage.find(attempt)).await
     }
 }
 

@@ -65,18 +65,18 @@ fn check_inventory(inventory: &Inventory, has_nodes: bool) -> Finding {
         return if has_no_gpus { finding.into_warning() } else { finding };
     }
     for gpu in inventory.units() {
-        if let Some(trouble) = inventory.readings.get(&gpu.uuid).and_then(|r| r.trouble.as_ref()) {
+        if let Some(problem) = inventory.readings.get(&gpu.uuid).and_then(|r| r.problem.as_ref()) {
             return Finding::from_error(format!(
                 "GPU {} is withheld: {}",
                 gpu.index,
-                trouble.why()
+                problem.message()
             ));
         }
     }
     if let Some(problem) = inventory.problems.first() {
         return Finding::from_error(problem).into_warning();
     }
-    let models: Vec<&str> = inventory.found.iter().map(|found| found.gpu.model.as_str()).collect();
+    let models: Vec<&str> = inventory.gpus.iter().map(|found| found.gpu.model.as_str()).collect();
     if models.is_empty() {
         return Finding::warning("there are no GPUs", "see what `nvidia-smi -L` says");
     }

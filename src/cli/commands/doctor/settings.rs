@@ -7,7 +7,7 @@ use super::finding::Finding;
 use crate::image;
 
 const FILE: &str = "/etc/default/berth";
-/// The variables that the units read, besides those in [`image::VARIABLES`].
+/// The variables that the units read, besides those in [`image::FORWARDED_VARIABLES`].
 const VARIABLES: [&str; 4] = ["BERTH_MASTER_FLAGS", "BERTH_AGENT_FLAGS", "BERTH_LOG", "BERTH_JOIN"];
 
 struct Mistake {
@@ -46,7 +46,9 @@ fn find_mistake(line: &str) -> Option<Mistake> {
             problem: "begins with a byte order mark, so systemd ignores it",
             remedy: "save the file without one",
         })
-    } else if !VARIABLES.contains(&name.trim()) && !image::VARIABLES.contains(&name.trim()) {
+    } else if !VARIABLES.contains(&name.trim())
+        && !image::FORWARDED_VARIABLES.contains(&name.trim())
+    {
         Some(Mistake {
             problem: "sets nothing that Berth reads",
             remedy: "write BERTH_MASTER_FLAGS=\"...\" or BERTH_AGENT_FLAGS=\"...\"",

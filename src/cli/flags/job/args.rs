@@ -8,7 +8,7 @@ use super::{
     flags::{BuildError, JobFlags},
     submitter::Submitter,
 };
-use crate::{cli::usage_error, model::JobSpec};
+use crate::{cli::exit::usage_error, model::JobSpec};
 
 /// It keeps the parser's matches, because only they say which flags were given.
 pub struct JobArgs(ArgMatches);

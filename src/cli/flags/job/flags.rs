@@ -21,7 +21,7 @@ use super::{
     values::{self, ResourceList},
 };
 use crate::model::{
-    CPUS, DEFAULT_GRACE, DEFAULT_QUEUE, GPUS, Gang, GpuWish, Image, ImageSource, JobId, JobSpec,
+    CPUS, DEFAULT_GRACE, DEFAULT_QUEUE, GPUS, Gang, GpuRequest, Image, ImageSource, JobId, JobSpec,
     JobSpecError, MEM, MIG_PREFIX, OsText, Placement, Quantities, Scalar, TaskSpec, TaskSpecError,
     Volume, mig_resource, printable,
     units::{parse_bytes, parse_duration},
@@ -168,7 +168,7 @@ impl JobFlags {
                 output_file: self.output_file(submitter)?.map(os_text),
                 command: self.command.into_iter().map(os_text).collect(),
                 resources,
-                gpu: GpuWish {
+                gpu: GpuRequest {
                     model: self.gpu_model,
                     least_memory_mib: self.gpu_mem.map(|size| size.thousandths().div_ceil(1000)),
                     is_share: self.gpu_share.is_some(),

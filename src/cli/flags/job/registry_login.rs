@@ -126,7 +126,7 @@ impl AuthFile {
                 return Some(Login { username: None, secret });
             }
             Err(Failure::NoCredentialConfigured) => {}
-            Err(Failure::HelperFailure { stdout, .. }) if stdout.contains("not found") => {}
+            Err(Failure::HelperFailure { stdout, .. }) if means_no_login(&stdout) => {}
             // What a helper has printed may be secret.
             Err(Failure::HelperFailure { helper, .. }) => {
                 say(format_args!("warning: {helper}, which {path} names, has failed for {key}"));
@@ -140,6 +140,11 @@ impl AuthFile {
         }
         None
     }
+}
+
+/// Docker's protocol for credential helpers has no code for this, only these words.
+fn means_no_login(helper_output: &str) -> bool {
+    helper_output.contains("not found")
 }
 
 fn warn_of_damage(path: &Path) {

@@ -63,11 +63,11 @@ impl<'a> Reader<'a> {
         for (unit, device) in self.found.units().zip(handles) {
             let mut reading = self.read_unit(device);
             let is_fatal =
-                matches!(reading.trouble, Some(HealthProblem::Fault(_) | HealthProblem::Driver(_)));
+                matches!(reading.problem, Some(HealthProblem::Fault(_) | HealthProblem::Driver(_)));
             if !is_fatal {
                 let nodes = nodes::required(self.roots, self.found, &unit.uuid);
                 let missing_node = nodes.err().map(|error| HealthProblem::Unfit(error.to_string()));
-                reading.trouble = gpu_problem.clone().or(reading.trouble).or(missing_node);
+                reading.problem = gpu_problem.clone().or(reading.problem).or(missing_node);
             }
             readings.insert(unit.uuid.clone(), reading);
         }
@@ -154,7 +154,7 @@ impl<'a> Reader<'a> {
             utilization: rates.ok().map(|rates| rates.gpu.min(100)),
             memory_used_mib: memory.ok().map(|memory| memory.used >> 20),
             processes: processes.unwrap_or_default(),
-            trouble: fatal.or(cannot_list),
+            problem: fatal.or(cannot_list),
         }
     }
 

@@ -8,7 +8,7 @@ const YEAR: i64 = 365 * 86_400_000;
 fn tick_at(cluster: &mut Cluster, monotonic: i64, wall: i64) -> Effects {
     cluster.set_time(Now { wall: Time(wall), monotonic: MonotonicTime(monotonic) });
     cluster.tick(Duration::ZERO);
-    cluster.settle()
+    cluster.finish_batch()
 }
 
 fn pausing_for_a_second() -> Cluster {
@@ -31,7 +31,7 @@ fn a_gangs_timeout_is_timed_by_the_monotonic_clock() {
     let timeout = Some(Duration::from_secs(5));
     spec.placement.gang = Some(Gang { is_hard: true, timeout, one_per_host: false });
     cluster.submit(User::root(), spec, None);
-    cluster.settle();
+    cluster.finish_batch();
     assert_eq!(states(&tick_at(&mut cluster, 4999, YEAR)), "");
     assert!(states(&tick_at(&mut cluster, 5000, -YEAR)).ends_with("FAILED"));
 }

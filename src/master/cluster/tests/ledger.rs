@@ -16,7 +16,7 @@ fn an_attempt_counts_once_while_it_runs_and_after_it_has_ended() {
     cluster.set_time(at(23 * HOUR));
     register(&mut cluster, 1, registration("a", "cpus:1;gpus:2"));
     cluster.submit(User::root(), job("cpus:1;gpus:2", 1), None);
-    let attempt = launches(cluster.settle())[0].1.id;
+    let attempt = launches(cluster.finish_batch())[0].1.id;
     assert_eq!(hours(&cluster, 0), []);
     report(&mut cluster, 1, attempt, TaskState::Running);
     cluster.set_time(at(26 * HOUR));
@@ -29,4 +29,18 @@ fn an_attempt_counts_once_while_it_runs_and_after_it_has_ended() {
     assert_eq!(hours(&cluster, 0), [(0, 2.0), (1, 4.0)]);
     assert_eq!(hours(&cluster, 24 * HOUR), [(1, 4.0)]);
     assert_eq!(hours(&cluster, HOUR), [(1, 4.0)], "a part of a day is not the ledger's to give");
+}
+
+#[test]
+fn a_forward_step_of_the_wall_clock_is_not_charged() {
+    let mut cluster = cluster();
+    cluster.set_time(at(HOUR));
+    register(&mut cluster, 1, registration("a", "cpus:1;gpus:2"));
+    cluster.submit(User::root(), job("cpus:1;gpus:2", 1), None);
+    let attempt = launches(cluster.finish_batch())[0].1.id;
+    report(&mut cluster, 1, attempt, TaskState::Running);
+    cluster.set_time(Now { wall: Time(245 * HOUR), ..at(2 * HOUR) });
+    assert_eq!(hours(&cluster, 0), [(10, 2.0)]);
+    report(&mut cluster, 1, attempt, TaskState::Finished);
+    assert_eq!(hours(&cluster, 0), [(10, 2.0)]);
 }

@@ -76,8 +76,9 @@ fn registration(name: &str, resources: &str) -> pb::Register {
 }
 
 fn register(cluster: &mut Cluster, session: SessionId, register: pb::Register) -> Effects {
-    cluster.hear(session, AgentMessage::Register(Box::new(register.try_into().unwrap())));
-    cluster.settle()
+    cluster
+        .on_agent_message(session, AgentMessage::Register(Box::new(register.try_into().unwrap())));
+    cluster.finish_batch()
 }
 
 fn job(resources: &str, task_count: u32) -> JobSpec {
@@ -113,8 +114,8 @@ fn report(
         gpus: Vec::new(),
         usage: None,
     };
-    cluster.hear(session, AgentMessage::Update(update));
-    cluster.settle()
+    cluster.on_agent_message(session, AgentMessage::Update(update));
+    cluster.finish_batch()
 }
 
 fn states(effects: &Effects) -> String {
@@ -137,7 +138,7 @@ fn running(spec: JobSpec) -> (Cluster, AttemptId) {
     let mut cluster = cluster();
     register(&mut cluster, 1, registration("a", "cpus:1"));
     cluster.submit(User::root(), spec, None);
-    let attempt = launches(cluster.settle())[0].1.id;
+    let attempt = launches(cluster.finish_batch())[0].1.id;
     report(&mut cluster, 1, attempt, TaskState::Running);
     (cluster, attempt)
 }
@@ -152,7 +153,8 @@ fn reporting(attempt: AttemptId, register: pb::Register) -> pb::Register {
 #[test]
 fn used_returns_to_exactly_zero_whatever_the_order() {
     for seed in 0..3 {
-        let (mut cluster, mut random) = (cluster(), fastrand::Rng::with_seed(seed));
+        let mut cluster = cluster();
+        let mut random = fastrand::Rng::with_seed(seed);
         let offer =
             "cpus:7.3;cpus(system):0.7;mem:30155;mem(system):1000;disk:111570;ports:[80-32000]";
         for session in 0..15 {
@@ -166,7 +168,8 @@ fn used_returns_to_exactly_zero_whatever_the_order() {
         ] {
             cluster.submit(User::root(), job(shape, 150), None);
         }
-        let (mut live, mut ended) = (launches(cluster.settle()), 0);
+        let mut live = launches(cluster.finish_batch());
+        let mut ended = 0;
         assert!(cluster.agents().all(|agent| agent.used != Quantities::default()));
         while !live.is_empty() {
             let (session, launch) = live.swap_remove(random.usize(..live.len()));
@@ -185,7 +188,8 @@ fn used_returns_to_exactly_zero_whatever_the_order() {
 /// MESOS-7077: tasks that lacked a newer field crashed the master.
 #[test]
 fn tasks_of_an_older_agent_are_adopted_and_charged_to_the_default_queue() {
-    let (mut cluster, attempt) = (cluster(), AttemptId(Uuid::max()));
+    let mut cluster = cluster();
+    let attempt = AttemptId(Uuid::max());
     let mut older = reporting(attempt, registration("a", "cpus:4;gpus:1"));
     older.attempts[0].gpus = vec!["GPU-a".into()];
     older.attempts[0].task = Some(pb::TaskId { job: 41, index: 0 });
@@ -199,13 +203,14 @@ fn tasks_of_an_older_agent_are_adopted_and_charged_to_the_default_queue() {
     assert_eq!(cluster.agents["a"].used.to_string(), "gpus:1");
 
     cluster.submit(User::root(), job("cpus:1;gpus:1", 1), None);
-    assert!(launches(cluster.settle()).is_empty());
+    assert!(launches(cluster.finish_batch()).is_empty());
     assert_eq!(launches(report(&mut cluster, 2, attempt, TaskState::Finished)).len(), 1);
 }
 
 #[test]
 fn adopted_shares_of_one_gpu_take_only_that_gpu() {
-    let (mut cluster, mut agent) = (cluster(), registration("a", "cpus:4;gpus:2"));
+    let mut cluster = cluster();
+    let mut agent = registration("a", "cpus:4;gpus:2");
     let share = |n| pb::AttemptReport {
         attempt_id: Uuid::from_u128(n).to_string(),
         resources: [("gpus".to_owned(), 250)].into(),
@@ -217,19 +222,20 @@ fn adopted_shares_of_one_gpu_take_only_that_gpu() {
     register(&mut cluster, 1, agent);
     assert_eq!(cluster.agents["a"].used.to_string(), "gpus:0.75");
     cluster.submit(User::root(), job("cpus:1;gpus:1", 2), None);
-    assert_eq!(launches(cluster.settle()).len(), 1);
+    assert_eq!(launches(cluster.finish_batch()).len(), 1);
 }
 
 #[test]
 fn an_adopted_share_keeps_other_users_off_its_gpu() {
-    let (mut cluster, mut agent) = (cluster(), registration("a", "cpus:4;gpus:2"));
+    let mut cluster = cluster();
+    let mut agent = registration("a", "cpus:4;gpus:2");
     register(&mut cluster, 1, agent.clone());
     let mut share = job("cpus:1", 1);
     share.task.resources.add(&[("gpus", "0.25".parse().unwrap())].into_iter().collect());
     share.task.gpu.is_share = true;
     let ana = User { uid: 1000, ..User::root() };
     cluster.submit(ana.clone(), share.clone(), None);
-    let (_, stale) = launches(cluster.settle()).remove(0);
+    let (_, stale) = launches(cluster.finish_batch()).remove(0);
     report(&mut cluster, 1, stale.id, TaskState::Running);
 
     // As after a restore: that task has long ended, and its group has gone to another user.
@@ -244,20 +250,21 @@ fn an_adopted_share_keeps_other_users_off_its_gpu() {
     report(&mut cluster, 2, stale.id, TaskState::Finished);
     for (user, joins) in [(ana, false), (User::root(), true)] {
         cluster.submit(user, share.clone(), None);
-        let (_, next) = launches(cluster.settle()).remove(0);
+        let (_, next) = launches(cluster.finish_batch()).remove(0);
         assert_eq!(next.grant.share_group == stale.grant.share_group, joins);
     }
 }
 
 #[test]
 fn an_interim_sample_adds_no_point_to_a_gpus_graph() {
-    let (mut cluster, mut agent) = (cluster(), registration("a", "gpus:1"));
+    let mut cluster = cluster();
+    let mut agent = registration("a", "gpus:1");
     agent.gpus = vec![pb::Gpu { uuid: "GPU-a".into(), ..Default::default() }];
     register(&mut cluster, 1, agent);
     for is_interim in [false, true, true, false] {
         let gpus = [("GPU-a".to_owned(), Default::default())].into();
         let samples = pb::Samples { gpus, is_interim, ..Default::default() };
-        cluster.hear(1, AgentMessage::Samples(samples.into()));
+        cluster.on_agent_message(1, AgentMessage::Samples(samples.into()));
     }
     assert_eq!(cluster.agents["a"].observed.recent["GPU-a"].len(), 2);
 }
@@ -267,7 +274,7 @@ fn the_history_has_each_state_once_whatever_is_repeated_or_left_out() {
     let mut cluster = cluster();
     register(&mut cluster, 1, registration("a", "cpus:1"));
     cluster.submit(User::root(), job("cpus:1", 1), None);
-    let attempt = launches(cluster.settle())[0].1.id;
+    let attempt = launches(cluster.finish_batch())[0].1.id;
     let mut after = |state| {
         let effects = report(&mut cluster, 1, attempt, state);
         assert!(matches!(effects.messages[..], [(1, MasterMessage::Acknowledge { .. })]));
@@ -292,9 +299,9 @@ fn an_agent_cannot_speak_for_anothers_task() {
 fn a_silent_agents_task_is_not_started_elsewhere_until_the_agent_is_removed() {
     let (mut cluster, attempt) = running(job("cpus:1", 1));
     cluster.tick(TIMEOUT);
-    assert_eq!(states(&cluster.settle()), "");
+    assert_eq!(states(&cluster.finish_batch()), "");
     cluster.tick(Duration::from_secs(1));
-    assert_eq!(states(&cluster.settle()), "TASK_UNREACHABLE");
+    assert_eq!(states(&cluster.finish_batch()), "TASK_UNREACHABLE");
     assert_eq!(
         states(&register(&mut cluster, 2, reporting(attempt, registration("a", "cpus:1")))),
         "TASK_RUNNING"
@@ -303,7 +310,7 @@ fn a_silent_agents_task_is_not_started_elsewhere_until_the_agent_is_removed() {
     cluster.tick(TIMEOUT * 1000);
     assert_eq!(states(&register(&mut cluster, 3, registration("b", "cpus:1"))), "TASK_UNREACHABLE");
     cluster.change_agent("a", AgentChange::Remove).unwrap();
-    assert_eq!(states(&cluster.settle()), "TASK_GONE TASK_PENDING TASK_STAGING");
+    assert_eq!(states(&cluster.finish_batch()), "TASK_GONE TASK_PENDING TASK_STAGING");
     let returning = register(&mut cluster, 4, reporting(attempt, registration("a", "cpus:1")));
     assert!(matches!(returning.messages[..], [(4, MasterMessage::Refused { removed: true, .. })]));
 }
@@ -331,7 +338,7 @@ fn retries_wait_twice_as_long_each_time_and_run_out() {
         let mut launches_at = |now| {
             cluster.set_time(at(now));
             cluster.tick(Duration::ZERO);
-            launches(cluster.settle())
+            launches(cluster.finish_batch())
         };
         assert!(launches_at(due - 1).is_empty());
         attempt = launches_at(due)[0].1.id;
@@ -348,7 +355,7 @@ fn a_kill_outlasts_the_agents_absence_and_rules_out_a_retry() {
     cluster.disconnect(1);
     cluster.kill(Target { job: 1, index: None }, None);
     assert_eq!(cluster.job(1).unwrap().status.state, JobState::Killing);
-    cluster.settle();
+    cluster.finish_batch();
     let effects = register(&mut cluster, 2, reporting(attempt, registration("a", "cpus:1")));
     assert!(
         matches!(effects.messages[..], [.., (2, MasterMessage::Kill(killed, _))] if killed == attempt)
@@ -374,7 +381,9 @@ fn a_jobs_times_are_those_of_its_agent_unless_they_are_absurd() {
     for (reported, expected) in [(1500, 1500), (-5, 9000), (9001, 9000)] {
         let (mut cluster, attempt) = running(job("cpus:1", 1));
         cluster.set_time(at(9000));
-        let (state, time, outcome) = (TaskState::Finished, Time(reported), Outcome::default());
+        let state = TaskState::Finished;
+        let time = Time(reported);
+        let outcome = Outcome::default();
         let update = Update {
             uuid: Uuid::nil(),
             attempt,
@@ -384,15 +393,16 @@ fn a_jobs_times_are_those_of_its_agent_unless_they_are_absurd() {
             gpus: Vec::new(),
             usage: None,
         };
-        cluster.hear(1, AgentMessage::Update(update));
+        cluster.on_agent_message(1, AgentMessage::Update(update));
         let is_stored = |change: &Change| matches!(change, Change::Job(job) if job.status.ended == Some(Time(expected)));
-        assert!(cluster.settle().changes.iter().any(is_stored));
+        assert!(cluster.finish_batch().changes.iter().any(is_stored));
     }
 }
 
 #[test]
 fn one_users_backlog_is_limited_and_is_given_back() {
-    let (mut cluster, user) = (cluster(), |uid| User { uid, ..User::root() });
+    let mut cluster = cluster();
+    let user = |uid| User { uid, ..User::root() };
     let mut spec = job("cpus:1", 1);
     spec.task.environment = vec![crate::model::OsText(vec![b'x'; 1 << 20])];
     while cluster.check_backlog(&user(1), &spec).is_ok() {
@@ -401,7 +411,7 @@ fn one_users_backlog_is_limited_and_is_given_back() {
     assert_eq!(cluster.jobs.len(), 511);
     assert!(cluster.check_backlog(&user(2), &spec).is_ok());
     cluster.kill(Target { job: 1, index: None }, None);
-    cluster.settle();
+    cluster.finish_batch();
     assert!(cluster.check_backlog(&user(1), &spec).is_ok());
 }
 

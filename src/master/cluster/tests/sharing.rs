@@ -26,7 +26,7 @@ fn running_gang(spec: JobSpec) -> (Cluster, [AttemptId; 2]) {
         );
     }
     cluster.submit(User::root(), spec, None);
-    let launched = launches(cluster.settle());
+    let launched = launches(cluster.finish_batch());
     for (session, launch) in &launched {
         assert_eq!(launch.rendezvous, Some(Rendezvous { host: Some("a.example".into()), port: 7 }));
         report(&mut cluster, *session, launch.id, TaskState::Running);
@@ -45,7 +45,7 @@ fn kills(effects: &Effects) -> Vec<(SessionId, Reason)> {
 fn after(cluster: &mut Cluster, seconds: u64) -> Effects {
     cluster.set_time(at(cluster.now.monotonic.plus(Duration::from_secs(seconds)).0));
     cluster.tick(Duration::ZERO);
-    cluster.settle()
+    cluster.finish_batch()
 }
 
 fn last_reason(effects: &Effects) -> Option<Reason> {
@@ -93,9 +93,9 @@ fn killing_one_task_of_a_gang_that_would_restart_ends_it() {
 fn a_gang_stops_for_a_member_long_out_of_reach_and_restarts_once_that_has_ended() {
     let (mut cluster, [first, second]) = running_gang(gang(HARD, 0));
     let mut silence = || {
-        cluster.hear(0, AgentMessage::Heartbeat);
+        cluster.on_agent_message(0, AgentMessage::Heartbeat);
         cluster.tick(TIMEOUT);
-        kills(&cluster.settle())
+        kills(&cluster.finish_batch())
     };
     assert!((0..3).all(|_| silence().is_empty()));
     assert_eq!([silence(), silence()], [vec![(0, Reason::GangMemberFailed)], vec![]]);
@@ -114,7 +114,7 @@ fn a_gang_that_is_all_out_of_reach_is_left_to_run() {
     assert_eq!(kills(&back), []);
     // The other agent may be a moment behind.
     cluster.tick(Duration::from_secs(1));
-    assert_eq!(kills(&cluster.settle()), []);
+    assert_eq!(kills(&cluster.finish_batch()), []);
 }
 
 #[test]
@@ -167,11 +167,11 @@ fn an_evicted_gang_stops_whole_keeps_its_retries_and_does_not_time_out() {
     let (mut cluster, [first, second]) = running_gang(gang(Gang { timeout, ..HARD }, 0));
     let evicted = ask_within_guarantee(&mut cluster);
     assert_eq!(kills(&evicted), [(0, Reason::Preempted), (1, Reason::Preempted)]);
-    let asker = launches(report(&mut cluster, 0, first, TaskState::Killed))[0].1.id;
+    let preemptor = launches(report(&mut cluster, 0, first, TaskState::Killed))[0].1.id;
     let ended = report(&mut cluster, 1, second, TaskState::Failed);
     assert_eq!(states(&ended), "TASK_FAILED TASK_PENDING TASK_PENDING ACCEPTED");
     assert_eq!(states(&after(&mut cluster, 100)), "");
-    assert_eq!(launches(report(&mut cluster, 0, asker, TaskState::Finished)).len(), 2);
+    assert_eq!(launches(report(&mut cluster, 0, preemptor, TaskState::Finished)).len(), 2);
 }
 
 #[test]
@@ -196,11 +196,11 @@ fn a_restarted_master_evicts_nothing_until_its_agents_are_back() {
     cluster = restarted(&cluster, Now::default());
     register(&mut cluster, 2, reporting(second, registration("b", "cpus:1;ports:[7-9]")));
     assert_eq!(kills(&ask_within_guarantee(&mut cluster)), []);
-    cluster.hear(2, AgentMessage::Heartbeat);
+    cluster.on_agent_message(2, AgentMessage::Heartbeat);
     cluster.tick(TIMEOUT);
-    cluster.hear(2, AgentMessage::Heartbeat);
+    cluster.on_agent_message(2, AgentMessage::Heartbeat);
     cluster.tick(Duration::from_secs(1));
-    assert_eq!(kills(&cluster.settle()), [(2, Reason::Preempted)]);
+    assert_eq!(kills(&cluster.finish_batch()), [(2, Reason::Preempted)]);
 }
 
 #[test]
@@ -209,13 +209,13 @@ fn a_gang_that_has_evicted_does_not_time_out_while_its_victim_stops() {
     let file =
         yaml::parse("queues: [{name: owner, preemption_delay: 0, guaranteed: {cpus: 1}}]").unwrap();
     cluster.set_queues(queues::interpret(&file).unwrap().into());
-    let asker = gang(Gang { timeout: Some(Duration::from_secs(4)), ..HARD }, 0);
+    let preemptor = gang(Gang { timeout: Some(Duration::from_secs(4)), ..HARD }, 0);
     cluster.submit(
         User::root(),
-        JobSpec { queue: "root.owner".into(), task_count: 1, ..asker },
+        JobSpec { queue: "root.owner".into(), task_count: 1, ..preemptor },
         None,
     );
-    assert_eq!(kills(&cluster.settle()).len(), 2);
+    assert_eq!(kills(&cluster.finish_batch()).len(), 2);
     assert_eq!(states(&after(&mut cluster, 10)), "");
     assert_eq!(launches(report(&mut cluster, 0, first, TaskState::Killed)).len(), 1);
 }

@@ -27,9 +27,8 @@ use tokio_stream::StreamExt;
 use tonic::{Code, Request, Response, Status, Streaming, transport::Channel};
 
 use super::{
-    EtcdError,
+    EtcdError, Outage, OutageKind,
     error_strings::{is_denial, is_no_space},
-    outage::{Outage, OutageKind},
     pb::{
         self, kv_client::KvClient, lease_client::LeaseClient, operation::Kind,
         watch_client::WatchClient,
@@ -108,7 +107,7 @@ impl Etcd {
 
     /// The timeout of one call to one member. It is short enough to try a second member before a
     /// lease runs out.
-    pub fn patience(&self) -> Duration {
+    pub fn call_timeout(&self) -> Duration {
         (self.config.lease / 4).max(Duration::from_secs(1))
     }
 
@@ -131,7 +130,8 @@ impl Etcd {
                 send(channel.clone()).await.map(|response| (response, channel))
             };
             let timed_out = |_| Status::unavailable("it is silent");
-            match tokio::time::timeout(self.patience(), call).await.map_err(timed_out).flatten() {
+            match tokio::time::timeout(self.call_timeout(), call).await.map_err(timed_out).flatten()
+            {
                 Ok((response, channel)) => {
                     *current() = CurrentMember { failovers, channel: Some(channel) };
                     self.has_answered.store(true, Relaxed);
@@ -164,7 +164,7 @@ impl Etcd {
 
     /// Connects on the client's own runtime, which then drives the connection.
     async fn connect(&self, member: &Member) -> Result<Channel, Status> {
-        let connecting = self.runtime.spawn(member.clone().connect(self.patience() * 2));
+        let connecting = self.runtime.spawn(member.clone().connect(self.call_timeout() * 2));
         let connected = connecting.await.map_err(io::Error::from).flatten();
         connected.map_err(|error| Status::unavailable(error.to_string()))
     }
@@ -273,7 +273,7 @@ impl Etcd {
         let revoke = |channel| async move {
             LeaseClient::new(channel).lease_revoke(pb::LeaseId { id }).await
         };
-        tokio::time::timeout(self.patience(), self.call(revoke)).await.ok();
+        tokio::time::timeout(self.call_timeout(), self.call(revoke)).await.ok();
         self.lease.store(0, Relaxed);
     }
 }

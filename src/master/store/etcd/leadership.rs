@@ -14,10 +14,9 @@ use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, task::JoinSet};
 
 use super::{
-    Etcd, EtcdError,
-    keys::LEADER_KEY,
+    Etcd, EtcdError, database_size,
+    metadata_keys::LEADER_KEY,
     pb::{self, compare::Expected, operation::Kind},
-    usage,
 };
 use crate::{master::store::entry::Entry, os::crash_point, rpc::Backoff};
 
@@ -27,11 +26,11 @@ const TRANSACTION_BYTES: usize = 512 << 10;
 
 const RENEWALS_IN_LEASE: u32 = 5;
 /// A leader that has done nothing for this many leases, as on a disk that hangs, stops renewing.
-const MOST_IDLE_LEASES: u32 = 6;
+const MAX_IDLE_LEASES: u32 = 6;
 
 /// How often in a row etcd may fail to report its size before the last known size is dropped. Kept
 /// for ever, that size could only grow, and would end in refusing all jobs.
-const MOST_MISSED_SIZES: u64 = 3;
+const MAX_MISSED_SIZES: u64 = 3;
 
 /// A batch too large for one transaction is first written under this prefix, in parts.
 const INTENT: &str = "intent/";
@@ -95,7 +94,7 @@ impl Leadership {
 
     async fn acquire(etcd: &Etcd, address: Option<String>) -> Result<Self, EtcdError> {
         let gauges = Arc::<Gauges>::default();
-        gauges.used_bytes.store(usage::used_bytes(etcd).await?.unwrap_or(0), Relaxed);
+        gauges.used_bytes.store(database_size::used_bytes(etcd).await?.unwrap_or(0), Relaxed);
         let asked = Instant::now();
         let lease = etcd.grant_lease().await?;
         let (renewed, expiry) = watch::channel(asked + seconds(&lease));
@@ -117,6 +116,11 @@ impl Leadership {
     /// leader's first.
     pub fn has_room_for_jobs(&self) -> bool {
         self.gauges.used_bytes.load(Relaxed) < self.etcd.config.quota / 4 * 3
+    }
+
+    /// A tenth of the quota is left for etcd's own overhead.
+    pub fn has_room_for(&self, bytes: u64) -> bool {
+        self.gauges.used_bytes.load(Relaxed) + bytes < self.etcd.config.quota / 10 * 9
     }
 
     pub fn check_lease(&self) -> Result<(), EtcdError> {
@@ -255,7 +259,7 @@ fn seconds(lease: &pb::LeaseAnswer) -> Duration {
 async fn renew(etcd: Etcd, id: i64, expiry: watch::Sender<Instant>, gauges: Arc<Gauges>) {
     let period = etcd.config.lease / RENEWALS_IN_LEASE;
     let keep_lease = async {
-        while gauges.idle_renewals.fetch_add(1, Relaxed) < MOST_IDLE_LEASES * RENEWALS_IN_LEASE {
+        while gauges.idle_renewals.fetch_add(1, Relaxed) < MAX_IDLE_LEASES * RENEWALS_IN_LEASE {
             tokio::time::sleep(period).await;
             let asked = Instant::now();
             match etcd.renew_lease(id).await {
@@ -269,12 +273,12 @@ async fn renew(etcd: Etcd, id: i64, expiry: watch::Sender<Instant>, gauges: Arc<
         let mut misses = 0;
         loop {
             tokio::time::sleep(period).await;
-            let Ok(used) = usage::used_bytes(&etcd).await else { continue };
+            let Ok(used) = database_size::used_bytes(&etcd).await else { continue };
             misses = if used.is_some() { 0 } else { misses + 1 };
-            if misses == MOST_MISSED_SIZES {
-                tracing::warn!("{}", usage::UNKNOWN);
+            if misses == MAX_MISSED_SIZES {
+                tracing::warn!("{}", database_size::UNKNOWN);
             }
-            if used.is_some() || misses >= MOST_MISSED_SIZES {
+            if used.is_some() || misses >= MAX_MISSED_SIZES {
                 gauges.used_bytes.store(used.unwrap_or(0), Relaxed);
             }
         }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use super::{
     Etcd, EtcdError, Leadership,
-    keys::{FORMAT, FORMAT_KEY},
-    mirror::check_format,
+    metadata_keys::{FORMAT, FORMAT_KEY},
+    standby::check_format,
 };
 use crate::master::{
     cluster::Head,

@@ -9,19 +9,22 @@
 //! ```
 
 mod client;
-mod keys;
+mod database_size;
 mod error_strings;
 mod leadership;
+mod metadata_keys;
 mod migration;
-mod mirror;
 mod pb;
-mod usage;
+mod standby;
 
 pub use self::{
     client::{Config, Etcd},
-    keys::FORMAT,
     leadership::{Checkpoint, LeaderRecord, Leadership},
+    metadata_keys::FORMAT,
     migration::migrate,
-    mirror::stand_by,
+    standby::stand_by,
 };
-pub use super::{error::EtcdError, outage::{Outage, OutageKind}};
+pub use super::{
+    error::EtcdError,
+    etcd_outage::{Outage, OutageKind},
+};

@@ -44,7 +44,7 @@ impl IdentityService for Master {
         let join = move |core: &mut Core| {
             let joined = core.cluster.join(&token_id, &key, agent);
             let holder = joined.map_err(|e| Status::permission_denied(e.to_string()))?;
-            core.cluster.prolong(&key, lifetime).ok_or_else(expired)?;
+            core.cluster.extend_credential(&key, lifetime).ok_or_else(expired)?;
             Ok(holder)
         };
         let holder = self.engine.change(join).await?;
@@ -60,7 +60,9 @@ impl IdentityService for Master {
             Identity::Certified { key, holder } if key == signing_request.key_id() => {
                 let lifetime = self.certificate_lifetime;
                 self.engine
-                    .change(move |core| core.cluster.prolong(&key, lifetime).ok_or_else(expired))
+                    .change(move |core| {
+                        core.cluster.extend_credential(&key, lifetime).ok_or_else(expired)
+                    })
                     .await?;
                 self.certify(&signing_request, &holder)
             }
@@ -82,7 +84,7 @@ impl IdentityService for Master {
         let account = user.map(|user| Account { name: user.name, uid: user.uid });
         let lifetime = lifetime_ms.map_or(DEFAULT_TOKEN_LIFETIME, decode_duration);
         let invite = move |core: &mut Core| {
-            core.cluster.invite(token.id(), account, lifetime, uses.max(1));
+            core.cluster.add_token(token.id(), account, lifetime, uses.max(1));
             Ok(Response::new(pb::CreateTokenResponse { token: token.to_string() }))
         };
         self.engine.change(invite).await

@@ -54,7 +54,7 @@ impl<H: Host> StateMachine<H> {
 
     pub fn on_completion(&mut self, completion: Completion) {
         match completion {
-            Completion::GpusSurveyed => self.on_gpus_surveyed(),
+            Completion::GpusSampled => self.on_gpus_sampled(),
             Completion::ClusterIdStored(cluster_id) => self.on_cluster_id_stored(&cluster_id),
             Completion::Started(id, result) => self.on_started(id, result),
             Completion::EndRecorded(id) => self.on_end_recorded(id),
@@ -92,7 +92,7 @@ impl<H: Host> StateMachine<H> {
     fn release(&mut self, id: AttemptId) {
         let Some(attempt) = self.attempts.get_mut(&id) else { return };
         attempt.stage = Stage::Released;
-        self.ledger.release(id);
+        self.assignments.release(id);
         self.forward_updates(id);
     }
 }

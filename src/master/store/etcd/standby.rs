@@ -6,7 +6,7 @@ use tonic::Streaming;
 use super::{
     Checkpoint, Etcd, EtcdError, LeaderRecord, Leadership,
     error_strings::is_denial,
-    keys::{FORMAT, FORMAT_KEY, LEADER_KEY},
+    metadata_keys::{FORMAT, FORMAT_KEY, LEADER_KEY},
     pb,
 };
 use crate::{
@@ -20,7 +20,7 @@ use crate::{
     rpc::transport,
 };
 
-const MOST_KEYS_IN_PAGE: i64 = 2048;
+const MAX_KEYS_IN_PAGE: i64 = 2048;
 
 struct Mirror<'a> {
     etcd: &'a Etcd,
@@ -59,7 +59,7 @@ pub async fn stand_by(
         }
         if leader.is_some() {
             on_leader(mirror.index, leader);
-            mirror.follow_until(Instant::now() + etcd.patience()).await?;
+            mirror.follow_until(Instant::now() + etcd.call_timeout()).await?;
         } else if let Some(mut leadership) = Leadership::campaign(etcd, address.clone()).await? {
             on_leader(mirror.index, None);
             let taken = mirror.take_over(&mut leadership).await;
@@ -136,7 +136,7 @@ async fn copy_all(etcd: &Etcd, index: &mut Store) -> Result<i64, EtcdError> {
         }
         let bytes: usize = page.kvs.iter().map(|kv| kv.value.len()).sum();
         let next_limit = if bytes < 1 << 20 { request.limit * 2 } else { request.limit / 2 };
-        request.limit = next_limit.clamp(1, MOST_KEYS_IN_PAGE);
+        request.limit = next_limit.clamp(1, MAX_KEYS_IN_PAGE);
         request.key = page.kvs.last().map(|last| format!("{}\0", last.key)).unwrap_or_default();
         if let Some(kv) = page.kvs.iter().find(|kv| kv.key == etcd.key(LEADER_KEY)) {
             leader = Some(kv.value.clone());
@@ -196,7 +196,7 @@ impl Mirror<'_> {
 
     async fn catch_up(&mut self, revision: i64) -> Result<(), EtcdError> {
         while self.revision < revision {
-            let applied = timeout(self.etcd.patience(), self.apply_next()).await;
+            let applied = timeout(self.etcd.call_timeout(), self.apply_next()).await;
             applied
                 .map_err(|_| EtcdError::Unavailable("its changes have stopped coming".into()))??;
         }

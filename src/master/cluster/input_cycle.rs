@@ -39,7 +39,7 @@ impl Cluster {
     }
 
     /// Ends a batch of inputs: schedules, and gives all that must be stored and sent.
-    pub fn settle(&mut self) -> Effects {
+    pub fn finish_batch(&mut self) -> Effects {
         self.schedule_until_stable();
         for id in take(&mut self.batch.changed_tasks) {
             if let Some(task) = self.task(id) {

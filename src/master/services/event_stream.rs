@@ -49,7 +49,8 @@ impl Feed<'_> {
     async fn catch_up(&mut self, master: &Master) -> Result<(), Status> {
         let mut is_first_page = true;
         while !self.is_over {
-            let (after, job) = (self.after, self.job);
+            let after = self.after;
+            let job = self.job;
             let page =
                 master.read(move |store| store.events_after(after.unwrap_or(0), job)).await?;
             match after {

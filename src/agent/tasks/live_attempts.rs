@@ -5,6 +5,9 @@
 
 use std::{
     collections::BTreeMap,
+    future::ready,
+    io,
+    path::PathBuf,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -37,7 +40,7 @@ use crate::{
     model::{AttemptId, Kill, Launch, TaskId, TaskState, Update},
     os::crash_point,
     rpc::{
-        self,
+        self, Backoff,
         pb::{self, executor_order::Kind},
     },
     spool::OpenDir,
@@ -76,6 +79,8 @@ pub struct LiveAttempt {
     /// True until its command runs. It may be pulling an image meanwhile.
     pub is_starting: bool,
     pub has_ended: bool,
+    /// Its cgroups and claims are gone, so another agent may claim its GPUs.
+    is_torn_down: bool,
     orders: UnboundedSender<pb::ExecutorOrder>,
     /// To be given again to an executor that replaces this one.
     last_kill: Option<Kill>,
@@ -126,7 +131,7 @@ impl TaskRunner {
 
     /// Whether an attempt of this agent may have a claim on the GPU.
     pub fn uses_gpu(&self, gpu: &String) -> bool {
-        self.live.values().any(|live| live.gpus.contains(gpu))
+        self.live.values().any(|live| !live.is_torn_down && live.gpus.contains(gpu))
             || self.launching.values().any(|launch| launch.gpus.contains(gpu))
     }
 
@@ -177,15 +182,19 @@ impl TaskRunner {
         result: Result<NewExecutor, StartError>,
     ) -> Result<(), StartError> {
         self.launching.remove(&attempt);
-        let NewExecutor { record, dir, tether } = result?;
+        let NewExecutor { record, dir, exit_channel } = result?;
         let report = &record.report;
         tracing::info!(task = %report.task, user = report.user.name, %attempt, gpus = ?report.gpus, "starting");
-        self.attach(record, dir, Some(tether)).may_restart = true;
+        self.attach(record, ready(Some(dir)), Some(exit_channel)).may_restart = true;
         Ok(())
     }
 
-    /// Takes over the executor of an earlier agent.
-    pub fn adopt(&mut self, record: AttemptRecord, dir: OpenDir, is_damaged: bool) {
+    /// Takes over the executor of an earlier agent. Blocks, and is for startup.
+    pub fn adopt(&mut self, record: AttemptRecord, path: PathBuf, is_damaged: bool) {
+        // It is opened now if it can be, since it is renamed once the attempt has ended.
+        let opened = OpenDir::open(&path);
+        let pool = self.record_pool.clone();
+        let dir = retry_open(opened, path, pool);
         self.attach(record, dir, None).is_damaged = is_damaged;
     }
 
@@ -193,14 +202,21 @@ impl TaskRunner {
     fn attach(
         &mut self,
         AttemptRecord { report, cgroups }: AttemptRecord,
-        dir: OpenDir,
-        tether: Option<Channel>,
+        dir: impl Future<Output = Option<OpenDir>> + Send + 'static,
+        exit_channel: Option<Channel>,
     ) -> &mut LiveAttempt {
         // Reap the links that have ended.
         while self.links.try_join_next().is_some() {}
         let (orders, receiver) = unbounded_channel();
         let events = self.events.clone();
-        self.links.spawn(links::executor::run(report.id, dir, tether, receiver, events));
+        self.links.spawn(async move {
+            match dir.await {
+                Some(dir) => {
+                    links::executor::run(report.id, dir, exit_channel, receiver, events).await
+                }
+                None => _ = events.send(Event::ExecutorGone(report.id)),
+            }
+        });
         let live = LiveAttempt {
             task: report.task,
             cgroups,
@@ -209,6 +225,7 @@ impl TaskRunner {
             meter: UsageMeter::default(),
             is_starting: true,
             has_ended: false,
+            is_torn_down: false,
             orders,
             last_kill: None,
             may_restart: false,
@@ -242,11 +259,11 @@ impl TaskRunner {
         });
     }
 
-    pub fn on_restarted(&mut self, NewExecutor { record, dir, tether }: NewExecutor) {
+    pub fn on_restarted(&mut self, NewExecutor { record, dir, exit_channel }: NewExecutor) {
         let attempt = record.report.id;
         tracing::warn!("started the executor of {attempt} again");
         let last_kill = self.live.get(&attempt).and_then(|live| live.last_kill);
-        self.attach(record, dir, Some(tether));
+        self.attach(record, ready(Some(dir)), Some(exit_channel));
         if let Some(kill) = last_kill {
             self.kill(attempt, kill);
         }
@@ -292,6 +309,12 @@ impl TaskRunner {
             teardown::tear_down(attempt, &cgroups, &gpus, &claims);
             events.send(Event::TornDown(attempt)).ok();
         });
+    }
+
+    pub fn on_torn_down(&mut self, attempt: AttemptId) {
+        if let Some(live) = self.live.get_mut(&attempt) {
+            live.is_torn_down = true;
+        }
     }
 
     /// Removes cgroups that belong to no attempt, and then `retired_parent` if that is empty.
@@ -359,6 +382,24 @@ impl TaskRunner {
             pool.until_idle().await;
         }
     }
+}
+
+/// An executor whose directory cannot be opened may be alive, so only a missing one gives `None`.
+async fn retry_open(
+    mut opened: io::Result<OpenDir>,
+    path: PathBuf,
+    pool: BlockingPool,
+) -> Option<OpenDir> {
+    if let Err(error) = &opened {
+        tracing::warn!("cannot open {} yet: {error}", path.display());
+    }
+    let mut backoff = Backoff::default();
+    while opened.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::NotFound) {
+        backoff.pause().await;
+        let path = path.clone();
+        opened = pool.run(move || OpenDir::open(&path)).await;
+    }
+    opened.ok()
 }
 
 impl LiveAttempt {

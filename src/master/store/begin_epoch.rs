@@ -23,10 +23,11 @@ impl Store {
         // from a backup.
         let by_clock = Time::now().0.try_into().unwrap_or(0);
         snapshot.head.epoch = (snapshot.head.epoch + 1).max(by_clock);
+        let old_jobs = upgrade::jobs_to_split(self, &snapshot.jobs)?;
         // The format is raised before any record of that format is written.
         let format = entry::put(Key::Format, &etcd::FORMAT)?;
         self.commit_entries(&[format, entry::put(Key::Head, &snapshot.head)?])?;
-        upgrade::split_live_jobs(self, &snapshot.jobs)?;
+        upgrade::split_jobs(self, &old_jobs)?;
         upgrade::fill_ledger(self, &mut snapshot.ledger)?;
         self.reserve_log();
         Ok(snapshot)

@@ -8,21 +8,21 @@ use std::{
 /// The limit on a user's connections, and again on their open streams, which cost agents descriptors.
 pub const PER_USER: usize = 2048;
 
-pub struct Quota<K> {
+pub struct CallerLimit<K> {
     most: usize,
     exempt: Option<K>,
     /// The reference count of a caller's entry is how much they have taken.
     taken: Mutex<BTreeMap<K, Weak<()>>>,
 }
 
-impl Quota<u32> {
+impl CallerLimit<u32> {
     /// Root has no limit.
     pub fn per_user() -> Self {
         Self { exempt: Some(0), ..Self::new(PER_USER) }
     }
 }
 
-impl<K: Ord> Quota<K> {
+impl<K: Ord> CallerLimit<K> {
     pub fn new(most: usize) -> Self {
         Self { most, exempt: None, taken: Mutex::default() }
     }
@@ -46,7 +46,7 @@ mod tests {
 
     #[test]
     fn one_users_limit_is_not_anothers_or_roots() {
-        let quota = Quota::per_user();
+        let quota = CallerLimit::per_user();
         let take_all = |uid| (0..2 * PER_USER).map_while(|_| quota.take(uid)).collect::<Vec<_>>();
         let mut taken = take_all(1);
         assert_eq!(

@@ -8,7 +8,7 @@ use crate::{
 };
 
 #[derive(Default)]
-pub struct Ledger {
+pub struct GpuAssignments {
     /// The GPUs that this agent may grant, in the order of their indexes.
     managed: Vec<Gpu>,
     topology: Topology,
@@ -30,7 +30,7 @@ pub enum Choice {
     Impossible,
 }
 
-impl Ledger {
+impl GpuAssignments {
     pub fn set_managed(&mut self, gpus: Vec<Gpu>, topology: Topology) {
         self.managed = gpus;
         self.topology = topology;
@@ -147,14 +147,15 @@ mod tests {
     #[test]
     fn a_gpu_that_two_recovered_attempts_list_is_held_until_both_have_ended() {
         let gpu = "GPU-a".to_owned();
-        let mut ledger = Ledger::default();
+        let mut assignments = GpuAssignments::default();
         let [running, ended] = [1, 2].map(|n| AttemptId(uuid::Uuid::from_u128(n)));
         for id in [running, ended] {
-            ledger.grant(&AttemptReport { gpus: vec![gpu.clone()], ..AttemptReport::bare(id) });
+            assignments
+                .grant(&AttemptReport { gpus: vec![gpu.clone()], ..AttemptReport::bare(id) });
         }
-        ledger.release(ended);
-        assert!(ledger.is_held(&gpu));
-        ledger.release(running);
-        assert!(!ledger.is_held(&gpu));
+        assignments.release(ended);
+        assert!(assignments.is_held(&gpu));
+        assignments.release(running);
+        assert!(!assignments.is_held(&gpu));
     }
 }

@@ -48,16 +48,16 @@ impl Spawner {
         Self { sealed_program, running: None }
     }
 
-    /// Returns the tether, a socket whose other end closes when the executor exits. `homes` are the
+    /// Returns the exit channel, a socket whose other end closes when the executor exits. `cgroups` are the
     /// cgroups that executors must join. After an error there is no executor.
     pub fn start_executor(
         &mut self,
         dir: &Path,
         listener: UnixListener,
-        homes: &[PathBuf],
+        cgroups: &[PathBuf],
     ) -> io::Result<Channel> {
-        let (tether, far_end) = Channel::pair()?;
-        tether.send(&(), Some(listener.as_fd()))?;
+        let (exit_channel, far_end) = Channel::pair()?;
+        exit_channel.send(&(), Some(listener.as_fd()))?;
         let send_order = |running: &SpawnerProcess| {
             running.resume();
             running.orders.send(&dir, Some(far_end.as_fd()))
@@ -65,19 +65,19 @@ impl Spawner {
         if let Some(running) = &self.running
             && send_order(running).is_ok()
         {
-            return Ok(tether);
+            return Ok(exit_channel);
         }
         // The old one may only be far behind. It then exits after the orders that it has, and no
         // launch should wait for that.
         if let Some(earlier) = self.running.take() {
             tokio::task::spawn_blocking(|| drop(earlier));
         }
-        let started = self.start(homes)?;
+        let started = self.start(cgroups)?;
         send_order(self.running.insert(started))?;
-        Ok(tether)
+        Ok(exit_channel)
     }
 
-    fn start(&self, homes: &[PathBuf]) -> io::Result<SpawnerProcess> {
+    fn start(&self, cgroups: &[PathBuf]) -> io::Result<SpawnerProcess> {
         let program = match &self.sealed_program {
             None => OWN_PROGRAM.to_owned(),
             Some(Ok(sealed)) => format!("/proc/self/fd/{}", sealed.as_raw_fd()),
@@ -89,7 +89,7 @@ impl Spawner {
         };
         let (orders, far_end) = Channel::pair()?;
         let mut command = Command::new(program);
-        command.arg0("berth").arg("executor").args(homes).env_clear().current_dir("/");
+        command.arg0("berth").arg("executor").args(cgroups).env_clear().current_dir("/");
         // With the agent's standard error, executors would keep the pipe to its log open after it exits.
         command.process_group(0).stdin(far_end.0).stdout(Stdio::null()).stderr(Stdio::null());
         Ok(SpawnerProcess { child: command.spawn()?, orders })
