@@ -21,6 +21,7 @@ use super::{
     tasks::{executor_exit::ExecutorExit, retention},
 };
 use crate::{
+    gpu::nvml::SampleScope,
     model::{AgentInfo, AttemptId, Kill, MasterMessage, Reason, Update},
     os::crash_point,
     rpc::Route,
@@ -229,10 +230,14 @@ impl Agent {
         match event {
             // It was on its way when the driver was closed.
             _ if health.is_paused() => return,
-            GpuEvent::Sampled(readings) => {
+            GpuEvent::Sampled(scope, readings) => {
                 health.on_readings(readings);
-                self.machine.on_completion(Completion::GpusSampled);
-                return self.sampler.on_gpus_sampled(&mut self.machine);
+                let is_complete = scope == SampleScope::All;
+                self.machine.on_completion(Completion::GpusSampled(scope));
+                if is_complete {
+                    self.sampler.on_gpus_sampled(&mut self.machine);
+                }
+                return;
             }
             GpuEvent::Listed(listing, readings) => {
                 health.on_listed(*listing, readings);

@@ -15,6 +15,7 @@ use super::{
     tasks::live_attempts::TaskRunner,
 };
 use crate::{
+    gpu::nvml::SampleScope,
     model::{AgentMessage, AttemptId, BusyGpus, Kill, Launch, Time, Update},
     rpc::pb,
 };
@@ -83,8 +84,8 @@ impl Host for RealHost {
         self.gpus.withheld(unheld)
     }
 
-    fn request_gpu_sample(&mut self) -> bool {
-        !self.gpus.health.is_driver_down() && self.gpus.health.request_sample()
+    fn request_gpu_sample(&mut self, scope: SampleScope) -> bool {
+        !self.gpus.health.is_driver_down() && self.gpus.health.request_sample(scope)
     }
 
     fn store_cluster_id(&mut self, cluster_id: &str) {

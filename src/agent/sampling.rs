@@ -16,6 +16,7 @@ use super::{
     tasks::usage_meter::CgroupUsage,
 };
 use crate::{
+    gpu::nvml::SampleScope,
     model::{AgentMessage, AttemptId, GpuSample, Samples},
     spool,
 };
@@ -40,7 +41,7 @@ struct IdleGpu {
 impl Sampler {
     pub fn on_sample_due(&mut self, machine: &mut StateMachine<RealHost>) {
         let health = &machine.host.gpus.health;
-        let will_be_surveyed = !health.is_paused() && health.request_sample();
+        let will_be_surveyed = !health.is_paused() && health.request_sample(SampleScope::All);
         // If NVML has not answered in a whole interval, go on with the old readings.
         let is_nvml_late = self.awaits_survey;
         self.awaits_survey = will_be_surveyed && !is_nvml_late;

@@ -183,7 +183,7 @@ async fn wait_for_listing(
                 return;
             }
             Some(NvmlEvent::Xid(xid)) => xids.push(xid),
-            Some(NvmlEvent::Sampled(_)) | None => return,
+            Some(NvmlEvent::Sampled(..)) | None => return,
         }
     }
 }

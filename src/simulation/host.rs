@@ -14,6 +14,7 @@ use uuid::Uuid;
 use super::bug::Bug;
 use crate::{
     agent::state_machine::{Completion, Host, StartError, StateMachine},
+    gpu::nvml::SampleScope,
     model::{
         AgentInfo, AgentMessage, AttemptId, AttemptReport, BusyGpus, Gpu, Kill, Launch, Outcome,
         Reason, TaskState, Time, Update, Withheld,
@@ -60,7 +61,7 @@ pub struct AgentMemory {
 }
 
 pub enum Job {
-    SampleGpus,
+    SampleGpus(SampleScope),
     ScanClaims,
     StoreClusterId(String),
     Start(Box<Launch>, Vec<String>),
@@ -185,7 +186,7 @@ impl SimulatedHost {
             return;
         }
         let completion = match job {
-            Job::SampleGpus => Completion::GpusSampled,
+            Job::SampleGpus(scope) => Completion::GpusSampled(scope),
             Job::ScanClaims => return self.scan_claims(),
             Job::StoreClusterId(id) => {
                 self.cluster_id = Some(id.clone());
@@ -349,9 +350,11 @@ impl Host for SharedHost {
     }
 
     /// As with NVML, one sample answers all the requests that are made before it begins.
-    fn request_gpu_sample(&mut self) -> bool {
-        if !self.borrow().agent.jobs.iter().any(|job| matches!(job, Job::SampleGpus)) {
-            submit(self, Job::SampleGpus);
+    fn request_gpu_sample(&mut self, scope: SampleScope) -> bool {
+        let jobs = &mut self.borrow_mut().agent.jobs;
+        match jobs.iter_mut().find(|job| matches!(job, Job::SampleGpus(_))) {
+            Some(Job::SampleGpus(queued)) => queued.extend(scope),
+            _ => jobs.push(Job::SampleGpus(scope)),
         }
         true
     }

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     gpu::{
         DetectedGpu, Inventory, Owner, XidAction, XidRule,
-        nvml::{Failure, HealthProblem, Listing, Monitor, Xid},
+        nvml::{Failure, HealthProblem, Listing, Monitor, SampleScope, Xid},
     },
     model::{AttemptId, BusyGpus, Withheld},
     os::accounts,
@@ -95,9 +95,9 @@ impl GpuHealth {
     }
 
     /// Asks for fresh readings. Returns false if no NVML is in use, so that no reply will come.
-    pub fn request_sample(&self) -> bool {
+    pub fn request_sample(&self, scope: SampleScope) -> bool {
         if let Some(monitor) = &self.monitor {
-            monitor.request_sample();
+            monitor.request_sample(scope);
         }
         self.monitor.is_some()
     }

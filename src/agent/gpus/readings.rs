@@ -9,7 +9,9 @@ use tokio::task::{JoinError, spawn_blocking};
 
 use crate::gpu::{
     self, Owner,
-    nvml::{Failure, GpuProcess, HealthProblem, Listing, NvmlEvent, Reading, Readings, Xid},
+    nvml::{
+        Failure, GpuProcess, HealthProblem, Listing, NvmlEvent, Reading, Readings, SampleScope, Xid,
+    },
 };
 
 /// An [`NvmlEvent`] whose processes have owners.
@@ -17,7 +19,7 @@ pub enum GpuEvent {
     /// With the first readings of the GPUs that have just been opened.
     Listed(Box<Listing>, GpuReadings),
     Down(Failure),
-    Sampled(GpuReadings),
+    Sampled(SampleScope, GpuReadings),
     Xid(Xid),
 }
 
@@ -50,8 +52,8 @@ pub async fn with_process_owners(
             GpuEvent::Listed(Box::new(listing), readings)
         }
         NvmlEvent::Down(failure) => GpuEvent::Down(failure),
-        NvmlEvent::Sampled(readings) => {
-            GpuEvent::Sampled(find_owners_off_thread(readings, ignored_programs).await?)
+        NvmlEvent::Sampled(scope, readings) => {
+            GpuEvent::Sampled(scope, find_owners_off_thread(readings, ignored_programs).await?)
         }
         NvmlEvent::Xid(xid) => GpuEvent::Xid(xid),
     })

@@ -2,7 +2,10 @@
 
 use uuid::Uuid;
 
-use crate::model::{AgentMessage, AttemptId, BusyGpus, Kill, Launch, Time, Update};
+use crate::{
+    gpu::nvml::SampleScope,
+    model::{AgentMessage, AttemptId, BusyGpus, Kill, Launch, Time, Update},
+};
 
 /// No method may block. One that has slow work to do only begins it, and a [`Completion`] follows.
 ///
@@ -21,7 +24,7 @@ pub trait Host {
 
     /// Asks for fresh readings of the GPUs, and completes with [`Completion::GpusSampled`]. Returns
     /// false if there are none to be had, so that no completion will come.
-    fn request_gpu_sample(&mut self) -> bool;
+    fn request_gpu_sample(&mut self, scope: SampleScope) -> bool;
 
     /// Completes with [`Completion::ClusterIdStored`].
     fn store_cluster_id(&mut self, cluster_id: &str);
@@ -53,7 +56,7 @@ pub trait Host {
 /// The result of work that a [`Host`] was asked to begin.
 #[derive(Debug)]
 pub enum Completion {
-    GpusSampled,
+    GpusSampled(SampleScope),
     ClusterIdStored(String),
     Started(AttemptId, Result<(), StartError>),
     EndRecorded(AttemptId),

@@ -54,7 +54,7 @@ impl<H: Host> StateMachine<H> {
 
     pub fn on_completion(&mut self, completion: Completion) {
         match completion {
-            Completion::GpusSampled => self.on_gpus_sampled(),
+            Completion::GpusSampled(scope) => self.on_gpus_sampled(&scope),
             Completion::ClusterIdStored(cluster_id) => self.on_cluster_id_stored(&cluster_id),
             Completion::Started(id, result) => self.on_started(id, result),
             Completion::EndRecorded(id) => self.on_end_recorded(id),

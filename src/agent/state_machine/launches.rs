@@ -4,11 +4,14 @@ use std::mem;
 
 use super::{
     attempt::Stage,
-    gpu_assignments::Choice,
+    gpu_assignments::{Choice, GpuAssignments},
     host::{Host, StartError},
     state::StateMachine,
 };
-use crate::model::{AttemptId, Launch, Outcome, Reason, TaskState};
+use crate::{
+    gpu::nvml::SampleScope,
+    model::{AttemptId, Launch, Outcome, Reason, TaskState},
+};
 
 pub const KILLED_BEFORE_START: &str = "killed before it started";
 
@@ -16,22 +19,50 @@ impl<H: Host> StateMachine<H> {
     /// Starts the waiting launches that can start now. One that needs GPUs first waits for a sample,
     /// so that it never gets a GPU on which a process has appeared since the last one.
     pub(super) fn start_waiting(&mut self) {
-        let awaits_survey = self.waiting.iter().any(needs_gpus) && self.host.request_gpu_sample();
-        self.start_waiting_if(|launch| !awaits_survey || !needs_gpus(launch));
+        let awaits_survey =
+            self.scope_to_sample().is_some_and(|scope| self.host.request_gpu_sample(scope));
+        self.start_waiting_if(|_, launch| !awaits_survey || !needs_gpus(launch));
     }
 
-    pub(super) fn on_gpus_sampled(&mut self) {
+    /// The fewest GPUs whose fresh readings could let the waiting launches start.
+    fn scope_to_sample(&self) -> Option<SampleScope> {
+        let launches: Vec<&Launch> = self.waiting.iter().filter(|l| needs_gpus(l)).collect();
+        let mut chosen = Vec::new();
+        for launch in &launches {
+            match self.assignments.choose(launch) {
+                Choice::Granted(gpus) => chosen.extend(gpus),
+                _ => return Some(SampleScope::All),
+            }
+        }
+        // Each has chosen as if it were alone, so several will need other GPUs than these.
+        if launches.len() > 1 {
+            chosen.extend(self.assignments.unheld());
+        }
+        (!launches.is_empty()).then(|| SampleScope::Only(chosen.into_iter().collect()))
+    }
+
+    pub(super) fn on_gpus_sampled(&mut self, scope: &SampleScope) {
         self.refresh_withheld_gpus();
-        self.start_waiting_if(|_| true);
+        let is_decided = |assignments: &GpuAssignments, launch: &Launch| {
+            match assignments.choose(launch) {
+                Choice::Granted(gpus) => gpus.iter().all(|gpu| scope.covers(gpu)),
+                // A GPU that was not sampled may have become free.
+                _ => *scope == SampleScope::All,
+            }
+        };
+        self.start_waiting_if(is_decided);
+        if *scope != SampleScope::All && !self.is_storing_cluster_id {
+            self.start_waiting();
+        }
     }
 
     /// A launch that must go on waiting holds up none behind it.
-    fn start_waiting_if(&mut self, may_start: impl Fn(&Launch) -> bool) {
+    fn start_waiting_if(&mut self, may_start: impl Fn(&GpuAssignments, &Launch) -> bool) {
         if self.is_storing_cluster_id {
             return;
         }
         for launch in mem::take(&mut self.waiting) {
-            if may_start(&launch) {
+            if may_start(&self.assignments, &launch) {
                 self.start_or_wait(launch);
             } else {
                 self.waiting.push_back(launch);

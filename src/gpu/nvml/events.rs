@@ -1,6 +1,7 @@
 //! What the agent and the NVML supervisor tell each other.
 
 use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use super::{Failure, Readings, Xid};
 use crate::gpu::{DetectedGpu, Topology};
@@ -17,13 +18,37 @@ pub(super) struct DesiredState {
     pub quarantined: Quarantined,
 }
 
+/// The GPUs that a sample covers. Each costs a call to its own child, so a launch asks for few.
+#[derive(Clone, Debug, PartialEq)]
+pub enum SampleScope {
+    All,
+    /// These GPUs or MIG instances, by UUID.
+    Only(BTreeSet<String>),
+}
+
+impl SampleScope {
+    pub fn covers(&self, uuid: &String) -> bool {
+        match self {
+            Self::All => true,
+            Self::Only(uuids) => uuids.contains(uuid),
+        }
+    }
+
+    pub fn extend(&mut self, other: Self) {
+        match (&mut *self, other) {
+            (Self::Only(uuids), Self::Only(more)) => uuids.extend(more),
+            _ => *self = Self::All,
+        }
+    }
+}
+
 pub enum NvmlEvent {
     /// Sent whenever the GPUs or their states change. After `Down`, it means that the driver works.
     Listed(Listing),
     /// A new process cannot use the driver. The GPUs that are already open are still sampled.
     Down(Failure),
     /// The answer to a request for a sample.
-    Sampled(Readings),
+    Sampled(SampleScope, Readings),
     Xid(Xid),
 }
 

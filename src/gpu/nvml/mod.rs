@@ -24,7 +24,7 @@ mod worker;
 
 pub use self::{
     child::serve,
-    events::{Listing, NvmlEvent, Quarantined},
+    events::{Listing, NvmlEvent, Quarantined, SampleScope},
     failure::{Failure, PERSISTENCE_HELP},
     monitor::Monitor,
     reading::{GpuProcess, HealthProblem, Reading, Readings, Xid},

@@ -5,13 +5,15 @@ use tokio::{
     task::JoinSet,
 };
 
-use super::{NvmlEvent, Quarantined, Xid, events::DesiredState, supervisor::Supervisor};
+use super::{
+    NvmlEvent, Quarantined, SampleScope, Xid, events::DesiredState, supervisor::Supervisor,
+};
 use crate::gpu::Config;
 
 /// Dropping it kills the children.
 pub struct Monitor {
     desired: watch::Sender<DesiredState>,
-    sample_requests: watch::Sender<()>,
+    sample_requests: mpsc::UnboundedSender<SampleScope>,
     events: mpsc::UnboundedSender<NvmlEvent>,
     _task: JoinSet<Option<()>>,
 }
@@ -22,14 +24,10 @@ impl Monitor {
         quarantined: Quarantined,
     ) -> (Self, mpsc::UnboundedReceiver<NvmlEvent>) {
         let desired = watch::Sender::new(DesiredState { quarantined, ..DesiredState::default() });
-        let sample_requests = watch::Sender::default();
+        let (sample_requests, requested_samples) = mpsc::unbounded_channel();
         let (events, receiver) = mpsc::unbounded_channel();
-        let task = Supervisor::run(
-            config.clone(),
-            desired.subscribe(),
-            sample_requests.subscribe(),
-            events.clone(),
-        );
+        let task =
+            Supervisor::run(config.clone(), desired.subscribe(), requested_samples, events.clone());
         (Self { desired, sample_requests, events, _task: JoinSet::from_iter([task]) }, receiver)
     }
 
@@ -40,8 +38,8 @@ impl Monitor {
 
     /// Asks for fresh readings of the open GPUs. They come as an event, unless the monitor is
     /// paused.
-    pub fn request_sample(&self) {
-        self.sample_requests.send_replace(());
+    pub fn request_sample(&self, scope: SampleScope) {
+        self.sample_requests.send(scope).ok();
     }
 
     /// While paused, no child has the driver open. Resuming lists the GPUs again.

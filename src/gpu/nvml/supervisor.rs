@@ -5,7 +5,7 @@ use std::{mem, sync::Arc, time::Duration};
 use tokio::{
     sync::{
         Notify,
-        mpsc::{UnboundedSender, unbounded_channel},
+        mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
         watch,
     },
     task::JoinSet,
@@ -13,7 +13,7 @@ use tokio::{
 };
 
 use super::{
-    Failure, HealthProblem, Listing, NvmlEvent, Quarantined, Readings, Xid,
+    Failure, HealthProblem, Listing, NvmlEvent, Quarantined, Readings, SampleScope, Xid,
     events::DesiredState,
     failure::HANG_MESSAGE,
     library_dir::LibraryDir,
@@ -67,6 +67,7 @@ pub struct Supervisor {
 
 /// A request for readings that is being answered.
 struct Sample {
+    scope: SampleScope,
     deadline: Instant,
     readings: Readings,
     /// The driver may have been upgraded. No task may start until a probe has tested it.
@@ -78,7 +79,7 @@ impl Supervisor {
     pub async fn run(
         config: Config,
         mut desired: watch::Receiver<DesiredState>,
-        mut sample_requests: watch::Receiver<()>,
+        mut sample_requests: UnboundedReceiver<SampleScope>,
         events: UnboundedSender<NvmlEvent>,
     ) -> Option<()> {
         // Kept across a pause, so that a GPU which fails afterwards is still known by its UUID.
@@ -115,7 +116,12 @@ impl Supervisor {
                         supervisor.on_report(worker, report);
                     }
                     Some(()) = supervisor.links.query_ended() => supervisor.has_changed = true,
-                    Ok(()) = sample_requests.changed(), if can_sample => supervisor.begin_sample().await,
+                    Some(mut scope) = sample_requests.recv(), if can_sample => {
+                        while let Ok(more) = sample_requests.try_recv() {
+                            scope.extend(more);
+                        }
+                        supervisor.begin_sample(scope).await;
+                    }
                     () = sleep_until(wake_at), if deadline.is_some() => {}
                 }
                 supervisor.reconcile_workers();
@@ -334,13 +340,16 @@ impl Supervisor {
     }
 
     /// A GPU that still owes the answer to an earlier sample is neither asked nor waited for.
-    async fn begin_sample(&mut self) {
+    async fn begin_sample(&mut self, scope: SampleScope) {
         self.last_sample_number += 1;
         let deadline = Instant::now() + SAMPLE_TIMEOUT.min(self.config.nvml_timeout / 2);
-        self.sample = Some(Sample { deadline, readings: Readings::new(), awaits_probe: false });
         for tracked in self.gpus.iter_mut().filter(|tracked| tracked.state == State::Open) {
-            Self::request_sample(tracked, self.last_sample_number);
+            if scope == SampleScope::All || tracked.found.units().any(|u| scope.covers(&u.uuid)) {
+                Self::request_sample(tracked, self.last_sample_number);
+            }
         }
+        self.sample =
+            Some(Sample { scope, deadline, readings: Readings::new(), awaits_probe: false });
         self.probe_if_upgraded().await;
     }
 
@@ -361,12 +370,12 @@ impl Supervisor {
         let is_over = |sample: &mut Sample| {
             (have_all_answered && !sample.awaits_probe) || Instant::now() >= sample.deadline
         };
-        let Some(Sample { mut readings, .. }) = self.sample.take_if(is_over) else { return };
+        let Some(Sample { scope, mut readings, .. }) = self.sample.take_if(is_over) else { return };
         for tracked in &self.gpus {
             if matches!(tracked.state, State::Sampling(_)) {
                 readings.extend(tracked.late_readings());
             }
         }
-        self.send(NvmlEvent::Sampled(readings));
+        self.send(NvmlEvent::Sampled(scope, readings));
     }
 }
