@@ -109,9 +109,10 @@ fn ROOT_CGROUPS_TasksShareNeitherProcessesNorSharedMemory(s: &Sandbox) {
     let mut first = s.job(ANA, "run", "touch /dev/shm/mine && ipcmk -M 4096 && read stop").start();
     first.line();
     let seen = s
-        .job(ANA, "run", "ls /dev/shm; tail -n +2 /proc/sysvipc/shm; echo /proc/[0-9]*")
+        .job(ANA, "run", "ls /dev/shm; tail -n +2 /proc/sysvipc/shm; echo $$ /proc/[0-9]*")
         .succeeds();
-    assert_eq!(seen, "/proc/1 /proc/2\n");
+    let shell = seen.split(' ').next().unwrap();
+    assert_eq!(seen, format!("{shell} /proc/1 /proc/{shell}\n"));
     first.finish();
 }
 

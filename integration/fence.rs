@@ -150,15 +150,18 @@ fn ROOT_CGROUPS_AFailedLaunchLeaksNothing(s: &Sandbox) {
         "mkdir -m 700 private; printf '#!/bin/sh\\r\\n' >crlf; chmod +x crlf; touch plain",
     )
     .succeeds();
-    let fail = |words: &str, code: i32, complaint: &str| {
-        let ran = s.berth_as(ANA, &format!("run -q --gpus 4 {words}")).fails(code, complaint);
-        assert!(ran.stderr.contains("LAUNCH_FAILED"), "{ran:?}");
+    let assert_nothing_is_held = || {
         assert_eq!(s.cgroups.descendants(), idle);
         assert!(s.claims().is_empty());
         assert_eq!(
             s.berth("agents --json").json()[0]["used"],
             json!({"cpus": 0, "gpus": 0, "mem": 0})
         );
+    };
+    let fail = |words: &str, code: i32, complaint: &str| {
+        let ran = s.berth_as(ANA, &format!("run -q --gpus 4 {words}")).fails(code, complaint);
+        assert!(ran.stderr.contains("LAUNCH_FAILED"), "{ran:?}");
+        assert_nothing_is_held();
     };
     fail("-- no-such-program", 127, "cannot run no-such-program: command not found");
     fail("--env PATH=private:/bin -- no-such-program", 127, "command not found");
@@ -174,7 +177,12 @@ fn ROOT_CGROUPS_AFailedLaunchLeaksNothing(s: &Sandbox) {
 
     // This one fails in the agent, before there is an executor.
     std::fs::rename(&extra, s.path("extra")).unwrap();
-    fail("-- true", 125, "there is no character device there");
+    let waiting = s.berth_as(ANA, "run --gpus 4 -- true").start();
+    s.berth("events --follow --json").start().until_line("HOST_FAULT");
+    let agents = s.berth("agents --json").json();
+    assert!(agents[0]["message"].to_string().contains("there is no character device there"));
+    assert_nothing_is_held();
     std::fs::rename(s.path("extra"), &extra).unwrap();
+    waiting.finish().exits(0, "HOST_FAULT");
     s.berth("run --gpus 4 -- true").succeeds();
 }

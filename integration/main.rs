@@ -8,7 +8,10 @@
 mod agent_flags;
 mod agent_lifecycle;
 mod authorization;
+mod clock_steps;
+mod collisions;
 mod confinement;
+mod cpu_pinning;
 mod crashes;
 mod cuda_images;
 mod device_flags;
@@ -21,11 +24,15 @@ mod gangs;
 mod gpu_health;
 mod gpu_selection;
 mod high_availability;
+mod host_faults;
+mod housekeeping;
 mod image_archives;
 mod image_pulls;
 mod images;
+mod inheritance;
 mod job_control;
 mod monitoring;
+mod nested;
 mod nvidia;
 mod protocol;
 mod queues;
@@ -37,8 +44,10 @@ mod release;
 mod remote_hosts;
 mod resource_limits;
 mod run_local;
+mod soak;
 mod stalls;
 mod state_on_disk;
+mod stopping;
 mod support;
 mod systemd;
 mod task_environment;
@@ -49,7 +58,10 @@ fn main() -> std::process::ExitCode {
         agent_flags::tests(),
         agent_lifecycle::tests(),
         authorization::tests(),
+        clock_steps::tests(),
+        collisions::tests(),
         confinement::tests(),
+        cpu_pinning::tests(),
         crashes::tests(),
         cuda_images::tests(),
         device_flags::tests(),
@@ -62,11 +74,15 @@ fn main() -> std::process::ExitCode {
         gpu_health::tests(),
         gpu_selection::tests(),
         high_availability::tests(),
+        host_faults::tests(),
+        housekeeping::tests(),
         image_archives::tests(),
         image_pulls::tests(),
         images::tests(),
+        inheritance::tests(),
         job_control::tests(),
         monitoring::tests(),
+        nested::tests(),
         nvidia::tests(),
         protocol::tests(),
         queues::tests(),
@@ -78,11 +94,13 @@ fn main() -> std::process::ExitCode {
         remote_hosts::tests(),
         resource_limits::tests(),
         run_local::tests(),
+        soak::tests(),
         stalls::tests(),
         state_on_disk::tests(),
+        stopping::tests(),
         systemd::tests(),
-        tunnel::tests(),
         task_environment::tests(),
+        tunnel::tests(),
     ];
     support::run(suites.into_iter().flatten())
 }

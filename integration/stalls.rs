@@ -1,4 +1,5 @@
-//! A file operation or a user lookup that hangs stops neither heartbeats nor kills.
+//! A file operation or a user lookup that hangs stops neither heartbeats nor kills, and nothing waits
+//! for ever or in silence.
 
 use std::{
     fs::{self, File},
@@ -6,16 +7,22 @@ use std::{
 };
 
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use rustix::process::Signal;
 
 use crate::{
     recovery::STATES_UP_TO_RUNNING,
-    support::{ANA, CommandExt, ROOT, Sandbox, states},
+    support::{ANA, CommandExt, Daemon, Network, ROOT, Sandbox, states},
 };
 
 crate::tests![
     ROOT_CGROUPS_StuckLaunchesStopNoHeartbeatAndOneThatIsKilledNeverRuns,
     ROOT_CGROUPS_AStuckReadOfAJournalStopsNoHeartbeatOrKill,
     ROOT_CGROUPS_AStuckUserLookupTimesOutAndStopsNoHeartbeatOrKill,
+    ROOT_CGROUPS_FUSE_ALaunchOnADeadMountSaysSoAndHasADeadline,
+    ROOT_CGROUPS_FUSE_AnExecOnADeadMountLeavesItsTaskAlone,
+    ROOT_CGROUPS_ATaskThatItsReaderHoldsBackSaysSo,
+    ROOT_CGROUPS_NETNS_ALaunchWhoseUserLookupHangsCanBeKilled,
+    ROOT_CGROUPS_LogsWaitsOnlyOnceForAnAbsentAgent,
 ];
 
 /// The grace period of the bystander is longer, so an agent that stalled would become unreachable.
@@ -106,8 +113,8 @@ const PASSWD: &str = "/etc/passwd";
 
 impl<'a> StuckPasswd<'a> {
     fn new(s: &'a Sandbox) -> Self {
-        s.make_gate("passwd");
-        let fifo = s.path("passwd");
+        s.make_gate("stuck");
+        let fifo = s.path("stuck");
         mount(Some(&fifo), PASSWD, None::<&Path>, MsFlags::MS_BIND, None::<&Path>).unwrap();
         Self(s)
     }
@@ -117,7 +124,7 @@ impl Drop for StuckPasswd<'_> {
     fn drop(&mut self) {
         umount2(PASSWD, MntFlags::MNT_DETACH).unwrap();
         // This lets the readers go on. Opened for reading too, a FIFO does not wait for one.
-        File::options().read(true).write(true).open(self.0.path("passwd")).unwrap();
+        File::options().read(true).write(true).open(self.0.path("stuck")).unwrap();
     }
 }
 
@@ -141,4 +148,80 @@ fn ROOT_CGROUPS_AStuckUserLookupTimesOutAndStopsNoHeartbeatOrKill(s: &Sandbox) {
     drop(stuck);
     s.job(ANA, "run", "true").succeeds();
     outsider.finish();
+}
+
+fn ROOT_CGROUPS_FUSE_ALaunchOnADeadMountSaysSoAndHasADeadline(s: &Sandbox) {
+    let server = s.dead_mount();
+    let _master = s.master("");
+    let agent = s.agent("");
+    let job = s.submit("--gpus 4 --workdir dead/work", "true");
+    s.until("ps", |jobs| jobs[0]["message"] == "task 1.0: waiting for its working directory");
+    s.berth(&format!("kill {job}")).succeeds();
+    s.wait(&format!("{job} --state KILLED"));
+
+    drop(agent);
+    let _agent = s.agent("--launch-timeout 3s");
+    s.berth("run --gpus 4 -- dead/program").fails(125, "has waited 3s for its program");
+    s.berth("run --gpus 4 -- true").succeeds();
+    server.finish();
+}
+
+fn ROOT_CGROUPS_FUSE_AnExecOnADeadMountLeavesItsTaskAlone(s: &Sandbox) {
+    let server = s.dead_mount();
+    let _up = s.up("");
+    let mut task =
+        s.job(ANA, "run --grace 10m", "trap 'exit 7' TERM; echo up; sleep 600 & wait").start();
+    assert_eq!(task.line(), "up");
+    let stuck = s.berth_as(ANA, "exec 1 -- dead/program").start();
+    let is_in_fuse = |pid: i32| {
+        fs::read_to_string(format!("/proc/{pid}/wchan")).is_ok_and(|place| place.contains("fuse"))
+    };
+    s.until("ps", |_| s.cgroups.processes().iter().any(|process| is_in_fuse(process.pid)));
+
+    assert_eq!(s.berth_as(ANA, "exec 1 -- echo other").succeeds(), "other\n");
+    s.berth("kill 1").succeeds();
+    task.finish().exits(7, "");
+    stuck.finish();
+    server.finish();
+}
+
+fn ROOT_CGROUPS_ATaskThatItsReaderHoldsBackSaysSo(s: &Sandbox) {
+    let _up = s.up("--max-output 1M --sample-interval 100ms");
+    let mut run =
+        s.job(ANA, "run", "echo up; read go; head -c 100M /dev/zero; exec sleep 600").start();
+    assert_eq!(run.line(), "up");
+    run.send("go");
+    let is_blocked = |job: &serde_json::Value| {
+        job["tasks"][0]["message"].as_str().is_some_and(|text| text.contains("output is blocked"))
+    };
+    s.until("show 1", is_blocked);
+    run.process.signal(Signal::TERM);
+    run.finish();
+}
+
+fn ROOT_CGROUPS_NETNS_ALaunchWhoseUserLookupHangsCanBeKilled(s: &Sandbox) {
+    let _network = Network::new(s, 1);
+    let _master = s.master("--listen 10.0.0.1:7070");
+    let mut join = s.remote_agent("far", "10.0.0.1:7070", &format!("--join {}", s.token("")));
+    let _agent = Daemon::spawn(&mut join).ready("registered with the master");
+    s.berth("agents drain far").succeeds();
+    let [killed, kept] = [(); 2].map(|()| s.submit("", "true"));
+
+    let stuck = StuckPasswd::new(s);
+    s.berth("agents resume far").succeeds();
+    s.berth(&format!("kill {killed}")).succeeds();
+    s.wait(&format!("{killed} --state KILLED"));
+    s.until("agents", |agents| agents[0]["host_fault"] == true);
+    drop(stuck);
+    s.wait(&kept.to_string());
+}
+
+fn ROOT_CGROUPS_LogsWaitsOnlyOnceForAnAbsentAgent(s: &Sandbox) {
+    let _master = s.master("");
+    let agent = s.agent("");
+    s.berth("run --tasks 60 -- true").succeeds();
+    drop(agent);
+    // A wait for each task would outlast the test.
+    let missing = s.berth("logs 1").fails(1, "is not connected").stderr;
+    assert_eq!(missing.matches("is missing").count(), 60);
 }

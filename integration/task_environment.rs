@@ -114,7 +114,7 @@ fn ROOT_CGROUPS_ChildrenLeftBehindEndWithTheTask(s: &Sandbox) {
 }
 
 fn ROOT_CGROUPS_ATaskStartsWithTheCallersSettingsAndNothingElse(s: &Sandbox) {
-    let flags = s.host_flags("--state-dir state --socket master.sock");
+    let flags = s.host_flags("--name node1 --state-dir state --socket master.sock");
     let untidy_start = format!(
         "trap '' HUP USR2; exec 7</etc/passwd; umask 077; OF_AGENT=1 exec berth up {flags}"
     );
@@ -139,8 +139,19 @@ fn ROOT_CGROUPS_ATaskStartsWithTheCallersSettingsAndNothingElse(s: &Sandbox) {
         .filter(|v| !v.starts_with("PATH=") && !v.starts_with("BERTH_MASTER="))
         .collect();
     let gpus = format!("BERTH_GPUS={},{}", crate::support::GPUS[0].1, crate::support::GPUS[1].1);
+    let value = |prefix: &str| variables.iter().find_map(|v| v.strip_prefix(prefix)).unwrap();
+    let port = value("MASTER_PORT=");
+    let folder = value("TMPDIR=");
+    let defaults = format!(
+        "BERTH_DEFAULTS=OMPI_MCA_hwloc_base_binding_policy=none;\
+         PRTE_MCA_hwloc_default_binding_policy=none;MASTER_PORT={port};PET_MASTER_PORT={port};\
+         TMPDIR={folder};"
+    );
     let expected = [
+        "BERTH_AGENT=node1",
         "BERTH_ATTEMPT=1",
+        "BERTH_CPUS=1",
+        &defaults,
         &gpus,
         "BERTH_JOB=4",
         "BERTH_PORTS=",
@@ -151,9 +162,14 @@ fn ROOT_CGROUPS_ATaskStartsWithTheCallersSettingsAndNothingElse(s: &Sandbox) {
         "CUDA_MPS_LOG_DIRECTORY=/dev/shm/nvidia-mps-log",
         "CUDA_MPS_PIPE_DIRECTORY=/dev/shm/nvidia-mps",
         "CUDA_VISIBLE_DEVICES=0,1",
+        &format!("MASTER_PORT={port}"),
         "OLD=new",
+        "OMPI_MCA_hwloc_base_binding_policy=none",
+        &format!("PET_MASTER_PORT={port}"),
+        "PRTE_MCA_hwloc_default_binding_policy=none",
         "PYTHONUNBUFFERED=1",
         "SET=a=b",
+        &format!("TMPDIR={folder}"),
     ];
     assert_eq!(variables, expected);
     assert_eq!(s.berth_as(ANA, "run --workdir driver -- ls gpus").succeeds(), "gpus\n");

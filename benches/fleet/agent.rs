@@ -186,6 +186,7 @@ impl Agent {
             queue: launch.queue,
             resources: spec.resources,
             share_group: None,
+            ports: launch.ports,
             gpus,
         };
         self.attempts.insert(launch.attempt_id, (report, updates.clone()));

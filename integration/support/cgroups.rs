@@ -33,7 +33,10 @@ pub fn own_directory(controller: &str) -> Option<PathBuf> {
 fn own_directories() -> &'static BTreeSet<PathBuf> {
     static OWN: OnceLock<BTreeSet<PathBuf>> = OnceLock::new();
     OWN.get_or_init(|| {
-        ["", "devices", "cpu", "memory", "pids"].into_iter().filter_map(own_directory).collect()
+        ["", "devices", "cpu", "cpuset", "memory", "pids"]
+            .into_iter()
+            .filter_map(own_directory)
+            .collect()
     })
 }
 
@@ -62,7 +65,7 @@ pub fn prepare_pure_v2() {
     fs::write(own.join("cgroup.subtree_control"), CONTROLLERS).unwrap();
 }
 
-const CONTROLLERS: &str = "+cpu +memory +pids";
+const CONTROLLERS: &str = "+cpu +cpuset +memory +pids";
 /// On pure v2, the child of a test's cgroup that holds its commands.
 const LEAF: &str = "commands";
 
@@ -82,6 +85,12 @@ impl TestCgroups {
         let dirs: Vec<PathBuf> = own_directories().iter().map(|own| own.join(&name)).collect();
         for dir in &dirs {
             fs::create_dir(dir).unwrap();
+            // A new v1 cpuset takes no process until it has CPUs and memory nodes.
+            for what in ["cpus", "mems"] {
+                if let Ok(all) = fs::read(dir.join(format!("../cpuset.effective_{what}"))) {
+                    fs::write(dir.join(format!("cpuset.{what}")), all).unwrap();
+                }
+            }
         }
         if is_pure_v2() {
             fs::write(dirs[0].join("cgroup.subtree_control"), CONTROLLERS).unwrap();

@@ -3,7 +3,9 @@
 
 mod browser;
 mod cgroups;
+mod clock;
 mod daemon;
+mod dead_mount;
 mod driver;
 pub mod grpc;
 mod images;

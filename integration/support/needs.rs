@@ -71,6 +71,14 @@ fn unmet(need: &str) -> Option<&'static str> {
             Path::new("/proc/self/ns/pid").read_link().unwrap() == Path::new("pid:[4026531836]"),
             "the host's PID namespace",
         ),
+        "SMP" => {
+            (std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1), "two CPUs")
+        }
+        "MPI" => (are_installed(&["mpirun", "mpicc"]), "openmpi-bin and libopenmpi-dev"),
+        "BWRAP" => (are_installed(&["bwrap"]), "bubblewrap"),
+        "BINDFS" => (are_installed(&["bindfs"]), "bindfs"),
+        "FAKETIME" => (Path::new(super::clock::LIBRARY).exists(), "libfaketime"),
+        "FUSE" => (Path::new("/sys/module/fuse").exists(), "a kernel with FUSE"),
         "STRACE" => (are_installed(&["strace"]), "strace"),
         "ebpf" | "UNIFIED" => (cgroups::own_directory("").is_some(), "cgroup v2"),
         unknown => panic!("a test's name begins with {unknown}, which is not a known need"),

@@ -78,6 +78,8 @@ impl Sandbox {
         sandbox.mount_tmpfs("", "mode=1777");
         mount(None::<&str>, sandbox.dir.path(), None::<&str>, MsFlags::MS_SHARED, None::<&str>)
             .unwrap();
+        // Tasks get their temporary folders there, and agents remove old ones.
+        sandbox.mount_tmpfs("/var/tmp", "mode=1777");
         // An agent would otherwise have systemd take its tasks out of this test's cgroup.
         if Path::new("/run/systemd/system").exists() {
             sandbox.mount_tmpfs("/run/systemd", "mode=755");

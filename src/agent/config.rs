@@ -30,6 +30,10 @@ pub struct Config {
     pub output_cap: u64,
     /// How long the output of an ended attempt is kept.
     pub keep_output: Duration,
+    /// How long a launch may take from its container's creation until its command runs.
+    pub launch_timeout: Duration,
+    /// How much a task may write to its image's writable layer.
+    pub max_writable_bytes: u64,
     /// True under `run --local`. A daemon's tasks outlive it.
     pub tasks_end_with_agent: bool,
 }

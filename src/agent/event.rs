@@ -36,7 +36,8 @@ pub enum Event {
 
     Gpu(GpuEvent),
     ClaimsScanned(FinishedScan),
-    UsageRead(Vec<(AttemptId, CgroupUsage)>),
-    /// The progress of each image that is being pulled.
-    PullsRead(BTreeMap<AttemptId, String>),
+    /// For each attempt, also what it waits for.
+    UsageRead(Vec<(AttemptId, CgroupUsage, Option<String>)>),
+    /// The progress of each slow launch, such as the pull of its image.
+    LaunchesRead(BTreeMap<AttemptId, String>),
 }

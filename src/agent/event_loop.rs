@@ -144,16 +144,21 @@ impl Agent {
         };
         let mut background = JoinSet::new();
         background.spawn(link.run(self.config.token.clone(), self.machine.info().clone()));
-        background.spawn(retention::run(storage.clone(), self.config.keep_output, events.clone()));
+        background.spawn(retention::expire_output(
+            storage.clone(),
+            self.config.keep_output,
+            events.clone(),
+        ));
         background
             .spawn(image_cache::collect_garbage_periodically(self.config.images.cache.clone()));
+        background.spawn(retention::expire_scratch(self.config.containers.scratch_dir.clone()));
         background
     }
 
     fn on_tick(&mut self) {
         self.machine.on_tick();
         self.machine.host.scan_claims();
-        self.sampler.read_pulls(&self.machine.host);
+        self.sampler.read_launches(&self.machine.host);
     }
 
     fn on_event(&mut self, event: Event) {
@@ -174,7 +179,13 @@ impl Agent {
                 machine.host.gpus.health.lift_quarantine(&uuid);
                 machine.on_tick();
             }
-            Event::Master(message) => machine.on_order(message),
+            Event::Master(mut message) => {
+                // `run --local` has no other host, and must fail rather than wait for this one.
+                if let MasterMessage::Registered { requeues_host_faults, .. } = &mut message {
+                    *requeues_host_faults &= !self.config.tasks_end_with_agent;
+                }
+                machine.on_order(message);
+            }
 
             Event::LaunchFinished(attempt, result) => {
                 let result = machine.host.tasks.on_launch_finished(attempt, result);
@@ -199,7 +210,7 @@ impl Agent {
                 }
             }
             Event::UsageRead(usage) => self.sampler.on_usage_read(machine, usage),
-            Event::PullsRead(pulls) => self.sampler.on_pulls_read(machine, pulls),
+            Event::LaunchesRead(progress) => self.sampler.on_launches_read(machine, progress),
         }
     }
 
@@ -213,6 +224,11 @@ impl Agent {
         match exit {
             ExecutorExit::Restarted(executor) => self.machine.host.tasks.on_restarted(*executor),
             ExecutorExit::Final { journal, last_log_line } => {
+                if journal.is_empty() && self.machine.host.tasks.has_had_no_update(attempt) {
+                    return self
+                        .machine
+                        .on_executor_failed_to_start(attempt, last_log_line.as_deref());
+                }
                 for update in journal {
                     self.on_update(update);
                 }

@@ -133,6 +133,10 @@ impl Host for RealHost {
         self.tasks.archive(last);
     }
 
+    fn self_test(&mut self) {
+        self.tasks.self_test(self.gpus.health.inventory().clone());
+    }
+
     fn recall(&mut self, attempt: AttemptId) {
         self.tasks.recall(attempt);
     }

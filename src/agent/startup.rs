@@ -87,6 +87,7 @@ impl Agent {
 
         config.resources = resources::with_host_defaults(config.resources);
         let info = AgentInfo {
+            passes_late_input: true,
             name: config.name.clone(),
             id: earlier.id.to_string(),
             boot_id: boot_id.clone(),
@@ -139,7 +140,9 @@ impl Agent {
         for attempt in recovered {
             let id = attempt.report.id;
             machine.recover(attempt.report, attempt.journal);
-            if !attempt.has_executor {
+            if !attempt.has_executor && machine.host.tasks.has_had_no_update(id) {
+                machine.on_executor_failed_to_start(id, attempt.exit_detail.as_deref());
+            } else if !attempt.has_executor {
                 machine.on_executor_gone(id, attempt.exit_detail.as_deref());
             }
         }

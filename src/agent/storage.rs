@@ -132,6 +132,10 @@ impl Storage {
         self.root().join("credentials.pem")
     }
 
+    pub fn pinned_cpus(&self) -> PathBuf {
+        self.root().join("pinned-cpus")
+    }
+
     pub fn quarantine(&self) -> PathBuf {
         self.root().join("quarantine.json")
     }

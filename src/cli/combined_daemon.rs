@@ -5,7 +5,7 @@ use anyhow::{Result, anyhow};
 use tokio::sync::oneshot;
 
 use super::runtime::block_on;
-use crate::{agent, master, os::allow_many_open_files};
+use crate::{agent, master, os::descriptors};
 
 pub struct CombinedDaemon {
     master: master::Server,
@@ -15,7 +15,7 @@ pub struct CombinedDaemon {
 impl CombinedDaemon {
     /// Starts the agent first, so that a host that cannot run tasks never accepts a job.
     pub async fn start(master: &master::Config, agent: agent::Config) -> Result<Self> {
-        allow_many_open_files()?;
+        descriptors::raise_limit()?;
         let agent = agent::Agent::start(agent).await?;
         Ok(Self { master: master::Server::start(master)?, agent })
     }

@@ -22,6 +22,8 @@ const MAX_PACKET: usize = 16 << 10;
 /// What init tells the executor, in this order. Init exits once the container has no other process.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
+    /// Init begins a step that can hang, as on a dead file server.
+    Step(Step),
     /// Init is fully isolated, has dropped its privileges, and dies if the executor does.
     Fenced,
     /// Comes with the descriptor of the `--output` file.
@@ -46,9 +48,39 @@ pub enum Report {
     },
 }
 
+impl Report {
+    /// `None` if the process has only been stopped or continued.
+    pub fn of_end(status: rustix::process::WaitStatus) -> Option<Self> {
+        let exited = status.exit_status().map(|code| Self::Exited { code });
+        exited.or(status.terminating_signal().map(|signal| Self::Signalled { signal }))
+    }
+}
+
+/// It names no path, because every user sees what a launch waits for.
+#[derive(Clone, Copy, Debug, strum::Display, Serialize, Deserialize)]
+pub enum Step {
+    /// This comes first, and so is never reported.
+    #[strum(to_string = "its cgroups")]
+    Cgroups,
+    #[strum(to_string = "its file systems and volumes")]
+    Mounts,
+    #[strum(to_string = "its working directory")]
+    Workdir,
+    #[strum(to_string = "its output file")]
+    OutputFile,
+    #[strum(to_string = "the folder that its TMPDIR names")]
+    TempDir,
+    #[strum(to_string = "its program")]
+    Program,
+}
+
 /// What the executor tells init.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
+    /// Send SIGTERM in the task's `StopOrder`.
+    Stop,
+    /// Half the grace period has passed, so send SIGTERM to the workers that have yet to get it.
+    StopWorkers,
     /// Send SIGTERM to every process.
     Terminate,
     /// Start a command for `berth exec`. Comes with a channel that has the [`ExecCommand`] waiting.
@@ -70,7 +102,7 @@ impl ExecCommand {
     pub fn send_to(&self, init: &Channel) -> io::Result<Channel> {
         let (ours, theirs) = Channel::pair()?;
         // The command may be too large for a packet, so it travels in a memfd.
-        let mut file = File::from(memfd_create("guest", MemfdFlags::CLOEXEC)?);
+        let mut file = File::from(memfd_create("exec-command", MemfdFlags::CLOEXEC)?);
         file.write_all(&serde_json::to_vec(self)?)?;
         file.rewind()?;
         ours.send(&(), Some(file.as_fd()))?;

@@ -17,6 +17,9 @@ pub struct Config {
     pub cgroup_parent: Option<PathBuf>,
     /// The most processes and threads in one task. The default is a quarter of the host's limit.
     pub max_processes: Option<u64>,
+    pub allows_nested: bool,
+    /// Where tasks get their temporary folders.
+    pub scratch_dir: PathBuf,
     /// Whether this process may move itself into a child of its cgroup for good, as a daemon may.
     pub may_move_to_leaf: bool,
 }

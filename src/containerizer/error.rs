@@ -34,6 +34,16 @@ pub enum Error {
         .0.display()
     )]
     NoParent(PathBuf),
+    #[error(
+        "--pin-cpus needs the cpuset controller, which the agent's cgroup does not have\n  \
+         help: an operator can enable it in cgroup.subtree_control of each cgroup above"
+    )]
+    NoCpusets,
+    #[error(
+        "cannot pin {wanted} CPUs, since this host has only {free} that are not pinned\n  \
+         help: its agent offers more CPUs than it may use; an operator can correct its --resources"
+    )]
+    TooFewCpus { wanted: usize, free: usize },
     #[error("Linux {release} is too old: Berth needs {major}.{minor}\n  help: upgrade the kernel")]
     OldKernel { release: String, major: u32, minor: u32 },
     #[error(
@@ -43,6 +53,20 @@ pub enum Error {
     Scope { unit: String, cause: io::Error },
     #[error("cannot fence {}: {why}", cgroup.display())]
     Fence { cgroup: PathBuf, why: String },
+}
+
+impl Error {
+    /// False if the task's own flags may have caused it, as a memory limit that is too small does.
+    pub fn is_hosts_fault(&self) -> bool {
+        use io::ErrorKind::{InvalidInput, OutOfMemory, ResourceBusy};
+        match self {
+            Self::Step { cause, .. } => {
+                !matches!(cause.kind(), InvalidInput | OutOfMemory | ResourceBusy)
+            }
+            Self::NoCpusets | Self::TooFewCpus { .. } => false,
+            _ => true,
+        }
+    }
 }
 
 impl From<Error> for io::Error {

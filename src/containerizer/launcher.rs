@@ -62,6 +62,9 @@ pub fn launch(plan: &Plan) -> Result<Container, Error> {
     plan.cgroups.create()?;
     plan.cgroups.restrict_devices(&plan.allowed_devices)?;
     plan.cgroups.apply(&plan.settings)?;
+    if let Some(request) = &plan.pin {
+        plan.cpusets.pin(&plan.cgroups, request)?;
+    }
     let memory = MemoryWatch::new(&plan.cgroups)?;
     let v2_cgroup = plan.cgroups.open_v2()?;
 
@@ -85,7 +88,9 @@ pub fn launch(plan: &Plan) -> Result<Container, Error> {
     let namespaces = CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWIPC;
     let cgroup = v2_cgroup.as_ref().map(File::as_fd);
     let keep = handles.descriptors();
-    let child = sys::clone_namespaced(namespaces, cgroup, &keep, || init::run(plan, handles));
+    let command_pid = init::command_pid();
+    let run_init = || init::run(plan, command_pid, handles);
+    let child = sys::clone_namespaced(namespaces, cgroup, &keep, run_init);
     let init = Init(child.context(|| "start init in new namespaces")?);
     Ok(Container { init, channel, memory, stdin, output: [stdout, stderr] })
 }

@@ -4,6 +4,7 @@
 mod cgroup;
 mod channel;
 mod config;
+mod cpu_choice;
 mod error;
 mod fence;
 mod init;
@@ -12,10 +13,11 @@ mod kernel;
 mod launcher;
 mod plan;
 mod planner;
+pub mod scratch;
 mod systemd_scope;
 
-pub use cgroup::{Cgroups, MemoryWatch};
-pub use channel::{Channel, ExecCommand, Order, Report};
+pub use cgroup::{Cgroups, Cpusets, MemoryWatch};
+pub use channel::{Channel, ExecCommand, Order, Report, Step};
 pub use config::{Config, DeviceControl};
 pub use error::Error;
 pub use fence::{Fences, find as find_fences, lift as lift_fences};

@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::cgroup::{Cgroups, DeviceRule, Setting};
+use super::cgroup::{Cgroups, Cpusets, DeviceRule, PinRequest, Setting};
 use crate::{
     gpu::{DeviceNode, Driver},
-    model::{OsText, Scalar, TaskSpec, User, Volume},
+    model::{DEFAULTS_VARIABLE, OsText, Scalar, TaskSpec, User, Volume},
 };
 
 /// Where an image gets the driver's libraries. It is added to LD_LIBRARY_PATH, where Triton looks.
@@ -33,6 +33,10 @@ pub struct Plan {
     /// In MiB.
     pub memory_limit: Option<Scalar>,
     pub oom_score: i32,
+    pub cpusets: Cpusets,
+    pub pin: Option<PinRequest>,
+    /// The task's temporary folder. One in an image has none, since its `/tmp` is its own.
+    pub scratch: Option<PathBuf>,
     pub process: Process,
 }
 
@@ -73,6 +77,19 @@ pub struct Process {
 impl Process {
     pub fn set_variable(&mut self, name: &str, value: impl std::fmt::Display) {
         self.spec.environment.push(format!("{name}={value}").as_str().into());
+    }
+
+    /// Sets the variable unless the user has, and notes in `BERTH_DEFAULTS` that it is ours.
+    pub fn set_default(&mut self, name: &str, value: impl std::fmt::Display) {
+        if self.variable(name).is_none() {
+            self.replace_default(name, value);
+        }
+    }
+
+    pub fn replace_default(&mut self, name: &str, value: impl std::fmt::Display) {
+        let earlier = self.variable(DEFAULTS_VARIABLE).unwrap_or_default().display().to_string();
+        self.set_variable(DEFAULTS_VARIABLE, format_args!("{earlier}{name}={value};"));
+        self.set_variable(name, value);
     }
 
     pub fn variable(&self, name: &str) -> Option<&std::ffi::OsStr> {

@@ -4,7 +4,7 @@
 use std::{fmt, path::PathBuf};
 
 use super::{
-    Cgroups, Config, Error, Fences, Plan, Request, cgroup, check_kernel,
+    Cgroups, Config, Cpusets, Error, Fences, Plan, Request, cgroup, check_kernel,
     error::Context,
     isolators::{self, Host},
     systemd_scope::{self, Scope},
@@ -16,6 +16,7 @@ pub struct Containerizer {
     scope: Option<Scope>,
     config: Config,
     name: String,
+    v1_cpuset: Option<PathBuf>,
 }
 
 impl Containerizer {
@@ -28,7 +29,13 @@ impl Containerizer {
         let parent = config.cgroup_parent.as_ref().or(scope.as_ref().map(|scope| &scope.path));
         let found = cgroup::discover(config.device_control, parent.map(PathBuf::as_path))?;
         let host = Host::detect(found.base.child(name), found.mount_points, config, hidden_dirs)?;
-        let containerizer = Self { host, scope, config: config.clone(), name: name.to_owned() };
+        let containerizer = Self {
+            host,
+            scope,
+            config: config.clone(),
+            name: name.to_owned(),
+            v1_cpuset: found.v1_cpuset,
+        };
         match containerizer.prepare(&found.base) {
             Ok(()) => Ok(containerizer),
             Err(error) => {
@@ -54,6 +61,13 @@ impl Containerizer {
         fenced.context(|| "use the devices controller")
     }
 
+    /// Fails if a task's cgroups could not be made. It restores the cgroup
+    /// that contains all tasks, if someone has removed that.
+    pub fn self_test(&mut self) -> Result<(), Error> {
+        self.restore_scope()?;
+        self.prepare(&self.parent().parent())
+    }
+
     /// Sets everything up again if someone has stopped the systemd scope.
     pub fn restore_scope(&mut self) -> Result<(), Error> {
         if self.scope.as_mut().is_some_and(|scope| !scope.is_alive()) {
@@ -70,6 +84,11 @@ impl Containerizer {
     /// The cgroup directories that an executor must join to outlive the agent's systemd unit.
     pub fn executor_cgroups(&self) -> Vec<PathBuf> {
         self.scope.iter().flat_map(|scope| scope.executor_cgroups.clone()).collect()
+    }
+
+    /// `pins_dir` is where they keep track of pinned tasks.
+    pub fn cpusets(&self, pins_dir: PathBuf) -> Cpusets {
+        Cpusets::new(pins_dir, self.parent().clone(), self.v1_cpuset.clone())
     }
 
     pub fn plan(&self, request: &Request<'_>) -> Plan {

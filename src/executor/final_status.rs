@@ -10,13 +10,31 @@ use crate::model::{
 #[derive(Default)]
 pub struct Observations {
     pub has_run: bool,
-    /// Why the command never ran, and the exit code for that.
-    pub launch_failure: Option<(String, Option<i32>)>,
+    pub launch_failure: Option<LaunchFailure>,
     pub exit_code: Option<i32>,
     pub signal: Option<i32>,
     /// Set if the executor began to end the command before it ended by itself.
     pub stop_reason: Option<Reason>,
     pub out_of_memory: Option<OutOfMemory>,
+}
+
+/// Why the command never ran.
+pub struct LaunchFailure {
+    pub message: String,
+    /// The one that a shell would give.
+    pub exit_code: Option<i32>,
+    pub is_hosts_fault: bool,
+}
+
+impl LaunchFailure {
+    /// For what may be the task's fault or its host's, such as a missing directory.
+    pub fn new(message: String) -> Self {
+        Self { message, exit_code: None, is_hosts_fault: false }
+    }
+
+    pub fn of_host(message: String) -> Self {
+        Self { is_hosts_fault: true, ..Self::new(message) }
+    }
 }
 
 pub struct OutOfMemory {
@@ -31,6 +49,10 @@ pub fn stop_outcome(reason: Reason, time_limit: Option<Duration>) -> Outcome {
             reason,
             format!("reached its time limit of {}", format_duration(limit)),
         ),
+        None if reason == Reason::DiskLimit => Outcome::because(
+            reason,
+            "wrote more to its image's files than the agent's --max-writable; put large files in a --volume",
+        ),
         None => Outcome::because(reason, "killed on request"),
     }
 }
@@ -38,7 +60,7 @@ pub fn stop_outcome(reason: Reason, time_limit: Option<Duration>) -> Outcome {
 pub fn decide(observed: Observations, time_limit: Option<Duration>) -> (TaskState, Outcome) {
     let Observations { mut exit_code, mut signal, .. } = observed;
     let (state, outcome) = if let Some(reason) = observed.stop_reason {
-        let state = if matches!(reason, Reason::TimeLimit | Reason::GpuFault) {
+        let state = if matches!(reason, Reason::TimeLimit | Reason::GpuFault | Reason::DiskLimit) {
             TaskState::Failed
         } else {
             TaskState::Killed
@@ -50,11 +72,13 @@ pub fn decide(observed: Observations, time_limit: Option<Duration>) -> (TaskStat
         signal = Some(libc::SIGKILL);
         (TaskState::Failed, Outcome::because(Reason::MemoryLimit, describe_out_of_memory(&memory)))
     } else if !observed.has_run {
-        let unexplained = || ("the container ended before the command started".to_owned(), None);
-        let (message, code) = observed.launch_failure.unwrap_or_else(unexplained);
-        exit_code = code;
+        let unexplained =
+            || LaunchFailure::new("the container ended before the command started".into());
+        let failure = observed.launch_failure.unwrap_or_else(unexplained);
+        exit_code = failure.exit_code;
         signal = None;
-        (TaskState::Failed, Outcome::because(Reason::LaunchFailed, message))
+        let reason = if failure.is_hosts_fault { Reason::HostFault } else { Reason::LaunchFailed };
+        (TaskState::Failed, Outcome::because(reason, failure.message))
     } else {
         match exit_code {
             Some(0) => (TaskState::Finished, Outcome::default()),
@@ -72,6 +96,19 @@ pub fn decide(observed: Observations, time_limit: Option<Duration>) -> (TaskStat
         }
     };
     (state, Outcome { exit_code, signal, ..outcome })
+}
+
+/// Why Berth has ended the task, in words. `None` if the task has ended by itself.
+pub fn why_ended_by_berth(outcome: &Outcome) -> Option<&str> {
+    match outcome.reason? {
+        Reason::ExitCode | Reason::Signal | Reason::LaunchFailed | Reason::HostFault => None,
+        // The executor is told only the reason for these, and the master has the details.
+        Reason::Preempted => Some("its room was needed for a queue's guarantee"),
+        Reason::GangMemberFailed => Some("another task of its gang has failed"),
+        Reason::GpuFault => Some("its GPU has failed"),
+        Reason::AgentRemoved => Some("an operator has removed its agent"),
+        _ => outcome.message.as_deref(),
+    }
 }
 
 fn describe_out_of_memory(memory: &OutOfMemory) -> String {

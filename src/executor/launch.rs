@@ -1,27 +1,28 @@
-//! Creates the task's container: looks up its user, and pulls its image if it has one.
+//! Creates the task's container: pulls its image if it has one, and makes its temporary folder.
 
 use std::path::Path;
 
 use tokio::time::timeout;
 
+use super::final_status::LaunchFailure;
 use crate::{
-    containerizer::{self, Container},
-    image::{ImagePull, PinnedImage, Scratch},
-    model::{User, units::format_duration},
-    os::accounts,
+    containerizer::{self, Container, scratch::Scratch},
+    image::{self, ImagePull, PinnedImage},
+    model::units::format_duration,
     spool::{self, ExecutorConfig},
 };
 
-/// An image and the task's writable layer. Both stay in the cache until this is dropped.
-pub type ImageRoot = (PinnedImage, Scratch);
-/// The error says why the launch failed.
-pub type LaunchResult = Result<(Container, Option<ImageRoot>), String>;
+pub type LaunchResult = Result<Launched, LaunchFailure>;
+
+pub struct Launched {
+    pub container: Container,
+    /// The image and the task's writable layer. Both stay in the cache until this is dropped.
+    pub image_root: Option<(PinnedImage, image::Scratch)>,
+    pub scratch: Option<Scratch>,
+}
 
 /// `None` if the image must be pulled first.
 pub fn without_pull(config: &mut ExecutorConfig) -> Option<LaunchResult> {
-    if let Err(error) = resolve_user(config) {
-        return Some(Err(error));
-    }
     let image = match &config.image {
         Some(pull) => Some(pull.find_cached()?),
         None => None,
@@ -29,33 +30,14 @@ pub fn without_pull(config: &mut ExecutorConfig) -> Option<LaunchResult> {
     Some(start_container(config, image))
 }
 
-fn resolve_user(config: &mut ExecutorConfig) -> Result<(), String> {
-    let user = &mut config.plan.process.user;
-    if config.checks_user {
-        // A gid from another host may mean another group here, so only this host's groups count.
-        let local =
-            accounts::find(&user.name, Some(user.uid)).map_err(|e| format!("this host {e}"))?;
-        *user = User {
-            gid: if local.groups.contains(&user.gid) { user.gid } else { local.gid },
-            ..local
-        };
-    }
-    if let Some(pull) = &mut config.image {
-        pull.user = user.clone();
-    }
-    Ok(())
-}
-
 /// Must be called while this process has one thread.
 pub fn start_container(config: &mut ExecutorConfig, image: Option<PinnedImage>) -> LaunchResult {
     let mut image_root = None;
     if let Some((pull, image)) = config.image.as_mut().zip(image) {
         pull.image.login = None;
-        let scratch = pull
-            .config
-            .cache
-            .scratch()
-            .map_err(|error| format!("cannot make room for the task's files: {error}"))?;
+        let scratch = pull.config.cache.scratch().map_err(|error| {
+            LaunchFailure::of_host(format!("cannot make room for the task's files: {error}"))
+        })?;
         containerizer::use_image(
             &mut config.plan,
             &image.defaults,
@@ -65,8 +47,21 @@ pub fn start_container(config: &mut ExecutorConfig, image: Option<PinnedImage>) 
         );
         image_root = Some((image, scratch));
     }
-    let container = containerizer::launch(&config.plan).map_err(|error| error.to_string())?;
-    Ok((container, image_root))
+    let scratch = config.plan.scratch.as_ref().map(|path| {
+        Scratch::create(path, &config.plan.process.user).map_err(|error| {
+            let help = "help: free some space there, or give the agent another --scratch-dir";
+            LaunchFailure::of_host(format!("cannot make {}: {error}\n  {help}", path.display()))
+        })
+    });
+    let scratch = scratch.transpose()?;
+    match containerizer::launch(&config.plan) {
+        Ok(container) => Ok(Launched { container, image_root, scratch }),
+        Err(error) => {
+            scratch.and_then(Scratch::remove_if_empty);
+            let is_hosts_fault = error.is_hosts_fault();
+            Err(LaunchFailure { message: error.to_string(), exit_code: None, is_hosts_fault })
+        }
+    }
 }
 
 /// Dropping the future kills the process that pulls.

@@ -9,11 +9,13 @@ mod grpc_server;
 mod launch;
 mod output_capture;
 mod pipe_reader;
+mod rendezvous_port;
 mod spawner;
 mod status_updates;
 mod stdin_writer;
 mod supervisor;
 mod task_service;
+mod writable_layer;
 
 use std::{
     io,
@@ -23,17 +25,30 @@ use std::{
     time::Duration,
 };
 
+use nix::sys::{
+    resource::{UsageWho, getrusage},
+    time::TimeValLike,
+};
 use rustix::thread::CapabilitySet;
-use tokio::sync::mpsc;
+use tokio::{
+    sync::mpsc,
+    task::{JoinSet, spawn_blocking},
+};
 
 use self::{
-    exec_sessions::ExecSessions, executor_service::ExecutorHandlers, final_status::Observations,
-    launch::LaunchResult, output_capture::OutputCapture, spawner::ForkedExecutor,
-    status_updates::StatusUpdates, stdin_writer::StdinWriter, task_service::TaskHandlers,
+    exec_sessions::ExecSessions,
+    executor_service::ExecutorHandlers,
+    final_status::{LaunchFailure, Observations},
+    launch::{LaunchResult, Launched},
+    output_capture::OutputCapture,
+    spawner::ForkedExecutor,
+    status_updates::StatusUpdates,
+    stdin_writer::StdinWriter,
+    task_service::TaskHandlers,
 };
 use crate::{
-    containerizer::{self, Channel},
-    model::{Kill, Reason, Usage},
+    containerizer::{self, Channel, scratch::Scratch},
+    model::{Kill, Outcome, Reason, Usage},
     spool::{self, ExecutorConfig, OpenDir},
 };
 
@@ -56,6 +71,7 @@ fn run(ForkedExecutor { dir, listener, agent_channel }: ForkedExecutor) -> io::R
     fs_err::remove_file(dir.join(spool::EXECUTOR_CONFIG))?;
     // Nothing is started until this is on disk, so an empty journal means that the task never ran.
     let updates = StatusUpdates::begin(&dir, &config)?;
+    let _port = rendezvous_port::assign(&mut config);
     let launched = launch::without_pull(&mut config);
 
     let watched_agent = config.ends_with_agent.then_some(&agent_channel);
@@ -88,7 +104,7 @@ async fn run_task(
     let for_agent = ExecutorHandlers {
         updates: updates.clone(),
         output: output.clone(),
-        kills: kill_sender,
+        kills: kill_sender.clone(),
         task: for_clients.clone(),
     };
     grpc_server::spawn(listener, for_agent, for_clients).await?;
@@ -100,10 +116,25 @@ async fn run_task(
     let pull_cpu_ms = reaped_children_cpu_ms();
     // Without CAP_SYS_RESOURCE, writing the task's output cannot exceed its user's disk quota.
     containerizer::keep_capabilities(
-        CapabilitySet::KILL | CapabilitySet::DAC_OVERRIDE | CapabilitySet::SETUID,
+        CapabilitySet::KILL
+            | CapabilitySet::DAC_OVERRIDE
+            | CapabilitySet::FOWNER
+            | CapabilitySet::SETUID,
     )?;
+    let mut scratch = None;
     let (state, outcome) = match launched {
-        Ok(Ok((container, _image_root))) => {
+        Ok(Ok(Launched { container, image_root, scratch: made })) => {
+            scratch = made;
+            // It is aborted when this is dropped.
+            let mut layer_limit = JoinSet::new();
+            if let Some((_, layer)) = &image_root {
+                let max_bytes = config.max_writable_bytes;
+                layer_limit.spawn(writable_layer::enforce_limit(
+                    layer.path.clone(),
+                    max_bytes,
+                    kill_sender,
+                ));
+            }
             exec_sessions.init.set(Channel(container.channel.0.try_clone()?)).ok();
             supervisor::supervise(
                 &config,
@@ -116,9 +147,9 @@ async fn run_task(
             )
             .await?
         }
-        Ok(Err(message)) => {
+        Ok(Err(failure)) => {
             drop(pending_stdin);
-            let launch_failure = Some((message, None));
+            let launch_failure = Some(failure);
             final_status::decide(Observations { launch_failure, ..Default::default() }, None)
         }
         Err(reason) => {
@@ -128,16 +159,24 @@ async fn run_task(
         }
     };
     output.close();
-    updates.set_usage(measure_usage(&config, pull_cpu_ms));
+    updates.set_usage(measure_usage(&config, pull_cpu_ms, &outcome));
     if let Err(error) = config.plan.cgroups.destroy() {
         // The agent tries again, and frees no GPU until it has succeeded.
         tracing::warn!("{error}");
     }
+    let was_ended_by_berth = final_status::why_ended_by_berth(&outcome).is_some();
+    let leftovers = scratch.and_then(Scratch::remove_if_empty);
     updates.publish(state, outcome);
+    if let Some(scratch) = leftovers {
+        // A task that was stopped had no chance to clean up. Any other has left its files on purpose.
+        let finish = move || if was_ended_by_berth { scratch.remove() } else { scratch.keep() };
+        if let Err(error) = spawn_blocking(finish).await? {
+            tracing::warn!("cannot clean up the task's temporary folder: {error}");
+        }
+    }
     tokio::time::timeout(EXEC_DRAIN_TIMEOUT, exec_sessions.until_all_ended()).await.ok();
     if let Some(pull) = config.image.take()
-        && let Err(error) =
-            tokio::task::spawn_blocking(move || pull.config.cache.collect_garbage()).await?
+        && let Err(error) = spawn_blocking(move || pull.config.cache.collect_garbage()).await?
     {
         tracing::warn!("cannot tidy the cache of images: {error}");
     }
@@ -160,27 +199,36 @@ async fn pull_and_launch(
         () = supervisor::until_closed(agent_channel) => return Err(Reason::KilledByUser),
         pulled = launch::pull_image(pull, dir) => pulled,
     };
-    Ok(pulled.and_then(|image| launch::start_container(config, Some(image))))
+    Ok(pulled
+        .map_err(LaunchFailure::new)
+        .and_then(|image| launch::start_container(config, Some(image))))
 }
 
 fn reaped_children_cpu_ms() -> Option<u64> {
-    use nix::sys::{
-        resource::{UsageWho, getrusage},
-        time::TimeValLike,
-    };
     let used = getrusage(UsageWho::RUSAGE_CHILDREN).ok()?;
     Some((used.user_time() + used.system_time()).num_milliseconds().unsigned_abs())
 }
 
 /// If no cgroup counts CPU time, the time of reaped children stands in, less that of the image's
 /// pull. It includes the task's processes, which init has reaped unless it was killed.
-fn measure_usage(config: &ExecutorConfig, pull_cpu_ms: Option<u64>) -> Usage {
+fn measure_usage(config: &ExecutorConfig, pull_cpu_ms: Option<u64>, outcome: &Outcome) -> Usage {
     let reaped =
         reaped_children_cpu_ms().zip(pull_cpu_ms).map(|(total, pull)| total.saturating_sub(pull));
     let cgroups = &config.plan.cgroups;
     Usage {
         cpu_ms: cgroups.cpu_ms().or(reaped),
-        peak_memory_bytes: cgroups.peak_memory_bytes(),
+        peak_memory_bytes: peak_memory_bytes(cgroups.peak_memory_bytes(), outcome),
         ..Usage::default()
     }
+}
+
+/// The kernel's peak for a cgroup includes the file cache, and so is only an upper bound. This gives
+/// the peak of the task's largest process. The agent's samples add what several had at once.
+fn peak_memory_bytes(with_cache: Option<u64>, outcome: &Outcome) -> Option<u64> {
+    // At the limit, the kernel has reclaimed all the cache that it could.
+    if outcome.reason == Some(Reason::MemoryLimit) {
+        return with_cache;
+    }
+    let largest_kib = getrusage(UsageWho::RUSAGE_CHILDREN).ok()?.max_rss().unsigned_abs();
+    Some((largest_kib << 10).min(with_cache.unwrap_or(u64::MAX)))
 }

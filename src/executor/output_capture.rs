@@ -5,21 +5,28 @@ use std::{
     fs::File,
     io::{self, Write},
     os::fd::OwnedFd,
-    sync::{Arc, OnceLock},
+    pin::pin,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
 use nix::unistd::{Uid, setfsuid};
-use tokio::sync::watch;
+use tokio::{sync::watch, time::timeout};
 
 use super::{backpressure::Backpressure, pipe_reader::PipeReader};
 use crate::{
     model::{Offsets, Stream},
-    spool::{ExecutorConfig, OpenDir, SegmentWriter},
+    spool::{self, ExecutorConfig, OpenDir, SegmentWriter},
 };
 
 /// This much output is kept behind the slowest reader's position, since what the agent has sent is
 /// lost if a daemon dies. It is more than all the buffers between agent and client hold.
 const IN_FLIGHT_BYTES: u64 = 8 << 20;
+/// A task that its reader has held back for this long says so.
+const BLOCKED_NOTICE_DELAY: Duration = Duration::from_secs(2);
 
 pub struct OutputCapture {
     pub backpressure: Backpressure,
@@ -32,6 +39,8 @@ pub struct OutputCapture {
     /// The `--output` file.
     output_file: watch::Sender<Option<Arc<File>>>,
     output_file_error: OnceLock<String>,
+    /// Whether the last write to the `--output` file has left a line unfinished.
+    is_in_mid_line: AtomicBool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -51,6 +60,7 @@ impl OutputCapture {
             user: Uid::from_raw(config.plan.process.user.uid),
             output_file: watch::Sender::default(),
             output_file_error: OnceLock::new(),
+            is_in_mid_line: AtomicBool::new(false),
         }
     }
 
@@ -91,7 +101,7 @@ impl OutputCapture {
             while let Some(end) = writer.surplus_segment_end() {
                 tokio::select! {
                     biased;
-                    () = self.backpressure.until_read(stream, end) => writer.retire_surplus_segment(),
+                    () = self.until_read(stream, end) => writer.retire_surplus_segment(),
                     // At most one pipe's worth is left, and the GPUs should not wait for a reader.
                     () = self.until_container_ended() => break,
                 }
@@ -107,8 +117,35 @@ impl OutputCapture {
         self.write_to_output_file(bytes).await;
     }
 
+    async fn until_read(&self, stream: Stream, end: u64) {
+        let mut read = pin!(self.backpressure.until_read(stream, end));
+        if timeout(BLOCKED_NOTICE_DELAY, &mut read).await.is_err() {
+            self.set_wait(Some(
+                "its output is blocked until its `berth run` reads on; is that suspended?",
+            ));
+            read.await;
+            self.set_wait(None);
+        }
+    }
+
+    /// Tells the agent what the task waits for. That is only a notice, so errors are ignored.
+    pub fn set_wait(&self, wait: Option<&str>) {
+        let file = self.dir.path().join(spool::PROGRESS);
+        match wait {
+            Some(wait) => std::fs::write(file, wait).ok(),
+            None => std::fs::remove_file(file).ok(),
+        };
+    }
+
+    /// Adds a line of Berth's own to the `--output` file, if there is one.
+    pub async fn write_last_line(&self, text: &str) {
+        let line_break = if self.is_in_mid_line.load(Relaxed) { "\n" } else { "" };
+        self.write_to_output_file(format!("{line_break}berth: {text}\n").as_bytes()).await;
+    }
+
     async fn write_to_output_file(&self, bytes: &[u8]) {
         let Some(file) = self.output_file.borrow().clone() else { return };
+        self.is_in_mid_line.store(!bytes.ends_with(b"\n"), Relaxed);
         let bytes = bytes.to_vec();
         let user = self.user;
         let write = move || {

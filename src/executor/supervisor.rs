@@ -11,14 +11,14 @@ use tokio::{
 };
 
 use super::{
-    final_status::{self, Observations, OutOfMemory},
+    final_status::{self, LaunchFailure, Observations, OutOfMemory},
     output_capture::OutputCapture,
     status_updates::StatusUpdates,
     stdin_writer::PendingStdin,
 };
 use crate::{
-    containerizer::{Channel, Container, MemoryWatch, Order, Report},
-    model::{Kill, Outcome, Reason, Stream, TaskState},
+    containerizer::{Channel, Container, MemoryWatch, Order, Report, Step},
+    model::{Kill, Outcome, Reason, Stream, TaskState, units::format_duration},
     spool::ExecutorConfig,
     sys,
 };
@@ -28,9 +28,8 @@ use crate::{
 const LEFTOVER_EXIT_TIMEOUT: Duration = Duration::from_millis(500);
 /// From that SIGTERM to SIGKILL, unless the task's own grace period is shorter.
 const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
-/// A time limit counts from `execve`. Before that, a stuck launch is stopped after the time limit
-/// or after this, whichever is longer.
-const MIN_LAUNCH_TIMEOUT: Duration = Duration::from_secs(60);
+/// A launch that has taken this long says what it waits for.
+const SLOW_LAUNCH_DELAY: Duration = Duration::from_secs(1);
 /// How long the last writes to an `--output` file may delay the task's final update.
 const OUTPUT_DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -45,6 +44,13 @@ struct Supervisor<'a> {
     pending_stdin: Option<PendingStdin>,
     captures: JoinSet<io::Result<()>>,
     time_limit_at: Option<Instant>,
+    /// What init is doing, until the command runs.
+    step: Step,
+    /// When to say what the launch waits for. `None` once that has been said, or the command runs.
+    slow_launch_at: Option<Instant>,
+    launch_timeout_at: Option<Instant>,
+    stop_at: Option<Instant>,
+    stop_workers_at: Option<Instant>,
     terminate_at: Option<Instant>,
     kill_at: Option<Instant>,
     /// The reason for a TASK_KILLING that is held back, since it must not come before TASK_RUNNING.
@@ -95,8 +101,24 @@ pub async fn supervise(
                 task.stop(Reason::TimeLimit, config.spec().grace);
                 false
             }
+            () = until_deadline(&mut task.slow_launch_at) => {
+                task.announce_step();
+                false
+            }
+            () = until_deadline(&mut task.launch_timeout_at) => {
+                task.on_launch_timeout();
+                true
+            }
+            // Sending an order fails only if init has exited already.
+            () = until_deadline(&mut task.stop_at) => {
+                channel.send(&Order::Stop, None).ok();
+                false
+            }
+            () = until_deadline(&mut task.stop_workers_at) => {
+                channel.send(&Order::StopWorkers, None).ok();
+                false
+            }
             () = until_deadline(&mut task.terminate_at) => {
-                // This fails only if init has exited already.
                 channel.send(&Order::Terminate, None).ok();
                 false
             }
@@ -136,10 +158,12 @@ impl<'a> Supervisor<'a> {
             pipes: Some(pipes),
             pending_stdin: None,
             captures: JoinSet::new(),
-            time_limit_at: config
-                .spec()
-                .time_limit
-                .map(|limit| Instant::now() + limit.max(MIN_LAUNCH_TIMEOUT)),
+            time_limit_at: None,
+            step: Step::Cgroups,
+            slow_launch_at: Some(Instant::now() + SLOW_LAUNCH_DELAY),
+            launch_timeout_at: Some(Instant::now() + config.launch_timeout),
+            stop_at: None,
+            stop_workers_at: None,
             terminate_at: None,
             kill_at: None,
             unannounced_stop: None,
@@ -149,6 +173,12 @@ impl<'a> Supervisor<'a> {
     fn on_report(&mut self, report: Report, file: Option<OwnedFd>) -> io::Result<()> {
         match report {
             Report::Fenced | Report::Pipe => {}
+            Report::Step(step) => {
+                self.step = step;
+                if self.slow_launch_at.is_none() {
+                    self.announce_step();
+                }
+            }
             Report::Terminal => {
                 if let (Some(terminal), Some(pending_stdin), Some([stdout, _])) =
                     (file, self.pending_stdin.take(), &mut self.pipes)
@@ -162,10 +192,15 @@ impl<'a> Supervisor<'a> {
                     self.output.set_output_file(file);
                 }
             }
+            // The launch has timed out, and init is being killed.
+            Report::Running if self.observed.launch_failure.is_some() => {}
             Report::Running => {
+                self.launch_timeout_at = None;
+                if self.slow_launch_at.take().is_none() {
+                    self.output.set_wait(None);
+                }
                 self.observed.has_run = true;
-                // The time limit starts anew, unless the task is being stopped already.
-                if self.time_limit_at.is_some() {
+                if self.observed.stop_reason.is_none() {
                     self.time_limit_at =
                         self.config.spec().time_limit.map(|limit| Instant::now() + limit);
                 }
@@ -174,7 +209,9 @@ impl<'a> Supervisor<'a> {
                 self.start_capture();
             }
             Report::LaunchFailed { message, exit_code } => {
-                self.observed.launch_failure = Some((message, exit_code));
+                let is_hosts_fault = matches!(self.step, Step::Cgroups);
+                self.observed.launch_failure =
+                    Some(LaunchFailure { message, exit_code, is_hosts_fault });
             }
             Report::Exited { code } => {
                 self.observed.exit_code = Some(code);
@@ -186,6 +223,19 @@ impl<'a> Supervisor<'a> {
             }
         }
         Ok(())
+    }
+
+    fn announce_step(&self) {
+        self.output.set_wait(Some(&format!("waiting for {}", self.step)));
+    }
+
+    fn on_launch_timeout(&mut self) {
+        let message = format!(
+            "the launch has waited {} for {}\n  help: see whether a file server has stopped answering",
+            format_duration(self.config.launch_timeout),
+            self.step
+        );
+        self.observed.launch_failure = Some(LaunchFailure::new(message));
     }
 
     /// Called once the command runs. By then init has sent the `--output` file, so that file gets
@@ -203,8 +253,10 @@ impl<'a> Supervisor<'a> {
             self.observed.stop_reason = Some(reason);
             self.unannounced_stop = Some(reason);
             self.time_limit_at = None;
-            self.terminate_at = Some(Instant::now());
+            self.stop_at = Some(Instant::now());
         }
+        let half_way = Instant::now() + grace / 2;
+        self.stop_workers_at = Some(self.stop_workers_at.map_or(half_way, |at| at.min(half_way)));
         if self.observed.has_run {
             self.announce_stop();
         }
@@ -243,8 +295,17 @@ impl<'a> Supervisor<'a> {
                 Ok(captures) => captures.into_iter().collect(),
                 Err(_) => Err(io::Error::other("a write does not return")),
             };
+        let has_run = self.observed.has_run;
         let (state, mut outcome) =
             final_status::decide(self.observed, self.config.spec().time_limit);
+        let why_not_launched = outcome.message.as_deref().filter(|_| !has_run);
+        let why = final_status::why_ended_by_berth(&outcome).or(why_not_launched);
+        if let Some((reason, why)) = outcome.reason.zip(why)
+            && drained.is_ok()
+        {
+            let line = format!("{state} ({reason}): {why}");
+            timeout(OUTPUT_DRAIN_TIMEOUT, self.output.write_last_line(&line)).await.ok();
+        }
         let problem =
             drained.err().map(|e| e.to_string()).or(self.output.output_file_error().cloned());
         if let Some(problem) = problem {

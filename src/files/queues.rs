@@ -12,7 +12,7 @@ use crate::model::{
 };
 
 const MAX_QUEUES: usize = 1000;
-const KEYS: [&str; 14] = [
+const KEYS: [&str; 15] = [
     "name",
     "guaranteed",
     "max",
@@ -26,6 +26,7 @@ const KEYS: [&str; 14] = [
     "max_time",
     "max_grace",
     "max_priority",
+    "pin_cpus",
     "queues",
 ];
 
@@ -240,6 +241,7 @@ fn parse_rules(fields: &Fields<'_>, mut rules: Rules) -> Result<Rules, Problem> 
             "max_time" => rules.max_time = time_limit(node)?,
             "max_grace" => rules.max_grace = node.parsed(parse_duration)?,
             "max_priority" => rules.max_priority = node.parsed(str::parse)?,
+            "pin_cpus" => rules.pins_cpus = node.boolean()?,
             _ => {}
         }
     }

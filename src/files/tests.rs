@@ -151,3 +151,28 @@ fn a_queue_admits_its_members_within_its_limits_and_gives_its_defaults() {
         assert!(answer.starts_with(expected), "{answer}");
     }
 }
+
+#[test]
+fn merge_keys_may_copy_only_so_much() {
+    let keys: String = (0..20_000).map(|n| format!("k{n}: 1,")).collect();
+    let text = format!("a: &a {{{keys}}}\nb: [{}]", "{<<: *a},".repeat(400));
+    assert_eq!(load(&text).unwrap_err(), "2: `<<` may copy 100000 entries at most, in all");
+}
+
+#[test]
+fn a_no_break_space_is_named_with_its_line() {
+    for (text, line) in [
+        ("max_time:\u{a0}1h\nmax_grace: 1m\n", 1),
+        ("max_grace: 1m\nmax_time:\u{a0}1h\n\n# comment\nweight: 1\n", 2),
+        ("max_time:\u{a0}1h", 1),
+        ("max_time\u{a0}: 1h", 1),
+    ] {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        let error = yaml::read(file.path(), queues::interpret).err();
+        let is_named = |error: yaml::FileError| {
+            error.to_string().contains(&format!("line {line} has a no-break space (U+00A0)"))
+        };
+        assert!(error.is_some_and(is_named), "{text:?}");
+    }
+}

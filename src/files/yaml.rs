@@ -17,6 +17,8 @@ const MAX_BYTES: u64 = 1 << 20;
 const MAX_DEPTH: usize = 32;
 /// The limit on a document's size with every alias expanded.
 const MAX_EXPANDED_BYTES: usize = 8 << 20;
+/// The limit on the entries that a document's merge keys copy, all together.
+const MAX_MERGED_ENTRIES: usize = 100_000;
 
 #[derive(Debug, thiserror::Error)]
 pub enum FileError {
@@ -71,7 +73,28 @@ pub fn read<T>(
     let text =
         text.ok_or_else(|| unreadable(io::Error::other("it is not UTF-8; save it as that")))?;
     let interpreted = parse(&text).and_then(|root| interpret(&root));
-    interpreted.map_err(|problem| FileError::Invalid { path: path.to_owned(), problem })
+    let invalid = |problem| FileError::Invalid { path: path.to_owned(), problem };
+    interpreted.map_err(|problem| invalid(name_odd_space(problem, &text)))
+}
+
+/// A space that was pasted from a web page looks like any other, and is none to YAML. The parser
+/// often fails only on the line after it.
+fn name_odd_space(mut problem: Problem, text: &str) -> Problem {
+    let is_odd = |c: &char| !c.is_ascii() && (c.is_whitespace() || *c == '\u{200b}');
+    let lines = (1..=problem.line).zip(text.lines());
+    let uncommented =
+        lines.map(|(number, line)| (number, line.split('#').next().unwrap_or_default()));
+    let with_content = uncommented.filter(|(_, line)| !line.trim_ascii().is_empty());
+    let nearest: Vec<(usize, &str)> = with_content.collect();
+    let mut last_two = nearest.iter().rev().take(2);
+    let found = last_two.find_map(|(number, line)| Some((number, line.chars().find(is_odd)?)));
+    if let Some((line, space)) = found {
+        let name = if space == '\u{a0}' { "a no-break space" } else { "an unusual space" };
+        let code = u32::from(space);
+        problem.message +=
+            &format!("\n  help: line {line} has {name} (U+{code:04X}); type an ordinary one there");
+    }
+    problem
 }
 
 /// A list or map whose end the parser has not reached yet.
@@ -88,6 +111,7 @@ pub fn parse(text: &str) -> Result<Node, Problem> {
     let mut anchors: BTreeMap<usize, Node> = BTreeMap::new();
     let mut open: Vec<OpenCollection> = Vec::new();
     let mut root: Option<Node> = None;
+    let mut merged_entries = 0;
     for event in Parser::new_from_str(text.trim_start_matches('\u{feff}')) {
         let (event, span) = event.map_err(|error| Problem {
             line: error.marker().line(),
@@ -106,6 +130,12 @@ pub fn parse(text: &str) -> Result<Node, Problem> {
             }
             Event::SequenceEnd | Event::MappingEnd => {
                 let OpenCollection { line, anchor, items } = open.pop().unwrap_or_default();
+                merged_entries += if is_map { count_merged(&items) } else { 0 };
+                if merged_entries > MAX_MERGED_ENTRIES {
+                    let message =
+                        format!("`<<` may copy {MAX_MERGED_ENTRIES} entries at most, in all");
+                    return Err(Problem { line, message });
+                }
                 (Node::collection(line, items, is_map)?, anchor)
             }
             Event::Scalar(text, style, anchor, _) => (Node::scalar(line, &text, style), anchor),
@@ -156,6 +186,14 @@ impl Node {
 
     pub fn problem(&self, message: impl Display) -> Problem {
         Problem { line: self.line, message: message.to_string() }
+    }
+
+    pub fn boolean(&self) -> Result<bool, Problem> {
+        self.parsed(|text| match &*text.to_ascii_lowercase() {
+            "true" | "yes" | "on" => Ok(true),
+            "false" | "no" | "off" => Ok(false),
+            _ => Err("expected true or false"),
+        })
     }
 
     pub fn is_nothing(&self) -> bool {
@@ -219,6 +257,12 @@ impl Node {
         fields.retain(|_, value| !value.is_null && !value.is_nothing());
         Ok(fields)
     }
+}
+
+/// How many entries a map with these keys and values takes from others.
+fn count_merged(items: &[Node]) -> usize {
+    let merges = items.as_chunks().0.iter().filter(|[key, _]| key.text() == Ok("<<"));
+    merges.flat_map(|[_, maps]| maps.items()).map(|map| map.entries().map_or(0, <[_]>::len)).sum()
 }
 
 /// Pairs keys with values, and adds the entries that a merge key (`<<`) refers to.

@@ -21,7 +21,6 @@ use std::{
     io,
     os::unix::fs::{DirBuilderExt, MetadataExt},
     path::{Path, PathBuf},
-    process::{Command, Stdio},
     time::{SystemTime, UNIX_EPOCH},
 };
 
@@ -240,15 +239,4 @@ pub(super) fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Option<T
 pub struct Scratch {
     pub path: PathBuf,
     _lock: File,
-}
-
-/// Deletes a tree with `rm`, which handles any depth.
-pub(super) fn delete(path: &Path) -> io::Result<()> {
-    let mut rm = Command::new("rm");
-    let output =
-        rm.args(["-rf", "--one-file-system", "--"]).arg(path).stdin(Stdio::null()).output()?;
-    if !output.status.success() {
-        return Err(io::Error::other(String::from_utf8_lossy(&output.stderr).into_owned()));
-    }
-    Ok(())
 }

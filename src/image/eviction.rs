@@ -11,10 +11,7 @@ use std::{
 
 use super::{
     Cache,
-    cache::{
-        LAYERS, NAMES, RESOLUTIONS, Record, SCRATCH, SYNCED, complete_layer_bytes, delete,
-        read_json,
-    },
+    cache::{LAYERS, NAMES, RESOLUTIONS, Record, SCRATCH, SYNCED, complete_layer_bytes, read_json},
 };
 use crate::os::{disk, if_present};
 
@@ -136,8 +133,10 @@ impl Cache {
     /// Deletes each directory in `scratch/` that no process has locked.
     pub fn delete_garbage(&self) -> io::Result<()> {
         for path in self.entries(SCRATCH)? {
-            if let Some(_lock) = try_lock_exclusive(&path) {
-                delete(&path)?;
+            if let Some(_lock) = try_lock_exclusive(&path)
+                && let Err(error) = disk::remove_tree(&path)
+            {
+                tracing::warn!("cannot remove {}: {error}", path.display());
             }
         }
         Ok(())

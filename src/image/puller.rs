@@ -50,7 +50,7 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
 pub fn serve() -> io::Result<()> {
     let line = io::stdin().lines().next().transpose()?.unwrap_or_default();
     let (request, mirror): (ImagePull, Option<Mirror>) = serde_json::from_str(&line)?;
-    os::allow_many_open_files()?;
+    os::descriptors::raise_limit()?;
     // Unpacking mounts overlays. In a namespace of our own, they vanish when we exit.
     unshare(CloneFlags::CLONE_NEWNS)?;
     mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;

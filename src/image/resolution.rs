@@ -43,7 +43,9 @@ pub fn resolve_once(
         Ok(Stored { at, outcome: Ok(manifest) }) => {
             return Ok(Resolution { manifest, shared_since: Some(at) });
         }
-        Ok(Stored { at, outcome: Err(why) }) if Time::now().since(at) < FAILURE_LIFETIME => {
+        Ok(Stored { at, outcome: Err(why) })
+            if (at..at.plus(FAILURE_LIFETIME)).contains(&Time::now()) =>
+        {
             return Err(io::Error::other(why));
         }
         // The file is new, has an old failure, or its writer was killed midway.

@@ -17,7 +17,7 @@ use super::{
     store::{Store, StoreError},
 };
 use crate::{
-    model::{AgentMessage, Event, MasterMessage, Now, Subject, Time},
+    model::{AgentMessage, Event, ExpiryClock, MasterMessage, Now, Subject},
     os::crash_point,
 };
 
@@ -31,6 +31,7 @@ type Call = Box<dyn FnOnce(&mut Core) -> Option<Answer> + Send>;
 pub struct Core {
     pub cluster: Cluster,
     pub store: Store,
+    pub expiry_clock: ExpiryClock,
     sessions: BTreeMap<SessionId, UnboundedSender<MasterMessage>>,
     last_session: SessionId,
     /// For each certified key that has connected. Dropping an entry closes that key's connections.
@@ -155,13 +156,16 @@ impl Handle {
 
 impl Engine {
     pub fn new(
-        store: Store,
+        mut store: Store,
         snapshot: Snapshot,
         settings: Settings,
         keep_jobs: Duration,
     ) -> (Self, Handle) {
         let cluster = Cluster::restore(snapshot, settings, Now::read(), Uuid::new_v4().as_u128());
+        // A store whose history cannot be read still serves its live jobs.
+        let last_end_before = |time| store.last_end_before(time).unwrap_or_default();
         let core = Core {
+            expiry_clock: ExpiryClock::new(Now::read(), last_end_before),
             cluster,
             store,
             sessions: BTreeMap::new(),
@@ -196,7 +200,8 @@ impl Engine {
             if Instant::now() >= next_tick {
                 next_tick = Instant::now() + tick;
                 self.core.cluster.tick(tick);
-                match self.core.store.expire(Time::now().minus(self.keep_jobs)) {
+                let now = self.core.expiry_clock.read(Now::read());
+                match self.core.store.expire(now.minus(self.keep_jobs)) {
                     Ok(0) => {}
                     Ok(count) => tracing::info!("removed {count} ended job(s)"),
                     Err(error @ StoreError::Etcd(_)) => return Err(error),

@@ -49,6 +49,9 @@ pub struct JobStatus {
     pub is_disbanded: bool,
     /// Set while a gang is being stopped in order to start again.
     pub restart: Option<Restart>,
+    /// The agents on which a launch of its tasks has failed, and none has succeeded since.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub failed_agents: BTreeSet<String>,
 }
 
 impl JobStatus {
@@ -63,6 +66,7 @@ impl JobStatus {
             waiting_since: None,
             is_disbanded: false,
             restart: None,
+            failed_agents: BTreeSet::new(),
         }
     }
 }

@@ -27,6 +27,8 @@ pub enum AgentMessage {
     Heartbeat,
     BusyGpus(BusyGpus),
     Samples(Samples),
+    /// Why the host cannot launch tasks, or `None` once it can again.
+    HostProblem(Option<String>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -34,6 +36,7 @@ pub enum MasterMessage {
     Registered {
         term: Term,
         timeout: Option<Duration>,
+        requeues_host_faults: bool,
     },
     Refused {
         message: String,
@@ -85,6 +88,9 @@ pub struct AgentInfo {
     pub gpu_problem: Option<String>,
     /// Where other hosts reach its tasks. `None` if it is on the master's host.
     pub address: Option<String>,
+    /// It can pass standard input to an attempt other than the first.
+    #[serde(default)]
+    pub passes_late_input: bool,
 }
 
 impl AgentInfo {
@@ -118,6 +124,8 @@ pub struct AttemptReport {
     pub resources: Quantities,
     pub gpus: Vec<String>,
     pub share_group: Option<u64>,
+    #[serde(default)]
+    pub ports: Vec<u16>,
 }
 
 impl AttemptReport {
@@ -132,6 +140,7 @@ impl AttemptReport {
             resources: Quantities::default(),
             gpus: Vec::new(),
             share_group: None,
+            ports: Vec::new(),
         }
     }
 }
@@ -167,6 +176,7 @@ impl Launch {
             resources: self.spec.resources.clone(),
             gpus,
             share_group: self.grant.share_group.filter(|_| self.spec.gpu.is_share),
+            ports: self.ports.clone(),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The types that every other part shares: resources, ids, specs, jobs and messages. No I/O.
 
 mod event;
+mod expiry_clock;
 mod gpu;
 mod ids;
 mod image;
@@ -16,6 +17,7 @@ mod resources;
 mod scalar;
 mod spec;
 mod state;
+mod tail;
 mod task;
 mod text;
 mod time;
@@ -25,6 +27,7 @@ mod waiting;
 pub mod wire;
 
 pub use event::{Event, Subject};
+pub use expiry_clock::ExpiryClock;
 pub use gpu::{
     BusyGpus, Gpu, GpuGrant, GpuKind, GpuRequest, GpuSample, MIG_PREFIX, Samples, TaskSample,
     Usage, Withheld, mig_resource,
@@ -43,12 +46,14 @@ pub use queue::{Limits, Members, Queue, Queues, ROOT_QUEUE, Refusal, Rules, full
 pub use resources::{Resources, Role};
 pub use scalar::Scalar;
 pub use spec::{
-    DEFAULT_GRACE, DEFAULT_QUEUE, Environment, Gang, JobSpec, JobSpecError, OpenFiles, Placement,
-    Rendezvous, Secrets, TaskSpec, TaskSpecError, WindowSize,
+    DEFAULT_GRACE, DEFAULT_QUEUE, DEFAULTS_VARIABLE, Environment, Gang, JobSpec, JobSpecError,
+    OpenFiles, Placement, Rendezvous, Secrets, SoftLimit, StopOrder, TaskSpec, TaskSpecError,
+    WindowSize,
 };
 pub use state::{JobState, Reason, TaskState};
+pub use tail::TailScanner;
 pub use task::{Attempt, Restart, Task};
 pub use text::{OsText, is_identifier, printable};
 pub use time::{MonotonicTime, Now, Time};
 pub use user::User;
-pub use waiting::{GpuFault, Need, Obstacle, QuotaUse, Unschedulable, WaitReason, Waiting};
+pub use waiting::{AgentFault, Need, Obstacle, QuotaUse, Unschedulable, WaitReason, Waiting};

@@ -60,6 +60,7 @@ pub struct Rules {
     pub max_time: Option<Duration>,
     pub max_grace: Duration,
     pub max_priority: i32,
+    pub pins_cpus: bool,
 }
 
 impl Default for Rules {
@@ -71,6 +72,7 @@ impl Default for Rules {
             max_time: None,
             max_grace: Duration::from_secs(300),
             max_priority: 0,
+            pins_cpus: false,
         }
     }
 }
@@ -185,6 +187,11 @@ impl Queues {
                 task.resources
                     .set(resource, Scalar::from_thousandths(amount).unwrap_or(Scalar::MAX));
             }
+        }
+        task.pins_cpus |= rules.pins_cpus;
+        if task.pins_cpus {
+            let whole_cpus = task.resources.get(CPUS).thousandths().div_ceil(1000);
+            task.resources.set(CPUS, Scalar::whole(whole_cpus.max(1)));
         }
         // 0 means that none was given. A negative maximum then becomes the default.
         if priority == 0 {

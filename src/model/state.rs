@@ -109,12 +109,14 @@ pub enum Reason {
     DependencyFailed,
     GpuFault,
     GpuBusy,
+    HostFault,
+    DiskLimit,
 }
 
 impl Reason {
     pub fn allows_retry(self) -> bool {
         use Reason::*;
-        matches!(self, ExitCode | Signal | LaunchFailed | MemoryLimit | ExecutorLost)
+        matches!(self, ExitCode | Signal | LaunchFailed | MemoryLimit | ExecutorLost | HostFault)
     }
 
     /// The task was not at fault, so it starts again without using up a retry.

@@ -24,6 +24,18 @@ pub struct Task {
     /// The task has used up its one requeue after a GPU fault.
     #[serde(default)]
     pub has_had_fault: bool,
+    /// Some attempt has reached TASK_RUNNING.
+    #[serde(default)]
+    pub has_run: bool,
+    /// How many attempts in a row their hosts have failed to start.
+    #[serde(default)]
+    pub host_faults: u32,
+    /// How many attempts in a row have failed to launch, and were tried on another host.
+    #[serde(default)]
+    pub launch_failures: u32,
+    /// The agent on which the last attempt failed. The next one prefers another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failed_on: Option<String>,
     /// When the pause before a retry ends.
     pub not_before: Option<Time>,
     /// A kill that was asked for. It is kept so that it can be sent again, and so that no new
@@ -63,6 +75,10 @@ pub enum Restart {
     Requeue,
     /// A requeue after a GPU fault. It comes only once, since the task may be what breaks GPUs.
     AfterFault,
+    /// A requeue of a task that its host could not start.
+    AfterHostFault,
+    /// A requeue after a failed launch that may be the host's fault or the task's.
+    OnAnotherHost,
 }
 
 impl Task {
@@ -79,6 +95,10 @@ impl Task {
             attempts: Vec::new(),
             retries_used: 0,
             has_had_fault: false,
+            has_run: false,
+            host_faults: 0,
+            launch_failures: 0,
+            failed_on: None,
             not_before: None,
             kill: None,
             kill_message: None,

@@ -59,6 +59,12 @@ impl Now {
         Self { wall: Time::now(), monotonic: MonotonicTime::default().plus(START.elapsed()) }
     }
 
+    /// How many milliseconds the wall clock has gained on the monotonic one. Negative if it has lost.
+    pub fn wall_step_since(self, earlier: Self) -> i64 {
+        let elapsed = self.monotonic.0.saturating_sub(earlier.monotonic.0);
+        self.wall.0.saturating_sub(earlier.wall.0).saturating_sub(elapsed)
+    }
+
     /// Where a stored or received wall time lies on the monotonic clock, as the clocks now stand.
     pub fn to_monotonic(self, time: Time) -> MonotonicTime {
         MonotonicTime(self.monotonic.0.saturating_add(time.0.saturating_sub(self.wall.0)))

@@ -34,15 +34,15 @@ pub enum WaitReason {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Waiting {
     /// `pending` of its `total` tasks are ready, and the scheduler has not placed them.
-    Unplaced { pending: usize, total: usize, why: Unschedulable, gpu_fault: Option<GpuFault> },
+    Unplaced { pending: usize, total: usize, why: Unschedulable, fault: Option<AgentFault> },
     /// The first few of the jobs that it awaits, and how many more there are.
     Dependencies { first: Vec<JobId>, more: usize },
     /// A task has failed, and its next attempt is queued after `left`.
     RetryPause { task: TaskId, left: Duration },
     /// A gang starts again only when all its tasks have ended.
     GangRestart,
-    /// A task is placed and starting. `progress` is its agent's report on the pull of its image.
-    Starting { task: TaskId, progress: String },
+    /// A task is placed and starting. `progress` is its agent's report on what it waits for.
+    Starting { task: TaskId, progress: String, has_image: bool },
     /// A task is placed on an agent that the master has lost touch with.
     AgentUnreachable { agent: String },
 }
@@ -105,13 +105,25 @@ pub struct QuotaUse {
     pub needed: Scalar,
 }
 
-/// A fault that may be the real reason why a job finds no GPU.
+/// A fault that may be the real reason why a job finds no room.
 #[derive(Clone, Debug, PartialEq)]
-pub enum GpuFault {
-    /// The agent could not find or use its GPUs, and so does not offer them.
-    Agent { agent: String, problem: String },
+pub enum AgentFault {
+    /// The agent cannot launch tasks, or could not find or use its GPUs.
+    Agent {
+        agent: String,
+        problem: String,
+    },
+    /// The job avoids this agent, and perhaps others.
+    LaunchFailed {
+        agent: String,
+    },
+    Excluded,
     /// Every GPU of every agent is withheld. This is the first of them.
-    AllWithheld { agent: String, index: u32, cause: String },
+    AllWithheld {
+        agent: String,
+        index: u32,
+        cause: String,
+    },
 }
 
 impl Waiting {
@@ -132,7 +144,7 @@ impl Waiting {
             Self::Unplaced { why, .. } => Some(why.obstacle.reason()),
             Self::Dependencies { .. } => Some(WaitReason::Dependency),
             Self::RetryPause { .. } | Self::GangRestart => Some(WaitReason::RetryPause),
-            Self::Starting { .. } => Some(WaitReason::Image),
+            Self::Starting { has_image, .. } => has_image.then_some(WaitReason::Image),
             Self::AgentUnreachable { .. } => None,
         }
     }
@@ -140,8 +152,8 @@ impl Waiting {
     /// The message for each of the job's pending tasks. `Display` gives the one for the job.
     pub fn task_message(&self) -> Option<String> {
         match self {
-            Self::Unplaced { why, gpu_fault: None, .. } => Some(why.to_string()),
-            Self::Unplaced { why, gpu_fault: Some(fault), .. } => Some(format!("{why}; {fault}")),
+            Self::Unplaced { why, fault: None, .. } => Some(why.to_string()),
+            Self::Unplaced { why, fault: Some(fault), .. } => Some(format!("{why}; {fault}")),
             _ => None,
         }
     }
@@ -189,7 +201,7 @@ impl fmt::Display for Waiting {
                 write!(f, "task {task} is retried in {}", format_duration(*left))
             }
             Self::GangRestart => f.write_str("it starts again once all its tasks have ended"),
-            Self::Starting { task, progress } => write!(f, "task {task}: {progress}"),
+            Self::Starting { task, progress, .. } => write!(f, "task {task}: {progress}"),
             Self::AgentUnreachable { agent } => write!(f, "agent {agent} is unreachable"),
         }
     }
@@ -305,10 +317,14 @@ impl fmt::Display for QuotaUse {
     }
 }
 
-impl fmt::Display for GpuFault {
+impl fmt::Display for AgentFault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Agent { agent, problem } => write!(f, "on {agent}, {problem}"),
+            Self::LaunchFailed { agent } => {
+                write!(f, "its launch has failed on {agent}, and `berth show` says why")
+            }
+            Self::Excluded => f.write_str("that leaves out the agents that --exclude names"),
             Self::AllWithheld { agent, index, cause } => {
                 write!(f, "on {agent}, GPU {index} is withheld: {cause}")
             }
@@ -341,7 +357,7 @@ mod tests {
                 "it starts again once all its tasks have ended",
             ),
             (
-                Waiting::Starting { task, progress: "pulling".into() },
+                Waiting::Starting { task, progress: "pulling".into(), has_image: true },
                 Some("IMAGE"),
                 "task 7.1: pulling",
             ),
@@ -360,7 +376,7 @@ mod tests {
             pending,
             total: 3,
             why: Unschedulable { obstacle: obstacle.clone(), may_preempt_in: None },
-            gpu_fault: Some(GpuFault::Agent { agent: "a".into(), problem: "no driver".into() }),
+            fault: Some(AgentFault::Agent { agent: "a".into(), problem: "no driver".into() }),
         };
         let why = "no agent is registered; on a, no driver";
         assert_eq!(waiting(3).to_string(), why);

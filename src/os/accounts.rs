@@ -54,6 +54,16 @@ pub enum AccountError {
     TimedOut(String),
 }
 
+impl AccountError {
+    /// The directory gave no answer, as opposed to one that rules the user out.
+    pub fn is_outage(&self) -> bool {
+        // A host that lists a directory service which it never runs gives ENOENT for all but its
+        // local users. Their tasks can still run there.
+        matches!(self, Self::TimedOut(_))
+            || matches!(self, Self::Failed(error) if *error != nix::Error::ENOENT)
+    }
+}
+
 /// Callers who ask the same question at the same time share one lookup, so a user whose lookup is
 /// stuck takes one thread however often they try.
 #[derive(Clone)]
@@ -100,8 +110,8 @@ impl Resolver {
         Self { ask: Arc::new(ask), threads, state: Arc::default() }
     }
 
-    /// Like the function [`find`]. This is never answered from the cache, because it decides whether
-    /// a certificate still stands for its uid, and which groups a task gets.
+    /// The user of that name, with their groups on this host. It is never answered from the cache,
+    /// because it decides whether a certificate still stands for its uid, and which groups a task gets.
     pub async fn find(&self, name: &str, expected_uid: Option<u32>) -> Result<User, AccountError> {
         let answer = self.answer_in_time(Query::ByName(name.to_owned())).await;
         let answer = answer.ok_or_else(|| AccountError::TimedOut(name.to_owned()))?;
@@ -109,7 +119,7 @@ impl Resolver {
     }
 
     /// A uid that has no name goes by its number. That is asked anew each time, so a user who has
-    /// just been added is known at once. The only error is [`AccountError::TimedOut`].
+    /// just been added is known at once. A lookup that fails is an error, and not an absence.
     pub async fn name_of(&self, uid: u32) -> Result<String, AccountError> {
         if let Some(CachedName { name: Some(name), asked_at }) = self.cached_name(uid)
             && asked_at.elapsed() < NAME_TTL
@@ -118,7 +128,8 @@ impl Resolver {
         }
         match self.answer_in_time(Query::ByUid(uid)).await {
             Some(Ok(Some(user))) => Ok(user.name),
-            Some(Ok(None) | Err(_)) => Ok(uid.to_string()),
+            Some(Ok(None)) => Ok(uid.to_string()),
+            Some(Err(error)) => Err(error.into()),
             None => Err(AccountError::TimedOut(uid.to_string())),
         }
     }
@@ -185,12 +196,6 @@ impl Resolver {
     fn state(&self) -> MutexGuard<'_, ResolverState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-/// The user of that name, with the groups that this host gives them. This blocks, with no deadline.
-/// It is for an executor, which must stay single-threaded until it has started its container.
-pub fn find(name: &str, expected_uid: Option<u32>) -> Result<User, AccountError> {
-    check_user(ask_nss(&Query::ByName(name.to_owned()))?, name, expected_uid)
 }
 
 fn check_user(
@@ -292,6 +297,12 @@ mod tests {
         resolver.find("eve", None).await.unwrap();
         *directory.lock().unwrap() = None;
         assert!(matches!(resolver.find("eve", None).await, Err(AccountError::Unknown(_))));
+    }
+
+    #[tokio::test]
+    async fn a_lookup_that_fails_is_not_taken_for_a_missing_name() {
+        let resolver = Resolver::new(|_| Err(nix::Error::EIO));
+        assert!(matches!(resolver.name_of(65534).await, Err(AccountError::Failed(_))));
     }
 
     #[tokio::test(start_paused = true)]

@@ -12,10 +12,11 @@
 //! tasks.
 
 use std::{
-    fs::{DirBuilder, Permissions},
+    fs::{DirBuilder, File, Permissions},
     io::{self, Write},
-    os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
+    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
     path::Path,
+    process::{Command, Stdio},
 };
 
 pub fn has_room_for_old_output(dir: &Path) -> bool {
@@ -63,4 +64,33 @@ pub fn make_private_dir(path: &Path) -> io::Result<()> {
         Some(owner) => Err(io::Error::other(format!("it belongs to uid {owner}"))),
         None => std::fs::set_permissions(path, Permissions::from_mode(0o700)),
     }
+}
+
+/// For a path that another user could replace with a symlink or a FIFO.
+pub fn open_dir_nofollow(path: &Path) -> io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_DIRECTORY | libc::O_NOFOLLOW).open(path)
+}
+
+/// Deletes a tree with `rm`, which handles any depth, follows no symlink and enters no mount.
+pub fn remove_tree(path: &Path) -> io::Result<()> {
+    run(Command::new("rm").args(["-rf", "--one-file-system", "--"]).arg(path))
+}
+
+/// The same for a user's folder, whose path must be absolute. It spares other users' files in there,
+/// which the owner may have had no right to delete.
+pub fn remove_owners_files(path: &Path) -> io::Result<()> {
+    match fs_err::symlink_metadata(path)?.uid() {
+        0 => remove_tree(path),
+        uid => {
+            run(Command::new("find").arg(path).args(["-xdev", "-uid", &uid.to_string(), "-delete"]))
+        }
+    }
+}
+
+fn run(command: &mut Command) -> io::Result<()> {
+    let output = command.stdin(Stdio::null()).output()?;
+    if !output.status.success() {
+        return Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim().to_owned()));
+    }
+    Ok(())
 }

@@ -2,12 +2,11 @@
 
 pub mod accounts;
 pub mod crash_point;
+pub mod descriptors;
 pub mod disk;
 pub mod state_dir;
 
 use std::{io, os::unix::process::CommandExt, process::Command};
-
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 /// The running binary. This path still works after an upgrade has replaced the file.
 pub const OWN_PROGRAM: &str = "/proc/self/exe";
@@ -23,21 +22,10 @@ pub fn boot_id() -> io::Result<String> {
     Ok(fs_err::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
 }
 
-/// Raises the soft limit on open files to the hard one. Each client, task and layer takes a few
-/// descriptors, and the usual soft limit is 1024.
-pub fn allow_many_open_files() -> io::Result<()> {
-    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    Ok(setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?)
-}
-
 /// Turns a "not found" error into `None`.
 pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         other => other.map(Some),
     }
-}
-
-pub fn is_out_of_descriptors(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
 }

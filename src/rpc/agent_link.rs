@@ -34,6 +34,9 @@ impl From<AgentMessage> for pb::AgentMessage {
             AgentMessage::Heartbeat => FromAgent::Heartbeat(pb::Heartbeat {}),
             AgentMessage::BusyGpus(gpus) => FromAgent::BusyGpus(gpus.into()),
             AgentMessage::Samples(samples) => FromAgent::Samples(samples.into()),
+            AgentMessage::HostProblem(problem) => {
+                FromAgent::HostProblem(problem.unwrap_or_default())
+            }
         };
         Self { kind: Some(kind) }
     }
@@ -49,6 +52,10 @@ impl TryFrom<pb::AgentMessage> for AgentMessage {
             FromAgent::Heartbeat(_) => Self::Heartbeat,
             FromAgent::BusyGpus(busy) => Self::BusyGpus(busy.into()),
             FromAgent::Samples(samples) => Self::Samples(samples.into()),
+            FromAgent::HostProblem(mut problem) => {
+                problem.truncate(problem.floor_char_boundary(MAX_REPORT_BYTES));
+                Self::HostProblem(non_empty(problem))
+            }
         })
     }
 }
@@ -64,6 +71,7 @@ impl From<Registration> for pb::Register {
             resources: encode_quantities(&report.resources),
             gpus: report.gpus,
             share_group: report.share_group,
+            ports: report.ports.into_iter().map(Into::into).collect(),
         };
         Self {
             name: info.name,
@@ -79,6 +87,7 @@ impl From<Registration> for pb::Register {
             gpu_problem: info.gpu_problem.unwrap_or_default(),
             attempts: attempts.into_iter().map(report).collect(),
             accepts_tunnels: true,
+            passes_late_input: info.passes_late_input,
         }
     }
 }
@@ -104,6 +113,7 @@ impl TryFrom<pb::Register> for Registration {
             gpus: register.gpus.into_iter().map(Into::into).collect(),
             gpu_problem: non_empty(register.gpu_problem),
             address: host("address", register.address)?,
+            passes_late_input: register.passes_late_input,
         };
         Ok(Self {
             info,
@@ -139,6 +149,7 @@ fn decode_report(report: pb::AttemptReport) -> Result<AttemptReport, WireError> 
         resources,
         gpus: report.gpus,
         share_group,
+        ports: report.ports.into_iter().filter_map(|number| port(number).ok()).collect(),
     })
 }
 
@@ -162,11 +173,14 @@ fn port(number: u32) -> Result<u16, WireError> {
 impl From<MasterMessage> for pb::MasterMessage {
     fn from(message: MasterMessage) -> Self {
         let kind = match message {
-            MasterMessage::Registered { term, timeout } => FromMaster::Registered(pb::Registered {
-                cluster_id: term.cluster_id,
-                epoch: term.epoch,
-                timeout_ms: timeout.unwrap_or_default().as_millis() as u64,
-            }),
+            MasterMessage::Registered { term, timeout, requeues_host_faults } => {
+                FromMaster::Registered(pb::Registered {
+                    requeues_host_faults,
+                    cluster_id: term.cluster_id,
+                    epoch: term.epoch,
+                    timeout_ms: timeout.unwrap_or_default().as_millis() as u64,
+                })
+            }
             MasterMessage::Refused { message, removed } => {
                 FromMaster::Refused(pb::Refused { message, removed })
             }
@@ -203,9 +217,14 @@ impl TryFrom<pb::MasterMessage> for MasterMessage {
 
     fn try_from(message: pb::MasterMessage) -> Result<Self, WireError> {
         Ok(match message.kind.ok_or(WireError::UnknownKind)? {
-            FromMaster::Registered(pb::Registered { cluster_id, epoch, timeout_ms }) => {
+            FromMaster::Registered(pb::Registered {
+                cluster_id,
+                epoch,
+                timeout_ms,
+                requeues_host_faults,
+            }) => {
                 let timeout = (timeout_ms > 0).then(|| decode_duration(timeout_ms));
-                Self::Registered { term: Term { cluster_id, epoch }, timeout }
+                Self::Registered { term: Term { cluster_id, epoch }, timeout, requeues_host_faults }
             }
             FromMaster::Refused(pb::Refused { message, removed }) => {
                 Self::Refused { message, removed }

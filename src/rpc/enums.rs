@@ -65,6 +65,8 @@ wire_enum!(Reason = Reason {
     DependencyFailed = DependencyFailed,
     GpuFault = GpuFault,
     GpuBusy = GpuBusy,
+    HostFault = HostFault,
+    DiskLimit = DiskLimit,
 });
 
 wire_enum!(WaitReason = WaitReason {

@@ -41,6 +41,8 @@ pub struct Shape {
     pub ports: u16,
     /// The only agent that it may run on, from `--on`.
     pub on: Option<String>,
+    /// The agents that it may not run on.
+    pub excluded: BTreeSet<String>,
     /// The longest that a task can run: its time limit plus its grace period.
     pub span: Option<Duration>,
     /// How many tasks are placed at once: all those of a gang, or else 1.
@@ -94,6 +96,8 @@ pub(super) struct Job {
     pub protection_order: Option<u64>,
     /// The agents on which backfill last held room for it.
     pub backfill_agents: Vec<AgentName>,
+    /// For each pending task that has failed, where it did. It goes there only if nowhere else fits.
+    pub failed_on: BTreeMap<u32, AgentName>,
 }
 
 impl Job {
@@ -117,6 +121,7 @@ impl Job {
             search_backoff: Duration::ZERO,
             protection_order: None,
             backfill_agents: Vec::new(),
+            failed_on: BTreeMap::new(),
         }
     }
 
@@ -147,6 +152,15 @@ impl Job {
     pub fn needs_placement(&self) -> bool {
         self.pending.len() as u32 >= self.promised + self.shape().together
             && !self.is_at_max_running()
+    }
+
+    /// The agents on which the tasks of its next placement have last failed.
+    pub fn agents_to_avoid(&self) -> Vec<&AgentName> {
+        if self.failed_on.is_empty() {
+            return Vec::new();
+        }
+        let next_tasks = self.pending.iter().take(self.shape().together as usize);
+        next_tasks.filter_map(|index| self.failed_on.get(index)).collect()
     }
 
     /// When a task that starts at `start` is sure to have ended. `None` if it has no time limit.

@@ -112,12 +112,13 @@ impl Nodes {
         self.by_name.get_mut(name)
     }
 
-    /// The node, if it is open, and the job's `--on` and `--nodes` allow one more task there.
+    /// The node, if it is open, and the job's `--on`, `--exclude` and `--nodes` allow one more task there.
     pub fn get_eligible(&self, name: &str, job: &Job) -> Option<&Node> {
         let shape = job.shape();
         self.get(name).filter(|node| {
             node.is_open
                 && shape.on.as_deref().is_none_or(|on| on == name)
+                && !shape.excluded.contains(name)
                 && !(shape.one_per_host && node.has_task_of(job.id))
         })
     }
@@ -193,8 +194,9 @@ impl Nodes {
         }
     }
 
-    /// The node that the job's `--on` names, or all nodes if it has none. They may be closed.
-    pub fn allowed<'a>(
+    /// The node that the job's `--on` names, or all nodes if it has none. They may be closed, or
+    /// excluded.
+    pub fn candidates<'a>(
         &'a self,
         job: &Job,
     ) -> impl Iterator<Item = (&'a AgentName, &'a Node)> + use<'a> {
@@ -202,6 +204,15 @@ impl Nodes {
         let named = on.and_then(|on| self.by_name.get_key_value(on));
         let all = on.is_none().then_some(&self.by_name);
         named.into_iter().chain(all.into_iter().flatten())
+    }
+
+    /// The [`Self::candidates`] that the job does not exclude.
+    pub fn allowed<'a>(
+        &'a self,
+        job: &Job,
+    ) -> impl Iterator<Item = (&'a AgentName, &'a Node)> + use<'a> {
+        let shape = job.request.shape.clone();
+        self.candidates(job).filter(move |(name, _)| !shape.excluded.contains(&***name))
     }
 
     /// The node that the job's `--on` names, if it is open.
@@ -255,11 +266,16 @@ impl Nodes {
 
     /// Whether the open nodes could take the job's next placement if they were idle.
     pub fn could_run(&self, job: &Job) -> bool {
-        let needed = job.shape().together;
+        let mut needed = job.shape().together;
         if job.shape().on.is_some() {
             let named = self.named_by(job);
             return named
                 .is_some_and(|(_, node)| node.offer.tasks_that_fit_when_idle(job) >= needed);
+        }
+        // The sum below includes the excluded nodes, so they raise what it must reach.
+        let excluded = job.shape().excluded.iter().filter_map(|name| self.get(name));
+        for node in excluded.filter(|node| node.is_open) {
+            needed = needed.saturating_add(node.offer.tasks_that_fit_when_idle(job));
         }
         let mut tasks: u32 = 0;
         for (offer, nodes) in &self.open_offers {

@@ -24,6 +24,23 @@ impl Scheduler {
         if !self.tree.quotas(job).all(|quota| quota.allows(&demand)) {
             return None;
         }
+        let avoided = job.agents_to_avoid();
+        if !avoided.is_empty() {
+            let elsewhere = |name: &AgentName, count| {
+                if avoided.contains(&name) { 0 } else { limit(name, count) }
+            };
+            if let Some(allocation) = self.allocate(job, elsewhere) {
+                return Some(allocation);
+            }
+        }
+        self.allocate(job, limit)
+    }
+
+    fn allocate(
+        &self,
+        job: &Job,
+        mut limit: impl FnMut(&AgentName, u32) -> u32,
+    ) -> Option<Allocation> {
         let mut allocation = Allocation::new();
         let mut remaining = job.shape().together;
         for (name, mut count) in self.nodes.with_room_for(job) {

@@ -76,6 +76,36 @@ impl Scheduler {
         self.tree.sync_user_queue(job);
     }
 
+    /// Replaces the agents that the job may not run on.
+    pub fn set_excluded(&mut self, id: JobId, excluded: BTreeSet<String>) {
+        if self.jobs.get(&id).is_none_or(|job| job.shape().excluded == excluded) {
+            return;
+        }
+        self.cancel_promises_to(id);
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        self.tree.leave_user_queue(job);
+        Arc::make_mut(&mut job.request.shape).excluded = excluded;
+        self.tree.sync_user_queue(job);
+    }
+
+    /// Whether the agents that pass `filter` could take the job's next placement, were they all open
+    /// and idle. It ignores what the job excludes.
+    pub fn could_run_on(&self, id: JobId, filter: impl Fn(&str) -> bool) -> bool {
+        let Some(job) = self.jobs.get(&id) else { return false };
+        let mut tasks: u32 = 0;
+        self.nodes.candidates(job).filter(|(name, _)| filter(name)).any(|(_, node)| {
+            tasks = tasks.saturating_add(node.registered.tasks_that_fit_when_idle(job));
+            tasks >= job.shape().together
+        })
+    }
+
+    /// Has the task's next placement prefer any other agent.
+    pub fn set_failed_on(&mut self, task: TaskId, agent: &str) {
+        if let Some(job) = self.jobs.get_mut(&task.job) {
+            job.failed_on.insert(task.index, agent.into());
+        }
+    }
+
     /// Makes a task wait to be placed. `since` is when its job began to wait.
     pub fn enqueue(&mut self, task: TaskId, since: MonotonicTime) {
         self.edit_job(task.job, |job| {
@@ -94,6 +124,7 @@ impl Scheduler {
     pub fn occupy(&mut self, task: TaskId, placed: Placed) {
         self.edit_job(task.job, |job| {
             job.pending.remove(&task.index);
+            job.failed_on.remove(&task.index);
             job.placed.insert(task.index, placed.clone());
         });
         let Some(job) = self.jobs.get(&task.job) else { return };
@@ -120,10 +151,6 @@ impl Scheduler {
             }
             node.offer.remove_task(&mut node.load, job, &placed);
         });
-    }
-
-    pub fn placed_since(&self, task: TaskId) -> Option<MonotonicTime> {
-        Some(self.jobs.get(&task.job)?.placed.get(&task.index)?.since)
     }
 
     /// Records whether a placed task has been told to stop, and whether its agent is reachable.

@@ -7,4 +7,5 @@ pub enum Bug {
     AnswerComesBeforeCommit,
     EarlyKillIsDropped,
     TimersFollowWallClock,
+    HostFaultCounts,
 }

@@ -3,8 +3,15 @@
 
 use std::collections::BTreeSet;
 
-use super::{workload::MAX_GPUS_OF_B, world::World};
-use crate::model::{Quantities, Task, TaskId, TaskState};
+use super::{
+    host::{BROKEN, NO_DIRECTORY},
+    workload::MAX_GPUS_OF_B,
+    world::World,
+};
+use crate::{
+    master::cluster::Effects,
+    model::{Quantities, Subject, Task, TaskId, TaskState},
+};
 
 impl World {
     pub fn check(&self) {
@@ -92,6 +99,30 @@ impl World {
         }
     }
 
+    /// No task fails for a broken host, and none for a missing directory while a host that it has not
+    /// tried is in service. Call this before `effects` are committed.
+    pub fn check_failures(&self, effects: &Effects) {
+        for event in effects.events() {
+            let Subject::Task { index, task_ended: true, .. } = event.subject else { continue };
+            let Some(job) = self.store.jobs.get(&event.job) else { continue };
+            let task = &self.store.tasks[&TaskId { job: job.id, index }];
+            // A gang may be ending for another of its tasks.
+            if task.kill.is_some() || job.spec.placement.gang.is_some() {
+                continue;
+            }
+            let message = event.outcome.message.as_deref().unwrap_or_default();
+            assert!(!message.ends_with(BROKEN), "task {} has failed for its broken host", task.id);
+            if message.ends_with(NO_DIRECTORY) && job.status.started.is_some() {
+                let failed_on = &task.current_attempt().unwrap().agent;
+                let is_untried = |name: &&String| {
+                    *name != failed_on && !job.status.failed_agents.contains(*name)
+                };
+                let untried = self.store.agents.keys().find(is_untried);
+                assert!(untried.is_none(), "task {} has failed with {untried:?} untried", task.id);
+            }
+        }
+    }
+
     /// Each attempt is charged once, however often the master has restarted.
     fn check_ledger(&self) {
         let mut granted_seconds = 0.0;
@@ -103,10 +134,7 @@ impl World {
             }
         }
         let charged: f64 = self.store.ledger.values().map(|time| time.granted_seconds).sum();
-        // The attempts' own times include the steps of the wall clock, and their charges do not.
-        let least = if self.has_wall_clock_stepped { 0.0 } else { granted_seconds - 0.01 };
-        let is_right = (least..granted_seconds + 0.01).contains(&charged);
-        assert!(is_right, "{charged} s are charged for {granted_seconds} s");
+        assert!((charged - granted_seconds).abs() < 0.01, "{charged} s for {granted_seconds} s");
     }
 
     pub fn check_at_rest(&self) {

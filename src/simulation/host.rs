@@ -21,6 +21,9 @@ use crate::{
     },
 };
 
+pub const BROKEN: &str = "the host is broken";
+pub const NO_DIRECTORY: &str = "the directory is missing";
+
 pub type SharedHost = Rc<RefCell<SimulatedHost>>;
 
 pub struct SimulatedHost {
@@ -33,6 +36,10 @@ pub struct SimulatedHost {
     pub true_ends: BTreeMap<AttemptId, Option<Update>>,
     /// The GPUs that another agent on this host has granted.
     pub foreign_claims: BTreeSet<String>,
+    /// Its disk is full, say, so that every launch fails.
+    pub is_broken: bool,
+    /// It lacks the directory that every job needs.
+    pub lacks_directory: bool,
     pub agent: AgentMemory,
     cluster_id: Option<String>,
     last_uuid: u128,
@@ -69,6 +76,7 @@ pub enum Job {
     TearDown(AttemptId),
     Archive(AttemptId),
     Recall(AttemptId),
+    SelfTest,
 }
 
 pub struct LiveAttempt {
@@ -92,6 +100,7 @@ impl SimulatedHost {
             mig_profile: None,
         };
         let info = AgentInfo {
+            passes_late_input: true,
             gpus: (0..3).map(gpu).collect(),
             resources: "cpus:4;gpus:3;ports:[1-4]".parse().unwrap(),
             id: name.clone(),
@@ -108,6 +117,8 @@ impl SimulatedHost {
             ended: BTreeMap::new(),
             true_ends: BTreeMap::new(),
             foreign_claims: BTreeSet::new(),
+            is_broken: false,
+            lacks_directory: false,
             agent: AgentMemory::default(),
             cluster_id: None,
             last_uuid: 0,
@@ -149,6 +160,12 @@ impl SimulatedHost {
         let last_state = attempt.journal.last().map(|update| update.state);
         let (state, reason) = match (last_state, attempt.kill) {
             (None, _) => (TaskState::Starting, None),
+            (Some(TaskState::Starting), None) if self.is_broken => {
+                (TaskState::Failed, Some(Reason::HostFault))
+            }
+            (Some(TaskState::Starting), None) if self.lacks_directory => {
+                (TaskState::Failed, Some(Reason::LaunchFailed))
+            }
             (Some(TaskState::Starting), None) => (TaskState::Running, None),
             (Some(TaskState::Running), Some(kill)) => (TaskState::Killing, Some(kill.reason)),
             (Some(TaskState::Starting | TaskState::Killing), Some(kill)) => {
@@ -161,12 +178,17 @@ impl SimulatedHost {
                 return;
             }
         };
+        let message = match reason {
+            Some(Reason::HostFault) => Some(BROKEN.to_owned()),
+            Some(Reason::LaunchFailed) => Some(NO_DIRECTORY.to_owned()),
+            _ => None,
+        };
         let update = Update {
             uuid,
             attempt: id,
             state,
             time: Time(0),
-            outcome: Outcome { reason, ..Outcome::default() },
+            outcome: Outcome { reason, message, ..Outcome::default() },
             gpus: attempt.report.gpus.clone(),
             usage: None,
         };
@@ -207,6 +229,8 @@ impl SimulatedHost {
                 self.live.get_mut(&id).unwrap().has_processes = false;
                 Completion::TornDown(id)
             }
+            Job::SelfTest if self.is_broken => Completion::SelfTested(Err(BROKEN.into())),
+            Job::SelfTest => Completion::SelfTested(Ok(())),
             Job::Archive(id) => return self.archive(id),
             Job::Recall(id) => Completion::Recalled(id, self.journal_of(id).to_vec()),
         };
@@ -241,7 +265,13 @@ impl SimulatedHost {
             self.scan_claims();
             return Err(StartError::GpuTaken);
         } else if id.0.as_u128().is_multiple_of(23) {
-            return Err(StartError::Failed("a simulated failure".into()));
+            return Err(StartError::Refused("a simulated failure".into()));
+        } else if self.is_broken && self.last_uuid.is_multiple_of(2) {
+            // The other half of the time, it is the executor that meets the fault.
+            return Err(match self.bug {
+                Some(Bug::HostFaultCounts) => StartError::Refused(BROKEN.into()),
+                _ => StartError::HostFault(BROKEN.into()),
+            });
         } else if is_cancelled {
             return Err(StartError::Cancelled);
         }
@@ -393,6 +423,10 @@ impl Host for SharedHost {
     fn archive(&mut self, last: &Update) {
         self.borrow_mut().agent.linked.remove(&last.attempt);
         submit(self, Job::Archive(last.attempt));
+    }
+
+    fn self_test(&mut self) {
+        submit(self, Job::SelfTest);
     }
 
     fn recall(&mut self, id: AttemptId) {

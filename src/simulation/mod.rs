@@ -53,6 +53,7 @@ fn nothing_is_lost_or_doubled_whatever_fails() {
         "AGENT_REMOVED",
         "PREEMPTED",
         "GPU_BUSY",
+        "HOST_FAULT",
         "GANG_MEMBER_FAILED",
         "GANG_TIMEOUT",
         "DEPENDENCY_FAILED",
@@ -69,6 +70,7 @@ fn planted_bugs_are_caught() {
         (Bug::AnswerComesBeforeCommit, "is lost"),
         (Bug::EarlyKillIsDropped, "has missed its kill"),
         (Bug::TimersFollowWallClock, "has fired a timer"),
+        (Bug::HostFaultCounts, "for its broken host"),
     ] {
         let failures =
             (0..1000).filter_map(|seed| catch_unwind(|| simulate(seed, Some(bug))).err());

@@ -26,7 +26,6 @@ pub struct World {
     pub nodes: Vec<Node>,
     /// The jobs whose ids a client has been given, with their names.
     pub acknowledged: Vec<(JobId, String)>,
-    pub has_wall_clock_stepped: bool,
     /// Indexed by session. A stream keeps its order, and what is on it when it breaks is lost.
     links: Vec<Link>,
     random: fastrand::Rng,
@@ -81,6 +80,7 @@ const STEPS: &[Step] = &[
     (5, World::kill),
     (4, World::executor_crashes),
     (3, |world, _| world.master_crashes()),
+    (4, World::host_breaks_or_recovers),
     (3, World::drain),
     (3, World::wall_clock_steps),
     (2, World::reboot),
@@ -102,7 +102,6 @@ impl World {
             master: None,
             nodes: (0..AGENTS).map(node).collect(),
             acknowledged: Vec::new(),
-            has_wall_clock_stepped: false,
             links: Vec::new(),
             random: fastrand::Rng::with_seed(seed),
             now: Now { wall: START_TIME, ..Now::default() },
@@ -127,7 +126,10 @@ impl World {
         self.is_healing = true;
         for node in &mut self.nodes {
             node.is_partitioned = false;
-            node.host.borrow_mut().foreign_claims.clear();
+            let mut host = node.host.borrow_mut();
+            host.foreign_claims.clear();
+            host.is_broken = false;
+            host.lacks_directory = false;
         }
         for round in 0..1000 {
             for node in 0..AGENTS {
@@ -170,6 +172,7 @@ impl World {
             return (self.bug == Some(Bug::AnswerComesBeforeCommit)).then_some(result);
         }
         let has_written = !effects.changes.is_empty();
+        self.check_failures(&effects);
         self.store.commit(effects.changes);
         if has_written && self.fails(40) {
             self.master_crashes();
@@ -347,16 +350,13 @@ impl World {
         self.in_master(|master| master.tick(Duration::ZERO));
         let step = self.random.i64(-TWO_DAYS_MS..TWO_DAYS_MS);
         self.now.wall.0 += step;
-        self.has_wall_clock_stepped = true;
         if self.bug == Some(Bug::TimersFollowWallClock) {
             self.now.monotonic.0 += step;
         }
-        if let Some(master) = &mut self.master {
-            master.set_time(self.now);
-            master.tick(Duration::ZERO);
-            let changes = master.finish_batch().changes.len();
-            assert!(changes == 0, "a step of the wall clock has fired a timer: {changes} changes");
-        }
+        let last_event = self.store.head.last_seq;
+        self.in_master(|master| master.tick(Duration::ZERO));
+        let events = self.store.head.last_seq - last_event;
+        assert!(events == 0, "a step of the wall clock has fired a timer: {events} events");
     }
 
     fn random_attempt(&mut self, n: usize) -> Option<AttemptId> {
@@ -429,6 +429,13 @@ impl World {
         if !host.foreign_claims.remove(&gpu) && !is_claimed {
             host.foreign_claims.insert(gpu);
         }
+    }
+
+    fn host_breaks_or_recovers(&mut self, n: usize) {
+        let mut host = self.nodes[n].host.borrow_mut();
+        let fate = self.random.u32(..4);
+        host.is_broken = fate == 0;
+        host.lacks_directory = fate == 1;
     }
 
     fn submit(&mut self, _: usize) {

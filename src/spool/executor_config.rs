@@ -1,6 +1,6 @@
 //! What an agent tells a new executor. Both are the same program, so this needs no version.
 
-use std::{io, path::Path};
+use std::{io, path::Path, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -18,8 +18,10 @@ pub struct ExecutorConfig {
     pub plan: Plan,
     /// How to get the image, if there is one.
     pub image: Option<ImagePull>,
-    /// The job may come from another host, so the executor looks the plan's user up on this one.
-    pub checks_user: bool,
+    /// From the creation of the container until its command runs.
+    pub launch_timeout: Duration,
+    /// How much the task may write to its image's writable layer.
+    pub max_writable_bytes: u64,
     /// How many bytes of each output stream are stored.
     pub output_cap: u64,
     /// The task is killed when the agent exits, as under `run --local`.

@@ -7,7 +7,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 use super::layout::JOURNAL;
 use crate::{
     model::Update,
-    os::{if_present, is_out_of_descriptors},
+    os::{descriptors, if_present},
 };
 
 /// Room for all of an attempt's updates, set aside so that a full disk cannot lose the last.
@@ -51,7 +51,7 @@ pub fn read(dir: &Path) -> io::Result<Vec<Update>> {
 fn whole_lines(dir: &Path) -> io::Result<Vec<u8>> {
     let path = dir.join(JOURNAL);
     // Naming the path drops the error's number, which callers need to recognise a passing shortage.
-    let name_path = |error: io::Error| match is_out_of_descriptors(&error) {
+    let name_path = |error: io::Error| match descriptors::are_exhausted(&error) {
         true => error,
         false => io::Error::new(error.kind(), format!("cannot read {}: {error}", path.display())),
     };

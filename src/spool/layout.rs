@@ -5,7 +5,7 @@
 //! brief.json       the `ExecutorConfig`; it holds the environment, and is deleted once read
 //! executor.sock    where the executor listens
 //! executor.log     the executor's standard error
-//! progress         how far the pull of an image has come, while it goes on
+//! progress         what the task waits for, while it does: its image, a slow mount, or its reader
 //! updates.jsonl    the journal: each update, written before it is sent
 //! stdout.OFFSET    output, in segments named by the offset of their first byte
 //! stderr.OFFSET

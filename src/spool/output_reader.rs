@@ -9,7 +9,7 @@ use rustix::{
 
 use super::layout::segment_path;
 use crate::{
-    model::{Offsets, Stream},
+    model::{Offsets, Stream, TailScanner},
     os::if_present,
 };
 
@@ -58,8 +58,7 @@ fn read_piece(
 
 /// The offset at which the last `lines` lines begin.
 pub fn start_of_last_lines(dir: &Path, stream: Stream, lines: u64) -> io::Result<u64> {
-    let mut wanted = lines;
-    let mut is_last_byte = true;
+    let mut tail = TailScanner::new(lines);
     for start in segment_starts(&file_names(dir)?, stream).into_iter().rev() {
         let Some(file) = open_segment(dir, stream, start)? else { continue };
         let mut end = file.metadata()?.len();
@@ -70,16 +69,8 @@ pub fn start_of_last_lines(dir: &Path, stream: Stream, lines: u64) -> io::Result
             let begin = end.saturating_sub(PIECE_BYTES);
             let mut block = vec![0; (end - begin) as usize];
             file.read_exact_at(&mut block, begin)?;
-            for (at, byte) in block.iter().enumerate().rev() {
-                // The final newline ends the last line, and begins none.
-                let begins_line = *byte == b'\n' && !is_last_byte;
-                is_last_byte = false;
-                if begins_line {
-                    wanted -= 1;
-                    if wanted == 0 {
-                        return Ok(start + begin + at as u64 + 1);
-                    }
-                }
+            if let Some(at) = tail.find_start(&block) {
+                return Ok(start + begin + at as u64);
             }
             end = begin;
         }

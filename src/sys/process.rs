@@ -13,7 +13,10 @@ use std::{
 
 use nix::{
     sched::{CloneFlags, unshare},
-    sys::signal::{SigHandler, SigSet, Signal},
+    sys::{
+        resource::{Resource, getrlimit, setrlimit},
+        signal::{SigHandler, SigSet, Signal},
+    },
 };
 
 use super::errno::check;
@@ -130,8 +133,13 @@ fn close_all_but(keep: &[RawFd]) -> io::Result<()> {
 }
 
 /// Makes the command start in a new session, with no signal ignored or blocked. With
-/// `has_terminal`, its standard input becomes the session's controlling terminal.
-pub fn start_clean(command: &mut Command, has_terminal: bool) -> &mut Command {
+/// `has_terminal`, its standard input becomes the session's controlling terminal. Each of
+/// `soft_limits` is capped at the hard limit.
+pub fn start_clean(
+    command: &mut Command,
+    has_terminal: bool,
+    soft_limits: Vec<(Resource, u64)>,
+) -> &mut Command {
     const LAST_SIGNAL: libc::c_int = 64;
     let reset = move || {
         // A `struct sigaction` of zeros is SIG_DFL. Only the raw system call can reset the two
@@ -142,6 +150,10 @@ pub fn start_clean(command: &mut Command, has_terminal: bool) -> &mut Command {
             check(unsafe {
                 libc::syscall(libc::SYS_rt_sigaction, signal, &default, ptr::null::<u8>(), 8usize)
             })?;
+        }
+        for &(resource, soft) in &soft_limits {
+            let (_, hard) = getrlimit(resource)?;
+            setrlimit(resource, soft.min(hard), hard)?;
         }
         nix::unistd::setsid()?;
         if has_terminal {

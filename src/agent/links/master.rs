@@ -148,7 +148,7 @@ impl MasterLink {
                 Ok(mut message) => {
                     if let MasterMessage::Launch(launch) = &mut message {
                         launch.checks_user |= self.route.is_remote();
-                    } else if let MasterMessage::Registered { term, timeout } = &message {
+                    } else if let MasterMessage::Registered { term, timeout, .. } = &message {
                         (*newest, *registered) = (Some(term.clone()), Some(Instant::now()));
                         heartbeats.period = timeout.map(|timeout| timeout / BEATS_IN_TIMEOUT);
                         heartbeats.next_beat =

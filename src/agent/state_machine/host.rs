@@ -49,6 +49,9 @@ pub trait Host {
     /// is no completion: if this is cut short, the next agent reports the attempt's end again.
     fn archive(&mut self, last: &Update);
 
+    /// Tests whether tasks could be launched. Completes with [`Completion::SelfTested`].
+    fn self_test(&mut self);
+
     /// Reads the updates of an archived attempt. Completes with [`Completion::Recalled`].
     fn recall(&mut self, attempt: AttemptId);
 }
@@ -61,6 +64,8 @@ pub enum Completion {
     Started(AttemptId, Result<(), StartError>),
     EndRecorded(AttemptId),
     TornDown(AttemptId),
+    /// The error says what is wrong with the host.
+    SelfTested(Result<(), String>),
     /// The updates are missing if they could not be read.
     Recalled(AttemptId, Vec<Update>),
 }
@@ -71,5 +76,8 @@ pub enum StartError {
     /// Another agent on the host has claimed one of the GPUs.
     GpuTaken,
     Cancelled,
-    Failed(String),
+    /// The host is at fault, and would fail any other task too.
+    HostFault(String),
+    /// The task cannot run on this host, though others can.
+    Refused(String),
 }

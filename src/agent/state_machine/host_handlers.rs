@@ -28,22 +28,41 @@ impl<H: Host> StateMachine<H> {
             attempt.stage = Stage::TearingDown;
             self.host.tear_down(id);
         }
+        let outcome = update.outcome.clone();
         attempt.updates.push(update);
+        if outcome.reason == Some(Reason::HostFault) {
+            self.on_host_fault(&outcome.message.unwrap_or_default());
+        }
         self.forward_updates(id);
     }
 
     /// Fails the attempt unless it has ended, so pass its journal to `on_update` first. `detail` is
     /// whatever is known of why the executor died.
     pub fn on_executor_gone(&mut self, id: AttemptId, detail: Option<&str>) {
+        self.fail_for_lost_executor(id, Reason::ExecutorLost, "its executor died", detail);
+    }
+
+    /// The same, for an executor whose journal proves that it had started nothing.
+    pub fn on_executor_failed_to_start(&mut self, id: AttemptId, detail: Option<&str>) {
+        self.fail_for_lost_executor(id, Reason::HostFault, "an executor could not start", detail);
+    }
+
+    fn fail_for_lost_executor(
+        &mut self,
+        id: AttemptId,
+        reason: Reason,
+        what: &str,
+        detail: Option<&str>,
+    ) {
         if !self.attempts.get(&id).is_some_and(|attempt| matches!(attempt.stage, Stage::Executing))
         {
             return;
         }
-        let message = match detail {
-            Some(detail) => format!("its executor died: {detail}"),
-            None => "its executor died".to_owned(),
-        };
-        let outcome = Outcome::because(Reason::ExecutorLost, message);
+        let message = detail.map_or_else(|| what.to_owned(), |detail| format!("{what}: {detail}"));
+        if reason == Reason::HostFault {
+            self.on_host_fault(&message);
+        }
+        let outcome = Outcome::because(reason, message);
         let mut update = self.new_update(id, TaskState::Failed, outcome);
         let Some(attempt) = self.attempts.get_mut(&id) else { return };
         update.gpus = attempt.report.gpus.clone();
@@ -62,12 +81,14 @@ impl<H: Host> StateMachine<H> {
                 self.release(id);
                 self.start_waiting();
             }
+            Completion::SelfTested(result) => self.on_self_tested(result),
             Completion::Recalled(id, updates) => self.on_recalled(id, updates),
         }
     }
 
     /// Call this whenever the withheld GPUs may have changed, and about once a second.
     pub fn on_tick(&mut self) {
+        self.self_test_if_faulty();
         self.refresh_withheld_gpus();
         self.start_waiting();
     }

@@ -19,9 +19,9 @@ impl<H: Host> StateMachine<H> {
     /// Starts the waiting launches that can start now. One that needs GPUs first waits for a sample,
     /// so that it never gets a GPU on which a process has appeared since the last one.
     pub(super) fn start_waiting(&mut self) {
-        let awaits_survey =
+        let awaits_sample =
             self.scope_to_sample().is_some_and(|scope| self.host.request_gpu_sample(scope));
-        self.start_waiting_if(|_, launch| !awaits_survey || !needs_gpus(launch));
+        self.start_waiting_if(|_, launch| !awaits_sample || !needs_gpus(launch));
     }
 
     /// The fewest GPUs whose fresh readings could let the waiting launches start.
@@ -38,6 +38,8 @@ impl<H: Host> StateMachine<H> {
         if launches.len() > 1 {
             chosen.extend(self.assignments.unheld());
         }
+        // One that has become free is then offered again at once. Most of the time there are none.
+        chosen.extend(self.assignments.busy().keys().cloned());
         (!launches.is_empty()).then(|| SampleScope::Only(chosen.into_iter().collect()))
     }
 
@@ -71,6 +73,9 @@ impl<H: Host> StateMachine<H> {
     }
 
     fn start_or_wait(&mut self, launch: Launch) {
+        if self.hand_back_if_faulty(&launch) {
+            return;
+        }
         match self.assignments.choose(&launch) {
             Choice::Granted(gpus) => {
                 self.host.start(&launch, &gpus);
@@ -115,7 +120,12 @@ impl<H: Host> StateMachine<H> {
                 self.end_unstarted(launch.report(Vec::new()), TaskState::Killed, outcome);
                 self.attempts.entry(id).and_modify(|ended| ended.gpu_fault = gpu_fault);
             }
-            (None, StartError::Failed(problem)) => self.fail_launch(&launch, problem),
+            (None, StartError::Refused(problem)) => self.fail_launch(&launch, problem),
+            (None, StartError::HostFault(problem)) => {
+                self.on_host_fault(&problem);
+                let outcome = Outcome::because(Reason::HostFault, problem);
+                self.end_unstarted(launch.report(Vec::new()), TaskState::Failed, outcome);
+            }
             (None, StartError::GpuTaken | StartError::Cancelled) => {
                 self.waiting.push_front(*launch);
                 if !have_gpus_changed {

@@ -7,6 +7,7 @@ mod attempt;
 mod gpu_assignments;
 mod gpus;
 mod host;
+mod host_faults;
 mod host_handlers;
 mod launches;
 mod orders;

@@ -1,6 +1,11 @@
 //! Handlers for the session with the master, and for the orders that come over it.
 
-use super::{attempt::Attempt, host::Host, launches::KILLED_BEFORE_START, state::StateMachine};
+use super::{
+    attempt::Attempt,
+    host::Host,
+    launches::KILLED_BEFORE_START,
+    state::{StateMachine, update_message},
+};
 use crate::model::{
     AgentMessage, AttemptId, AttemptReport, Kill, Launch, MasterMessage, Outcome, Reason,
     Registration, TaskState, Term, Update,
@@ -34,7 +39,10 @@ impl<H: Host> StateMachine<H> {
     pub fn on_order(&mut self, message: MasterMessage) {
         match message {
             _ if self.is_leaving => {}
-            MasterMessage::Registered { term, .. } => self.on_registered(term),
+            MasterMessage::Registered { term, requeues_host_faults, .. } => {
+                self.master_requeues_host_faults = requeues_host_faults;
+                self.on_registered(term);
+            }
             MasterMessage::Refused { removed: true, .. } => {
                 self.leave(Kill { reason: Reason::AgentRemoved, grace: None });
             }
@@ -75,6 +83,9 @@ impl<H: Host> StateMachine<H> {
         }
         self.term = Some(term);
         self.host.send(AgentMessage::BusyGpus(self.assignments.busy().clone()));
+        if self.host_problem.is_some() {
+            self.send_host_problem();
+        }
         // Send every update again: a master restored from a backup has forgotten what it acknowledged.
         for attempt in self.attempts.values_mut() {
             attempt.sent = 0;
@@ -144,7 +155,7 @@ impl<H: Host> StateMachine<H> {
             updates.push(self.new_update(id, TaskState::Failed, outcome));
         }
         for update in updates {
-            self.host.send(AgentMessage::Update(update));
+            self.host.send(update_message(update, self.master_requeues_host_faults));
         }
     }
 }

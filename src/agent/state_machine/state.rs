@@ -10,8 +10,8 @@ use super::{
 use crate::{
     gpu::Topology,
     model::{
-        AgentInfo, AgentMessage, AttemptId, AttemptReport, Kill, Launch, Outcome, TaskState, Term,
-        Update,
+        AgentInfo, AgentMessage, AttemptId, AttemptReport, Kill, Launch, Outcome, Reason,
+        TaskState, Term, Update,
     },
 };
 
@@ -34,6 +34,12 @@ pub struct StateMachine<H> {
     /// by this, with no wait for the disk.
     pub(super) archived: BTreeSet<AttemptId>,
     pub(super) is_leaving: bool,
+    /// Why the host cannot launch tasks.
+    pub(super) host_problem: Option<String>,
+    pub(super) is_self_testing: bool,
+    /// Whether `host_problem` is confirmed, and so more than one launch's bad luck.
+    pub(super) has_failed_self_test: bool,
+    pub(super) master_requeues_host_faults: bool,
 }
 
 impl<H: Host> StateMachine<H> {
@@ -57,6 +63,10 @@ impl<H: Host> StateMachine<H> {
             attempts: BTreeMap::new(),
             archived,
             is_leaving: false,
+            host_problem: None,
+            is_self_testing: false,
+            has_failed_self_test: false,
+            master_requeues_host_faults: false,
         }
     }
 
@@ -147,7 +157,8 @@ impl<H: Host> StateMachine<H> {
         while let Some(update) = attempt.updates.get(attempt.sent)
             && (attempt.is_released() || !update.state.has_ended())
         {
-            self.host.send(AgentMessage::Update(attempt.with_gpu_errors(update.clone())));
+            let update = attempt.with_gpu_errors(update.clone());
+            self.host.send(update_message(update, self.master_requeues_host_faults));
             attempt.sent += 1;
         }
     }
@@ -172,4 +183,15 @@ impl<H: Host> StateMachine<H> {
         let (uuid, time) = self.host.new_update_stamp();
         Update { uuid, attempt, state, time, outcome, gpus: Vec::new(), usage: None }
     }
+}
+
+/// A master that does not know HOST_FAULT would not even retry the task.
+pub(super) fn update_message(
+    mut update: Update,
+    master_requeues_host_faults: bool,
+) -> AgentMessage {
+    if update.outcome.reason == Some(Reason::HostFault) && !master_requeues_host_faults {
+        update.outcome.reason = Some(Reason::LaunchFailed);
+    }
+    AgentMessage::Update(update)
 }

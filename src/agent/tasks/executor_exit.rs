@@ -8,7 +8,7 @@ use super::launch::{Launcher, NewExecutor};
 use crate::{
     agent::storage::AttemptDir,
     model::{AttemptId, Update},
-    os::is_out_of_descriptors,
+    os::descriptors,
     spool::{self, journal},
 };
 
@@ -41,7 +41,7 @@ pub fn inspect(launcher: &Launcher, attempt: AttemptId, may_restart: bool) -> Ex
             Ok(journal) => {
                 return ExecutorExit::Final { journal, last_log_line: last_log_line(&dir) };
             }
-            Err(error) if is_out_of_descriptors(&error) => thread::sleep(RETRY_DELAY),
+            Err(error) if descriptors::are_exhausted(&error) => thread::sleep(RETRY_DELAY),
             Err(damage) => return ExecutorExit::JournalDamaged(damage.to_string()),
         }
     }

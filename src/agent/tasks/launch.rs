@@ -6,10 +6,12 @@
 use std::{
     io,
     os::unix::net::UnixListener,
+    path::PathBuf,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicBool, Ordering},
     },
+    time::Duration,
 };
 
 use super::spawner_client::Spawner;
@@ -20,11 +22,11 @@ use crate::{
         state_machine::StartError,
         storage::{AttemptDir, AttemptRecord, Storage},
     },
-    containerizer::{Channel, Containerizer, Plan, Request},
+    containerizer::{Channel, Containerizer, Cpusets, Plan, Request, scratch},
     gpu::Inventory,
     image::{self, ImagePull},
     model::{AttemptId, Launch},
-    os::{crash_point, if_present},
+    os::{crash_point, descriptors, if_present},
     spool::{self, ExecutorConfig, OpenDir},
 };
 
@@ -32,6 +34,12 @@ use crate::{
 pub struct Launcher {
     pub storage: Arc<Storage>,
     pub claims: Claims,
+    pub cpusets: Cpusets,
+    agent_name: String,
+    allows_nested: bool,
+    scratch_dir: PathBuf,
+    launch_timeout: Duration,
+    max_writable_bytes: u64,
     output_cap: u64,
     images: image::Config,
     tasks_end_with_agent: bool,
@@ -56,7 +64,7 @@ pub struct NewExecutor {
 
 impl From<io::Error> for StartError {
     fn from(error: io::Error) -> Self {
-        Self::Failed(error.to_string())
+        Self::HostFault(error.to_string())
     }
 }
 
@@ -68,8 +76,14 @@ impl Launcher {
         containerizer: Containerizer,
     ) -> Self {
         Self {
+            cpusets: containerizer.cpusets(storage.pinned_cpus()),
             storage,
             claims,
+            agent_name: config.name.clone(),
+            allows_nested: config.containers.allows_nested,
+            scratch_dir: config.containers.scratch_dir.clone(),
+            launch_timeout: config.launch_timeout,
+            max_writable_bytes: config.max_writable_bytes,
             output_cap: config.output_cap,
             images: config.images.clone(),
             tasks_end_with_agent: config.tasks_end_with_agent,
@@ -103,6 +117,10 @@ impl Launcher {
         inventory: &Inventory,
         is_cancelled: &AtomicBool,
     ) -> Result<NewExecutor, StartError> {
+        if let Some(problem) = self.why_refused(launch) {
+            return Err(StartError::Refused(problem.to_owned()));
+        }
+        descriptors::ensure_spare(1)?;
         let plan = self.plan(launch, gpus, inventory)?;
         let record =
             AttemptRecord { report: launch.report(gpus.to_vec()), cgroups: plan.cgroups.clone() };
@@ -123,7 +141,8 @@ impl Launcher {
             gpus: gpus.to_vec(),
             plan,
             image: ImagePull::new(&self.images, launch),
-            checks_user: launch.checks_user,
+            launch_timeout: self.launch_timeout,
+            max_writable_bytes: self.max_writable_bytes,
             output_cap: self.output_cap,
             ends_with_agent: self.tasks_end_with_agent,
         };
@@ -181,9 +200,38 @@ impl Launcher {
         }
     }
 
+    pub fn test_containerizer(&self) -> io::Result<()> {
+        self.processes().containerizer.self_test()?;
+        Ok(scratch::self_test(&self.scratch_dir)?)
+    }
+
+    fn why_refused(&self, launch: &Launch) -> Option<&'static str> {
+        if !launch.spec.nested {
+            None
+        } else if !self.allows_nested {
+            Some(
+                "this agent does not allow --nested\n  help: an operator can give it --allow-nested",
+            )
+        } else {
+            // Root owns the cgroup files, so it could mount them again and lift its own limits.
+            (launch.user.uid == 0)
+                .then_some("--nested is not for root\n  help: run it as another user")
+        }
+    }
+
     fn plan(&self, launch: &Launch, gpus: &[String], inventory: &Inventory) -> io::Result<Plan> {
         let nodes = inventory.nodes(gpus).map_err(io::Error::other)?;
-        let request = Request { launch, gpus, nodes: &nodes, driver: inventory.driver() };
+        let address_of = |uuid: &String| inventory.physical_gpu_of(uuid)?.bus_id.clone();
+        let gpu_addresses: Vec<String> = gpus.iter().filter_map(address_of).collect();
+        let request = Request {
+            gpu_addresses: &gpu_addresses,
+            cpusets: &self.cpusets,
+            agent_name: &self.agent_name,
+            launch,
+            gpus,
+            nodes: &nodes,
+            driver: inventory.driver(),
+        };
         let mut processes = self.processes();
         processes.containerizer.restore_scope()?;
         Ok(processes.containerizer.plan(&request))

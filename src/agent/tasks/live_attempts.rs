@@ -23,7 +23,7 @@ use tracing::field::display;
 use super::{
     executor_exit,
     launch::{Launcher, NewExecutor},
-    teardown,
+    self_test, teardown,
     usage_meter::UsageMeter,
 };
 use crate::{
@@ -37,8 +37,8 @@ use crate::{
     },
     containerizer::{Cgroups, Channel},
     gpu::Inventory,
-    model::{AttemptId, Kill, Launch, TaskId, TaskState, Update},
-    os::crash_point,
+    model::{AttemptId, Kill, Launch, TaskId, TaskState, Update, User},
+    os::{accounts, crash_point},
     rpc::{
         self, Backoff,
         pb::{self, executor_order::Kind},
@@ -66,6 +66,7 @@ pub struct TaskRunner {
     teardown_pool: BlockingPool,
     /// For reading and writing journals, and for archiving.
     record_pool: BlockingPool,
+    self_test_pool: BlockingPool,
     events: UnboundedSender<Event>,
 }
 
@@ -78,6 +79,8 @@ pub struct LiveAttempt {
     pub meter: UsageMeter,
     /// True until its command runs. It may be pulling an image meanwhile.
     pub is_starting: bool,
+    /// Its executor has yet to say anything, and so has started nothing.
+    has_had_no_update: bool,
     pub has_ended: bool,
     /// Its cgroups and claims are gone, so another agent may claim its GPUs.
     is_torn_down: bool,
@@ -111,6 +114,7 @@ impl TaskRunner {
             launch_pool: BlockingPool::new(LAUNCH_THREADS),
             teardown_pool: BlockingPool::new(TEARDOWN_THREADS),
             record_pool: BlockingPool::new(RECORD_THREADS),
+            self_test_pool: BlockingPool::new(1),
             events,
         }
     }
@@ -147,11 +151,11 @@ impl TaskRunner {
         let is_cancelled = Arc::new(AtomicBool::new(false));
         let pending = PendingLaunch { gpus: gpus.to_vec(), is_cancelled: is_cancelled.clone() };
         self.launching.insert(launch.id, pending);
-        let launch = launch.clone();
+        let mut launch = launch.clone();
         let gpus = gpus.to_vec();
         let launcher = self.launcher.clone();
         let events = self.events.clone();
-        self.launch_pool.spawn(move || {
+        let job = move |launch: Launch| {
             let result = launcher.launch(&launch, &gpus, &inventory, &is_cancelled);
             let send_scan = |scan: ClaimScan| {
                 events.send(Event::ClaimsScanned(scan.run(&launcher.claims))).ok();
@@ -166,6 +170,20 @@ impl TaskRunner {
             events.send(Event::LaunchFinished(launch.id, result)).ok();
             if let Some(scan) = claim_scan {
                 send_scan(scan);
+            }
+        };
+        let pool = self.launch_pool.clone();
+        if !launch.checks_user {
+            return pool.spawn(move || job(launch));
+        }
+        let events = self.events.clone();
+        tokio::spawn(async move {
+            match local_user(&launch.user).await {
+                Ok(user) => {
+                    launch.user = user;
+                    pool.spawn(move || job(launch));
+                }
+                Err(error) => _ = events.send(Event::LaunchFinished(launch.id, Err(error))),
             }
         });
     }
@@ -190,12 +208,20 @@ impl TaskRunner {
     }
 
     /// Takes over the executor of an earlier agent. Blocks, and is for startup.
-    pub fn adopt(&mut self, record: AttemptRecord, path: PathBuf, is_damaged: bool) {
+    pub fn adopt(
+        &mut self,
+        record: AttemptRecord,
+        path: PathBuf,
+        is_damaged: bool,
+        has_updates: bool,
+    ) {
         // It is opened now if it can be, since it is renamed once the attempt has ended.
         let opened = OpenDir::open(&path);
         let pool = self.record_pool.clone();
         let dir = retry_open(opened, path, pool);
-        self.attach(record, dir, None).is_damaged = is_damaged;
+        let live = self.attach(record, dir, None);
+        live.is_damaged = is_damaged;
+        live.has_had_no_update = !has_updates && !is_damaged;
     }
 
     /// Adds the attempt to the table, and opens a link to its executor.
@@ -224,6 +250,7 @@ impl TaskRunner {
             is_share: report.share_group.is_some(),
             meter: UsageMeter::default(),
             is_starting: true,
+            has_had_no_update: true,
             has_ended: false,
             is_torn_down: false,
             orders,
@@ -238,7 +265,20 @@ impl TaskRunner {
         if let Some(live) = self.live.get_mut(&update.attempt) {
             live.is_starting = update.state == TaskState::Starting;
             live.may_restart = false;
+            live.has_had_no_update = false;
         }
+    }
+
+    pub fn has_had_no_update(&self, attempt: AttemptId) -> bool {
+        self.live.get(&attempt).is_some_and(|live| live.has_had_no_update)
+    }
+
+    pub fn self_test(&self, inventory: Arc<Inventory>) {
+        let test = self_test::run(self.launcher.clone(), inventory, self.self_test_pool.clone());
+        let events = self.events.clone();
+        tokio::spawn(async move {
+            events.send(Event::Completed(Completion::SelfTested(test.await))).ok();
+        });
     }
 
     pub fn kill(&mut self, attempt: AttemptId, kill: Kill) {
@@ -302,11 +342,12 @@ impl TaskRunner {
         let cgroups = live.cgroups.clone();
         let gpus = live.gpus.clone();
         let claims = self.launcher.claims.clone();
+        let cpusets = self.launcher.cpusets.clone();
         let events = self.events.clone();
         crash_point::reach("teardown:end-heard");
         // The job does not hold the launcher, so that one that is stuck lets the spawners exit.
         self.teardown_pool.spawn(move || {
-            teardown::tear_down(attempt, &cgroups, &gpus, &claims);
+            teardown::tear_down(attempt, &cgroups, &gpus, &claims, &cpusets);
             events.send(Event::TornDown(attempt)).ok();
         });
     }
@@ -378,9 +419,21 @@ impl TaskRunner {
     }
 
     pub async fn until_pools_idle(&self) {
-        for pool in [&self.launch_pool, &self.record_pool, &self.teardown_pool] {
+        for pool in
+            [&self.launch_pool, &self.record_pool, &self.teardown_pool, &self.self_test_pool]
+        {
             pool.until_idle().await;
         }
+    }
+}
+
+/// A gid from another host may mean another group here, so only this host's groups count.
+async fn local_user(user: &User) -> Result<User, StartError> {
+    match accounts::resolver().find(&user.name, Some(user.uid)).await {
+        Ok(local) if local.groups.contains(&user.gid) => Ok(User { gid: user.gid, ..local }),
+        Ok(local) => Ok(local),
+        Err(error) if error.is_outage() => Err(StartError::HostFault(format!("this host {error}"))),
+        Err(error) => Err(StartError::Refused(format!("this host {error}"))),
     }
 }
 

@@ -7,6 +7,7 @@ pub mod launch;
 pub mod live_attempts;
 pub mod recovery;
 pub mod retention;
+mod self_test;
 mod spawner_client;
 pub mod teardown;
 pub mod usage_meter;

@@ -93,7 +93,7 @@ fn recover_attempt(
     }
 
     let report = record.report.clone();
-    tasks.adopt(record, dir.clone(), damage.is_some());
+    tasks.adopt(record, dir.clone(), damage.is_some(), !journal.is_empty());
     let exit_detail =
         if has_executor { None } else { damage.or_else(|| executor_exit::last_log_line(&dir)) };
     Some(RecoveredAttempt { report, journal, has_executor, exit_detail })

@@ -1,11 +1,14 @@
-//! Removes the output of ended attempts when it is old, or when the disk runs low.
+//! Removes what ended attempts have left, when it is old or when the disk runs low: their output,
+//! and their temporary folders.
 //!
-//! A background task, with one blocking job at a time. It touches only the `ended` directory.
+//! Each is a background task, with one blocking job at a time.
 
 use std::{
+    fs::Metadata,
     io,
+    path::{Path, PathBuf},
     sync::Arc,
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, Instant, UNIX_EPOCH},
 };
 
 use tokio::{sync::mpsc::UnboundedSender, task::spawn_blocking};
@@ -15,9 +18,9 @@ use crate::{
         event::Event,
         storage::{AttemptDir, Storage},
     },
-    model::AttemptId,
+    containerizer::scratch,
+    model::{AttemptId, ExpiryClock, Now, Time},
     os::disk,
-    spool::OpenDir,
 };
 
 const FREE_SPACE_CHECK_INTERVAL: Duration = Duration::from_secs(2);
@@ -26,61 +29,106 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(3600);
 /// Even on a full disk, a `berth run` that has fallen behind gets this long to come for its output.
 const MIN_RETENTION: Duration = Duration::from_secs(10);
 
-pub async fn run(storage: Arc<Storage>, keep: Duration, events: UnboundedSender<Event>) {
+/// How long a temporary folder that its task has left stays.
+const SCRATCH_RETENTION: Duration = Duration::from_hours(10 * 24);
+
+/// A directory that may be removed, with the time at which it was last changed.
+type Candidate = (Time, PathBuf);
+
+pub async fn expire_output(storage: Arc<Storage>, keep: Duration, events: UnboundedSender<Event>) {
+    let on_removed = |removed: Vec<PathBuf>| {
+        tracing::info!("removed the output of {} attempt(s)", removed.len());
+        let ids = removed.iter().filter_map(|path| path.file_name()?.to_str()?.parse().ok());
+        events.send(Event::Expired(ids.collect())).ok();
+    };
+    let is_attempt = |name: &str| name.parse::<AttemptId>().is_ok();
+    sweep_for_ever(storage.parent_dir(AttemptDir::Ended), is_attempt, keep, on_removed).await;
+}
+
+pub async fn expire_scratch(dir: PathBuf) {
+    let on_removed =
+        |removed: Vec<PathBuf>| tracing::info!("removed {} temporary folder(s)", removed.len());
+    sweep_for_ever(dir, scratch::is_name, SCRATCH_RETENTION, on_removed).await;
+}
+
+async fn sweep_for_ever(
+    parent: PathBuf,
+    is_ours: fn(&str) -> bool,
+    keep: Duration,
+    on_removed: impl Fn(Vec<PathBuf>),
+) {
     let mut last_sweep: Option<Instant> = None;
+    let mut clock: Option<ExpiryClock> = None;
     loop {
         tokio::time::sleep(FREE_SPACE_CHECK_INTERVAL).await;
         let is_due = last_sweep.is_none_or(|last| last.elapsed() >= SWEEP_INTERVAL.min(keep));
         if is_due {
             last_sweep = Some(Instant::now());
         }
-        let storage = storage.clone();
-        let events = events.clone();
+        let parent = parent.clone();
         let job = spawn_blocking(move || {
-            if is_due || !disk::has_room_for_old_output(storage.root()) {
-                sweep(&storage, keep, &events);
+            if !is_due && disk::has_room_for_old_output(&parent) {
+                return (clock, Vec::new());
             }
+            let candidates = list(&parent, is_ours);
+            let newest_before = |time| candidates.iter().map(|c| c.0).rfind(|&t| t < time);
+            let mut clock = clock.unwrap_or_else(|| ExpiryClock::new(Now::read(), newest_before));
+            let now = clock.read(Now::read());
+            (Some(clock), remove_oldest(&parent, candidates, now, keep))
         });
-        job.await.ok();
+        let removed;
+        (clock, removed) = job.await.unwrap_or_default();
+        if !removed.is_empty() {
+            on_removed(removed);
+        }
     }
 }
 
-fn sweep(storage: &Storage, keep: Duration, events: &UnboundedSender<Event>) {
-    let mut removed = Vec::new();
-    if let Err(error) = remove_oldest(storage, keep, &mut removed) {
-        tracing::warn!("cannot remove old output: {error}");
-    }
-    if !removed.is_empty() {
-        tracing::info!("removed the output of {} attempt(s)", removed.len());
-        events.send(Event::Expired(removed)).ok();
-    }
-}
-
-/// An attempt's age is wall time, from its directory's timestamp, since it spans restarts.
-fn remove_oldest(
-    storage: &Storage,
-    keep: Duration,
-    removed: &mut Vec<AttemptId>,
-) -> io::Result<()> {
-    let with_end_time = |attempt: AttemptId| {
-        let metadata = storage.dir(AttemptDir::Ended, attempt).metadata().ok()?;
-        Some((metadata.modified().ok()?, attempt))
+/// Oldest first. The age is by the directory's timestamp, since it spans restarts.
+fn list(parent: &Path, is_ours: fn(&str) -> bool) -> Vec<Candidate> {
+    let entries = fs_err::read_dir(parent).inspect_err(|error| tracing::warn!("{error}"));
+    let candidate = |entry: fs_err::DirEntry| {
+        let metadata = entry.metadata().ok().filter(Metadata::is_dir)?;
+        let changed = metadata.modified().ok()?.duration_since(UNIX_EPOCH).ok()?;
+        Some((Time::default().plus(changed), entry.path()))
     };
-    let mut ended: Vec<(SystemTime, AttemptId)> =
-        storage.attempts_in(AttemptDir::Ended)?.into_iter().filter_map(with_end_time).collect();
-    ended.sort_unstable();
-    for (end_time, attempt) in ended {
-        let age = end_time.elapsed().unwrap_or_default();
-        if age < keep && (age < MIN_RETENTION || disk::has_room_for_old_output(storage.root())) {
+    let entries = entries.into_iter().flatten().flatten();
+    let ours = entries.filter(|entry| entry.file_name().to_str().is_some_and(is_ours));
+    let mut candidates: Vec<Candidate> = ours.filter_map(candidate).collect();
+    candidates.sort_unstable();
+    candidates
+}
+
+fn remove_oldest(
+    parent: &Path,
+    candidates: Vec<Candidate>,
+    now: Time,
+    keep: Duration,
+) -> Vec<PathBuf> {
+    let mut removed = Vec::new();
+    for (changed, path) in candidates {
+        let is_expired = now.since(changed) >= keep;
+        let must_make_room = || {
+            Time::now().since(changed) >= MIN_RETENTION && !disk::has_room_for_old_output(parent)
+        };
+        if !is_expired && !must_make_room() {
             break;
         }
-        let path = storage.dir(AttemptDir::Ended, attempt);
-        let dir = OpenDir::open(&path)?;
-        // A reader of the output holds a shared lock.
-        if dir.file().try_lock().is_ok() {
-            fs_err::remove_dir_all(path)?;
-            removed.push(attempt);
+        match remove_unless_in_use(&path) {
+            Ok(true) => removed.push(path),
+            Ok(false) => {}
+            Err(error) => tracing::warn!("cannot remove {}: {error}", path.display()),
         }
     }
-    Ok(())
+    removed
+}
+
+/// A reader of output holds a shared lock on its directory, and so does an executor on its task's
+/// temporary folder.
+fn remove_unless_in_use(path: &Path) -> io::Result<bool> {
+    let dir = disk::open_dir_nofollow(path)?;
+    if dir.try_lock().is_err() {
+        return Ok(false);
+    }
+    disk::remove_owners_files(path).map(|()| true)
 }

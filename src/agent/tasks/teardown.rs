@@ -1,20 +1,33 @@
 //! Frees what an ended attempt held.
 //!
-//! This blocks, for as long as a process is stuck in the driver. It touches cgroups and claims.
+//! This blocks, for as long as a process is stuck in the driver. It touches cgroups, pins
+//! and claims.
 
 use std::{thread, time::Duration};
 
 use crate::{
-    agent::gpus::claims::Claims, containerizer::Cgroups, model::AttemptId, os::crash_point,
+    agent::gpus::claims::Claims,
+    containerizer::{Cgroups, Cpusets},
+    model::AttemptId,
+    os::crash_point,
 };
 
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(10);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(1);
 
 /// The claims go last, because a GPU is free only once every process that could open it is gone.
-pub fn tear_down(attempt: AttemptId, cgroups: &Cgroups, gpus: &[String], claims: &Claims) {
+pub fn tear_down(
+    attempt: AttemptId,
+    cgroups: &Cgroups,
+    gpus: &[String],
+    claims: &Claims,
+    cpusets: &Cpusets,
+) {
     destroy_cgroups(cgroups);
     crash_point::reach("teardown:cgroups-removed");
+    if let Err(error) = cpusets.release_ended() {
+        tracing::warn!("cannot give pinned CPUs back to the other tasks: {error}");
+    }
     if let Err(error) = claims.release(gpus, attempt) {
         tracing::warn!("cannot drop the claims of the attempt {attempt}: {error}");
     }

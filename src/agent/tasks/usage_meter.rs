@@ -11,12 +11,12 @@ use crate::{
 
 pub struct CgroupUsage {
     cpu_ms: Option<u64>,
-    peak_memory_bytes: Option<u64>,
+    memory_bytes: Option<u64>,
 }
 
 impl CgroupUsage {
     pub fn read(cgroups: &Cgroups) -> Self {
-        Self { cpu_ms: cgroups.cpu_ms(), peak_memory_bytes: cgroups.peak_memory_bytes() }
+        Self { cpu_ms: cgroups.cpu_ms(), memory_bytes: cgroups.memory_bytes_without_cache() }
     }
 }
 
@@ -57,7 +57,7 @@ impl UsageMeter {
         };
         let usage = Usage {
             cpu_ms: cgroups.cpu_ms,
-            peak_memory_bytes: cgroups.peak_memory_bytes,
+            peak_memory_bytes: cgroups.memory_bytes,
             mean_gpu_utilization: self.gpu_utilization.rounded(),
             peak_gpu_memory_mib: gpu_memory_mib,
         };

@@ -8,7 +8,7 @@ use tokio::{
     task::JoinSet,
 };
 
-use super::{output_reader::OutputReader, pull_progress::PullProgress, stdin};
+use super::{launch_progress::LaunchProgress, output_reader::OutputReader, stdin};
 use crate::{
     cli::{
         client::{Client, EventFeed},
@@ -50,7 +50,7 @@ pub struct Follower {
     pub narration: Narration,
     pub takes_input: bool,
     pub has_terminal: bool,
-    pub shows_pulls: bool,
+    pub shows_slow_launches: bool,
 }
 
 impl Follower {
@@ -64,7 +64,7 @@ impl Follower {
             narration: Narration::None,
             takes_input: false,
             has_terminal: false,
-            shows_pulls: false,
+            shows_slow_launches: false,
         }
     }
 
@@ -74,7 +74,7 @@ impl Follower {
         events.is_quiet = self.narration == Narration::Errors;
         let mut printers = Printers::new(self.narration);
         let mut input = Input::default();
-        let mut pulls = PullProgress::new(self.client.clone(), self.target.job);
+        let mut launches = LaunchProgress::new(self.client.clone(), self.target.job);
         let end = loop {
             let has_room = printers.has_room();
             let event = tokio::select! {
@@ -82,7 +82,7 @@ impl Follower {
                     done??;
                     continue;
                 }
-                () = pulls.poll_and_print(), if self.shows_pulls => continue,
+                () = launches.poll_and_print(), if self.shows_slow_launches => continue,
                 event = events.next_of_job(), if has_room => event?,
             };
             let task = match event.change {
@@ -90,7 +90,7 @@ impl Follower {
                 Some(Change::JobState(_)) if ends(&event, self.target) => break event,
                 _ => continue,
             };
-            pulls.on_task_state(task.index, task.state() == pb::TaskState::TaskStarting);
+            launches.on_task_state(task.index, task.state() == pb::TaskState::TaskStarting);
             self.attach_if_due(task, &mut printers, &mut input)?;
             printers.on_task_event(task, &event);
             if ends(&event, self.target)
@@ -118,27 +118,33 @@ impl Follower {
             true => pb::TaskState::TaskRunning,
             false => pb::TaskState::TaskStarting,
         };
-        if task.state() != due_state {
-            return Ok(());
-        }
         let id = TaskId { job: self.target.job, index: task.index };
-        if self.has_terminal && input.forwarder.is_empty() {
-            input.raw_mode = tty::Raw::enter()?;
-            input.forwarder.spawn(stdin::forward(self.client.clone(), id, stdin::chunks(true)?));
+        // An attempt that fails before it runs must not use the input up.
+        if task.state() == pb::TaskState::TaskRunning && self.takes_input {
+            match input.attempt {
+                None => {
+                    input.attempt = Some(task.attempt);
+                    input.raw_mode = if self.has_terminal { tty::Raw::enter()? } else { None };
+                    let chunks = stdin::chunks(self.has_terminal)?;
+                    input.forwarder.spawn(stdin::forward(
+                        self.client.clone(),
+                        id,
+                        task.attempt,
+                        chunks,
+                    ));
+                }
+                Some(first) if task.attempt > first && !input.has_warned => {
+                    input.has_warned = true;
+                    say("berth: standard input went to the first attempt; later ones get none");
+                }
+                Some(_) => {}
+            }
         }
-        if !printers.live_attempts.contains_key(&task.index)
+        if task.state() == due_state
+            && !printers.live_attempts.contains_key(&task.index)
             && let Some(reader) = self.reader(id, task.attempt)
         {
             printers.start(reader);
-            if self.takes_input && task.attempt == 1 && input.forwarder.is_empty() {
-                input.forwarder.spawn(stdin::forward(
-                    self.client.clone(),
-                    id,
-                    stdin::chunks(false)?,
-                ));
-            } else if self.takes_input && task.attempt == 2 {
-                say("berth: standard input went to the first attempt; later ones get none");
-            }
         }
         Ok(())
     }
@@ -158,7 +164,7 @@ impl Follower {
         let tail_lines = tail.filter(|(_, latest)| attempt == *latest).map(|(lines, _)| lines);
         let range =
             OutputRange { tail_lines, follow: true, hold: self.hold, ..OutputRange::default() };
-        is_wanted.then(|| OutputReader { client: self.client.clone(), task, attempt, range })
+        is_wanted.then(|| OutputReader::new(self.client.clone(), task, attempt, range))
     }
 }
 
@@ -166,6 +172,9 @@ impl Follower {
 #[derive(Default)]
 struct Input {
     forwarder: JoinSet<()>,
+    /// The attempt that gets the input.
+    attempt: Option<u32>,
+    has_warned: bool,
     raw_mode: Option<tty::Raw>,
 }
 
@@ -235,7 +244,7 @@ pub fn ends(event: &pb::Event, target: Target) -> bool {
 
 /// Prints an attempt's output, and only then how it ended, as a shell would.
 async fn print_attempt(
-    reader: OutputReader,
+    mut reader: OutputReader,
     lock: Arc<Mutex<()>>,
     mut end: oneshot::Receiver<pb::Event>,
     narration: Narration,

@@ -1,9 +1,9 @@
 //! Attaches this process to a task: its standard streams, its terminal and its signals.
 
 pub mod follow;
+mod launch_progress;
 mod legacy_master;
 pub mod output_reader;
-mod pull_progress;
 pub mod signals;
 pub mod stdin;
 pub mod tunnel;

@@ -27,12 +27,20 @@ pub struct OutputReader {
     pub task: TaskId,
     pub attempt: u32,
     pub range: OutputRange,
+    /// Whether to wait for a daemon that is away.
+    pub retries: bool,
+    /// If set, the output is added to this, by stream, and is not printed.
+    pub collected: Option<[Vec<u8>; 2]>,
 }
 
 impl OutputReader {
+    pub fn new(client: Client, task: TaskId, attempt: u32, range: OutputRange) -> Self {
+        Self { client, task, attempt, range, retries: true, collected: None }
+    }
+
     /// Writes each byte once, to the stream that it came from, however often the connection breaks.
     /// The inner error says why output is missing, which need not stop the caller.
-    pub async fn copy(mut self) -> Result<Result<(), String>> {
+    pub async fn copy(&mut self) -> Result<Result<(), String>> {
         let mut waiting: Option<Waiting> = None;
         loop {
             let before = self.range.from;
@@ -43,9 +51,12 @@ impl OutputReader {
             // When following, the job's events already report a lost master or agent.
             let waiting = waiting.get_or_insert_with(|| Waiting::new().quietly(self.range.follow));
             let is_transient = transport::is_transient(&status);
-            if is_transient && (self.range.follow || waiting.since.elapsed() < RETRY_TIMEOUT) {
+            let has_time = self.range.follow || waiting.since.elapsed() < RETRY_TIMEOUT;
+            if is_transient && self.retries && has_time {
                 waiting.pause(status).await;
             } else if is_transient || status.code() == Code::NotFound {
+                // One wait is enough for a daemon that restarts, so a caller can spare itself more.
+                self.retries &= !is_transient;
                 return Ok(Err(failure(status).to_string()));
             } else {
                 return Err(failure(status));
@@ -84,6 +95,10 @@ impl OutputReader {
             self.range.tail_lines = None;
         }
         self.range.from[stream] = piece.offset.saturating_add(piece.data.len() as u64);
+        if let Some(collected) = &mut self.collected {
+            collected[stream as usize].extend_from_slice(&piece.data);
+            return Ok(());
+        }
         Ok(tokio::task::spawn_blocking(move || write_through(stream, &piece.data)).await??)
     }
 }

@@ -61,9 +61,10 @@ pub fn chunks(
 pub async fn forward(
     client: Client,
     task: TaskId,
+    attempt: u32,
     mut chunks: impl Stream<Item = pb::InputChunk> + Unpin,
 ) {
-    let mut call = InputCall { client, task, open: None };
+    let mut call = InputCall { client, task, attempt, open: None };
     let mut offset = 0;
     while let Some(chunk) = chunks.next().await {
         let chunk = pb::InputChunk { offset, ..chunk };
@@ -113,6 +114,7 @@ fn read_in_background() -> mpsc::Receiver<Bytes> {
 struct InputCall {
     client: Client,
     task: TaskId,
+    attempt: u32,
     open: Option<(mpsc::Sender<pb::InputChunk>, TunnelReplies<pb::InputReceipt>)>,
 }
 
@@ -126,8 +128,8 @@ impl InputCall {
             }
             None => {
                 let (chunks, rest) = mpsc::channel(1);
-                // Only a task's first attempt gets input.
-                let tunnel = Tunnel::to_attempt(self.client.clone(), self.task, 1, FEED_INPUT);
+                let tunnel =
+                    Tunnel::to_attempt(self.client.clone(), self.task, self.attempt, FEED_INPUT);
                 (chunks, tunnel.call_streaming(chunk, ReceiverStream::new(rest)).await?)
             }
         };

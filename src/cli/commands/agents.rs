@@ -108,7 +108,11 @@ fn row(agent: pb::Agent) -> [String; 9] {
     let cpus = usage(CPUS);
     let mem = usage(MEM);
     let gpus = usage(GPUS) + if agent.simulated { " simulated" } else { "" };
-    let state = agent.state.to_owned() + if is_disconnected { " (disconnected)" } else { "" };
+    let state = match (is_disconnected, agent.host_fault) {
+        (true, _) => format!("{} (disconnected)", agent.state),
+        (false, true) => format!("{} (host fault)", agent.state),
+        (false, false) => agent.state.to_owned(),
+    };
     [
         agent.name,
         state,

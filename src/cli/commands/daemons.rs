@@ -19,7 +19,7 @@ use crate::{
         },
     },
     master,
-    os::allow_many_open_files,
+    os::descriptors,
     rpc::{Address, Token},
 };
 
@@ -61,7 +61,7 @@ pub struct Up {
 }
 
 pub async fn master(args: Master) -> Result<u8> {
-    allow_many_open_files()?;
+    descriptors::raise_limit()?;
     let stop = stop_signal()?;
     let master = master::Server::start(&args.flags.config(args.state.state_dir))?;
     tell_systemd_ready();
@@ -70,7 +70,7 @@ pub async fn master(args: Master) -> Result<u8> {
 }
 
 pub async fn agent(args: Agent) -> Result<u8> {
-    allow_many_open_files()?;
+    descriptors::raise_limit()?;
     if args.join.is_some() && matches!(args.master, Address::Socket(_)) {
         usage_error("agent", "--join needs --master HOST:PORT");
     }

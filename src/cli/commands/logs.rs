@@ -1,14 +1,16 @@
 //! `berth logs`: prints a job's stored output, or follows it.
 
+use std::ops::RangeInclusive;
+
 use anyhow::{Result, bail, ensure};
 
 use crate::{
     cli::{
         attach::{follow::Follower, output_reader::OutputReader},
-        client::{MasterFlag, answer},
-        output::print::say,
+        client::{Client, MasterFlag, answer},
+        output::print::{say, write_through},
     },
-    model::{OutputRange, Target, TaskId},
+    model::{OutputRange, Stream, TailScanner, Target, TaskId},
     rpc::pb,
 };
 
@@ -20,7 +22,7 @@ pub struct Args {
     /// Go on until it ends
     #[arg(short, long)]
     follow: bool,
-    /// Only the last N lines of each stream of each task's latest attempt
+    /// Only the last N lines of each stream of each task
     #[arg(long, value_name = "N")]
     tail: Option<u64>,
     /// Only this attempt, counted from 1
@@ -56,20 +58,74 @@ pub async fn run(Args { target, follow, tail, attempt, master }: Args) -> Result
     {
         bail!("{target} has no attempt {attempt}");
     }
-    let mut code = 0;
+    let mut printer = Printer { client, retries: true, is_incomplete: false };
     let was_placed = |task: &pb::Task| task.attempt > 1 || !task.agent.is_empty();
     for (id, task) in tasks.into_iter().filter(|(_, task)| was_placed(task)) {
-        let first = if attempt.is_some() || tail.is_some() { latest(task) } else { 1 };
-        for attempt in first..=latest(task).min(task.attempt) {
-            let range = OutputRange { tail_lines: tail, ..OutputRange::default() };
-            let reader = OutputReader { client: client.clone(), task: id, attempt, range };
-            if let Err(why) = reader.copy().await? {
-                say(format_args!(
-                    "error: output of task {id}, attempt {attempt}, is missing: {why}"
-                ));
-                code = 1;
+        let attempts = attempt.unwrap_or(1)..=latest(task).min(task.attempt);
+        match tail {
+            Some(lines) if attempts.start() < attempts.end() => {
+                printer.print_tail(id, attempts, lines).await?
+            }
+            _ => {
+                for attempt in attempts {
+                    printer.read(id, attempt, tail, None).await?;
+                }
             }
         }
     }
-    Ok(code)
+    Ok(u8::from(printer.is_incomplete))
+}
+
+struct Printer {
+    client: Client,
+    /// False once a daemon has been waited for in vain.
+    retries: bool,
+    is_incomplete: bool,
+}
+
+impl Printer {
+    /// Goes back through the attempts until each stream has enough lines.
+    async fn print_tail(
+        &mut self,
+        task: TaskId,
+        attempts: RangeInclusive<u32>,
+        lines: u64,
+    ) -> Result<()> {
+        let start_of = |output: &[u8]| TailScanner::new(lines).find_start(output);
+        let mut tails: [Vec<u8>; 2] = Default::default();
+        for attempt in attempts.rev() {
+            let earlier = self.read(task, attempt, Some(lines), Some(Default::default())).await?;
+            for (tail, earlier) in tails.iter_mut().zip(earlier.into_iter().flatten()) {
+                tail.splice(..0, earlier);
+                tail.drain(..start_of(tail).unwrap_or(0));
+            }
+            // A line end before a stream's tail shows whether that has all its lines.
+            if tails.iter().all(|tail| start_of(&[b"\n", &tail[..]].concat()).is_some()) {
+                break;
+            }
+        }
+        for (stream, tail) in Stream::BOTH.into_iter().zip(tails) {
+            write_through(stream, &tail)?;
+        }
+        Ok(())
+    }
+
+    /// Prints one attempt's output, or adds it to `collected` and returns that.
+    async fn read(
+        &mut self,
+        task: TaskId,
+        attempt: u32,
+        tail_lines: Option<u64>,
+        collected: Option<[Vec<u8>; 2]>,
+    ) -> Result<Option<[Vec<u8>; 2]>> {
+        let range = OutputRange { tail_lines, ..OutputRange::default() };
+        let reader = OutputReader::new(self.client.clone(), task, attempt, range);
+        let mut reader = OutputReader { retries: self.retries, collected, ..reader };
+        if let Err(why) = reader.copy().await? {
+            say(format_args!("error: output of task {task}, attempt {attempt}, is missing: {why}"));
+            self.is_incomplete = true;
+        }
+        self.retries = reader.retries;
+        Ok(reader.collected)
+    }
 }

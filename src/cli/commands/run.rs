@@ -50,6 +50,7 @@ pub struct Args {
 pub async fn run(args: Args) -> Result<u8> {
     let mut spec = args.job.spec("run")?;
     spec.task.expects_reader = true;
+    spec.task.input_awaits_running = true;
     spec.task.takes_input = spec.task_count == 1 && stdin::may_have_data();
     if args.terminal.tty {
         if spec.task_count > 1 || spec.retries > 0 {
@@ -94,7 +95,7 @@ impl Foreground {
         let has_terminal = spec.task.terminal.is_some();
         // Signals are caught before the job exists, so that an early Ctrl-C cannot leave it running.
         let mut signals = Signals::new(self.is_local || has_terminal)?;
-        let shows_pulls = spec.task.image.is_some() && !self.is_quiet;
+        let shows_slow_launches = !self.is_quiet;
         let pb::SubmitJobResponse { job, message, fits_no_agent, waiting, .. } =
             submit(&client, spec).await?;
         if fits_no_agent && self.is_local {
@@ -121,7 +122,7 @@ impl Foreground {
             narration,
             takes_input,
             has_terminal,
-            shows_pulls,
+            shows_slow_launches,
             ..Follower::new(client.clone(), target)
         };
         let mut following = Box::pin(follower.until_end());

@@ -75,6 +75,8 @@ impl AgentFlags {
             fences: self.fence,
             output_cap: self.max_output.unwrap_or(DEFAULT_OUTPUT_CAP),
             keep_output: self.keep_output,
+            launch_timeout: self.host.launch_timeout(),
+            max_writable_bytes: self.host.max_writable_bytes(),
             tasks_end_with_agent: false,
         })
     }

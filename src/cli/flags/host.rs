@@ -58,6 +58,18 @@ pub struct HostFlags {
     /// The most processes and threads that one task may have [default: a quarter of the host's]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(2..))]
     max_processes: Option<u64>,
+    /// Let tasks with --nested mount in user namespaces of their own, and use FUSE
+    #[arg(long)]
+    allow_nested: bool,
+    /// Where each task gets a temporary folder [default: /var/tmp]
+    #[arg(long, value_name = "DIR", value_parser = folder)]
+    scratch_dir: Option<PathBuf>,
+    /// How long a launch may wait for a directory, a volume or its program [default: 5m]
+    #[arg(long, value_name = "DUR", value_parser = period)]
+    launch_timeout: Option<Duration>,
+    /// The most that a task may write to its image's files [default: 100G]
+    #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
+    max_writable: Option<u64>,
     /// Keep images in the folder `berth-images` there, on a local disk [default: with the agent's state]
     #[arg(long, value_name = "DIR")]
     image_dir: Option<PathBuf>,
@@ -140,8 +152,19 @@ impl HostFlags {
         ))
     }
 
+    pub fn launch_timeout(&self) -> Duration {
+        self.launch_timeout.unwrap_or(Duration::from_mins(5))
+    }
+
+    pub fn max_writable_bytes(&self) -> u64 {
+        self.max_writable.unwrap_or(DEFAULT_IMAGE_BYTES)
+    }
+
     pub fn container_config(&self) -> containerizer::Config {
+        let scratch_dir = self.scratch_dir.as_ref().and_then(|dir| std::path::absolute(dir).ok());
         containerizer::Config {
+            allows_nested: self.allow_nested,
+            scratch_dir: scratch_dir.unwrap_or_else(|| "/var/tmp".into()),
             device_control: self.device_control,
             cgroup_parent: self.cgroup_parent.clone(),
             max_processes: self.max_processes,

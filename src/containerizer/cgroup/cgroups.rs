@@ -73,6 +73,11 @@ impl Cgroups {
         parent
     }
 
+    pub(super) fn name(&self) -> String {
+        let name = self.0.first().and_then(|dir| dir.path.file_name());
+        name.unwrap_or_default().to_string_lossy().into_owned()
+    }
+
     pub fn is_named(&self, name: &str) -> bool {
         self.0.iter().all(|dir| dir.path.ends_with(name))
     }

@@ -18,6 +18,8 @@ pub struct Discovered {
     pub base: Cgroups,
     /// The mount point of every cgroup file system, whether Berth uses it or not.
     pub mount_points: Vec<PathBuf>,
+    /// The same as `base`, for cpusets, if they have a v1 hierarchy.
+    pub v1_cpuset: Option<PathBuf>,
 }
 
 /// Picks a hierarchy for each controller. `parent` is a path from the root of each hierarchy or, if
@@ -31,7 +33,7 @@ pub fn discover(
 
     let mut base: Vec<Directory> = Vec::new();
     for controller in [Controller::Devices, Controller::Cpu, Controller::Memory, Controller::Pids] {
-        let v1 = locate(&mounts, &own, Some(controller), parent);
+        let v1 = locate(&mounts, &own, Some(controller.into()), parent);
         let v2 = locate(&mounts, &own, None, parent);
         let directory = choose(controller, control, v1, v2)?;
         match base.iter_mut().find(|known| known.path == directory.path) {
@@ -39,8 +41,11 @@ pub fn discover(
             None => base.push(Directory { controllers: vec![controller], ..directory }),
         }
     }
+    // systemd makes no directory for a scope in that hierarchy.
+    let cpusets = [parent, Path::new("")].map(|path| locate(&mounts, &own, Some("cpuset"), path));
+    let v1_cpuset = cpusets.into_iter().flatten().map(|dir| dir.path).find(|path| path.is_dir());
     let mount_points = mounts.into_iter().map(|mount| mount.mount_point).collect();
-    Ok(Discovered { base: Cgroups(base), mount_points })
+    Ok(Discovered { base: Cgroups(base), mount_points, v1_cpuset })
 }
 
 /// The directory of the v2 cgroup `path`, which need not exist. `None` if v2 is not mounted.
@@ -105,14 +110,13 @@ fn choose(
     Ok(directory)
 }
 
-/// Finds the cgroup `parent` in the v1 hierarchy of `controller` or, with `None`, in the v2 one.
+/// Finds the cgroup `parent` in the v1 hierarchy of the controller `name` or, with `None`, in the v2 one.
 fn locate(
     mounts: &[MountInfo],
     own: &[ProcessCGroup],
-    controller: Option<Controller>,
+    name: Option<&str>,
     parent: &Path,
 ) -> Option<Directory> {
-    let name: Option<&str> = controller.map(Into::into);
     let own = own.iter().find(|cgroup| match name {
         Some(name) => cgroup.controllers.iter().any(|found| found == name),
         None => cgroup.hierarchy == 0,
@@ -145,7 +149,8 @@ mod tests {
         let mounts = mounts.map(|line| MountInfo::from_line(line).unwrap());
         let own = "2:memory:/box/shell\n1:cpu,cpuacct:/\n0::/user\n";
         let own = ProcessCGroups::from_read(own.as_bytes()).unwrap().0;
-        locate(&mounts, &own, controller, Path::new(parent)).map(|directory| directory.path)
+        locate(&mounts, &own, controller.map(Into::into), Path::new(parent))
+            .map(|directory| directory.path)
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 pub mod bpf_program;
 mod cgroups;
+mod cpusets;
 mod device_rule;
 mod devices;
 mod discovery;
@@ -11,6 +12,7 @@ mod usage;
 
 pub use self::{
     cgroups::{Cgroups, Controller, Directory, Setting, Version},
+    cpusets::{Cpusets, PinRequest},
     device_rule::DeviceRule,
     discovery::{directories_at, discover, v2_directory},
     memory_watch::MemoryWatch,

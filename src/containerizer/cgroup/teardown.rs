@@ -122,7 +122,7 @@ pub fn children(path: &Path) -> io::Result<Vec<PathBuf>> {
 }
 
 /// Treats a cgroup that has been removed, or is being removed, as empty.
-fn empty_if_removed<T: Default>(result: io::Result<T>) -> io::Result<T> {
+pub(super) fn empty_if_removed<T: Default>(result: io::Result<T>) -> io::Result<T> {
     match result {
         Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV)) => {
             Ok(T::default())

@@ -7,7 +7,21 @@ use procfs_core::{FromRead, process::Stat};
 use super::{Cgroups, Controller, Version, teardown::processes};
 
 impl Cgroups {
-    /// `None` on v2 before Linux 5.19.
+    /// What the task needs now. The kernel can reclaim its file cache, so that is left out.
+    pub fn memory_bytes_without_cache(&self) -> Option<u64> {
+        let dir = self.directory_of(Controller::Memory).ok()?;
+        let stat = read_to_string(dir.path.join("memory.stat")).ok()?;
+        let field = |name: &str| {
+            stat.lines()
+                .find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse::<u64>().ok())
+        };
+        match dir.version {
+            Version::V1 => Some(field("total_rss")? + field("total_shmem")?),
+            Version::V2 => Some(field("anon")? + field("shmem")?),
+        }
+    }
+
+    /// With the file cache. `None` on v2 before Linux 5.19.
     pub fn peak_memory_bytes(&self) -> Option<u64> {
         let dir = self.directory_of(Controller::Memory).ok()?;
         let file =

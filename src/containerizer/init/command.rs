@@ -10,7 +10,7 @@ use std::{
     process::Command,
 };
 
-use nix::unistd::Pid;
+use nix::unistd::{AccessFlags, Pid, access};
 use procfs_core::{
     FromRead,
     process::{Stat, StatFlags},
@@ -18,8 +18,8 @@ use procfs_core::{
 
 use super::terminal;
 use crate::{
-    containerizer::{Error, Plan, Report, channel::Channel, error::Context, plan::Process},
-    model::OsText,
+    containerizer::{Error, Plan, Report, Step, channel::Channel, error::Context, plan::Process},
+    model::{OsText, Time},
     sys,
 };
 
@@ -46,29 +46,57 @@ impl From<Error> for NotStarted {
     }
 }
 
-/// Changes to the working directory. A task without an image also opens its `--output` file now.
-pub fn enter_directory(Plan { process, image, .. }: &Plan, channel: &Channel) -> Result<(), Error> {
-    let workdir = &process.spec.workdir;
-    env::set_current_dir(workdir.as_path()).context(|| format!("enter the directory {workdir}"))?;
-    match image {
-        // `filesystem::build` has opened the output file, before the host's files went out of
-        // sight.
-        Some(_) => Ok(()),
-        None => send_output_file(process, channel, |path| {
-            Ok(File::options().append(true).create(true).open(path)?.into())
-        }),
-    }
+/// Tells the executor what the launch is about to wait for.
+pub fn begin(step: Step, channel: &Channel) -> Result<(), Error> {
+    channel.send(&Report::Step(step), None).context(|| "reach the executor")
 }
 
-/// Opens the `--output` file, if there is one, and passes its descriptor to the executor.
+/// Changes to the working directory, opens the `--output` file, and completes the environment.
+pub fn prepare(plan: &Plan, channel: &Channel) -> Result<Process, Error> {
+    let mut process = plan.process.clone();
+    begin(Step::Workdir, channel)?;
+    let workdir = &process.spec.workdir;
+    env::set_current_dir(workdir.as_path()).context(|| format!("enter the directory {workdir}"))?;
+    // For an image, `filesystem::build` has opened it before the host's files went out of sight.
+    if plan.image.is_none() {
+        let open = |path: &Path| Ok(File::options().append(true).create(true).open(path)?.into());
+        send_output_file(&process, channel, open, |dir| std::fs::create_dir_all(dir))?;
+    }
+    if let Some(scratch) = &plan.scratch
+        && !has_usable_temp_dir(&process, channel)?
+    {
+        process.replace_default("TMPDIR", scratch.display());
+    }
+    if let Some(limit) = process.spec.time_limit {
+        process.set_variable("BERTH_DEADLINE", Time::now().plus(limit).0 / 1000);
+    }
+    begin(Step::Program, channel)?;
+    Ok(process)
+}
+
+fn has_usable_temp_dir(process: &Process, channel: &Channel) -> Result<bool, Error> {
+    let Some(dir) = process.variable("TMPDIR").map(Path::new) else { return Ok(false) };
+    begin(Step::TempDir, channel)?;
+    Ok(dir.is_dir() && access(dir, AccessFlags::W_OK | AccessFlags::X_OK).is_ok())
+}
+
+/// Opens the `--output` file, if there is one, and passes its descriptor to the executor. Its
+/// folders are made if they are missing.
 pub fn send_output_file(
     process: &Process,
     channel: &Channel,
-    open: impl FnOnce(&Path) -> io::Result<OwnedFd>,
+    open: impl Fn(&Path) -> io::Result<OwnedFd>,
+    make_dirs: impl FnOnce(&Path) -> io::Result<()>,
 ) -> Result<(), Error> {
     let Some(path) = &process.spec.output_file else { return Ok(()) };
-    let sent =
-        open(path.as_path()).and_then(|file| channel.send(&Report::OutputFile, Some(file.as_fd())));
+    begin(Step::OutputFile, channel)?;
+    let opened = match (open(path.as_path()), path.as_path().parent()) {
+        (Err(error), Some(dir)) if error.kind() == io::ErrorKind::NotFound => {
+            make_dirs(dir).and_then(|()| open(path.as_path()))
+        }
+        (opened, _) => opened,
+    };
+    let sent = opened.and_then(|file| channel.send(&Report::OutputFile, Some(file.as_fd())));
     sent.context(|| format!("open the output file {path}"))
 }
 
@@ -91,8 +119,9 @@ pub fn start(
     let mut command = Command::new(program);
     command.args(arguments).stdin(stdin).stdout(stdout).stderr(stderr);
     command.env_clear().envs(process.spec.environment.iter().filter_map(OsText::as_variable));
+    let limits = process.spec.soft_limits.iter().map(|(l, most)| (l.resource(), *most)).collect();
     // `spawn` returns when its close-on-exec pipe closes, with the error if `execve` failed.
-    let spawned = sys::start_clean(&mut command, process.spec.terminal.is_some()).spawn();
+    let spawned = sys::start_clean(&mut command, process.spec.terminal.is_some(), limits).spawn();
     let mut child = spawned.map_err(|error| explain_spawn_error(error, program, process))?;
     let pid = child.id();
     if died_before_execve(pid).context(|| "see whether the command started")? {
@@ -134,7 +163,9 @@ fn explain_spawn_error(error: io::Error, program: &OsText, process: &Process) ->
         ),
         // A directory in PATH that the user cannot enter turns "not found" into "denied".
         io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied if is_searched_for && !exists => {
-            (NOT_FOUND, "command not found in PATH".into())
+            let has_spaces = program.0.contains(&b' ');
+            let help = if has_spaces { "; no shell reads it, so try `sh -c '...'`" } else { "" };
+            (NOT_FOUND, format!("command not found in PATH{help}"))
         }
         io::ErrorKind::NotFound => (NOT_FOUND, error.to_string()),
         _ => (NOT_EXECUTABLE, error.to_string()),

@@ -4,13 +4,16 @@
 mod bind_mounts;
 mod command;
 mod driver;
+mod exec;
 mod filesystem;
 mod image_permissions;
 mod mounts;
+mod pids;
 mod privileges;
 mod reaper;
 mod rootfs_setup;
 mod seccomp;
+mod stop;
 mod terminal;
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
@@ -21,10 +24,10 @@ use nix::{
 };
 
 pub use self::{
-    bind_mounts::read_only_copy, mounts::build_dev, privileges::keep_capabilities,
-    terminal::resize as resize_terminal,
+    bind_mounts::read_only_copy, mounts::build_dev, pids::command_pid,
+    privileges::keep_capabilities, terminal::resize as resize_terminal,
 };
-use super::{Error, Plan, Report, channel::Channel, error::Context};
+use super::{Error, Plan, Report, Step, channel::Channel, error::Context};
 
 /// The only descriptors that init inherits from the executor.
 pub struct Handles {
@@ -42,13 +45,16 @@ impl Handles {
 }
 
 /// Returns init's own exit code. The command's is sent to the executor as a [`Report`].
-pub fn run(plan: &Plan, Handles { channel, dev, stdio }: Handles) -> i32 {
+pub fn run(plan: &Plan, command_pid: Option<u64>, Handles { channel, dev, stdio }: Handles) -> i32 {
+    if let Some(pid) = command_pid {
+        pids::set_next(pid);
+    }
     let started = enter_fence(plan, dev, &channel)
-        .and_then(|()| command::enter_directory(plan, &channel))
+        .and_then(|()| command::prepare(plan, &channel))
         .map_err(command::NotStarted::from)
-        .and_then(|()| command::start(&plan.process, Some(stdio), &channel));
+        .and_then(|process| Ok((command::start(&process, Some(stdio), &channel)?, process)));
     let supervised = match started {
-        Ok(command) => reaper::supervise(command, &plan.process, &channel),
+        Ok((command, process)) => reaper::supervise(command, &process, &channel),
         Err(not_started) => not_started.report(&channel),
     };
     i32::from(supervised.is_err())
@@ -56,15 +62,17 @@ pub fn run(plan: &Plan, Handles { channel, dev, stdio }: Handles) -> i32 {
 
 fn enter_fence(plan: &Plan, dev: OwnedFd, channel: &Channel) -> Result<(), Error> {
     plan.cgroups.join_v1()?;
+    plan.cpusets.join(&plan.cgroups).context(|| "move to the task's CPUs")?;
     // This follows the join, so that the task's own cgroups become the root of its namespace.
     unshare(CloneFlags::CLONE_NEWCGROUP).context(|| "make a cgroup namespace")?;
     nix::unistd::setsid().context(|| "leave the agent's terminal")?;
     SigSet::all().thread_block().context(|| "block signals")?;
     nix::sys::prctl::set_name(c"init").context(|| "name init")?;
     raise_oom_score(plan.oom_score).context(|| "set the OOM score")?;
+    command::begin(Step::Mounts, channel)?;
     filesystem::build(plan, dev, channel)?;
     privileges::drop_to(&plan.process)?;
-    seccomp::install().context(|| "install the seccomp filter")?;
+    seccomp::install(plan.process.spec.nested).context(|| "install the seccomp filter")?;
     // This fails if the executor died before the parent-death signal was set.
     channel.send(&Report::Fenced, None).context(|| "reach the executor")
 }

@@ -11,7 +11,7 @@ use libc::{
 
 use crate::sys;
 
-const DENIED_CALLS: [i64; 21] = [
+const DENIED_CALLS: [i64; 11] = [
     libc::SYS_init_module,
     libc::SYS_finit_module,
     libc::SYS_delete_module,
@@ -19,6 +19,14 @@ const DENIED_CALLS: [i64; 21] = [
     libc::SYS_kexec_file_load,
     libc::SYS_reboot,
     libc::SYS_bpf,
+    libc::SYS_open_by_handle_at,
+    libc::SYS_swapon,
+    libc::SYS_swapoff,
+    libc::SYS_acct,
+];
+
+/// Denied too, unless the task is `--nested`.
+const MOUNT_CALLS: [i64; 10] = [
     libc::SYS_mount,
     libc::SYS_umount2,
     libc::SYS_pivot_root,
@@ -29,10 +37,6 @@ const DENIED_CALLS: [i64; 21] = [
     libc::SYS_fsmount,
     libc::SYS_fspick,
     libc::SYS_mount_setattr,
-    libc::SYS_open_by_handle_at,
-    libc::SYS_swapon,
-    libc::SYS_swapoff,
-    libc::SYS_acct,
 ];
 
 /// The x32 ABI reaches the same calls with this bit set in their numbers.
@@ -45,13 +49,14 @@ const MACHINE: u16 = libc::EM_X86_64;
 #[cfg(target_arch = "aarch64")]
 const MACHINE: u16 = libc::EM_AARCH64;
 
-pub fn install() -> io::Result<()> {
-    sys::install_seccomp_filter(&program())
+pub fn install(may_mount: bool) -> io::Result<()> {
+    let mounts: &[i64] = if may_mount { &[] } else { &MOUNT_CALLS };
+    sys::install_seccomp_filter(&program(&[&DENIED_CALLS, mounts].concat()))
 }
 
 /// Written by hand, with one instruction for each denied call. The kernel evaluates a new filter
 /// for every call number, and a compiler's longer program would add 0.5 ms to each launch.
-fn program() -> Vec<sock_filter> {
+fn program(denied: &[i64]) -> Vec<sock_filter> {
     let statement = |code: u32, k: u32| sock_filter { code: code as u16, jt: 0, jf: 0, k };
     let load = |offset: usize| statement(BPF_LD | BPF_W | BPF_ABS, offset as u32);
     let skip_if_equal =
@@ -65,9 +70,9 @@ fn program() -> Vec<sock_filter> {
         load(offset_of!(seccomp_data, nr)),
         statement(BPF_ALU | BPF_AND | BPF_K, !X32_SYSCALL_BIT),
     ];
-    for (index, call) in DENIED_CALLS.into_iter().enumerate() {
+    for (index, &call) in denied.iter().enumerate() {
         // A match skips the remaining comparisons and the "allow", and lands on the EPERM.
-        let skipped = DENIED_CALLS.len() - index;
+        let skipped = denied.len() - index;
         program.push(skip_if_equal(call as u32, skipped as u8));
     }
     program.push(return_action(libc::SECCOMP_RET_ALLOW));

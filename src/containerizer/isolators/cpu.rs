@@ -1,10 +1,11 @@
-//! CPU: a weight in proportion to the CPUs that the task reserved, and a quota if it asked for one.
+//! CPU: a weight in proportion to the CPUs that the task reserved, and a quota or CPUs of its own
+//! if it asked for that.
 
 use super::{Host, Request};
 use crate::{
     containerizer::{
         Plan,
-        cgroup::{Controller::Cpu, Setting, Version},
+        cgroup::{Controller::Cpu, PinRequest, Setting, Version},
     },
     model::CPUS,
 };
@@ -16,6 +17,10 @@ const MAX_THOUSANDTHS: u64 = 100_000_000;
 pub fn isolate(_: &Host, request: &Request<'_>, plan: &mut Plan) {
     let spec = &request.launch.spec;
     let reserved = spec.resources.get(CPUS).thousandths();
+    plan.pin = spec.pins_cpus.then(|| PinRequest {
+        cpu_count: reserved.div_ceil(1000).max(1) as usize,
+        gpus: request.gpu_addresses.to_vec(),
+    });
     let version = plan.cgroups.version_of(Cpu);
     // Weights only rank tasks against each other. Both scales are proportional up to 250 CPUs.
     plan.settings.push(match version {

@@ -19,11 +19,14 @@ const NODES: [(&str, u32, u32); 6] = [
 const TERMINALS: [DeviceRule; 2] =
     [DeviceRule { major: 5, minor: Some(2) }, DeviceRule { major: 136, minor: None }];
 
-pub fn isolate(_: &Host, _: &Request<'_>, plan: &mut Plan) {
+pub fn isolate(_: &Host, request: &Request<'_>, plan: &mut Plan) {
     for (name, major, minor) in NODES {
         allow(plan, DeviceNode { name: name.into(), major, minor });
     }
     plan.allowed_devices.extend(TERMINALS);
+    if request.launch.spec.nested {
+        allow(plan, DeviceNode { name: "fuse".into(), major: 10, minor: 229 });
+    }
 }
 
 /// Gives the task the node in its `/dev`, and a rule that lets it open it.

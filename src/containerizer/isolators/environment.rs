@@ -4,8 +4,15 @@
 use super::{Host, Request};
 use crate::{
     containerizer::Plan,
-    model::{Launch, OsText, Rendezvous, TaskId},
+    model::{CPUS, Launch, MEM, OsText, Rendezvous, Scalar, TaskId},
 };
+
+/// These libraries otherwise count the host's CPUs. MKL, OpenBLAS and NumExpr follow OpenMP's.
+const THREAD_POOL_SIZES: [&str; 4] =
+    ["OMP_NUM_THREADS", "RAYON_NUM_THREADS", "GOMAXPROCS", "PYTHON_CPU_COUNT"];
+/// For Open MPI 4 and 5.
+const MPI_BINDING_POLICIES: [&str; 2] =
+    ["OMPI_MCA_hwloc_base_binding_policy", "PRTE_MCA_hwloc_default_binding_policy"];
 
 pub fn isolate(_: &Host, request: &Request<'_>, plan: &mut Plan) {
     let Launch { task, task_count, attempt, spec, ports, rendezvous, .. } = request.launch;
@@ -15,6 +22,11 @@ pub fn isolate(_: &Host, request: &Request<'_>, plan: &mut Plan) {
     process.set_variable("BERTH_TASK_INDEX", task.index);
     process.set_variable("BERTH_TASK_COUNT", task_count);
     process.set_variable("BERTH_ATTEMPT", attempt);
+    process.set_variable("BERTH_AGENT", request.agent_name);
+    process.set_variable("BERTH_CPUS", spec.resources.get(CPUS));
+    if spec.resources.get(MEM) > Scalar::ZERO {
+        process.set_variable("BERTH_MEM_MIB", spec.resources.get(MEM).thousandths() / 1000);
+    }
     let ports: Vec<String> = ports.iter().map(u16::to_string).collect();
     process.set_variable("BERTH_PORTS", ports.join(","));
     if let Some(Rendezvous { host, port }) = rendezvous {
@@ -28,9 +40,16 @@ pub fn isolate(_: &Host, request: &Request<'_>, plan: &mut Plan) {
             process.set_variable(&format!("{prefix}NODE_RANK"), task.index);
         }
         process.set_variable("PET_NNODES", task_count);
-        if process.variable("PET_NPROC_PER_NODE").is_none() {
-            process.set_variable("PET_NPROC_PER_NODE", request.gpus.len().max(1));
+        process.set_default("PET_NPROC_PER_NODE", request.gpus.len().max(1));
+    }
+    if let Some(limit) = spec.cpu_limit {
+        for name in THREAD_POOL_SIZES {
+            process.set_default(name, limit.thousandths().div_ceil(1000));
         }
+    }
+    // Each `mpirun` would bind its ranks to the first cores, whatever other tasks do.
+    for name in MPI_BINDING_POLICIES {
+        process.set_default(name, "none");
     }
     // Python buffers what it writes to a pipe, so a first run would look hung.
     if process.variable("PYTHONUNBUFFERED").is_none() {

@@ -44,7 +44,8 @@ pub fn isolate(host: &Host, request: &Request<'_>, plan: &mut Plan) {
     };
     plan.mounts.extend([
         new("proc", "/proc", ""),
-        new("devpts", "/dev/pts", "newinstance,ptmxmode=0666,mode=0600"),
+        // `sshd` expects terminals to belong to the group `tty`.
+        new("devpts", "/dev/pts", "newinstance,ptmxmode=0666,gid=5,mode=0620"),
         new("tmpfs", "/dev/shm", &format!("mode=1777,size={shm_bytes}")),
         new("mqueue", "/dev/mqueue", ""),
     ]);
@@ -54,7 +55,11 @@ pub fn isolate(host: &Host, request: &Request<'_>, plan: &mut Plan) {
         source: cgroup.path.clone(),
         target: cgroup.mount_point.clone(),
     }));
-    plan.mounts.extend(READ_ONLY.map(|path| Mount::ReadOnly(path.into())));
+    // The kernel lets a user namespace mount a new /proc only if no part of this one is covered.
+    // A nested task is never root's, and so cannot write there anyway.
+    let read_only =
+        READ_ONLY.into_iter().filter(|path| !(spec.nested && path.starts_with("/proc/")));
+    plan.mounts.extend(read_only.map(|path| Mount::ReadOnly(path.into())));
     let cgroups_outside_sys =
         host.cgroup_mount_points.iter().filter(|path| !path.starts_with("/sys"));
     plan.mounts.extend(cgroups_outside_sys.cloned().map(Mount::ReadOnly));

@@ -3,7 +3,7 @@
 use std::{io, path::PathBuf};
 
 use crate::{
-    containerizer::{Cgroups, Config, Error, error::Context},
+    containerizer::{Cgroups, Config, Cpusets, Error, error::Context},
     gpu::{Driver, Nodes},
     model::Launch,
 };
@@ -15,6 +15,7 @@ pub struct Host {
     pub(super) cgroup_mount_points: Vec<PathBuf>,
     /// Directories that no task may see, such as the agent's state.
     pub hidden_dirs: Vec<PathBuf>,
+    pub(super) scratch_dir: PathBuf,
     /// The memory that all tasks together may use.
     pub(super) memory_mib: u64,
     /// The most processes and threads that the kernel allows on the host.
@@ -24,9 +25,13 @@ pub struct Host {
 
 /// The task to isolate, and what the agent has granted it.
 pub struct Request<'a> {
+    pub agent_name: &'a str,
     pub launch: &'a Launch,
     /// The UUIDs of the granted GPUs.
     pub gpus: &'a [String],
+    /// Their PCI addresses, as far as those are known.
+    pub gpu_addresses: &'a [String],
+    pub cpusets: &'a Cpusets,
     pub nodes: &'a Nodes,
     pub driver: Option<Driver>,
 }
@@ -43,6 +48,7 @@ impl Host {
             parent,
             cgroup_mount_points,
             hidden_dirs,
+            scratch_dir: config.scratch_dir.clone(),
             memory_mib: host_memory_mib(),
             kernel_max_processes: kernel_max,
             task_max_processes: config.max_processes.unwrap_or(kernel_max / 4).min(kernel_max),

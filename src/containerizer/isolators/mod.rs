@@ -15,7 +15,7 @@ pub use self::{
     image::use_image,
     inputs::{Host, Request, host_memory_mib},
 };
-use super::{Plan, cgroup::Setting, plan::Process};
+use super::{Plan, cgroup::Setting, plan::Process, scratch};
 use crate::model::{Launch, TaskSpec};
 
 type Isolator = fn(&Host, &Request<'_>, &mut Plan);
@@ -48,10 +48,13 @@ pub fn plan(host: &Host, request: &Request<'_>) -> Plan {
         volumes: Vec::new(),
         memory_limit: None,
         oom_score: memory::OOM_SCORE,
+        cpusets: request.cpusets.clone(),
+        pin: None,
+        scratch: spec.image.is_none().then(|| scratch::random_path(&host.scratch_dir)),
         process: Process {
             user: user.clone(),
             spec: TaskSpec {
-                takes_input: spec.takes_input && *attempt == 1,
+                takes_input: spec.takes_input && (*attempt == 1 || spec.input_awaits_running),
                 image: None,
                 ..TaskSpec::clone(spec)
             },

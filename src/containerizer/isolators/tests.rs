@@ -28,6 +28,7 @@ fn planned(version: Version, spec: TaskSpec) -> Plan {
         }]),
         cgroup_mount_points: vec!["/sys/fs/cgroup".into(), "/mnt/cgroup".into()],
         hidden_dirs: vec!["/state/agent".into()],
+        scratch_dir: "/scratch".into(),
         memory_mib: 4096,
         kernel_max_processes: 2000,
         task_max_processes: 500,
@@ -53,7 +54,10 @@ fn planned(version: Version, spec: TaskSpec) -> Plan {
     plan(
         &host,
         &Request {
+            agent_name: "node1",
             driver: None,
+            gpu_addresses: &[],
+            cpusets: &Default::default(),
             launch: &launch,
             gpus: &["GPU-a".into(), "GPU-b".into()],
             nodes: &nodes,

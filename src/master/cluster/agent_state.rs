@@ -31,6 +31,8 @@ pub struct Agent {
     /// The sum of the resources of `attempts`.
     pub used: Quantities,
     pub busy_gpus: BusyGpus,
+    /// Why its host cannot launch tasks. The agent says so again in each session.
+    pub host_problem: Option<String>,
     pub observed: Observed,
     /// The address at which the agent reached the master, if it is on another host.
     pub(super) master_address: Option<String>,
@@ -57,6 +59,7 @@ impl Agent {
             attempts: BTreeMap::new(),
             used: Quantities::default(),
             busy_gpus: BusyGpus::new(),
+            host_problem: None,
             observed: Observed::default(),
             master_address: None,
             silent_for: Duration::ZERO,

@@ -53,6 +53,16 @@ impl Cluster {
                     self.update_offer(&name);
                 }
             }
+            AgentMessage::HostProblem(problem) => {
+                match &problem {
+                    Some(problem) => {
+                        tracing::warn!("agent {name} takes no tasks: {}", printable(problem))
+                    }
+                    None => tracing::info!("agent {name} takes tasks again"),
+                }
+                agent.host_problem = problem;
+                self.update_offer(&name);
+            }
             AgentMessage::Samples(samples) => agent.on_samples(samples),
             AgentMessage::UnknownUpdate { attempt, uuid } => {
                 self.send(&name, MasterMessage::Acknowledge { attempt, uuid });
@@ -146,6 +156,7 @@ impl Cluster {
         self.agents.remove(name);
         self.awaited_agents.remove(name);
         self.scheduler.remove_agent(name);
+        self.batch.have_agents_changed = true;
         self.batch.needs_scheduling = true;
         self.record_removal(name, id);
         Ok(())

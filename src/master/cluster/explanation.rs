@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Cluster, state::LiveJob};
-use crate::model::{GpuFault, JobId, Task, TaskState, WaitReason, Waiting};
+use crate::model::{AgentFault, JobId, Obstacle, Task, TaskState, WaitReason, Waiting};
 
 /// How many of the jobs that a job awaits are named in its explanation.
 const MAX_DEPENDENCIES_NAMED: usize = 5;
@@ -17,20 +17,32 @@ impl Cluster {
         let any_fits_no_agent =
             unschedulable.values().any(|why| why.obstacle.reason() == WaitReason::NoAgentFits);
         let agent_fault = if any_fits_no_agent { self.first_agent_fault() } else { None };
+        let any_lacks_agents =
+            unschedulable.values().any(|why| why.obstacle == Obstacle::AgentsUnavailable);
+        let host_fault = if any_lacks_agents { self.first_host_fault() } else { None };
         let all_withheld = self.all_gpus_withheld();
 
         let mut answers = BTreeMap::new();
         for &id in ids {
             let Some(live) = self.jobs.get(&id) else { continue };
             if let Some(why) = unschedulable.remove(&id) {
-                let gpu_fault = match why.obstacle.reason() {
+                let fault = match why.obstacle.reason() {
+                    _ if why.obstacle == Obstacle::AgentsUnavailable && host_fault.is_some() => {
+                        host_fault.clone()
+                    }
+                    _ if let Some(agent) = live.job.status.failed_agents.first() => {
+                        Some(AgentFault::LaunchFailed { agent: agent.clone() })
+                    }
+                    WaitReason::NoAgentFits if !live.job.spec.placement.exclude.is_empty() => {
+                        Some(AgentFault::Excluded)
+                    }
                     _ if live.job.spec.task.gpu_units().is_none() => None,
                     WaitReason::NoAgentFits => agent_fault.clone(),
                     _ => all_withheld.clone(),
                 };
                 let pending = self.scheduler.waiting(id);
                 let total = live.tasks.len();
-                answers.insert(id, Waiting::Unplaced { pending, total, why, gpu_fault });
+                answers.insert(id, Waiting::Unplaced { pending, total, why, fault });
             } else if let Some(waiting) = self.wait_outside_scheduler(live) {
                 answers.insert(id, waiting);
             }
@@ -39,15 +51,22 @@ impl Cluster {
     }
 
     /// The first agent that has a problem with its GPUs, which may be why no agent offers any.
-    fn first_agent_fault(&self) -> Option<GpuFault> {
+    fn first_agent_fault(&self) -> Option<AgentFault> {
         self.agents.iter().find_map(|(name, agent)| {
             let problem = agent.record.info.gpu_problem.as_ref()?.lines().next()?;
-            Some(GpuFault::Agent { agent: name.clone(), problem: problem.to_owned() })
+            Some(AgentFault::Agent { agent: name.clone(), problem: problem.to_owned() })
+        })
+    }
+
+    fn first_host_fault(&self) -> Option<AgentFault> {
+        self.agents.iter().find_map(|(name, agent)| {
+            let problem = agent.host_problem.as_ref()?.lines().next()?;
+            Some(AgentFault::Agent { agent: name.clone(), problem: problem.to_owned() })
         })
     }
 
     /// If every GPU is withheld, why the first one is. Otherwise the agents would only seem busy.
-    fn all_gpus_withheld(&self) -> Option<GpuFault> {
+    fn all_gpus_withheld(&self) -> Option<AgentFault> {
         let mut first = None;
         for (name, agent) in &self.agents {
             for gpu in &agent.record.info.gpus {
@@ -56,7 +75,7 @@ impl Cluster {
             }
         }
         let (name, index, cause) = first?;
-        Some(GpuFault::AllWithheld { agent: name.clone(), index, cause: cause.to_owned() })
+        Some(AgentFault::AllWithheld { agent: name.clone(), index, cause: cause.to_owned() })
     }
 
     /// For a job none of whose tasks waits to be placed.
@@ -82,7 +101,8 @@ impl Cluster {
             }
             TaskState::Starting => {
                 let progress = self.sample_of(task)?.note.clone()?;
-                Some(Waiting::Starting { task: task.id, progress })
+                let has_image = self.job(task.id.job)?.spec.task.image.is_some();
+                Some(Waiting::Starting { task: task.id, progress, has_image })
             }
             _ => None,
         }

@@ -146,7 +146,7 @@ impl Cluster {
     /// Only a gang's first start has a deadline. One that was preempted waits as long as it takes.
     pub(super) fn gang_deadline(&self, id: JobId) -> Option<MonotonicTime> {
         let live = self.jobs.get(&id).filter(|live| live.job.is_gang())?;
-        let has_never_started = live.tasks.first()?.attempts.is_empty();
+        let has_never_started = live.job.status.started.is_none();
         let timeout = live.job.spec.placement.gang?.timeout.filter(|_| has_never_started)?;
         Some(live.waiting_since?.plus(timeout))
     }

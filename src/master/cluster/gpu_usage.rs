@@ -56,17 +56,10 @@ impl Cluster {
         let Some(job) = self.job(id.job) else { return };
         let Some(attempt) = self.task(id).and_then(Task::current_attempt) else { return };
         let Some(ended) = attempt.ended else { return };
-        for (key, time) in ledger::charges(job, attempt, self.earliest_charge(id, ended), ended) {
+        for (key, time) in ledger::charges(job, attempt, Time::default(), ended) {
             self.ledger.entry(key.clone()).or_default().add(time);
             self.batch.changed_ledger.insert(key);
         }
-    }
-
-    /// A placed task is charged for no longer than it has been placed by the monotonic clock, so a
-    /// forward step of the wall clock adds nothing to the ledger.
-    fn earliest_charge(&self, id: TaskId, until: Time) -> Time {
-        let since = self.scheduler.placed_since(id);
-        since.map_or(Time::default(), |since| until.minus(self.now.monotonic.since(since)))
     }
 
     /// The ledger's days that begin at `since` or later, and the live attempts' time since then.
@@ -82,8 +75,7 @@ impl Cluster {
             let Some(attempt) = task.current_attempt() else { continue };
             let usage = self.sample_of(task).map_or(attempt.usage, |sample| sample.usage);
             let so_far = Attempt { usage, ..attempt.clone() };
-            let from = since.max(self.earliest_charge(id, self.record_time));
-            report.charges.extend(ledger::charges(job, &so_far, from, self.record_time));
+            report.charges.extend(ledger::charges(job, &so_far, since, self.record_time));
             report.live_attempts.insert(attempt.id);
         }
         report

@@ -3,18 +3,9 @@
 use std::{mem::take, sync::Arc, time::Duration};
 
 use super::{Change, Cluster, Effects};
-use crate::{
-    model::{Now, Queues},
-    scheduler::QueueUse,
-};
+use crate::{model::Queues, scheduler::QueueUse};
 
 impl Cluster {
-    /// Call this before each batch of inputs.
-    pub fn set_time(&mut self, now: Now) {
-        self.now = now;
-        self.record_time = self.record_time.max(now.wall);
-    }
-
     /// Fires the timers that are due. `elapsed` is the time in which agents could have been heard.
     /// It is not taken from a clock, so that a master which has stalled does not think them silent.
     pub fn tick(&mut self, elapsed: Duration) {
@@ -25,6 +16,7 @@ impl Cluster {
             self.enqueue(id);
         }
         self.time_out_gangs();
+        self.review_avoidances();
         self.batch.needs_scheduling |= self.scheduler.next_wake().is_some_and(|due| due <= now);
     }
 
@@ -68,6 +60,7 @@ impl Cluster {
     fn schedule_until_stable(&mut self) {
         while self.batch.needs_scheduling || !self.batch.stale_jobs.is_empty() {
             if take(&mut self.batch.needs_scheduling) {
+                self.update_exclusions();
                 self.schedule();
             }
             // This also takes jobs that become stale meanwhile, so a chain of dependent jobs fails

@@ -88,6 +88,7 @@ impl Cluster {
         backlog.tasks -= live.tasks.len();
         backlog.bytes -= live.job.spec.task.text_bytes() + live.secrets.text_bytes();
         self.scheduler.remove_job(id);
+        self.avoidances.remove(&id);
 
         self.store(Change::Secrets(id, None));
         let digest = live.secrets.environment.digest;

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use super::{Account, Change, Cluster, Credential, Holder, JoinToken};
-use crate::model::units::format_duration;
+use crate::model::{Time, units::format_duration};
 
 /// How long an expired token is kept, so that its user is told "expired" and not "wrong".
 const EXPIRED_RETENTION: Duration = Duration::from_secs(7 * 86_400);
@@ -34,6 +34,13 @@ pub enum Revocation {
 }
 
 impl Cluster {
+    /// `now` must come from an `ExpiryClock`.
+    pub fn remove_expired_credentials(&mut self, now: Time) {
+        let cutoff = now.minus(EXPIRED_RETENTION);
+        self.remove_tokens(|_, token| token.expires < cutoff);
+        self.remove_credentials(|_, credential| credential.has_expired(cutoff));
+    }
+
     pub fn add_token(
         &mut self,
         id: String,
@@ -41,9 +48,6 @@ impl Cluster {
         lifetime: Duration,
         uses_left: u32,
     ) {
-        let cutoff = self.now.wall.minus(EXPIRED_RETENTION);
-        self.remove_tokens(|_, token| token.expires < cutoff);
-        self.remove_credentials(|_, credential| credential.has_expired(cutoff));
         self.put_token(
             id,
             JoinToken {

@@ -19,8 +19,13 @@ impl Cluster {
         let agent = &self.agents.get(&attempt.agent)?.record.info;
         let mut spec = secrets.added_to(&job.spec.task);
         spec.gpu = spec.gpu.in_reported_sizes(&agent.gpus);
-        // Standard input goes only to the first attempt, so a second would lose it.
-        let gets_input = spec.takes_input && attempt.number == 1;
+        // Standard input goes to one attempt only, so a later one would lose it.
+        let is_first = match spec.input_awaits_running {
+            true => !self.task(id)?.has_run,
+            false => attempt.number == 1,
+        };
+        spec.takes_input &= is_first;
+        let gets_input = spec.takes_input;
         let launch = Launch {
             id: attempt.id,
             term: self.head.term(),

@@ -6,6 +6,7 @@
 
 mod agent_state;
 mod agents;
+mod clock_steps;
 mod credentials;
 mod dependencies;
 mod effects;
@@ -16,6 +17,7 @@ mod input_cycle;
 mod jobs;
 mod joining;
 mod kills;
+mod launch_failures;
 mod launches;
 mod placement;
 mod registration;

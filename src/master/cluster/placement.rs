@@ -14,13 +14,14 @@ use crate::{
 impl LiveJob {
     pub(super) fn scheduler_request(&self) -> JobRequest {
         let spec = &self.job.spec;
-        let Placement { priority, gang, on, max_running, ports, .. } = &spec.placement;
+        let Placement { priority, gang, on, max_running, ports, exclude, .. } = &spec.placement;
         let shape = Shape {
             resources: spec.task.resources.clone(),
             gpu: spec.task.gpu.clone(),
             // A gang's tasks take one more port, for the rendezvous.
             ports: ports + u16::from(gang.is_some()),
             on: on.clone(),
+            excluded: exclude.clone(),
             span: spec.task.time_limit.map(|limit| limit + spec.task.grace),
             together: if self.job.is_gang() { spec.task_count } else { 1 },
             one_per_host: gang.is_some_and(|gang| gang.one_per_host),
@@ -40,7 +41,8 @@ impl Cluster {
     pub(super) fn update_offer(&mut self, name: &str) {
         let Some(agent) = self.agents.get(name) else { return };
         let info = &agent.record.info;
-        let takes_tasks = agent.session.is_some() && !agent.record.draining;
+        let takes_tasks =
+            agent.session.is_some() && !agent.record.draining && agent.host_problem.is_none();
         let is_withheld = |uuid| {
             agent.busy_gpus.contains_key(uuid) && self.holders_of(agent, uuid).next().is_none()
         };
@@ -62,6 +64,7 @@ impl Cluster {
         } else {
             self.awaited_agents.remove(name);
         }
+        self.batch.have_agents_changed = true;
         self.batch.needs_scheduling = true;
     }
 
@@ -99,6 +102,9 @@ impl Cluster {
         let since = *live.waiting_since.get_or_insert(now);
         if let Some(deadline) = self.gang_deadline(id.job) {
             self.gang_deadlines.insert((deadline, id.job));
+        }
+        if let Some(agent) = self.task(id).and_then(|task| task.failed_on.clone()) {
+            self.scheduler.set_failed_on(id, &agent);
         }
         self.scheduler.enqueue(id, since);
         self.batch.needs_scheduling = true;
@@ -176,6 +182,7 @@ impl Cluster {
         self.dequeue(id);
         let placed = self.record_time;
         if let Some(task) = self.task_mut(id) {
+            task.failed_on = None;
             task.attempts.push(Attempt {
                 number: task.attempt,
                 id: attempt_id,

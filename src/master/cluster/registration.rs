@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::{Agent, AgentRecord, Change, Cluster, SessionId, joining::name_taken};
 use crate::model::{
     AttemptId, AttemptReport, DEFAULT_GRACE, Gpu, GpuGrant, GpuRequest, JobSpec, MasterMessage,
-    Outcome, Reason, Registration, TaskId, TaskSpec, TaskState,
+    Outcome, Placement, Reason, Registration, TaskId, TaskSpec, TaskState,
 };
 
 /// A reported job id above this is ignored, so that a faulty agent cannot use up the ids.
@@ -56,7 +56,14 @@ impl Cluster {
         self.update_offer(&name);
         tracing::info!("agent {name} registered");
         let timeout = Some(self.settings.agent_timeout);
-        self.send(&name, MasterMessage::Registered { term: self.head.term(), timeout });
+        self.send(
+            &name,
+            MasterMessage::Registered {
+                term: self.head.term(),
+                timeout,
+                requeues_host_faults: true,
+            },
+        );
         self.send(&name, MasterMessage::Drain(draining));
 
         let reported: BTreeSet<AttemptId> = attempts.iter().map(|report| report.id).collect();
@@ -138,11 +145,14 @@ impl Cluster {
             ..TaskSpec::default()
         };
         let name = format!("adopted-{}", report.task);
-        let spec = JobSpec { requeue: false, queue: report.queue, ..JobSpec::new(name, task) };
+        let ports = report.ports.len().try_into().unwrap_or(u16::MAX);
+        let placement = Placement { ports, ..Placement::default() };
+        let spec =
+            JobSpec { requeue: false, queue: report.queue, placement, ..JobSpec::new(name, task) };
         let id = TaskId { job: self.submit(report.user, spec, None), index: 0 };
         tracing::warn!("adopting task {} of agent {agent} as task {id}", report.task);
         let grant = GpuGrant { share_group: report.share_group, kinds };
-        self.assign(id, agent, report.id, Vec::new(), grant);
+        self.assign(id, agent, report.id, report.ports, grant);
         self.occupy(id);
         if let Some(task) = self.task_mut(id) {
             task.gpus = report.gpus;

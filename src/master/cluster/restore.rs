@@ -7,29 +7,33 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
     Agent, AgentRecord, Cluster, Settings, Snapshot, StoredJob,
-    state::{Batch, LiveJob},
+    state::{Avoidance, Batch, LiveJob},
     tasks::retry_pause,
 };
 use crate::{
-    model::{MonotonicTime, Now, Task, TaskId, TaskState},
+    model::{MonotonicTime, Now, Task, TaskId, TaskState, Time},
     scheduler::Scheduler,
 };
 
 impl Cluster {
     pub fn restore(snapshot: Snapshot, settings: Settings, now: Now, random: u128) -> Self {
         let named = |record: AgentRecord| (record.info.name.clone(), Agent::new(record));
+        let newest = snapshot.jobs.iter().map(newest_time).max();
         let mut cluster = Self {
             head: snapshot.head,
             scheduler: Scheduler::new(settings.queues.clone()),
             settings,
             now,
             record_time: now.wall,
+            restored_at: now.wall,
+            apparent_downtime_ms: newest.map_or(0, |newest| now.wall.0.saturating_sub(newest.0)),
             attempt_id_state: random,
             jobs: BTreeMap::new(),
             environments: BTreeMap::new(),
             backlogs: BTreeMap::new(),
             ledger: snapshot.ledger,
             dependents: BTreeSet::new(),
+            avoidances: BTreeMap::new(),
             gang_deadlines: BTreeSet::new(),
             retry_timers: BTreeSet::new(),
             agents: snapshot.agents.into_iter().map(named).collect(),
@@ -52,6 +56,9 @@ impl Cluster {
         let now = self.now;
         let states: Vec<(TaskId, TaskState)> = tasks.iter().map(|t| (t.id, t.state)).collect();
         let waiting_since = job.status.waiting_since.map(|since| now.to_monotonic(since));
+        if !job.status.failed_agents.is_empty() {
+            self.avoidances.insert(job.id, Avoidance::default());
+        }
         self.add_job(LiveJob {
             placed_count: 0,
             ended_count: tasks.iter().filter(|task| task.state.has_ended()).count(),
@@ -71,9 +78,16 @@ impl Cluster {
     }
 }
 
+fn newest_time(StoredJob { job, tasks, .. }: &StoredJob) -> Time {
+    let attempts = tasks.iter().flat_map(|task| &task.attempts);
+    attempts
+        .map(|attempt| attempt.ended.unwrap_or(attempt.placed))
+        .fold(job.status.submitted, Time::max)
+}
+
 /// The task's index, and when its pause before a retry ends.
 fn retry_time(task: &Task, now: Now) -> Option<(u32, MonotonicTime)> {
     let stored = task.not_before.filter(|_| task.state == TaskState::Pending)?;
-    let latest = now.monotonic.plus(retry_pause(task.retries_used));
+    let latest = now.monotonic.plus(retry_pause(task.retries_used.max(task.host_faults)));
     Some((task.id.index, now.to_monotonic(stored).min(latest)))
 }

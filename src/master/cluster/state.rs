@@ -33,8 +33,12 @@ pub struct Cluster {
     pub settings: Settings,
     pub(super) head: Head,
     pub(super) now: Now,
-    /// The time for records. It is the latest wall time seen, so the history never runs backwards.
+    /// The time for records. It runs backwards only when the wall clock is stepped.
     pub(super) record_time: Time,
+    /// When this state machine was restored. It moves with each step of the wall clock.
+    pub(super) restored_at: Time,
+    /// How long before that the newest time in a live job's records seemed to be, in milliseconds.
+    pub(super) apparent_downtime_ms: i64,
     /// Random at each start, so that no two masters make the same attempt id.
     pub(super) attempt_id_state: u128,
     /// Live jobs only.
@@ -47,6 +51,8 @@ pub struct Cluster {
     pub(super) scheduler: Scheduler,
     /// Pairs of a job and another that comes after it.
     pub(super) dependents: BTreeSet<(JobId, JobId)>,
+    /// The live jobs whose launch has failed on some agent.
+    pub(super) avoidances: BTreeMap<JobId, Avoidance>,
     /// When each gang that has yet to start times out.
     pub(super) gang_deadlines: BTreeSet<(MonotonicTime, JobId)>,
     /// When each pause before a retry ends.
@@ -95,6 +101,9 @@ pub(super) struct Batch {
     pub changed_ledger: BTreeSet<LedgerKey>,
     /// Jobs whose tasks have changed, so that their own state must be worked out again.
     pub stale_jobs: BTreeSet<JobId>,
+    /// Jobs for which the agents to avoid must be worked out again.
+    pub stale_exclusions: BTreeSet<JobId>,
+    pub have_agents_changed: bool,
     pub needs_scheduling: bool,
 }
 
@@ -160,4 +169,13 @@ impl Cluster {
             self.batch.effects.messages.push((session, message));
         }
     }
+}
+
+/// How long a job goes on avoiding its `failed_agents`.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Avoidance {
+    pub review_at: MonotonicTime,
+    pub is_likely_mistyped: bool,
+    /// It waits for no other host any more, so its next failure counts.
+    pub has_given_up: bool,
 }

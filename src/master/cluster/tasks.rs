@@ -9,6 +9,12 @@ use crate::model::{
 
 const FIRST_RETRY_PAUSE: Duration = Duration::from_secs(1);
 const MAX_RETRY_PAUSE: Duration = Duration::from_secs(300);
+/// Short, since the task is not at fault. It only keeps a fault that recurs from spinning.
+const MAX_HOST_FAULT_PAUSE: Duration = Duration::from_secs(30);
+
+/// A task is placed only on hosts that pass their self-test. If so many of them in a row cannot start
+/// it, the task must have a part in that.
+const MAX_HOST_FAULTS: u32 = 20;
 
 /// The pause before a task's retry with this number, counted from 1. It doubles each time.
 pub(super) fn retry_pause(retry: u32) -> Duration {
@@ -85,16 +91,43 @@ impl Cluster {
         {
             attempt.started = true;
         }
+        if state == TaskState::Running {
+            task.has_run = true;
+            task.host_faults = 0;
+            task.launch_failures = 0;
+        }
         let subject = Subject::Task { index: id.index, attempt: task.attempt, state, task_ended };
         self.record_event(id.job, subject, outcome);
         if state == TaskState::Running {
             self.on_task_running(id.job);
+            self.on_launch_succeeded(id);
         }
     }
 
-    pub(super) fn end_attempt(&mut self, id: TaskId, state: TaskState, outcome: Outcome) {
-        let Some(task) = self.task(id) else { return };
+    pub(super) fn end_attempt(&mut self, id: TaskId, state: TaskState, mut outcome: Outcome) {
+        if let Some(task) = self.task(id).filter(|_| outcome.reason == Some(Reason::HostFault)) {
+            if task.state == TaskState::Running {
+                // The agent believes that it never started, as it would if the journal were deleted.
+                outcome.reason = Some(Reason::ExecutorLost);
+            } else if task.host_faults >= MAX_HOST_FAULTS {
+                outcome.reason = Some(Reason::LaunchFailed);
+            }
+        }
+        if matches!(outcome.reason, Some(Reason::HostFault | Reason::LaunchFailed))
+            && self.agents.len() > 1
+            && let Some((agent, message)) = self.agent_of(id).zip(outcome.message.as_mut())
+        {
+            *message = format!("on {agent}, {message}");
+        }
         let failure = outcome.reason.filter(|_| state != TaskState::Finished);
+        if failure == Some(Reason::LaunchFailed) {
+            self.on_launch_failed(id, &outcome);
+        }
+        let failed_on = self.agent_of(id).filter(|_| failure.is_some_and(Reason::allows_retry));
+        if let Some(task) = self.task_mut(id) {
+            task.failed_on = failed_on;
+        }
+        let Some(task) = self.task(id) else { return };
         let restart = failure.and_then(|reason| self.restart_after(task, reason));
         if task.state.is_placed() {
             self.release(id);
@@ -119,9 +152,23 @@ impl Cluster {
     /// Whether the task gets another attempt if this one ends for `reason`. One that the master has
     /// killed gets none, unless it was preempted.
     pub(super) fn restart_after(&self, task: &Task, reason: Reason) -> Option<Restart> {
-        let spec = &self.job(task.id.job)?.spec;
+        let job = self.job(task.id.job)?;
+        let spec = &job.spec;
+        // An older client or agent passes input only to the first attempt, even if that never runs.
+        let can_input_wait = || {
+            spec.task.input_awaits_running
+                && self.agents.values().all(|agent| agent.record.info.passes_late_input)
+        };
+        let would_lose_input = spec.task.takes_input && task.attempt == 1 && !can_input_wait();
         if task.kill.is_some_and(|kill| kill.reason != Reason::Preempted) {
             None
+        } else if reason == Reason::HostFault && !would_lose_input {
+            Some(Restart::AfterHostFault)
+        } else if reason == Reason::LaunchFailed
+            && !would_lose_input
+            && self.may_try_another_host(job, task)
+        {
+            Some(Restart::OnAnotherHost)
         } else if reason == Reason::GpuFault {
             (spec.requeue && !task.has_had_fault).then_some(Restart::AfterFault)
         } else if reason == Reason::GpuBusy || (spec.requeue && reason.calls_for_requeue()) {
@@ -136,20 +183,37 @@ impl Cluster {
         let record_time = self.record_time;
         let Some(task) = self.task_mut(id) else { return };
         let retries_used = task.retries_used + u32::from(is_retry);
-        let pause = is_retry.then(|| retry_pause(retries_used));
+        let host_faults = task.host_faults + u32::from(restart == Restart::AfterHostFault);
+        let pause = match restart {
+            Restart::Retry => Some(retry_pause(retries_used)),
+            Restart::AfterHostFault if host_faults > 1 => {
+                Some(retry_pause(host_faults - 1).min(MAX_HOST_FAULT_PAUSE))
+            }
+            _ => None,
+        };
         *task = Task {
             attempt: task.attempt + 1,
             attempts: std::mem::take(&mut task.attempts),
             retries_used,
             has_had_fault: task.has_had_fault || restart == Restart::AfterFault,
+            has_run: task.has_run,
+            host_faults,
+            launch_failures: task.launch_failures + u32::from(restart == Restart::OnAnotherHost),
+            failed_on: task.failed_on.take(),
             not_before: pause.map(|pause| record_time.plus(pause)),
             ..Task::new(id)
         };
-        let mut message = "requeued".to_owned();
         if let Some((pause, live)) = pause.zip(self.jobs.get_mut(&id.job)) {
             live.retry_times.insert(id.index, self.now.monotonic.plus(pause));
-            message = format!("retry {retries_used} after a pause of {}", format_duration(pause));
         }
+        let message = match (restart, pause.map(format_duration)) {
+            (Restart::Retry, Some(pause)) => {
+                format!("retry {retries_used} after a pause of {pause}")
+            }
+            (_, Some(pause)) => format!("requeued after a pause of {pause}"),
+            (Restart::OnAnotherHost, None) => "requeued, to be tried on another host".to_owned(),
+            (_, None) => "requeued".to_owned(),
+        };
         self.set_task_state(id, TaskState::Pending, Outcome::with_message(message), false);
         self.enqueue(id);
     }

@@ -13,7 +13,7 @@ use crate::{
         cluster::{Account, Holder, Revocation},
         engine::Core,
     },
-    model::{AgentInfo, is_identifier},
+    model::{AgentInfo, Now, is_identifier},
     os::accounts,
     rpc::{
         Token, WireError, decode_duration, non_empty,
@@ -84,6 +84,7 @@ impl IdentityService for Master {
         let account = user.map(|user| Account { name: user.name, uid: user.uid });
         let lifetime = lifetime_ms.map_or(DEFAULT_TOKEN_LIFETIME, decode_duration);
         let invite = move |core: &mut Core| {
+            core.cluster.remove_expired_credentials(core.expiry_clock.read(Now::read()));
             core.cluster.add_token(token.id(), account, lifetime, uses.max(1));
             Ok(Response::new(pb::CreateTokenResponse { token: token.to_string() }))
         };

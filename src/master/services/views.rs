@@ -179,6 +179,7 @@ pub fn agent(cluster: &Cluster, agent: &Agent) -> pb::Agent {
         (false, true) => pb::AgentState::Draining,
         (false, false) => pb::AgentState::Active,
     };
+    let problems = agent.host_problem.iter().chain(&info.gpu_problem);
     pb::Agent {
         name: info.name.clone(),
         state: state.into(),
@@ -187,7 +188,8 @@ pub fn agent(cluster: &Cluster, agent: &Agent) -> pb::Agent {
         device_control: info.device_control.clone(),
         resources: resource_list(&info.resources),
         used: encode_quantities(&agent.used),
-        message: info.gpu_problem.clone().unwrap_or_default(),
+        message: problems.map(String::as_str).collect::<Vec<_>>().join("\n"),
+        has_host_fault: agent.host_problem.is_some(),
         live_tasks: agent.attempts.len() as u32,
         gpus: info.gpus.iter().map(|gpu| gpu_use(cluster, agent, gpu)).collect(),
     }

@@ -76,6 +76,11 @@ impl Store {
         self.with(|db| records(db, sql, params![key(job), count]))
     }
 
+    pub fn last_end_before(&mut self, time: Time) -> Result<Option<Time>, StoreError> {
+        let sql = "SELECT json_quote(ended) FROM jobs WHERE ended < ? ORDER BY ended DESC LIMIT 1";
+        self.with(|db| Ok(records(db, sql, [time.0])?.pop().map(Time)))
+    }
+
     pub fn job_detail(&mut self, id: JobId) -> Result<Option<JobDetail>, StoreError> {
         self.atomically(|db| {
             let Some(job) = job(db, id)? else { return Ok(None) };

@@ -13,6 +13,7 @@ pub const DEFAULT_QUEUE: &str = "root.default";
 const MAX_TASKS: u32 = 10_000;
 const MAX_RETRIES: u32 = 1000;
 const MAX_DEPENDENCIES: usize = 1000;
+const MAX_EXCLUDED: usize = 1000;
 const MAX_PORTS: u16 = 100;
 const MAX_NAME_BYTES: usize = 256;
 
@@ -54,6 +55,10 @@ pub enum JobSpecError {
     Ports,
     #[error("`{0}` is not the name of a queue or an agent")]
     Place(OsText),
+    #[error("a job may exclude {MAX_EXCLUDED} agents at most")]
+    Excluded,
+    #[error("--on names an agent that --exclude rules out")]
+    OnExcludedAgent,
     #[error("a gang's tasks all run at once, so it cannot have a lower --max-running")]
     ThrottledGang,
     #[error("a gang with one task to a host cannot be on one agent")]
@@ -100,14 +105,20 @@ impl JobSpec {
     }
 
     fn check_placement(&self) -> Result<(), JobSpecError> {
-        let Placement { gang, on, after, max_running, ports, .. } = &self.placement;
+        let Placement { gang, on, after, max_running, ports, exclude, .. } = &self.placement;
         let is_throttled = max_running.is_some_and(|most| most.get() < self.task_count);
         let needs_several_hosts = gang.is_some_and(|gang| gang.one_per_host) && self.task_count > 1;
         if after.len() > MAX_DEPENDENCIES {
             Err(JobSpecError::Dependencies)
         } else if *ports > MAX_PORTS {
             Err(JobSpecError::Ports)
-        } else if let Some(name) = on.iter().chain([&self.queue]).find(|n| !is_identifier(n)) {
+        } else if exclude.len() > MAX_EXCLUDED {
+            Err(JobSpecError::Excluded)
+        } else if on.as_ref().is_some_and(|on| exclude.contains(on)) {
+            Err(JobSpecError::OnExcludedAgent)
+        } else if let Some(name) =
+            on.iter().chain(exclude).chain([&self.queue]).find(|n| !is_identifier(n))
+        {
             Err(JobSpecError::Place(name.as_str().into()))
         } else if gang.is_some() && self.task.gpu.is_share {
             Err(JobSpecError::SharingGang)

@@ -9,5 +9,8 @@ pub use self::{
     job::{DEFAULT_QUEUE, JobSpec, JobSpecError},
     placement::{Gang, Placement, Rendezvous},
     secrets::{Environment, Secrets},
-    task::{DEFAULT_GRACE, OpenFiles, TaskSpec, TaskSpecError, WindowSize},
+    task::{
+        DEFAULT_GRACE, DEFAULTS_VARIABLE, OpenFiles, SoftLimit, StopOrder, TaskSpec, TaskSpecError,
+        WindowSize,
+    },
 };

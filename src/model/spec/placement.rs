@@ -21,6 +21,8 @@ pub struct Placement {
     pub max_running: Option<NonZeroU32>,
     /// How many host ports each task gets.
     pub ports: u16,
+    /// Agents that may not run the job.
+    pub exclude: BTreeSet<String>,
 }
 
 /// Gang scheduling: all of the job's tasks start together.
@@ -54,6 +56,7 @@ impl From<Placement> for pb::Placement {
             after: placement.after.into_iter().collect(),
             max_running: placement.max_running.map_or(0, Into::into),
             ports: placement.ports.into(),
+            exclude: placement.exclude.into_iter().collect(),
         }
     }
 }
@@ -72,6 +75,7 @@ impl From<pb::Placement> for Placement {
             after: placement.after.into_iter().collect(),
             max_running: placement.max_running.try_into().ok(),
             ports: placement.ports.try_into().unwrap_or(u16::MAX),
+            exclude: placement.exclude.into_iter().collect(),
         }
     }
 }

@@ -1,7 +1,11 @@
 //! A task's spec: its command, and what it gets. It reaches the executor and init whole.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
+use nix::sys::resource::Resource;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
@@ -11,6 +15,9 @@ use crate::model::{
 };
 
 pub const DEFAULT_GRACE: Duration = Duration::from_secs(30);
+/// Lists, each as `NAME=value;`, the variables that Berth has fitted to a task. A job that is
+/// submitted from inside the task does not inherit those.
+pub const DEFAULTS_VARIABLE: &str = "BERTH_DEFAULTS";
 
 const MAX_VOLUMES: usize = 100;
 const MAX_LOGIN_BYTES: usize = 32 << 10;
@@ -47,6 +54,62 @@ pub struct TaskSpec {
     pub volumes: Vec<Volume>,
     pub shm_bytes: Option<u64>,
     pub terminal: Option<WindowSize>,
+    pub input_awaits_running: bool,
+    pub stop: StopOrder,
+    pub soft_limits: BTreeMap<SoftLimit, u64>,
+    pub nested: bool,
+    pub pins_cpus: bool,
+    pub is_program_known: bool,
+}
+
+/// Who gets SIGTERM when.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum StopOrder {
+    #[default]
+    WorkersLast,
+    All,
+    Command,
+}
+
+/// The resource limits that a task takes from its submitter, besides that on open files. The others
+/// count all of a user's processes, and so describe the submitter's host.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+    strum::VariantArray,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum SoftLimit {
+    Stack,
+    Core,
+    Fsize,
+    Data,
+    As,
+    Cpu,
+}
+
+impl SoftLimit {
+    pub fn resource(self) -> Resource {
+        match self {
+            Self::Stack => Resource::RLIMIT_STACK,
+            Self::Core => Resource::RLIMIT_CORE,
+            Self::Fsize => Resource::RLIMIT_FSIZE,
+            Self::Data => Resource::RLIMIT_DATA,
+            Self::As => Resource::RLIMIT_AS,
+            Self::Cpu => Resource::RLIMIT_CPU,
+        }
+    }
 }
 
 /// RLIMIT_NOFILE.
@@ -265,6 +328,12 @@ impl From<TaskSpec> for pb::TaskSpec {
             volumes: spec.volumes.into_iter().map(Into::into).collect(),
             shm_bytes: spec.shm_bytes,
             terminal: spec.terminal.map(Into::into),
+            input_awaits_running: spec.input_awaits_running,
+            stop: pb::StopOrder::from(spec.stop).into(),
+            soft_limits: spec.soft_limits.iter().map(|(l, most)| (l.to_string(), *most)).collect(),
+            nested: spec.nested,
+            pins_cpus: spec.pins_cpus,
+            is_program_known: spec.is_program_known,
         }
     }
 }
@@ -279,6 +348,8 @@ impl TryFrom<pb::TaskSpec> for TaskSpec {
         }
         let cpu_limit = spec.cpu_limit.map(Scalar::from_thousandths).transpose();
         let non_empty = |bytes: Vec<u8>| (!bytes.is_empty()).then_some(OsText(bytes));
+        let stop = spec.stop().into();
+        let known_limit = |(name, most): (&String, &u64)| Some((name.parse().ok()?, *most));
         let default_workdir = if spec.image.is_some() { "" } else { "/" };
         let spec = Self {
             command: spec.command.into_iter().map(OsText).collect(),
@@ -300,9 +371,35 @@ impl TryFrom<pb::TaskSpec> for TaskSpec {
             volumes: spec.volumes.into_iter().map(Into::into).collect(),
             shm_bytes: spec.shm_bytes,
             terminal: spec.terminal.map(Into::into),
+            input_awaits_running: spec.input_awaits_running,
+            stop,
+            soft_limits: spec.soft_limits.iter().filter_map(known_limit).collect(),
+            nested: spec.nested,
+            pins_cpus: spec.pins_cpus,
+            is_program_known: spec.is_program_known,
         };
         spec.check().map_err(|error| WireError::Spec(error.into()))?;
         Ok(spec)
+    }
+}
+
+impl From<StopOrder> for pb::StopOrder {
+    fn from(order: StopOrder) -> Self {
+        match order {
+            StopOrder::WorkersLast => Self::WorkersLast,
+            StopOrder::All => Self::All,
+            StopOrder::Command => Self::Command,
+        }
+    }
+}
+
+impl From<pb::StopOrder> for StopOrder {
+    fn from(order: pb::StopOrder) -> Self {
+        match order {
+            pb::StopOrder::WorkersLast => Self::WorkersLast,
+            pb::StopOrder::All => Self::All,
+            pb::StopOrder::Command => Self::Command,
+        }
     }
 }
 

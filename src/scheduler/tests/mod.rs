@@ -48,6 +48,7 @@ fn task(text: &str) -> TaskId {
 
 fn request(queue: &str, resources: &str) -> JobRequest {
     let shape = Shape {
+        excluded: Default::default(),
         resources: amounts(resources),
         gpu: Default::default(),
         ports: 0,

@@ -24,7 +24,7 @@ fn interpret(root: &Node) -> Result<JobFlags, Problem> {
         let words = match flag {
             None => command_words(node)?,
             Some(flag) if flag.get_action().takes_values() => flag_words(key, flag, node)?,
-            Some(_) => node.parsed(is_true)?.then(|| format!("--{key}")).into_iter().collect(),
+            Some(_) => node.boolean()?.then(|| format!("--{key}")).into_iter().collect(),
         };
         // With a file named, the parser does not insist on a command.
         let words = ["--file=-".to_owned()].into_iter().chain(words);
@@ -70,12 +70,4 @@ fn flag_words(key: &str, flag: &clap::Arg, node: &Node) -> Result<Vec<String>, P
         _ => vec![node.text()?.to_owned()],
     };
     Ok(values.into_iter().map(|value| format!("--{key}={value}")).collect())
-}
-
-fn is_true(text: &str) -> Result<bool, &'static str> {
-    match &*text.to_ascii_lowercase() {
-        "true" | "yes" | "on" => Ok(true),
-        "false" | "no" | "off" => Ok(false),
-        _ => Err("expected true or false"),
-    }
 }

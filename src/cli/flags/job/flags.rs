@@ -17,13 +17,13 @@ use clap::{
 };
 
 use super::{
-    submitter::Submitter,
+    submitter::{Submitter, escape_percent},
     values::{self, ResourceList},
 };
 use crate::model::{
     CPUS, DEFAULT_GRACE, DEFAULT_QUEUE, GPUS, Gang, GpuRequest, Image, ImageSource, JobId, JobSpec,
-    JobSpecError, MEM, MIG_PREFIX, OsText, Placement, Quantities, Scalar, TaskSpec, TaskSpecError,
-    Volume, mig_resource, printable,
+    JobSpecError, MEM, MIG_PREFIX, OsText, Placement, Quantities, Scalar, StopOrder, TaskSpec,
+    TaskSpecError, Volume, mig_resource, printable,
     units::{parse_bytes, parse_duration},
 };
 
@@ -57,6 +57,9 @@ pub struct JobFlags {
     /// A hard cap on each task's CPU use
     #[arg(long, value_name = "N", value_parser = values::positive, allow_negative_numbers = true)]
     cpu_limit: Option<Scalar>,
+    /// Give the task its --cpus for itself, near its GPUs
+    #[arg(long)]
+    pin_cpus: bool,
     /// Memory reserved for each task, and its hard limit, as in 512M or 4G
     #[arg(long, value_name = "SIZE", value_parser = values::memory, allow_negative_numbers = true)]
     mem: Option<Scalar>,
@@ -102,6 +105,9 @@ pub struct JobFlags {
     /// Run only on this agent
     #[arg(long, value_name = "AGENT")]
     on: Option<String>,
+    /// Never run on these agents
+    #[arg(long, value_name = "AGENT", value_delimiter = ',')]
+    exclude: Vec<String>,
     /// Start once these jobs have completed, and fail if one does not
     #[arg(long, value_name = "JOB", value_delimiter = ',', value_parser = values::job_id)]
     after: Vec<JobId>,
@@ -111,6 +117,10 @@ pub struct JobFlags {
     /// How long a task has between SIGTERM and SIGKILL [default: 30s]
     #[arg(long, value_name = "DUR", value_parser = parse_duration)]
     grace: Option<Duration>,
+    /// Who gets SIGTERM when: workers after their parents, all at once, or the command before the
+    /// rest [default: workers-last]
+    #[arg(long, value_name = "ORDER", ignore_case = true)]
+    stop: Option<StopOrder>,
     /// New attempts for a task that fails [default: 0]
     #[arg(long, value_name = "N")]
     retries: Option<u32>,
@@ -130,6 +140,9 @@ pub struct JobFlags {
     /// The size of /dev/shm [default: --mem, or half the host's memory]
     #[arg(long, value_name = "SIZE", value_parser = parse_bytes, help_heading = "Files")]
     shm_size: Option<u64>,
+    /// May mount in user namespaces of its own, as Apptainer, bubblewrap and FUSE do
+    #[arg(long, help_heading = "Files")]
+    nested: bool,
     /// Replace the image's entrypoint; '' for none
     #[arg(long, value_name = "PROGRAM", help_heading = "Files")]
     entrypoint: Option<OsString>,
@@ -160,6 +173,8 @@ impl JobFlags {
             resources.set(CPUS, Scalar::ONE);
         }
         let image = self.image(submitter)?;
+        let program = self.command.first().filter(|_| image.is_none());
+        let is_program_known = program.is_some_and(|name| submitter.has_program(name.as_ref()));
         let spec = JobSpec {
             name: self.name.clone().unwrap_or_else(|| self.default_name()),
             task: TaskSpec {
@@ -184,6 +199,12 @@ impl JobFlags {
                 volumes: self.volume,
                 shm_bytes: self.shm_size,
                 terminal: None,
+                input_awaits_running: false,
+                stop: self.stop.unwrap_or_default(),
+                soft_limits: submitter.soft_limits.clone(),
+                nested: self.nested,
+                pins_cpus: self.pin_cpus,
+                is_program_known,
             },
             task_count: self.nodes.or(self.tasks).map_or(1, Into::into),
             retries: self.retries.unwrap_or(0),
@@ -216,6 +237,7 @@ impl JobFlags {
             priority: self.priority.unwrap_or(0),
             gang,
             on: self.on.clone(),
+            exclude: self.exclude.iter().cloned().collect(),
             after: self.after.iter().copied().collect(),
             max_running: self.max_running,
             ports: self.ports.unwrap_or(0),
@@ -281,9 +303,16 @@ impl JobFlags {
 
     /// The output file of a task in an image is on the host, relative to the submitter's directory.
     fn output_file(&self, submitter: &Submitter) -> anyhow::Result<Option<PathBuf>> {
-        match &self.output {
-            Some(pattern) if self.image.is_some() => submitter.resolve_output(pattern).map(Some),
-            output => Ok(output.clone()),
+        let Some(pattern) = &self.output else { return Ok(None) };
+        // No shell has expanded a `~` in quotes or in a job file, and no folder should get that name.
+        if let Some((in_home, home)) =
+            pattern.strip_prefix("~").ok().zip(submitter.variable("HOME"))
+        {
+            return Ok(Some(escape_percent(home.as_ref()).join(in_home)));
+        }
+        match self.image {
+            Some(_) => submitter.resolve_output(pattern).map(Some),
+            None => Ok(Some(pattern.clone())),
         }
     }
 
@@ -369,9 +398,9 @@ fn is_wrong_usage(error: &JobSpecError) -> bool {
                 | Task::Model
                 | Task::ModelWithoutGpus
         ),
-        Job::Name | Job::Place(_) => true,
+        Job::Name | Job::Place(_) | Job::OnExcludedAgent => true,
         Job::ThrottledGang | Job::GangOnOneAgent | Job::SharingGang => true,
-        Job::TaskCount(_) | Job::Retries | Job::Dependencies | Job::Ports => false,
+        Job::TaskCount(_) | Job::Retries | Job::Dependencies | Job::Excluded | Job::Ports => false,
         Job::Terminal | Job::SharedInput => false,
     }
 }
@@ -396,6 +425,8 @@ mod tests {
             directory: Ok("/home/ana/100%".into()),
             variables: [("A", "shell"), ("TMUX", "gone")].map(|(n, v)| (n.into(), v.into())).into(),
             umask: 0o27,
+            is_file: |_| false,
+            soft_limits: Default::default(),
             open_files: OpenFiles { soft: 7, hard: 8 },
             find_login: |host, _| Some(Login { username: None, secret: host.to_owned() }),
         };

@@ -4,6 +4,7 @@ mod args;
 mod file;
 mod flags;
 mod registry_login;
+mod stale_variables;
 mod submitter;
 mod values;
 

@@ -1,6 +1,7 @@
 //! What a job takes over from the process that submits it.
 
 use std::{
+    collections::BTreeMap,
     env,
     ffi::OsString,
     io,
@@ -13,29 +14,10 @@ use nix::sys::{
     resource::{Resource, getrlimit},
     stat::{Mode, umask},
 };
+use strum::VariantArray;
 
-use super::registry_login;
-use crate::model::{Login, OpenFiles, OsText};
-
-/// These name a terminal, a display or a socket that ends with the submitter's login session.
-const SESSION_VARIABLES: [&str; 16] = [
-    "DBUS_SESSION_BUS_ADDRESS",
-    "DISPLAY",
-    "GPG_TTY",
-    "SSH_AGENT_PID",
-    "SSH_AUTH_SOCK",
-    "SSH_CLIENT",
-    "SSH_CONNECTION",
-    "SSH_TTY",
-    "STY",
-    "TMUX",
-    "TMUX_PANE",
-    "WAYLAND_DISPLAY",
-    "XDG_RUNTIME_DIR",
-    "XDG_SESSION_CLASS",
-    "XDG_SESSION_ID",
-    "XDG_SESSION_TYPE",
-];
+use super::{registry_login, stale_variables::is_stale};
+use crate::model::{Login, OpenFiles, OsText, SoftLimit};
 
 pub struct Submitter {
     /// An error if it has been deleted, which matters only to a job that needs it.
@@ -43,6 +25,8 @@ pub struct Submitter {
     pub variables: Vec<(OsString, OsString)>,
     pub umask: u32,
     pub open_files: OpenFiles,
+    pub soft_limits: BTreeMap<SoftLimit, u64>,
+    pub is_file: fn(&Path) -> bool,
     /// Looks up a registry login by host and repository.
     pub find_login: fn(&str, &str) -> Option<Login>,
 }
@@ -51,7 +35,10 @@ impl Submitter {
     /// This process.
     pub fn current() -> Result<Self> {
         let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        let soft_limit = |&limit: &SoftLimit| Ok((limit, getrlimit(limit.resource())?.0));
         Ok(Self {
+            soft_limits: SoftLimit::VARIANTS.iter().map(soft_limit).collect::<Result<_>>()?,
+            is_file: Path::is_file,
             directory: env::current_dir(),
             variables: env::vars_os().collect(),
             umask: current_umask(),
@@ -60,14 +47,25 @@ impl Submitter {
         })
     }
 
+    pub fn variable(&self, name: &str) -> Option<&OsString> {
+        self.variables.iter().find(|(found, _)| found == name).map(|(_, value)| value)
+    }
+
+    /// Whether the submitter's shell would find it.
+    pub fn has_program(&self, program: &Path) -> bool {
+        if program.as_os_str().as_encoded_bytes().contains(&b'/') {
+            return (self.is_file)(program);
+        }
+        let mut dirs = self.variable("PATH").into_iter().flat_map(env::split_paths);
+        dirs.any(|dir| (self.is_file)(&dir.join(program)))
+    }
+
     /// The variables that a task on the host's files inherits. `PWD` is true only if it `runs_here`.
     pub fn inherited_environment(&self, runs_here: bool) -> Vec<OsText> {
-        let is_inherited = |name: &OsString| {
-            !SESSION_VARIABLES.iter().any(|session| name == session) && (name != "PWD" || runs_here)
-        };
         self.variables
             .iter()
-            .filter(|(name, _)| is_inherited(name))
+            .filter(|(name, value)| !is_stale(name, value, &self.variables))
+            .filter(|(name, _)| name != "PWD" || runs_here)
             .map(|(name, value)| [name.as_encoded_bytes(), value.as_encoded_bytes()].join(&b'='))
             .map(OsText)
             .filter(|entry| entry.as_variable().is_some())
@@ -86,13 +84,18 @@ impl Submitter {
     /// Makes an `--output` pattern absolute. A `%` in the directory's name is escaped.
     pub fn resolve_output(&self, pattern: &Path) -> Result<PathBuf> {
         let here = self.directory().context("cannot tell the current directory")?;
-        let parts: Vec<&[u8]> = here.as_os_str().as_encoded_bytes().split(|&b| b == b'%').collect();
-        Ok(PathBuf::from(OsString::from_vec(parts.join(&b"%%"[..]))).join(pattern))
+        Ok(escape_percent(here).join(pattern))
     }
 
     fn directory(&self) -> io::Result<&Path> {
         self.directory.as_deref().map_err(|error| error.kind().into())
     }
+}
+
+/// Makes a path stand for itself in an `--output` pattern.
+pub fn escape_percent(path: &Path) -> PathBuf {
+    let parts: Vec<&[u8]> = path.as_os_str().as_encoded_bytes().split(|&b| b == b'%').collect();
+    OsString::from_vec(parts.join(&b"%%"[..])).into()
 }
 
 /// The only way to read the umask is to set it.

@@ -46,3 +46,16 @@ fn a_pause_goes_on_after_a_restart_and_never_grows() {
         assert_eq!(launches(tick_at(&mut cluster, left, wall)).len(), 1);
     }
 }
+
+#[test]
+fn correcting_a_clock_that_was_wrong_from_the_start_moves_only_the_times_that_it_gave() {
+    const YEAR: i64 = 365 * 24 * 3_600_000;
+    let mut first = cluster();
+    register(&mut first, 1, registration("a", "cpus:1"));
+    first.submit(User::root(), job("cpus:1", 1), None);
+    first.finish_batch();
+    let mut second = restarted(&first, Now { wall: Time(YEAR + 5000), ..at(0) });
+    second.submit(User::root(), job("cpus:1", 1), None);
+    second.set_time(Now { wall: Time(6000), ..at(1000) });
+    assert_eq!([1, 2].map(|id| second.job(id).unwrap().status.submitted), [Time(0), Time(5000)]);
+}

@@ -1,4 +1,5 @@
 mod clocks;
+mod launch_failures;
 mod ledger;
 mod sharing;
 
@@ -423,4 +424,18 @@ fn a_registration_that_arrives_after_a_later_session_is_refused() {
     cluster.disconnect(3);
     let late = register(&mut cluster, 2, reporting(attempt, registration("a", "cpus:1")));
     assert!(refusal(&late).contains("newer session"));
+}
+
+#[test]
+fn an_adopted_task_keeps_its_ports() {
+    let mut cluster = cluster();
+    let attempt_id = Uuid::from_u128(1).to_string();
+    let running = pb::AttemptReport { attempt_id, ports: vec![1], ..Default::default() };
+    let agent = pb::Register { attempts: vec![running], ..registration("a", "cpus:9;ports:[1-2]") };
+    register(&mut cluster, 1, agent);
+    let mut spec = job("cpus:1", 2);
+    spec.placement.ports = 1;
+    cluster.submit(User::root(), spec, None);
+    let granted: Vec<_> = launches(cluster.finish_batch()).into_iter().map(|l| l.1.ports).collect();
+    assert_eq!(granted, [[2]]);
 }

@@ -1,4 +1,4 @@
-//! Prints the progress of the pull of a job's image, while any of its tasks is starting.
+//! Prints what a job's launches wait for, such as the pull of its image, while any task is starting.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -14,7 +14,7 @@ use crate::{
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 
-pub struct PullProgress {
+pub struct LaunchProgress {
     client: Client,
     job: JobId,
     /// The indexes of the tasks in TASK_STARTING.
@@ -24,7 +24,7 @@ pub struct PullProgress {
     last_printed: String,
 }
 
-impl PullProgress {
+impl LaunchProgress {
     pub fn new(client: Client, job: JobId) -> Self {
         Self {
             client,
@@ -57,10 +57,10 @@ impl PullProgress {
         let asked =
             timeout(LONGEST_PAUSE, self.client.get_job(pb::GetJobRequest { job: self.job }));
         let Ok(Ok(answer)) = asked.await else { return };
-        let is_pulling = |task: &pb::Task| {
+        let is_waiting = |task: &pb::Task| {
             task.state() == pb::TaskState::TaskStarting && !task.message.is_empty()
         };
-        if let Some(task) = answer.into_inner().tasks.into_iter().find(is_pulling)
+        if let Some(task) = answer.into_inner().tasks.into_iter().find(is_waiting)
             && task.message != self.last_printed
         {
             say(format_args!("berth: job {}: {}", self.job, task.message));
