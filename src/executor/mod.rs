@@ -78,6 +78,10 @@ fn run(ForkedExecutor { dir, listener, agent_channel }: ForkedExecutor) -> io::R
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result =
         runtime.block_on(run_task(&dir, config, listener, watched_agent, updates, launched));
+    if result.is_ok() {
+        // The kernel frees everything faster than the destructors would.
+        std::process::exit(0);
+    }
     // A write to a hung `--output` file must not keep the executor from exiting.
     runtime.shutdown_background();
     // The agent takes its closing to mean that this process has exited, so the kernel closes it.
@@ -165,15 +169,7 @@ async fn run_task(
         tracing::warn!("{error}");
     }
     let was_ended_by_berth = final_status::why_ended_by_berth(&outcome).is_some();
-    let leftovers = scratch.and_then(Scratch::remove_if_empty);
     updates.publish(state, outcome);
-    if let Some(scratch) = leftovers {
-        // A task that was stopped had no chance to clean up. Any other has left its files on purpose.
-        let finish = move || if was_ended_by_berth { scratch.remove() } else { scratch.keep() };
-        if let Err(error) = spawn_blocking(finish).await? {
-            tracing::warn!("cannot clean up the task's temporary folder: {error}");
-        }
-    }
     tokio::time::timeout(EXEC_DRAIN_TIMEOUT, exec_sessions.until_all_ended()).await.ok();
     if let Some(pull) = config.image.take()
         && let Err(error) = spawn_blocking(move || pull.config.cache.collect_garbage()).await?
@@ -182,6 +178,14 @@ async fn run_task(
     }
     // No agent will come for the attempt of a `run --local`, or for one that has been archived.
     updates.until_safe_to_exit(|| agent_channel.is_some() || !dir.exists()).await;
+    // This comes last, so that the next task does not wait for the disk.
+    if let Some(scratch) = scratch.and_then(Scratch::remove_if_empty) {
+        // A task that was stopped had no chance to clean up. Any other has left its files on purpose.
+        let finish = move || if was_ended_by_berth { scratch.remove() } else { scratch.keep() };
+        if let Err(error) = spawn_blocking(finish).await? {
+            tracing::warn!("cannot clean up the task's temporary folder: {error}");
+        }
+    }
     Ok(())
 }
 

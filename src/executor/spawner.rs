@@ -69,7 +69,7 @@ pub fn fork_on_demand(executor_cgroups: &[PathBuf]) -> io::Result<Option<ForkedE
 }
 
 fn set_up_executor(dir: PathBuf, agent_channel: Channel) -> io::Result<ForkedExecutor> {
-    dup2_stderr(fs_err::File::create(dir.join(spool::LOG))?)?;
+    dup2_stderr(fs_err::File::options().append(true).create(true).open(dir.join(spool::LOG))?)?;
     rustix::process::setpgid(None, None)?;
     set_name(c"berth-executor")?;
     let listener = agent_channel.receive::<()>()?.and_then(|((), listener)| listener);

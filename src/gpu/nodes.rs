@@ -5,6 +5,8 @@ use std::{
     os::unix::fs::{FileTypeExt, MetadataExt},
     path::{Path, PathBuf},
     process::{Command, Stdio},
+    sync::{Mutex, PoisonError},
+    time::{Duration, Instant},
 };
 
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
@@ -15,6 +17,8 @@ use crate::os::if_present;
 
 const NVIDIA_MAJOR: u32 = 195;
 const UVM: &str = "nvidia-uvm";
+/// Less than it takes to unload the module and load it again.
+const UVM_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 /// A task with a GPU gets these too, if they exist. Without the InfiniBand nodes, NCCL silently
 /// falls back to TCP.
 const OPTIONAL_NODES: [&str; 3] = ["nvidia-uvm-tools", "nvidia-modeset", "infiniband/rdma_cm"];
@@ -180,6 +184,14 @@ pub(super) fn required(
 /// module loads, so a node can be left with an old one.
 fn uvm_node(roots: &Roots) -> Result<DeviceNode, GpuError> {
     let node = require(&roots.dev, UVM)?;
+    // The kernel is slow to list its drivers, and each launch comes here several times.
+    static LAST_GOOD: Mutex<Option<(u32, Instant)>> = Mutex::new(None);
+    let last_good = || LAST_GOOD.lock().unwrap_or_else(PoisonError::into_inner);
+    if last_good()
+        .is_some_and(|(major, at)| major == node.major && at.elapsed() < UVM_CHECK_INTERVAL)
+    {
+        return Ok(node);
+    }
     let drivers = std::fs::read_to_string(roots.driver.join("proc/devices")).unwrap_or_default();
     let has = |major: u32, prefix: &str| {
         drivers.lines().any(|line| line.trim_start().starts_with(&format!("{major} {prefix}")))
@@ -187,6 +199,7 @@ fn uvm_node(roots: &Roots) -> Result<DeviceNode, GpuError> {
     if has(NVIDIA_MAJOR, "nvidia") && !has(node.major, UVM) {
         return Err(GpuError::StaleNode(roots.dev.join(UVM)));
     }
+    *last_good() = Some((node.major, Instant::now()));
     Ok(node)
 }
 

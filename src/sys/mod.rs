@@ -9,6 +9,7 @@ mod process;
 mod readiness;
 mod seccomp;
 mod socket;
+mod spawn;
 
 pub use mount::make_tree_read_only;
 pub use nvml::{
@@ -17,8 +18,8 @@ pub use nvml::{
 };
 pub use process::{
     ForkResult, clone_namespaced, close_inherited_descriptors, fork_detached, raise_default,
-    start_clean,
 };
 pub use readiness::async_fd;
 pub use seccomp::install_seccomp_filter;
 pub use socket::peer_groups;
+pub use spawn::Spawn;

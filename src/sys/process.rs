@@ -1,22 +1,14 @@
-//! Starting processes: in new namespaces, and with nothing inherited by accident.
+//! Forking: into new namespaces, and with no descriptor inherited by accident.
 
 use std::{
     io,
-    os::{
-        fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
-        unix::process::CommandExt,
-    },
+    os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
     panic::{AssertUnwindSafe, catch_unwind},
-    process::Command,
-    ptr,
 };
 
 use nix::{
     sched::{CloneFlags, unshare},
-    sys::{
-        resource::{Resource, getrlimit, setrlimit},
-        signal::{SigHandler, SigSet, Signal},
-    },
+    sys::signal::{SigHandler, SigSet, Signal},
 };
 
 use super::errno::check;
@@ -106,7 +98,7 @@ pub fn fork_detached(blocked: SigSet) -> io::Result<ForkResult> {
 }
 
 /// `unshare(CLONE_THREAD)` does nothing in a process with one thread, and fails in any other.
-fn ensure_single_threaded() -> nix::Result<()> {
+pub(super) fn ensure_single_threaded() -> nix::Result<()> {
     unshare(CloneFlags::CLONE_THREAD)
 }
 
@@ -130,40 +122,6 @@ fn close_all_but(keep: &[RawFd]) -> io::Result<()> {
         first = first.max(kept.saturating_add(1));
     }
     Ok(())
-}
-
-/// Makes the command start in a new session, with no signal ignored or blocked. With
-/// `has_terminal`, its standard input becomes the session's controlling terminal. Each of
-/// `soft_limits` is capped at the hard limit.
-pub fn start_clean(
-    command: &mut Command,
-    has_terminal: bool,
-    soft_limits: Vec<(Resource, u64)>,
-) -> &mut Command {
-    const LAST_SIGNAL: libc::c_int = 64;
-    let reset = move || {
-        // A `struct sigaction` of zeros is SIG_DFL. Only the raw system call can reset the two
-        // signals that glibc reserves, which its `posix_spawn` leaves ignored.
-        let default = [0u64; 4];
-        for signal in (1..=LAST_SIGNAL).filter(|&s| s != libc::SIGKILL && s != libc::SIGSTOP) {
-            // SAFETY: `default` is as large as the kernel's struct, and installs no handler.
-            check(unsafe {
-                libc::syscall(libc::SYS_rt_sigaction, signal, &default, ptr::null::<u8>(), 8usize)
-            })?;
-        }
-        for &(resource, soft) in &soft_limits {
-            let (_, hard) = getrlimit(resource)?;
-            setrlimit(resource, soft.min(hard), hard)?;
-        }
-        nix::unistd::setsid()?;
-        if has_terminal {
-            rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
-        }
-        Ok(SigSet::empty().thread_set_mask()?)
-    };
-    // SAFETY: `reset` runs between `fork` and `exec`. It only makes system calls, and neither
-    // allocates nor locks.
-    unsafe { command.pre_exec(reset) }
 }
 
 /// Kills this process with `signal`, whatever handler it has for that.

@@ -7,7 +7,7 @@ use crate::{
     model::{AttemptId, AttemptReport, BusyGpus, GPUS, Gpu, GpuKind, Launch, Scalar},
 };
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct GpuAssignments {
     /// The GPUs that this agent may grant, in the order of their indexes.
     managed: Vec<Gpu>,

@@ -1,6 +1,6 @@
 //! Takes a launch from the waiting list to an executor: chooses its GPUs, and handles the result.
 
-use std::mem;
+use std::{borrow::Cow, mem};
 
 use super::{
     attempt::Stage,
@@ -28,15 +28,15 @@ impl<H: Host> StateMachine<H> {
     fn scope_to_sample(&self) -> Option<SampleScope> {
         let launches: Vec<&Launch> = self.waiting.iter().filter(|l| needs_gpus(l)).collect();
         let mut chosen = Vec::new();
+        let mut assignments = Cow::Borrowed(&self.assignments);
         for launch in &launches {
-            match self.assignments.choose(launch) {
-                Choice::Granted(gpus) => chosen.extend(gpus),
-                _ => return Some(SampleScope::All),
+            let Choice::Granted(gpus) = assignments.choose(launch) else {
+                return Some(SampleScope::All);
+            };
+            if launches.len() > 1 {
+                assignments.to_mut().grant(&launch.report(gpus.clone()));
             }
-        }
-        // Each has chosen as if it were alone, so several will need other GPUs than these.
-        if launches.len() > 1 {
-            chosen.extend(self.assignments.unheld());
+            chosen.extend(gpus);
         }
         // One that has become free is then offered again at once. Most of the time there are none.
         chosen.extend(self.assignments.busy().keys().cloned());

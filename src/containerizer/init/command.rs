@@ -2,15 +2,19 @@
 //! user's rights, which is also the only way that works on NFS with `root_squash`.
 
 use std::{
+    collections::BTreeMap,
     env,
+    ffi::CString,
     fs::File,
     io,
     os::fd::{AsFd, OwnedFd},
     path::Path,
-    process::Command,
 };
 
-use nix::unistd::{AccessFlags, Pid, access};
+use nix::{
+    sys::wait::{WaitStatus, waitpid},
+    unistd::{AccessFlags, Pid, access},
+};
 use procfs_core::{
     FromRead,
     process::{Stat, StatFlags},
@@ -107,30 +111,43 @@ pub fn start(
     pipes: Option<[OwnedFd; 3]>,
     channel: &Channel,
 ) -> Result<Pid, NotStarted> {
-    let (program, arguments) = process.spec.command.split_first().ok_or_else(|| NotStarted {
+    let program = process.spec.command.first().ok_or_else(|| NotStarted {
         message: "there is no command to run".to_owned(),
         exit_code: None,
     })?;
-    let [stdin, stdout, stderr] = match (process.spec.terminal, pipes) {
+    let stdio = match (process.spec.terminal, pipes) {
         (Some(size), _) => terminal::open(size, channel).context(|| "open a terminal")?,
         (None, Some(pipes)) => pipes,
         (None, None) => open_pipes(channel).context(|| "make pipes")?,
     };
-    let mut command = Command::new(program);
-    command.args(arguments).stdin(stdin).stdout(stdout).stderr(stderr);
-    command.env_clear().envs(process.spec.environment.iter().filter_map(OsText::as_variable));
-    let limits = process.spec.soft_limits.iter().map(|(l, most)| (l.resource(), *most)).collect();
-    // `spawn` returns when its close-on-exec pipe closes, with the error if `execve` failed.
-    let spawned = sys::start_clean(&mut command, process.spec.terminal.is_some(), limits).spawn();
-    let mut child = spawned.map_err(|error| explain_spawn_error(error, program, process))?;
-    let pid = child.id();
+    let spawned = spawn(process, stdio);
+    let pid = spawned.map_err(|error| explain_spawn_error(error, program, process))?;
     if died_before_execve(pid).context(|| "see whether the command started")? {
-        let end = child.wait().context(|| "see how the command ended")?;
-        let message = format!("{program} was killed before it could start, by {end}");
+        let message = match waitpid(pid, None).context(|| "see how the command ended")? {
+            WaitStatus::Signaled(_, signal, _) => {
+                format!("{program} was killed before it could start, by {signal}")
+            }
+            _ => format!("{program} ended before it could start"),
+        };
         return Err(NotStarted { message, exit_code: None });
     }
     channel.send(&Report::Running, None).context(|| "reach the executor")?;
-    Ok(Pid::from_raw(pid as i32))
+    Ok(pid)
+}
+
+fn spawn(Process { spec, .. }: &Process, stdio: [OwnedFd; 3]) -> io::Result<Pid> {
+    let c_string = |text: &OsText| CString::new(&text.0[..]);
+    // Of two entries with the same name, the later one counts.
+    let by_name = spec.environment.iter().filter_map(|entry| Some((entry.as_variable()?.0, entry)));
+    let environment: BTreeMap<_, _> = by_name.collect();
+    let spawn = sys::Spawn {
+        arguments: spec.command.iter().map(c_string).collect::<Result<_, _>>()?,
+        environment: environment.into_values().map(c_string).collect::<Result<_, _>>()?,
+        stdio,
+        has_terminal: spec.terminal.is_some(),
+        soft_limits: spec.soft_limits.iter().map(|(l, most)| (l.resource(), *most)).collect(),
+    };
+    spawn.run()
 }
 
 fn open_pipes(channel: &Channel) -> io::Result<[OwnedFd; 3]> {
@@ -144,7 +161,7 @@ fn open_pipes(channel: &Channel) -> io::Result<[OwnedFd; 3]> {
 }
 
 /// `spawn` also succeeds if the child is killed before `execve`, as under a tiny memory limit.
-fn died_before_execve(pid: u32) -> io::Result<bool> {
+fn died_before_execve(pid: Pid) -> io::Result<bool> {
     let stat = Stat::from_file(format!("/proc/{pid}/stat")).map_err(io::Error::other)?;
     Ok(StatFlags::from_bits_retain(stat.flags)
         .contains(StatFlags::PF_FORKNOEXEC | StatFlags::PF_EXITING))

@@ -8,7 +8,7 @@ use std::{
 
 use nix::mount::{MsFlags, mount};
 use rustix::{
-    fs::{self, AtFlags, CWD, FileType, Mode},
+    fs::{self, CWD, FileType, Mode},
     io::Errno,
     mount::{
         FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags, MoveMountFlags,
@@ -36,11 +36,16 @@ const DEV_LINKS: [(&str, &str); 5] = [
 
 /// Builds a `/dev` as a detached mount, which vanishes if its descriptor is closed first.
 pub fn build_dev(nodes: &[DeviceNode]) -> Result<OwnedFd, Error> {
-    let dev = empty_dev().context(|| "make a private /dev")?;
-    for node in nodes {
-        make_node(&dev, node).context(|| format!("make /dev/{}", node.name.display()))?;
-    }
-    Ok(dev)
+    // This saves a `chmod` for each node. The process has no other thread that it could affect.
+    let umask = rustix::process::umask(Mode::empty());
+    let built = empty_dev().context(|| "make a private /dev").and_then(|dev| {
+        for node in nodes {
+            make_node(&dev, node).context(|| format!("make /dev/{}", node.name.display()))?;
+        }
+        Ok(dev)
+    });
+    rustix::process::umask(umask);
+    built
 }
 
 fn empty_dev() -> io::Result<OwnedFd> {
@@ -59,9 +64,8 @@ fn empty_dev() -> io::Result<OwnedFd> {
 }
 
 fn make_dir(dev: &OwnedFd, dir: &Path) -> io::Result<()> {
-    match fs::mkdirat(dev, dir, Mode::empty()) {
-        Ok(()) => Ok(fs::chmodat(dev, dir, Mode::from(0o755), AtFlags::empty())?),
-        Err(Errno::EXIST) => Ok(()),
+    match fs::mkdirat(dev, dir, Mode::from(0o755)) {
+        Ok(()) | Err(Errno::EXIST) => Ok(()),
         Err(error) => Err(error.into()),
     }
 }
@@ -72,8 +76,7 @@ fn make_node(dev: &OwnedFd, node: &DeviceNode) -> io::Result<()> {
         node.name.ancestors().skip(1).filter(|dir| *dir != Path::new("")).collect();
     dirs.into_iter().rev().try_for_each(|dir| make_dir(dev, dir))?;
     let number = fs::makedev(node.major, node.minor);
-    fs::mknodat(dev, &node.name, FileType::CharacterDevice, Mode::empty(), number)?;
-    Ok(fs::chmodat(dev, &node.name, Mode::from(0o666), AtFlags::empty())?)
+    Ok(fs::mknodat(dev, &node.name, FileType::CharacterDevice, Mode::from(0o666), number)?)
 }
 
 /// Makes every mount a slave of the host's. No mount of ours propagates to the host, while the

@@ -51,7 +51,8 @@ impl Report {
     /// too, and it exits.
     pub fn print(&self) {
         if let Ok(line) = serde_json::to_string(self) {
-            writeln!(io::stdout(), "{line}").ok();
+            // In one write, which wakes the reader only once.
+            io::stdout().write_all((line + "\n").as_bytes()).ok();
         }
     }
 }
