@@ -161,7 +161,11 @@ impl World {
                     // For a kill, the master stores its own reason and not the executor's.
                     Some(end) if end.state == TaskState::Killed => assert_eq!(*state, end.state),
                     Some(end) => {
-                        assert_eq!((*state, outcome), (end.state, &end.outcome), "task {}", task.id)
+                        // In a fleet, the master adds on which agent a launch has failed.
+                        let added = format!("on {}, ", attempt.agent);
+                        let mut outcome = outcome.clone();
+                        outcome.message = outcome.message.map(|text| text.replacen(&added, "", 1));
+                        assert_eq!((*state, outcome), (end.state, end.outcome), "task {}", task.id)
                     }
                     None => {
                         assert_ne!(*state, TaskState::Finished, "task {} never finished", task.id)
