@@ -55,6 +55,14 @@ impl GpuTime {
         self.busy_seconds += other.busy_seconds;
         self.mig_seconds += other.mig_seconds;
     }
+
+    pub fn subtract(&mut self, other: Self) {
+        let less = |own: f64, other: f64| (own - other).max(0.0);
+        self.granted_seconds = less(self.granted_seconds, other.granted_seconds);
+        self.measured_seconds = less(self.measured_seconds, other.measured_seconds);
+        self.busy_seconds = less(self.busy_seconds, other.busy_seconds);
+        self.mig_seconds = less(self.mig_seconds, other.mig_seconds);
+    }
 }
 
 /// The GPU time of one attempt between `from` and `until`, day by day. An attempt that never

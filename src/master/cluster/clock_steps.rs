@@ -4,7 +4,7 @@
 use std::ops::RangeInclusive;
 
 use super::Cluster;
-use crate::model::{JobId, Now, Task, Time};
+use crate::model::{JobId, Now, Task, Time, ledger::GpuTime};
 
 /// A smaller difference between the two clocks is drift, or the rounding of their readings.
 const MIN_STEP_MS: i64 = 2000;
@@ -38,7 +38,9 @@ impl Cluster {
                 || live.tasks.iter().any(|task| !task.attempts.is_empty())
         });
         for id in affected.map(|(id, _)| *id).collect::<Vec<_>>() {
+            self.apply_charges(id, GpuTime::subtract);
             self.shift_times(id, &wrong_times, step_ms);
+            self.apply_charges(id, GpuTime::add);
         }
     }
 

@@ -62,6 +62,18 @@ impl Cluster {
         }
     }
 
+    /// Applies the charges of all the job's ended attempts to the ledger, as by `GpuTime::add`.
+    pub(super) fn apply_charges(&mut self, id: JobId, apply: fn(&mut GpuTime, GpuTime)) {
+        let Some(live) = self.jobs.get(&id) else { return };
+        for attempt in live.tasks.iter().flat_map(|task| &task.attempts) {
+            let Some(ended) = attempt.ended else { continue };
+            for (key, time) in ledger::charges(&live.job, attempt, Time::default(), ended) {
+                apply(self.ledger.entry(key.clone()).or_default(), time);
+                self.batch.changed_ledger.insert(key);
+            }
+        }
+    }
+
     /// The ledger's days that begin at `since` or later, and the live attempts' time since then.
     pub fn usage_since(&self, since: Time) -> UsageReport {
         let first = LedgerKey { day: Day::of(since), user: String::new(), queue: String::new() };

@@ -44,3 +44,19 @@ fn a_forward_step_of_the_wall_clock_is_not_charged() {
     report(&mut cluster, 1, attempt, TaskState::Finished);
     assert_eq!(hours(&cluster, 0), [(10, 2.0)]);
 }
+
+#[test]
+fn correcting_a_clock_that_was_wrong_from_the_start_corrects_what_a_live_job_was_charged() {
+    let mut first = cluster();
+    first.set_time(at(HOUR));
+    register(&mut first, 1, registration("a", "cpus:1;gpus:2"));
+    first.submit(User::root(), job("cpus:1;gpus:2", 2), None);
+    let attempt = launches(first.finish_batch())[0].1.id;
+    report(&mut first, 1, attempt, TaskState::Running);
+    let mut second = restarted(&first, Now { wall: Time(20 * HOUR), ..at(0) });
+    register(&mut second, 1, reporting(attempt, registration("a", "cpus:1;gpus:2")));
+    report(&mut second, 1, attempt, TaskState::Finished);
+    assert_eq!(hours(&second, 0), [(0, 38.0)]);
+    second.set_time(Now { wall: Time(2 * HOUR), ..at(0) });
+    assert_eq!(hours(&second, 0), [(0, 2.0)]);
+}
