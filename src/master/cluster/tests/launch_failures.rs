@@ -9,8 +9,8 @@ const B: SessionId = 2;
 /// Two agents with one CPU each. Those that come first by name are used first.
 fn two_agents() -> Cluster {
     let mut cluster = cluster();
-    register(&mut cluster, A, registration("a", "cpus:1"));
-    register(&mut cluster, B, registration("b", "cpus:1"));
+    register(&mut cluster, A, registration("a", "cpus:1;ports:[1-2]"));
+    register(&mut cluster, B, registration("b", "cpus:1;ports:[1-2]"));
     cluster
 }
 
@@ -86,7 +86,7 @@ fn a_job_that_has_run_tries_an_avoided_host_again() {
 #[test]
 fn host_faults_that_no_self_test_confirms_end_as_a_failed_launch() {
     let mut cluster = cluster();
-    register(&mut cluster, A, registration("a", "cpus:1"));
+    register(&mut cluster, A, registration("a", "cpus:1;ports:[1-2]"));
     let mut placed = submit(&mut cluster, job("cpus:1", 1));
     for _ in 0..=20 {
         placed = fail(&mut cluster, &placed[0], Reason::HostFault, None);
