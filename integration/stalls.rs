@@ -163,6 +163,8 @@ fn ROOT_CGROUPS_FUSE_ALaunchOnADeadMountSaysSoAndHasADeadline(s: &Sandbox) {
     let _agent = s.agent("--launch-timeout 3s");
     s.berth("run --gpus 4 -- dead/program").fails(125, "has waited 3s for its program");
     s.berth("run --gpus 4 -- true").succeeds();
+    // The client searches its own PATH for the program, and must not hang there.
+    s.berth("run --env PATH=/usr/bin -- true").env("PATH", s.path("dead/bin")).succeeds();
     server.finish();
 }
 

@@ -174,7 +174,7 @@ impl JobFlags {
         }
         let image = self.image(submitter)?;
         let program = self.command.first().filter(|_| image.is_none());
-        let is_program_known = program.is_some_and(|name| submitter.has_program(name.as_ref()));
+        let is_program_known = program.is_some_and(|name| !submitter.lacks_program(name.as_ref()));
         let spec = JobSpec {
             name: self.name.clone().unwrap_or_else(|| self.default_name()),
             task: TaskSpec {

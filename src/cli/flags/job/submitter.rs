@@ -7,6 +7,9 @@ use std::{
     io,
     os::unix::ffi::OsStringExt,
     path::{Path, PathBuf},
+    sync::mpsc,
+    thread,
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
@@ -18,6 +21,8 @@ use strum::VariantArray;
 
 use super::{registry_login, stale_variables::is_stale};
 use crate::model::{Login, OpenFiles, OsText, SoftLimit};
+
+const PROGRAM_SEARCH_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Submitter {
     /// An error if it has been deleted, which matters only to a job that needs it.
@@ -51,13 +56,20 @@ impl Submitter {
         self.variables.iter().find(|(found, _)| found == name).map(|(_, value)| value)
     }
 
-    /// Whether the submitter's shell would find it.
-    pub fn has_program(&self, program: &Path) -> bool {
-        if program.as_os_str().as_encoded_bytes().contains(&b'/') {
-            return (self.is_file)(program);
-        }
-        let mut dirs = self.variable("PATH").into_iter().flat_map(env::split_paths);
-        dirs.any(|dir| (self.is_file)(&dir.join(program)))
+    /// Whether the submitter's shell would find no such program. False if a file server does not
+    /// answer in time, since the job may be meant for a host where it does.
+    pub fn lacks_program(&self, program: &Path) -> bool {
+        let candidates: Vec<PathBuf> = if program.as_os_str().as_encoded_bytes().contains(&b'/') {
+            vec![program.to_owned()]
+        } else {
+            let dirs = self.variable("PATH").into_iter().flat_map(env::split_paths);
+            dirs.map(|dir| dir.join(program)).collect()
+        };
+        let is_file = self.is_file;
+        let (sender, answer) = mpsc::channel();
+        let search = move || sender.send(!candidates.iter().any(|path| is_file(path)));
+        thread::Builder::new().spawn(search).is_ok()
+            && answer.recv_timeout(PROGRAM_SEARCH_TIMEOUT) == Ok(true)
     }
 
     /// The variables that a task on the host's files inherits. `PWD` is true only if it `runs_here`.
