@@ -425,7 +425,7 @@ mod tests {
             directory: Ok("/home/ana/100%".into()),
             variables: [("A", "shell"), ("TMUX", "gone")].map(|(n, v)| (n.into(), v.into())).into(),
             umask: 0o27,
-            is_file: |_| false,
+            lacks_all: |_| true,
             soft_limits: Default::default(),
             open_files: OpenFiles { soft: 7, hard: 8 },
             find_login: |host, _| Some(Login { username: None, secret: host.to_owned() }),

@@ -2,6 +2,7 @@
 
 mod args;
 mod file;
+mod file_search;
 mod flags;
 mod registry_login;
 mod stale_variables;

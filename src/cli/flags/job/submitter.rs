@@ -7,9 +7,6 @@ use std::{
     io,
     os::unix::ffi::OsStringExt,
     path::{Path, PathBuf},
-    sync::mpsc,
-    thread,
-    time::Duration,
 };
 
 use anyhow::{Context, Result};
@@ -19,10 +16,8 @@ use nix::sys::{
 };
 use strum::VariantArray;
 
-use super::{registry_login, stale_variables::is_stale};
+use super::{file_search, registry_login, stale_variables::is_stale};
 use crate::model::{Login, OpenFiles, OsText, SoftLimit};
-
-const PROGRAM_SEARCH_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Submitter {
     /// An error if it has been deleted, which matters only to a job that needs it.
@@ -31,7 +26,8 @@ pub struct Submitter {
     pub umask: u32,
     pub open_files: OpenFiles,
     pub soft_limits: BTreeMap<SoftLimit, u64>,
-    pub is_file: fn(&Path) -> bool,
+    /// Whether none of the paths is a file.
+    pub lacks_all: fn(&[PathBuf]) -> bool,
     /// Looks up a registry login by host and repository.
     pub find_login: fn(&str, &str) -> Option<Login>,
 }
@@ -43,7 +39,7 @@ impl Submitter {
         let soft_limit = |&limit: &SoftLimit| Ok((limit, getrlimit(limit.resource())?.0));
         Ok(Self {
             soft_limits: SoftLimit::VARIANTS.iter().map(soft_limit).collect::<Result<_>>()?,
-            is_file: Path::is_file,
+            lacks_all: file_search::lacks_all,
             directory: env::current_dir(),
             variables: env::vars_os().collect(),
             umask: current_umask(),
@@ -65,11 +61,7 @@ impl Submitter {
             let dirs = self.variable("PATH").into_iter().flat_map(env::split_paths);
             dirs.map(|dir| dir.join(program)).collect()
         };
-        let is_file = self.is_file;
-        let (sender, answer) = mpsc::channel();
-        let search = move || sender.send(!candidates.iter().any(|path| is_file(path)));
-        thread::Builder::new().spawn(search).is_ok()
-            && answer.recv_timeout(PROGRAM_SEARCH_TIMEOUT) == Ok(true)
+        (self.lacks_all)(&candidates)
     }
 
     /// The variables that a task on the host's files inherits. `PWD` is true only if it `runs_here`.
