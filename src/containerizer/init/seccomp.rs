@@ -5,8 +5,8 @@
 use std::{io, mem::offset_of};
 
 use libc::{
-    BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, seccomp_data,
-    sock_filter,
+    BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JGT, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W,
+    seccomp_data, sock_filter,
 };
 
 use crate::sys;
@@ -49,14 +49,17 @@ const MACHINE: u16 = libc::EM_X86_64;
 #[cfg(target_arch = "aarch64")]
 const MACHINE: u16 = libc::EM_AARCH64;
 
+/// How many denied calls one comparison can skip.
+const GROUP_SIZE: usize = 6;
+
 pub fn install(may_mount: bool) -> io::Result<()> {
     let mounts: &[i64] = if may_mount { &[] } else { &MOUNT_CALLS };
-    sys::install_seccomp_filter(&program(&[&DENIED_CALLS, mounts].concat()))
+    sys::install_seccomp_filter(&program([&DENIED_CALLS, mounts].concat()))
 }
 
-/// Written by hand, with one instruction for each denied call. The kernel evaluates a new filter
-/// for every call number, and a compiler's longer program would add 0.5 ms to each launch.
-fn program(denied: &[i64]) -> Vec<sock_filter> {
+/// Written by hand, to take few steps. The kernel evaluates a new filter for every call number, and
+/// a compiler's longer program would add 0.5 ms to each launch.
+fn program(mut denied: Vec<i64>) -> Vec<sock_filter> {
     let statement = |code: u32, k: u32| sock_filter { code: code as u16, jt: 0, jf: 0, k };
     let load = |offset: usize| statement(BPF_LD | BPF_W | BPF_ABS, offset as u32);
     let skip_if_equal =
@@ -70,12 +73,58 @@ fn program(denied: &[i64]) -> Vec<sock_filter> {
         load(offset_of!(seccomp_data, nr)),
         statement(BPF_ALU | BPF_AND | BPF_K, !X32_SYSCALL_BIT),
     ];
-    for (index, &call) in denied.iter().enumerate() {
-        // A match skips the remaining comparisons and the "allow", and lands on the EPERM.
-        let skipped = denied.len() - index;
-        program.push(skip_if_equal(call as u32, skipped as u8));
+    denied.sort_unstable();
+    for group in denied.chunks(GROUP_SIZE) {
+        // A higher number skips the group's comparisons and its two returns.
+        let highest = group[group.len() - 1] as u32;
+        let jt = group.len() as u8 + 2;
+        program.push(sock_filter { jt, ..statement(BPF_JMP | BPF_JGT | BPF_K, highest) });
+        for (index, &call) in group.iter().enumerate() {
+            // A match skips the remaining comparisons and the "allow", and lands on the EPERM.
+            program.push(skip_if_equal(call as u32, (group.len() - index) as u8));
+        }
+        program.push(return_action(libc::SECCOMP_RET_ALLOW));
+        program.push(return_action(libc::SECCOMP_RET_ERRNO | libc::EPERM as u32));
     }
     program.push(return_action(libc::SECCOMP_RET_ALLOW));
-    program.push(return_action(libc::SECCOMP_RET_ERRNO | libc::EPERM as u32));
     program
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn evaluate(program: &[sock_filter], arch: u32, call: u32) -> u32 {
+        let (mut at, mut value) = (0, 0);
+        loop {
+            let sock_filter { code, jt, jf, k } = program[at];
+            let jump = |is_true| usize::from(if is_true { jt } else { jf });
+            at += 1;
+            match u32::from(code) {
+                code if code == BPF_LD | BPF_W | BPF_ABS => value = [call, arch][k as usize / 4],
+                code if code == BPF_ALU | BPF_AND => value &= k,
+                code if code == BPF_JMP | BPF_JEQ => at += jump(value == k),
+                code if code == BPF_JMP | BPF_JGT => at += jump(value > k),
+                BPF_RET => return k,
+                code => panic!("unknown instruction {code}"),
+            }
+        }
+    }
+
+    #[test]
+    fn exactly_the_listed_calls_are_denied() {
+        for denied in [DENIED_CALLS.to_vec(), [&DENIED_CALLS[..], &MOUNT_CALLS].concat()] {
+            let program = program(denied.clone());
+            for call in 0..1024 {
+                let expected = if denied.contains(&call.into()) {
+                    libc::SECCOMP_RET_ERRNO | libc::EPERM as u32
+                } else {
+                    libc::SECCOMP_RET_ALLOW
+                };
+                assert_eq!(evaluate(&program, NATIVE_ARCH, call), expected, "{call}");
+                assert_eq!(evaluate(&program, NATIVE_ARCH, call | X32_SYSCALL_BIT), expected);
+                assert_eq!(evaluate(&program, 3, call), libc::SECCOMP_RET_KILL_PROCESS);
+            }
+        }
+    }
 }
