@@ -4,6 +4,8 @@ use std::io;
 
 use tokio::net::UnixListener;
 use tokio_stream::{StreamExt, wrappers::UnixListenerStream};
+use tonic::{body::Body, codegen::http::Request};
+use tower::{ServiceExt, service_fn};
 
 use super::{executor_service::ExecutorHandlers, task_service::TaskHandlers};
 use crate::rpc::{
@@ -19,7 +21,7 @@ const SERVICES: [&str; 2] =
     [executor_service_server::SERVICE_NAME, task_service_server::SERVICE_NAME];
 
 /// Serves in the background for as long as the executor lives.
-pub async fn spawn(
+pub fn spawn(
     listener: std::os::unix::net::UnixListener,
     for_agent: ExecutorHandlers,
     for_clients: TaskHandlers,
@@ -27,10 +29,19 @@ pub async fn spawn(
     listener.set_nonblocking(true)?;
     let listener = UnixListenerStream::new(UnixListener::from_std(listener)?);
     let connections = transport::accepted(listener).map(io::Result::Ok);
-    let routes = introspection_routes(&SERVICES)
-        .await
-        .add_service(ExecutorServiceServer::new(for_agent))
-        .add_service(TaskServiceServer::new(for_clients));
+    let for_agent = ExecutorServiceServer::new(for_agent);
+    let for_clients = TaskServiceServer::new(for_clients);
+    // To build a router would cost each launch more than its few calls do.
+    let routes = service_fn(move |request: Request<Body>| {
+        let (for_agent, for_clients) = (for_agent.clone(), for_clients.clone());
+        async move {
+            match request.uri().path().split('/').nth(1) {
+                Some(executor_service_server::SERVICE_NAME) => for_agent.oneshot(request).await,
+                Some(task_service_server::SERVICE_NAME) => for_clients.oneshot(request).await,
+                _ => introspection_routes(&SERVICES).await.oneshot(request).await,
+            }
+        }
+    });
     tokio::spawn(transport::server().serve_with_incoming(routes, connections));
     Ok(())
 }

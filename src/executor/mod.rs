@@ -111,7 +111,7 @@ async fn run_task(
         kills: kill_sender.clone(),
         task: for_clients.clone(),
     };
-    grpc_server::spawn(listener, for_agent, for_clients).await?;
+    grpc_server::spawn(listener, for_agent, for_clients)?;
 
     let launched = match launched {
         Some(launched) => Ok(launched),

@@ -1,8 +1,11 @@
 //! The agent's connection to one executor, for as long as that lives: orders down, updates up.
 
-use std::{io, path::PathBuf};
+use std::{io, path::PathBuf, time::Duration};
 
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::{
+    sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
+    time::timeout,
+};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Status, transport::Channel};
 
@@ -22,6 +25,9 @@ use crate::{
 /// A broken stream nearly always means that the executor has exited, which the next connection
 /// proves. So the link pauses only after this many tries.
 const TRIES_WITHOUT_PAUSE: u64 = 3;
+
+/// How long to wait for that exit before connecting again, which costs more.
+const EXIT_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// Connects to the executor that listens in `dir`. Returns `None` if it is gone.
 pub async fn connect(dir: &OpenDir) -> Option<ExecutorServiceClient<Channel>> {
@@ -47,7 +53,7 @@ where
 }
 
 /// Sends [`Event::ExecutorGone`] once the executor has stopped listening, and returns once it has
-/// exited. Without a `exit_channel`, as for an earlier agent's executor, the exit cannot be awaited.
+/// exited. Without an `exit_channel`, as for an earlier agent's executor, the exit cannot be awaited.
 pub async fn run(
     attempt: AttemptId,
     dir: OpenDir,
@@ -60,16 +66,24 @@ pub async fn run(
     for tries in 0.. {
         let Some(executor) = connect(&dir).await else { break };
         link.attach(executor).await.ok();
+        if let Some(channel) = &exit_channel
+            && timeout(EXIT_TIMEOUT, until_exit(channel)).await.is_ok_and(|exit| exit.is_ok())
+        {
+            link.events.send(Event::ExecutorGone(attempt)).ok();
+            return;
+        }
         if tries >= TRIES_WITHOUT_PAUSE {
             backoff.pause().await;
         }
     }
     link.events.send(Event::ExecutorGone(attempt)).ok();
-    if let Some(exit_channel) = exit_channel
-        && let Ok(exit_channel) = sys::async_fd(exit_channel)
-    {
-        exit_channel.readable().await.ok();
+    if let Some(channel) = &exit_channel {
+        until_exit(channel).await.ok();
     }
+}
+
+async fn until_exit(exit_channel: &containerizer::Channel) -> io::Result<()> {
+    sys::async_fd(exit_channel)?.readable().await.map(drop)
 }
 
 struct Link {
