@@ -24,8 +24,6 @@ const MAX_PACKET: usize = 16 << 10;
 pub enum Report {
     /// Init begins a step that can hang, as on a dead file server.
     Step(Step),
-    /// Init is fully isolated, has dropped its privileges, and dies if the executor does.
-    Fenced,
     /// Comes with the descriptor of the `--output` file.
     OutputFile,
     /// Comes with the master side of the command's pty.
@@ -152,7 +150,7 @@ impl Channel {
     pub fn receive<T: DeserializeOwned>(&self) -> io::Result<Option<(T, Option<OwnedFd>)>> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        let mut packet = vec![0; MAX_PACKET];
+        let mut packet = [0; MAX_PACKET];
         let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
         let length = loop {
             match net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut packet)], &mut control, flags) {

@@ -57,8 +57,8 @@ impl AsFd for Init {
 }
 
 /// Must be called while this process has one thread. The caller must destroy the plan's cgroups in
-/// the end, also after an error.
-pub fn launch(plan: &Plan) -> Result<Container, Error> {
+/// the end, also after an error. Only init's copy of the plan is changed.
+pub fn launch(plan: &mut Plan) -> Result<Container, Error> {
     plan.cgroups.create()?;
     plan.cgroups.restrict_devices(&plan.allowed_devices)?;
     plan.cgroups.apply(&plan.settings)?;

@@ -54,7 +54,7 @@ pub fn start_container(config: &mut ExecutorConfig, image: Option<PinnedImage>) 
         })
     });
     let scratch = scratch.transpose()?;
-    match containerizer::launch(&config.plan) {
+    match containerizer::launch(&mut config.plan) {
         Ok(container) => Ok(Launched { container, image_root, scratch }),
         Err(error) => {
             scratch.and_then(Scratch::remove_if_empty);

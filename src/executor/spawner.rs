@@ -3,8 +3,11 @@
 
 use std::{
     fs::File,
-    io,
-    os::{fd::AsFd, unix::net::UnixListener},
+    io::{self, Write},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::net::UnixListener,
+    },
     path::PathBuf,
 };
 
@@ -17,6 +20,7 @@ use rustix::{
     io::retry_on_intr,
     stdio::{dup2_stderr, dup2_stdin},
 };
+use serde::de::DeserializeOwned;
 
 use crate::{
     containerizer::{self, Channel},
@@ -34,8 +38,8 @@ pub struct ForkedExecutor {
 }
 
 /// Reads requests from standard input. Each has an attempt's directory and a socket, on which the
-/// agent has sent the executor's listener. Returns `Some` in each new executor, and `None` in the
-/// spawner once the agent has gone.
+/// agent will send the executor's listener. Returns `Some` in each new executor. Returns `None` in
+/// the spawner once the agent has gone, and in a fork whose launch the agent has given up.
 pub fn fork_on_demand(executor_cgroups: &[PathBuf]) -> io::Result<Option<ForkedExecutor>> {
     sys::close_inherited_descriptors()?;
     let requests = Channel(io::stdin().as_fd().try_clone_to_owned()?);
@@ -43,8 +47,7 @@ pub fn fork_on_demand(executor_cgroups: &[PathBuf]) -> io::Result<Option<ForkedE
     set_name(c"berth-spawner")?;
     let mut has_joined_cgroups = false;
     loop {
-        retry_on_intr(|| poll(&mut [PollFd::new(&requests, PollFlags::IN)], None))?;
-        let Some((dir, Some(agent_channel))) = requests.receive::<PathBuf>()? else {
+        let Some((dir, Some(agent_channel))) = wait_for::<PathBuf>(&requests)? else {
             return Ok(None);
         };
         let joined = if has_joined_cgroups {
@@ -57,25 +60,28 @@ pub fn fork_on_demand(executor_cgroups: &[PathBuf]) -> io::Result<Option<ForkedE
         let ignored = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
         match joined.map_err(io::Error::from).and_then(|()| sys::fork_detached(ignored)) {
             Ok(sys::ForkResult::Child) => {
-                return set_up_executor(dir, Channel(agent_channel)).map(Some);
+                drop(requests);
+                return set_up_executor(dir, Channel(agent_channel));
             }
             Ok(sys::ForkResult::Parent) => {}
-            // The agent finds the listener closed, and then reads the cause from the log.
+            // The agent finds the listener closed, and tries once more. By then the log exists.
             Err(error) => {
-                std::fs::write(dir.join(spool::LOG), format!("it could not start: {error}")).ok();
+                let log = File::options().append(true).open(dir.join(spool::LOG));
+                log.and_then(|mut log| writeln!(log, "it could not start: {error}")).ok();
             }
         }
     }
 }
 
-fn set_up_executor(dir: PathBuf, agent_channel: Channel) -> io::Result<ForkedExecutor> {
-    dup2_stderr(fs_err::File::options().append(true).create(true).open(dir.join(spool::LOG))?)?;
-    rustix::process::setpgid(None, None)?;
+fn set_up_executor(dir: PathBuf, agent_channel: Channel) -> io::Result<Option<ForkedExecutor>> {
     set_name(c"berth-executor")?;
-    let listener = agent_channel.receive::<()>()?.and_then(|((), listener)| listener);
-    Ok(ForkedExecutor {
-        dir,
-        listener: listener.ok_or(io::ErrorKind::UnexpectedEof)?.into(),
-        agent_channel,
-    })
+    rustix::process::setpgid(None, None)?;
+    let Some(((), Some(listener))) = wait_for::<()>(&agent_channel)? else { return Ok(None) };
+    dup2_stderr(fs_err::File::options().append(true).create(true).open(dir.join(spool::LOG))?)?;
+    Ok(Some(ForkedExecutor { dir, listener: listener.into(), agent_channel }))
+}
+
+fn wait_for<T: DeserializeOwned>(channel: &Channel) -> io::Result<Option<(T, Option<OwnedFd>)>> {
+    retry_on_intr(|| poll(&mut [PollFd::new(channel, PollFlags::IN)], None))?;
+    channel.receive()
 }

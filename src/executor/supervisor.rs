@@ -172,7 +172,7 @@ impl<'a> Supervisor<'a> {
 
     fn on_report(&mut self, report: Report, file: Option<OwnedFd>) -> io::Result<()> {
         match report {
-            Report::Fenced | Report::Pipe => {}
+            Report::Pipe => {}
             Report::Step(step) => {
                 self.step = step;
                 if self.slow_launch_at.is_none() {

@@ -14,7 +14,7 @@ use std::{
     time::Duration,
 };
 
-use super::spawner_client::Spawner;
+use super::spawner_client::{IdleExecutor, Spawner};
 use crate::{
     agent::{
         config::Config,
@@ -122,6 +122,9 @@ impl Launcher {
         }
         descriptors::ensure_spare(1)?;
         let plan = self.plan(launch, gpus, inventory)?;
+        let image = ImagePull::new(&self.images, launch);
+        // The spawner forks while this thread writes the files.
+        let executor = self.fork_executor(launch.id, image.is_some())?;
         let record =
             AttemptRecord { report: launch.report(gpus.to_vec()), cgroups: plan.cgroups.clone() };
         let path = self.storage.dir(AttemptDir::Live, launch.id);
@@ -140,7 +143,7 @@ impl Launcher {
             attempt: launch.id,
             gpus: gpus.to_vec(),
             plan,
-            image: ImagePull::new(&self.images, launch),
+            image,
             launch_timeout: self.launch_timeout,
             max_writable_bytes: self.max_writable_bytes,
             output_cap: self.output_cap,
@@ -152,7 +155,9 @@ impl Launcher {
         if is_cancelled.load(Ordering::Relaxed) {
             return Err(StartError::Cancelled);
         }
-        let exit_channel = self.spawn_executor(&config, listener)?;
+        // The agent makes the log, because an executor that failed to would have nowhere to say so.
+        fs_err::File::create(path.join(spool::LOG))?;
+        let exit_channel = executor.start(listener)?;
         crash_point::reach("launch:executor-started");
         Ok(NewExecutor { record, dir, exit_channel })
     }
@@ -171,7 +176,7 @@ impl Launcher {
             return Ok(None);
         }
         self.processes().containerizer.restore_scope()?;
-        let exit_channel = self.spawn_executor(&config, listener)?;
+        let exit_channel = self.fork_executor(attempt, config.image.is_some())?.start(listener)?;
         Ok(Some(NewExecutor { record, dir, exit_channel }))
     }
 
@@ -237,20 +242,13 @@ impl Launcher {
         Ok(processes.containerizer.plan(&request))
     }
 
-    fn spawn_executor(
-        &self,
-        config: &ExecutorConfig,
-        listener: UnixListener,
-    ) -> io::Result<Channel> {
-        let dir = self.storage.dir(AttemptDir::Live, config.attempt);
-        // The agent makes the log, because an executor that failed to would have nowhere to say so.
-        fs_err::File::create(dir.join(spool::LOG))?;
+    fn fork_executor(&self, attempt: AttemptId, has_image: bool) -> io::Result<IdleExecutor> {
+        let dir = self.storage.dir(AttemptDir::Live, attempt);
         let mut processes = self.processes();
         let Processes { spawner, image_spawner, containerizer } = &mut *processes;
-        let spawner = if config.image.is_some() { image_spawner } else { spawner };
-        let exit_channel =
-            spawner.start_executor(&dir, listener, &containerizer.executor_cgroups());
-        exit_channel.map_err(|error| io::Error::other(format!("cannot start an executor: {error}")))
+        let spawner = if has_image { image_spawner } else { spawner };
+        let executor = spawner.fork_executor(&dir, &containerizer.executor_cgroups());
+        executor.map_err(|error| io::Error::other(format!("cannot start an executor: {error}")))
     }
 
     fn processes(&self) -> MutexGuard<'_, Processes> {

@@ -35,6 +35,20 @@ struct SpawnerProcess {
     orders: Channel,
 }
 
+/// An executor that waits for its listener. It exits if this is dropped.
+pub struct IdleExecutor(Channel);
+
+impl IdleExecutor {
+    /// Returns the exit channel, a socket whose other end closes when the executor exits.
+    pub fn start(self, listener: UnixListener) -> io::Result<Channel> {
+        match self.0.send(&(), Some(listener.as_fd())) {
+            // It has died already. That is found and handled like a death a moment later.
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(self.0),
+            sent => sent.map(|()| self.0),
+        }
+    }
+}
+
 impl Spawner {
     pub fn plain() -> Self {
         Self { sealed_program: None, running: None }
@@ -48,16 +62,10 @@ impl Spawner {
         Self { sealed_program, running: None }
     }
 
-    /// Returns the exit channel, a socket whose other end closes when the executor exits. `cgroups` are the
-    /// cgroups that executors must join. After an error there is no executor.
-    pub fn start_executor(
-        &mut self,
-        dir: &Path,
-        listener: UnixListener,
-        cgroups: &[PathBuf],
-    ) -> io::Result<Channel> {
-        let (exit_channel, far_end) = Channel::pair()?;
-        exit_channel.send(&(), Some(listener.as_fd()))?;
+    /// Asks for a fork, which does nothing until it is started. `cgroups` are the cgroups that
+    /// executors must join.
+    pub fn fork_executor(&mut self, dir: &Path, cgroups: &[PathBuf]) -> io::Result<IdleExecutor> {
+        let (channel, far_end) = Channel::pair()?;
         let send_order = |running: &SpawnerProcess| {
             running.resume();
             running.orders.send(&dir, Some(far_end.as_fd()))
@@ -65,7 +73,7 @@ impl Spawner {
         if let Some(running) = &self.running
             && send_order(running).is_ok()
         {
-            return Ok(exit_channel);
+            return Ok(IdleExecutor(channel));
         }
         // The old one may only be far behind. It then exits after the orders that it has, and no
         // launch should wait for that.
@@ -74,7 +82,7 @@ impl Spawner {
         }
         let started = self.start(cgroups)?;
         send_order(self.running.insert(started))?;
-        Ok(exit_channel)
+        Ok(IdleExecutor(channel))
     }
 
     fn start(&self, cgroups: &[PathBuf]) -> io::Result<SpawnerProcess> {

@@ -56,26 +56,26 @@ pub fn begin(step: Step, channel: &Channel) -> Result<(), Error> {
 }
 
 /// Changes to the working directory, opens the `--output` file, and completes the environment.
-pub fn prepare(plan: &Plan, channel: &Channel) -> Result<Process, Error> {
-    let mut process = plan.process.clone();
+pub fn prepare(plan: &mut Plan, channel: &Channel) -> Result<(), Error> {
+    let process = &mut plan.process;
+    // This fails if the executor died before the parent-death signal was set, so nothing runs then.
     begin(Step::Workdir, channel)?;
     let workdir = &process.spec.workdir;
     env::set_current_dir(workdir.as_path()).context(|| format!("enter the directory {workdir}"))?;
     // For an image, `filesystem::build` has opened it before the host's files went out of sight.
     if plan.image.is_none() {
         let open = |path: &Path| Ok(File::options().append(true).create(true).open(path)?.into());
-        send_output_file(&process, channel, open, |dir| std::fs::create_dir_all(dir))?;
+        send_output_file(process, channel, open, |dir| std::fs::create_dir_all(dir))?;
     }
     if let Some(scratch) = &plan.scratch
-        && !has_usable_temp_dir(&process, channel)?
+        && !has_usable_temp_dir(process, channel)?
     {
         process.replace_default("TMPDIR", scratch.display());
     }
     if let Some(limit) = process.spec.time_limit {
         process.set_variable("BERTH_DEADLINE", Time::now().plus(limit).0 / 1000);
     }
-    begin(Step::Program, channel)?;
-    Ok(process)
+    begin(Step::Program, channel)
 }
 
 fn has_usable_temp_dir(process: &Process, channel: &Channel) -> Result<bool, Error> {

@@ -27,7 +27,7 @@ pub use self::{
     bind_mounts::read_only_copy, mounts::build_dev, pids::command_pid,
     privileges::keep_capabilities, terminal::resize as resize_terminal,
 };
-use super::{Error, Plan, Report, Step, channel::Channel, error::Context};
+use super::{Error, Plan, Step, channel::Channel, error::Context};
 
 /// The only descriptors that init inherits from the executor.
 pub struct Handles {
@@ -44,17 +44,21 @@ impl Handles {
     }
 }
 
-/// Returns init's own exit code. The command's is sent to the executor as a [`Report`].
-pub fn run(plan: &Plan, command_pid: Option<u64>, Handles { channel, dev, stdio }: Handles) -> i32 {
+/// Returns init's own exit code. The command's is sent to the executor as a `Report`.
+pub fn run(
+    plan: &mut Plan,
+    command_pid: Option<u64>,
+    Handles { channel, dev, stdio }: Handles,
+) -> i32 {
     if let Some(pid) = command_pid {
         pids::set_next(pid);
     }
     let started = enter_fence(plan, dev, &channel)
         .and_then(|()| command::prepare(plan, &channel))
         .map_err(command::NotStarted::from)
-        .and_then(|process| Ok((command::start(&process, Some(stdio), &channel)?, process)));
+        .and_then(|()| command::start(&plan.process, Some(stdio), &channel));
     let supervised = match started {
-        Ok((command, process)) => reaper::supervise(command, &process, &channel),
+        Ok(command) => reaper::supervise(command, &plan.process, &channel),
         Err(not_started) => not_started.report(&channel),
     };
     i32::from(supervised.is_err())
@@ -72,9 +76,7 @@ fn enter_fence(plan: &Plan, dev: OwnedFd, channel: &Channel) -> Result<(), Error
     command::begin(Step::Mounts, channel)?;
     filesystem::build(plan, dev, channel)?;
     privileges::drop_to(&plan.process)?;
-    seccomp::install(plan.process.spec.nested).context(|| "install the seccomp filter")?;
-    // This fails if the executor died before the parent-death signal was set.
-    channel.send(&Report::Fenced, None).context(|| "reach the executor")
+    seccomp::install(plan.process.spec.nested).context(|| "install the seccomp filter")
 }
 
 /// Never goes below the inherited score, since lowering it may need CAP_SYS_RESOURCE.
