@@ -46,22 +46,31 @@ def time_interleaved(
     return times
 
 
+def batch_beside_baseline() -> None:
+    """Gives both the same tasks and no others, since a daemon's history affects its speed."""
+    with baseline() as other:
+        if other is None:
+            return
+        with berth() as (master, _):
+            commands = {"berth": master.batch(1000), "baseline": other.batch(1000)}
+            times = time_interleaved(commands, turns=15, runs=1, pause=0)
+    own, base = (
+        figure(f"{name}, in turns", 1e6 / median(times[name]), "a second") for name in times
+    )
+    at_least("berth / baseline", own / base, 1)
+
+
 def batch() -> None:
-    with berth() as (master, _), baseline() as other, slurm() as cluster:
+    batch_beside_baseline()
+    with berth() as (master, _), slurm() as cluster:
         times: dict[str, list[float]] = {"few": [], "floor": [], "many": []}
-        of_baseline = []
         for _ in range(3):
             for _ in range(3):
                 times["few"].append(time_command(master.batch(1000)))
-                if other:
-                    of_baseline.append(time_command(other.batch(1000)))
                 times["floor"].append(time_command(floor(1000, GPUS)))
             times["many"].append(time_command(master.batch(10_000)))
         own, bare, many = map(median, times.values())
         figure("berth, 1,000 tasks", 1000 / own, "a second")
-        if other:
-            figure("baseline, 1,000 tasks", 1000 / median(of_baseline), "a second")
-            at_least("berth / baseline", median(of_baseline) / own, 1)
         figure("floor, 1,000 tasks", 1000 / bare, "a second")
         at_least("berth / floor", bare / own, 0.4)
         figure("berth, 10,000 tasks", many, "s")
