@@ -21,12 +21,20 @@ use crate::{
     os::crash_point,
 };
 
-const CALLS_IN_BATCH: usize = 512;
+const INPUTS_IN_BATCH: usize = 512;
+/// How long an update may wait to share the next commit, since each costs a sync of the disk.
+const MAX_DEFERRAL: Duration = Duration::from_millis(10);
 /// For clients that follow events. One that is further behind catches up from the store.
 const BATCHES_KEPT: usize = 64;
 
 type Answer = Box<dyn FnOnce(Result<(), String>) + Send>;
 type Call = Box<dyn FnOnce(&mut Core) -> Option<Answer> + Send>;
+
+enum Input {
+    Call(Call),
+    AgentMessage(SessionId, AgentMessage),
+    Stop,
+}
 
 pub struct Core {
     pub cluster: Cluster,
@@ -41,14 +49,13 @@ pub struct Core {
 /// How the services call the engine.
 #[derive(Clone)]
 pub struct Handle {
-    /// `None` stops the engine.
-    calls: mpsc::Sender<Option<Call>>,
+    inputs: mpsc::Sender<Input>,
     events: broadcast::Sender<Arc<[Event]>>,
 }
 
 pub struct Engine {
     core: Core,
-    calls: mpsc::Receiver<Option<Call>>,
+    inputs: mpsc::Receiver<Input>,
     events: broadcast::Sender<Arc<[Event]>>,
     keep_jobs: Duration,
 }
@@ -89,7 +96,7 @@ impl Handle {
 
     /// A call to an engine that has stopped is dropped, which its caller sees.
     fn post(&self, call: Call) {
-        self.calls.send(Some(call)).ok();
+        self.inputs.send(Input::Call(call)).ok();
     }
 
     pub async fn open_session(
@@ -141,7 +148,7 @@ impl Handle {
     }
 
     pub fn on_agent_message(&self, session: SessionId, message: AgentMessage) {
-        self.in_session(session, move |cluster| cluster.on_agent_message(session, message));
+        self.inputs.send(Input::AgentMessage(session, message)).ok();
     }
 
     /// Events from now on, each batch once it is stored.
@@ -150,7 +157,7 @@ impl Handle {
     }
 
     pub fn stop(&self) {
-        self.calls.send(None).ok();
+        self.inputs.send(Input::Stop).ok();
     }
 }
 
@@ -172,10 +179,10 @@ impl Engine {
             last_session: 0,
             revocation_signals: BTreeMap::new(),
         };
-        let (sender, calls) = mpsc::channel();
+        let (sender, inputs) = mpsc::channel();
         let events = broadcast::Sender::new(BATCHES_KEPT);
-        let handle = Handle { calls: sender, events: events.clone() };
-        (Self { core, calls, events, keep_jobs }, handle)
+        let handle = Handle { inputs: sender, events: events.clone() };
+        (Self { core, inputs, events, keep_jobs }, handle)
     }
 
     /// Runs until `Handle::stop`, until this master no longer leads, or the store is unreadable.
@@ -183,19 +190,19 @@ impl Engine {
         let tick = (self.core.cluster.settings.agent_timeout / 10).min(Duration::from_secs(1));
         let mut next_tick = Instant::now() + tick;
         loop {
-            let first = match self
-                .calls
-                .recv_timeout(next_tick.saturating_duration_since(Instant::now()))
-            {
-                Ok(call) => Some(call),
-                Err(mpsc::RecvTimeoutError::Timeout) => None,
-                Err(mpsc::RecvTimeoutError::Disconnected) => return Ok(()),
-            };
+            let batch = self.next_batch(next_tick);
             self.core.cluster.set_time(Now::read());
             let mut answers = Vec::new();
-            for call in first.into_iter().chain(self.calls.try_iter().take(CALLS_IN_BATCH)) {
-                let Some(call) = call else { return Ok(()) };
-                answers.extend(call(&mut self.core));
+            for input in batch {
+                match input {
+                    Input::Call(call) => answers.extend(call(&mut self.core)),
+                    Input::AgentMessage(session, message) => {
+                        if self.core.sessions.contains_key(&session) {
+                            self.core.cluster.on_agent_message(session, message);
+                        }
+                    }
+                    Input::Stop => return Ok(()),
+                }
             }
             if Instant::now() >= next_tick {
                 next_tick = Instant::now() + tick;
@@ -211,6 +218,25 @@ impl Engine {
             let stored = self.commit_batch()?;
             answers.into_iter().for_each(|answer| answer(stored.clone()));
         }
+    }
+
+    /// Waits for an input that cannot be deferred, but not past `deadline`.
+    fn next_batch(&self, mut deadline: Instant) -> Vec<Input> {
+        let mut batch = Vec::new();
+        while batch.len() < INPUTS_IN_BATCH {
+            let patience = deadline.saturating_duration_since(Instant::now());
+            let input = match self.inputs.recv_timeout(patience) {
+                Ok(input) => input,
+                Err(mpsc::RecvTimeoutError::Timeout) => break,
+                Err(mpsc::RecvTimeoutError::Disconnected) => return vec![Input::Stop],
+            };
+            let can_defer = matches!(&input, Input::AgentMessage(session, AgentMessage::Update(update))
+                if self.core.cluster.can_defer(*session, update));
+            let deferral = if can_defer { MAX_DEFERRAL } else { Duration::ZERO };
+            deadline = deadline.min(Instant::now() + deferral);
+            batch.push(input);
+        }
+        batch
     }
 
     /// Commits the batch and acts on it. The inner error is for its callers: nothing was stored.

@@ -78,6 +78,16 @@ impl Cluster {
         }
     }
 
+    /// Whether the update frees nothing, and no client needs it to begin reading output.
+    pub fn can_defer(&self, session: SessionId, update: &Update) -> bool {
+        let agent = self.sessions.get(&session).and_then(|name| self.agents.get(name));
+        let job = agent.and_then(|agent| self.job(agent.attempts.get(&update.attempt)?.job));
+        match update.state {
+            TaskState::Starting => job.is_some_and(|job| !job.spec.task.expects_reader),
+            state => state == TaskState::Running,
+        }
+    }
+
     /// Leaves the agent's tasks as they are, since it is most likely only restarting.
     pub fn disconnect(&mut self, session: SessionId) {
         self.batch.effects.closed.push(session);
