@@ -1,6 +1,9 @@
 //! The protocol is public: other programs can speak it.
 
-use std::path::{Path, PathBuf};
+use std::{
+    future::ready,
+    path::{Path, PathBuf},
+};
 
 use tonic_health::pb::{
     HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
@@ -43,6 +46,9 @@ fn ROOT_CGROUPS_GRPCIO_APythonMasterDrivesTheAgent(s: &Sandbox) {
 /// healthy.
 async fn check_services(socket: PathBuf) -> Vec<String> {
     let channel = grpc::connect(socket, ROOT).await;
+    let mut watcher = HealthClient::new(channel.clone());
+    let mut watch = watcher.watch(HealthCheckRequest::default()).await.unwrap().into_inner();
+    assert_eq!(watch.message().await.unwrap().unwrap().status(), ServingStatus::Serving);
     let ask = async |request: MessageRequest| {
         let request =
             ServerReflectionRequest { host: String::new(), message_request: Some(request) };
@@ -63,7 +69,11 @@ async fn check_services(socket: PathBuf) -> Vec<String> {
         let health = HealthClient::new(channel.clone()).check(HealthCheckRequest { service }).await;
         assert_eq!(health.unwrap().into_inner().status(), ServingStatus::Serving);
     }
-    names
+    tokio::select! {
+        biased;
+        next = watch.message() => panic!("the watch has not stayed open: {next:?}"),
+        () = ready(()) => names,
+    }
 }
 
 fn ROOT_CGROUPS_MasterAndExecutorOfferHealthAndReflection(s: &Sandbox) {

@@ -1,8 +1,8 @@
 //! Serves both of the executor's gRPC services on its socket.
 
-use std::io;
+use std::{io, sync::Arc};
 
-use tokio::net::UnixListener;
+use tokio::{net::UnixListener, sync::OnceCell};
 use tokio_stream::{StreamExt, wrappers::UnixListenerStream};
 use tonic::{body::Body, codegen::http::Request};
 use tower::{ServiceExt, service_fn};
@@ -31,14 +31,20 @@ pub fn spawn(
     let connections = transport::accepted(listener).map(io::Result::Ok);
     let for_agent = ExecutorServiceServer::new(for_agent);
     let for_clients = TaskServiceServer::new(for_clients);
+    let introspection = Arc::new(OnceCell::new());
     // To build a router would cost each launch more than its few calls do.
     let routes = service_fn(move |request: Request<Body>| {
         let (for_agent, for_clients) = (for_agent.clone(), for_clients.clone());
+        let introspection = introspection.clone();
         async move {
             match request.uri().path().split('/').nth(1) {
                 Some(executor_service_server::SERVICE_NAME) => for_agent.oneshot(request).await,
                 Some(task_service_server::SERVICE_NAME) => for_clients.oneshot(request).await,
-                _ => introspection_routes(&SERVICES).await.oneshot(request).await,
+                _ => {
+                    let routes =
+                        introspection.get_or_init(|| introspection_routes(&SERVICES)).await;
+                    routes.clone().oneshot(request).await
+                }
             }
         }
     });

@@ -1,5 +1,5 @@
-//! The thread that runs the state machine: it takes a batch of calls, commits what they changed in
-//! one transaction, and only then answers them and tells the agents.
+//! The thread that runs the state machine: it takes a batch of calls and agents' messages, commits
+//! what they changed in one transaction, and only then answers them and tells the agents.
 
 use std::{
     collections::BTreeMap,

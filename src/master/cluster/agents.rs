@@ -78,14 +78,15 @@ impl Cluster {
         }
     }
 
-    /// Whether the update frees nothing, and no client needs it to begin reading output.
+    /// Whether the update frees nothing, and no client needs it to begin its output or input.
     pub fn can_defer(&self, session: SessionId, update: &Update) -> bool {
         let agent = self.sessions.get(&session).and_then(|name| self.agents.get(name));
         let job = agent.and_then(|agent| self.job(agent.attempts.get(&update.attempt)?.job));
-        match update.state {
-            TaskState::Starting => job.is_some_and(|job| !job.spec.task.expects_reader),
-            state => state == TaskState::Running,
-        }
+        job.is_some_and(|job| match update.state {
+            TaskState::Starting => !job.spec.task.expects_reader,
+            TaskState::Running => !job.spec.task.takes_input,
+            _ => false,
+        })
     }
 
     /// Leaves the agent's tasks as they are, since it is most likely only restarting.

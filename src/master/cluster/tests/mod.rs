@@ -1,4 +1,5 @@
 mod clocks;
+mod deferral;
 mod launch_failures;
 mod ledger;
 mod sharing;
