@@ -32,7 +32,7 @@ pub fn spawn(
     let for_agent = ExecutorServiceServer::new(for_agent);
     let for_clients = TaskServiceServer::new(for_clients);
     let introspection = Arc::new(OnceCell::new());
-    // To build a router would cost each launch more than its few calls do.
+    // Requests are routed by hand, because building a router would slow each launch.
     let routes = service_fn(move |request: Request<Body>| {
         let (for_agent, for_clients) = (for_agent.clone(), for_clients.clone());
         let introspection = introspection.clone();

@@ -26,7 +26,7 @@ use crate::{
 /// proves. So the link pauses only after this many tries.
 const TRIES_WITHOUT_PAUSE: u64 = 3;
 
-/// How long to wait for that exit before connecting again, which costs more.
+/// After a broken stream, how long to wait for the executor to exit before connecting again.
 const EXIT_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// Connects to the executor that listens in `dir`. Returns `None` if it is gone.
