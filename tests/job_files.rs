@@ -73,3 +73,25 @@ fn flags_that_contradict_each_other_are_wrong_usage() {
         assert_exits(&mut berth(&dir, &format!("submit {flags} -- true")), 2, message);
     }
 }
+
+#[test]
+fn a_job_file_may_come_from_standard_input_and_the_answer_be_json() {
+    let master = Master::start_in(tempfile::tempdir().unwrap());
+    let given = |text: &str| {
+        let path = master.dir.path().join("input");
+        std::fs::write(&path, text).unwrap();
+        let mut submit = berth(&master.dir, "submit --json -f -");
+        submit.stdin(std::fs::File::open(path).unwrap());
+        submit
+    };
+    let printed = assert_exits(&mut given("time: 1-12:00:00\ncommand: [a]"), 0, "");
+    let printed: serde_json::Value = serde_json::from_str(&printed).unwrap();
+    let job = master.json("show --json 1");
+    assert_eq!(json!([job["command"], job["time_limit_ms"]]), json!([["a"], 36 * 3_600_000]));
+    assert_eq!(printed["waiting"]["reason"], "NO_AGENT_FITS");
+    for field in ["id", "message"] {
+        assert_eq!(printed[field], job[field]);
+    }
+    assert_exits(&mut given("command: [a]\ngpu: 1"), 1, "standard input:2: unknown key `gpu`");
+    assert_exits(&mut given(""), 1, "standard input has no `command`");
+}

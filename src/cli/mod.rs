@@ -10,6 +10,7 @@ mod local;
 mod output;
 mod runtime;
 mod saved_login;
+mod snapshot;
 
 use std::{io, process::ExitCode};
 

@@ -63,8 +63,17 @@ pub fn read<T>(
     interpret: impl FnOnce(&Node) -> Result<T, Problem>,
 ) -> Result<T, FileError> {
     let unreadable = |cause| FileError::Unreadable { path: path.to_owned(), cause };
+    read_from(std::fs::File::open(path).map_err(unreadable)?, path, interpret)
+}
+
+/// The same for a file that is open already. `path` is only what errors call it.
+pub fn read_from<T>(
+    file: impl Read,
+    path: &Path,
+    interpret: impl FnOnce(&Node) -> Result<T, Problem>,
+) -> Result<T, FileError> {
+    let unreadable = |cause| FileError::Unreadable { path: path.to_owned(), cause };
     let mut bytes = Vec::new();
-    let file = std::fs::File::open(path).map_err(unreadable)?;
     file.take(MAX_BYTES + 1).read_to_end(&mut bytes).map_err(unreadable)?;
     if bytes.len() as u64 > MAX_BYTES {
         return Err(unreadable(io::Error::other("it is larger than the limit of 1 MiB")));

@@ -14,7 +14,7 @@ const DURATION_UNITS: [(&str, u64); 5] =
 pub enum UnitError {
     #[error("expected a size such as 512M, 4G or 1.5GiB; a bare number is MiB")]
     Size,
-    #[error("expected a duration such as 500ms, 90s, 2h30m, 3d or HH:MM:SS")]
+    #[error("expected a duration such as 500ms, 90s, 2h30m, 3d, HH:MM:SS or D-HH:MM:SS")]
     Duration,
     #[error("a bare number could be seconds or minutes; write {0}s or {0}m")]
     BareDuration(String),
@@ -57,6 +57,7 @@ pub fn parse_duration(text: &str) -> Result<Duration, UnitError> {
     let millis = match text.parse::<Scalar>() {
         Ok(Scalar::ZERO) => Some(0),
         Ok(_) => return Err(UnitError::BareDuration(text)),
+        Err(_) if text.contains('-') => days_and_clock_millis(&text),
         Err(_) if text.contains(':') => clock_millis(&text),
         Err(_) => suffixed_millis(&text),
     };
@@ -68,6 +69,15 @@ fn clock_millis(text: &str) -> Option<u64> {
     let parts: Vec<u32> = text.split(':').map(|part| part.parse().ok()).collect::<Option<_>>()?;
     let [hours, minutes @ 0..60, seconds @ 0..60] = parts[..] else { return None };
     Some((u64::from(hours) * 3600 + u64::from(minutes * 60 + seconds)) * 1000)
+}
+
+/// Slurm's `D-HH`, `D-HH:MM` and `D-HH:MM:SS`. Its `MM` and `MM:SS` are not taken, because people
+/// also write those for seconds and for `HH:MM`.
+fn days_and_clock_millis(text: &str) -> Option<u64> {
+    let (days, clock) = text.split_once('-')?;
+    let missing_fields = 2usize.checked_sub(clock.matches(':').count())?;
+    let clock = clock_millis(&format!("{clock}{}", ":00".repeat(missing_fields)))?;
+    Some(u64::from(days.parse::<u32>().ok()?) * 86_400_000 + clock)
 }
 
 fn suffixed_millis(mut text: &str) -> Option<u64> {
@@ -125,6 +135,9 @@ mod tests {
             ("3D", 259_200_000, "3d"),
             ("1.5h", 5_400_000, "1h30m"),
             ("01:02:03", 3_723_000, "1h2m"),
+            ("1-00:00:00", 86_400_000, "1d"),
+            ("2-12", 216_000_000, "2d12h"),
+            ("0-01:30", 5_400_000, "1h30m"),
             ("0", 0, "0s"),
         ] {
             assert_eq!(parse_duration(text), Ok(Duration::from_millis(millis)), "{text}");
@@ -132,6 +145,9 @@ mod tests {
         }
         assert_eq!(parse_duration("30"), Err(UnitError::BareDuration("30".into())));
         assert_eq!(parse_duration("99999999999d"), Err(UnitError::TooLong));
+        for text in ["1-", "-1:00:00", "1-2-3", "1-0:60", "1-0:0:0:0", "1d-2h", "1-2h"] {
+            assert_eq!(parse_duration(text), Err(UnitError::Duration), "{text}");
+        }
         for text in ["", "s", "10:00", "1:60:00", "2h30", "-1s", "1w", "1é"] {
             assert_eq!(parse_duration(text), Err(UnitError::Duration), "{text}");
         }

@@ -2,16 +2,20 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 
 use crate::{
     cli::{
         client::{Client, MasterFlag, Waiting, answer, failure},
         flags::job::JobArgs,
-        output::print::{print_line, say},
+        output::{
+            json,
+            print::{print_json, print_line, say},
+        },
+        snapshot::Snapshot,
     },
     model::{DEFAULT_GRACE, JobSpec, units::format_duration},
-    rpc::{CodedError, ErrorCode, pb, transport},
+    rpc::{CodedError, ErrorCode, non_empty, pb, transport},
 };
 
 /// How long a submission is retried. It outlasts a master's restart, or an election.
@@ -21,14 +25,40 @@ const SUBMIT_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct Args {
     #[command(flatten)]
     master: MasterFlag,
+    /// Print an object with the job's id, and why it waits if it does
+    #[arg(long)]
+    json: bool,
     #[command(flatten)]
     job: JobArgs,
 }
 
+/// What `--json` prints. Each field is as `berth ps --json` has it.
+#[derive(serde::Serialize)]
+struct Submitted {
+    id: u64,
+    message: Option<String>,
+    waiting: Option<json::Waiting>,
+}
+
+impl From<pb::SubmitJobResponse> for Submitted {
+    fn from(response: pb::SubmitJobResponse) -> Self {
+        let waiting = response.waiting.map(Into::into);
+        Self { id: response.job, message: non_empty(response.message), waiting }
+    }
+}
+
+/// The master refused the only request that it was sent, so no job exists.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+struct NotStored(anyhow::Error);
+
 pub async fn run(args: Args) -> Result<u8> {
     let spec = args.job.spec("submit")?;
     let response = submit(&args.master.connect().await?, spec).await?;
-    print_line(response.job)?;
+    match args.json {
+        true => print_json(&Submitted::from(response.clone()))?,
+        false => print_line(response.job)?,
+    }
     if response.fits_no_agent {
         say(format_args!("warning: job {} will wait: {}", response.job, response.message));
     }
@@ -36,11 +66,18 @@ pub async fn run(args: Args) -> Result<u8> {
 }
 
 /// Retries are safe: the master knows a repeated request by its id, and makes no second job.
-pub async fn submit(client: &Client, spec: JobSpec) -> Result<pb::SubmitJobResponse> {
+pub async fn submit(client: &Client, mut spec: JobSpec) -> Result<pb::SubmitJobResponse> {
+    let snapshot = Snapshot::take_if_wanted(&mut spec).await?;
     let grace = spec.task.grace;
     let request =
         &pb::SubmitJobRequest { request_id: uuid::Uuid::new_v4().to_string(), ..spec.into() };
-    let response = call_until_answered(client.clone(), request).await?;
+    let response = call_until_answered(client.clone(), request).await;
+    match (snapshot, &response) {
+        (Some(snapshot), Ok(stored)) => snapshot.on_submitted(client, stored.job).await,
+        (Some(snapshot), Err(error)) if error.is::<NotStored>() => snapshot.discard(),
+        _ => {}
+    }
+    let response = response?;
     let granted = response.grace_ms.map(Duration::from_millis);
     if let Some(most) = granted.filter(|&most| most < grace && grace != DEFAULT_GRACE) {
         say(format_args!(
@@ -68,9 +105,10 @@ async fn call_until_answered(
                 bail!("{}; it {OUTCOME_UNKNOWN}", failure(status))
             }
             Ok(Err(status)) if is_etcd_unavailable(&status) => {
-                bail!("the job was not stored: {}", failure(status))
+                bail!(NotStored(anyhow!("the job was not stored: {}", failure(status))))
             }
             Ok(Err(status)) if transport::is_transient(&status) => waiting.pause(status).await,
+            Ok(Err(status)) if !is_retry => bail!(NotStored(failure(status))),
             Ok(response) => return answer(response),
         }
         is_retry = true;

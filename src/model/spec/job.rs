@@ -31,6 +31,9 @@ pub struct JobSpec {
     pub placement: Placement,
     /// The user did not say how many CPUs, so the queue may.
     pub has_default_cpus: bool,
+    /// `--snapshot`. The client acts on it as it submits, so it is neither sent nor stored.
+    #[serde(skip)]
+    pub wants_snapshot: bool,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -83,6 +86,7 @@ impl JobSpec {
             queue: DEFAULT_QUEUE.to_owned(),
             placement: Placement::default(),
             has_default_cpus: false,
+            wants_snapshot: false,
         }
     }
 
@@ -159,6 +163,7 @@ impl TryFrom<pb::SubmitJobRequest> for JobSpec {
         let spec = Self {
             name: request.name,
             has_default_cpus: !task.resources.contains_key(CPUS),
+            wants_snapshot: false,
             task: task.try_into()?,
             task_count: request.task_count.max(1),
             retries: request.retries,

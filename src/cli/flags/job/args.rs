@@ -27,7 +27,7 @@ impl JobArgs {
         let Some(path) = &given.file else { return Ok(given) };
         let mut flags = file::read(path)?;
         flags.drop_overridden_by(&given);
-        let path = path.display();
+        let path = file::name(path).display();
         ensure!(!flags.has_gpus_and_share(), "{path} has both `gpus` and `gpu-share`");
         flags.overlay(&self.0)?;
         ensure!(flags.has_command_or_image(), "{path} has no `command`, and none follows `--`");

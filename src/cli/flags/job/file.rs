@@ -8,9 +8,18 @@ use super::flags::JobFlags;
 use crate::files::yaml::{self, FileError, Node, Problem, Value};
 
 const COMMAND: &str = "command";
+const STDIN: &str = "-";
 
 pub fn read(path: &Path) -> Result<JobFlags, FileError> {
-    yaml::read(path, interpret)
+    match path == STDIN {
+        true => yaml::read_from(std::io::stdin(), name(path), interpret),
+        false => yaml::read(path, interpret),
+    }
+}
+
+/// What messages call the file.
+pub fn name(path: &Path) -> &Path {
+    if path == STDIN { Path::new("standard input") } else { path }
 }
 
 fn interpret(root: &Node) -> Result<JobFlags, Problem> {

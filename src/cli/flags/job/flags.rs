@@ -127,7 +127,7 @@ pub struct JobFlags {
     /// Do not start a task again after it was preempted, or its host rebooted or was removed
     #[arg(long)]
     no_requeue: bool,
-    /// A YAML job: its keys are these flags and `command`, and flags override it
+    /// A YAML job: its keys are these flags and `command`, and flags override it; - is standard input
     #[arg(short, long, value_name = "FILE")]
     pub file: Option<PathBuf>,
     /// Run in this image, such as pytorch/pytorch, oci:DIR[:TAG], oci-archive:FILE[:TAG] or
@@ -137,6 +137,9 @@ pub struct JobFlags {
     /// Show the host's SRC at DST, with your own rights; may be repeated
     #[arg(short, long, value_name = "SRC:DST[:ro]", value_parser = OsStringValueParser::new().try_map(values::volume), help_heading = "Files")]
     volume: Vec<Volume>,
+    /// Run in a copy, made now, of the files that git tracks or does not ignore
+    #[arg(long, help_heading = "Files")]
+    snapshot: bool,
     /// The size of /dev/shm [default: --mem, or half the host's memory]
     #[arg(long, value_name = "SIZE", value_parser = parse_bytes, help_heading = "Files")]
     shm_size: Option<u64>,
@@ -212,6 +215,7 @@ impl JobFlags {
             queue: self.queue.unwrap_or_else(|| DEFAULT_QUEUE.to_owned()),
             placement,
             has_default_cpus,
+            wants_snapshot: self.snapshot,
         };
         match spec.check() {
             Ok(()) => Ok(spec),

@@ -10,3 +10,4 @@ mod submitter;
 mod values;
 
 pub use args::JobArgs;
+pub use submitter::escape_percent;
