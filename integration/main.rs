@@ -31,6 +31,7 @@ mod image_pulls;
 mod images;
 mod inheritance;
 mod job_control;
+mod labels;
 mod monitoring;
 mod nested;
 mod nvidia;
@@ -81,6 +82,7 @@ fn main() -> std::process::ExitCode {
         images::tests(),
         inheritance::tests(),
         job_control::tests(),
+        labels::tests(),
         monitoring::tests(),
         nested::tests(),
         nvidia::tests(),

@@ -18,7 +18,7 @@ use tokio::{sync::watch, time::timeout};
 
 use super::{backpressure::Backpressure, pipe_reader::PipeReader};
 use crate::{
-    model::{Offsets, Stream},
+    model::{Offsets, Stream, Time},
     spool::{self, ExecutorConfig, OpenDir, SegmentWriter},
 };
 
@@ -96,6 +96,7 @@ impl OutputCapture {
     }
 
     async fn store(&self, stream: Stream, writer: &mut SegmentWriter, bytes: &[u8]) {
+        let time = Time::now();
         let mut rest = bytes;
         while !rest.is_empty() {
             while let Some(end) = writer.surplus_segment_end() {
@@ -110,7 +111,7 @@ impl OutputCapture {
                 self.backpressure.slowest_position(stream).saturating_sub(IN_FLIGHT_BYTES),
             );
             let (fitting, overflow) = rest.split_at(rest.len().min(writer.room_in_segment()));
-            writer.write(fitting);
+            writer.write(fitting, time);
             rest = overflow;
             self.progress.send_modify(|progress| progress.stored[stream] = writer.offset());
         }

@@ -217,6 +217,7 @@ pub struct OutputRange {
     pub tail_lines: Option<u64>,
     pub follow: bool,
     pub hold: bool,
+    pub with_times: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]

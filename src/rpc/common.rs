@@ -177,13 +177,15 @@ impl From<pb::Offsets> for Offsets {
 }
 
 impl From<OutputRange> for pb::OutputRange {
-    fn from(OutputRange { from, tail_lines, follow, hold }: OutputRange) -> Self {
-        Self { from: Some(from.into()), tail_lines, follow, hold }
+    fn from(OutputRange { from, tail_lines, follow, hold, with_times }: OutputRange) -> Self {
+        Self { from: Some(from.into()), tail_lines, follow, hold, with_times }
     }
 }
 
 impl From<pb::OutputRange> for OutputRange {
-    fn from(pb::OutputRange { from, tail_lines, follow, hold }: pb::OutputRange) -> Self {
-        Self { from: from.unwrap_or_default().into(), tail_lines, follow, hold }
+    fn from(
+        pb::OutputRange { from, tail_lines, follow, hold, with_times }: pb::OutputRange,
+    ) -> Self {
+        Self { from: from.unwrap_or_default().into(), tail_lines, follow, hold, with_times }
     }
 }

@@ -9,6 +9,7 @@
 //! updates.jsonl    the journal: each update, written before it is sent
 //! stdout.OFFSET    output, in segments named by the offset of their first byte
 //! stderr.OFFSET
+//! *.OFFSET.times   when each part of that segment was written
 //! ```
 //!
 //! None of it is synced to disk, because none of it is trusted after a reboot.
@@ -26,4 +27,8 @@ pub const JOURNAL: &str = "updates.jsonl";
 
 pub fn segment_path(dir: &Path, stream: Stream, start: u64) -> PathBuf {
     dir.join(format!("{stream}.{start}"))
+}
+
+pub fn times_path(dir: &Path, stream: Stream, start: u64) -> PathBuf {
+    dir.join(format!("{stream}.{start}.times"))
 }

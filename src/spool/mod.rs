@@ -8,6 +8,7 @@ mod liveness;
 mod open_dir;
 mod output_reader;
 mod output_writer;
+mod write_times;
 
 pub use self::{
     executor_config::ExecutorConfig,
@@ -16,6 +17,7 @@ pub use self::{
     open_dir::OpenDir,
     output_reader::{Piece, read_pieces, start_of_last_lines},
     output_writer::{MIN_OUTPUT_CAP, SegmentWriter},
+    write_times::WriteTime,
 };
 
 #[cfg(test)]

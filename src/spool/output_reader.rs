@@ -7,7 +7,10 @@ use rustix::{
     io::{pread, retry_on_intr},
 };
 
-use super::layout::segment_path;
+use super::{
+    layout::segment_path,
+    write_times::{self, WriteTime},
+};
 use crate::{
     model::{Offsets, Stream, TailScanner},
     os::if_present,
@@ -20,15 +23,16 @@ const PIECE_BYTES: u64 = 256 << 10;
 pub struct Piece {
     pub offset: u64,
     pub data: Vec<u8>,
+    pub times: Vec<WriteTime>,
 }
 
 /// One for each of [`Stream::BOTH`], or `None` if it has nothing at or after `from` yet.
-pub fn read_pieces(dir: &Path, from: Offsets) -> io::Result<[Option<Piece>; 2]> {
+pub fn read_pieces(dir: &Path, from: Offsets, with_times: bool) -> io::Result<[Option<Piece>; 2]> {
     let names = file_names(dir)?;
-    let read = |stream| match read_piece(dir, &names, stream, from[stream])? {
+    let read = |stream| match read_piece(dir, &names, stream, from[stream], with_times)? {
         // A listing can miss a segment that is made meanwhile, so list again before reporting a gap.
         Some(piece) if piece.offset > from[stream] => {
-            read_piece(dir, &file_names(dir)?, stream, from[stream])
+            read_piece(dir, &file_names(dir)?, stream, from[stream], with_times)
         }
         found => Ok(found),
     };
@@ -40,6 +44,7 @@ fn read_piece(
     names: &[OsString],
     stream: Stream,
     from: u64,
+    with_times: bool,
 ) -> io::Result<Option<Piece>> {
     let starts = segment_starts(names, stream);
     let (earlier, later) = starts.split_at(starts.partition_point(|&start| start <= from));
@@ -50,10 +55,14 @@ fn read_piece(
         if stored > 0 {
             let mut data = Vec::with_capacity(stored.min(PIECE_BYTES) as usize);
             retry_on_intr(|| pread(&file, spare_capacity(&mut data), from - start))?;
-            return Ok(Some(Piece { offset: from, data }));
+            let times = match with_times {
+                true => write_times::read(dir, stream, start, from, &mut data)?,
+                false => Vec::new(),
+            };
+            return Ok(Some(Piece { offset: from, data, times }));
         }
     }
-    Ok(later.first().map(|&offset| Piece { offset, data: Vec::new() }))
+    Ok(later.first().map(|&offset| Piece { offset, data: Vec::new(), times: Vec::new() }))
 }
 
 /// The offset at which the last `lines` lines begin.

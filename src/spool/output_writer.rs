@@ -9,8 +9,14 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::layout::segment_path;
-use crate::{model::Stream, os::disk};
+use super::{
+    layout::{segment_path, times_path},
+    write_times::{TimesWriter, WriteTime},
+};
+use crate::{
+    model::{Stream, Time},
+    os::disk,
+};
 
 pub const MIN_OUTPUT_CAP: u64 = 64 << 10;
 
@@ -28,7 +34,7 @@ pub struct SegmentWriter {
     /// Segments that no longer count against the cap, and are kept while a reader may need them.
     retired: VecDeque<Range<u64>>,
     /// The last segment, while it can take more.
-    open: Option<File>,
+    open: Option<(File, TimesWriter)>,
     offset: u64,
 }
 
@@ -78,26 +84,31 @@ impl SegmentWriter {
         while let Some(segment) = self.retired.pop_front_if(must_go) {
             // It may have been deleted already.
             std::fs::remove_file(segment_path(&self.dir, self.stream, segment.start)).ok();
+            std::fs::remove_file(times_path(&self.dir, self.stream, segment.start)).ok();
         }
     }
 
-    pub fn write(&mut self, bytes: &[u8]) {
+    pub fn write(&mut self, bytes: &[u8], time: Time) {
         let fills_segment = bytes.len() >= self.room_in_segment();
-        if self.store(bytes).is_none() || fills_segment {
+        if self.store(bytes, time).is_none() || fills_segment {
             self.open = None;
         }
         self.offset += bytes.len() as u64;
     }
 
-    fn store(&mut self, bytes: &[u8]) -> Option<()> {
+    fn store(&mut self, bytes: &[u8], time: Time) -> Option<()> {
         if !disk::has_room_for_output(&self.dir) {
             return None;
         }
         if self.open.is_none() {
-            self.open = Some(self.create_segment()?);
+            let times = TimesWriter::create(&self.dir, self.stream, self.offset).ok()?;
+            self.open = Some((self.create_segment()?, times));
             self.segments.push_back(self.offset..self.offset);
         }
-        self.open.as_ref()?.write_all(bytes).ok()?;
+        let (segment, times) = self.open.as_mut()?;
+        // The time comes first, so that no reader finds the bytes without it.
+        times.record(WriteTime { offset: self.offset, time }).ok()?;
+        segment.write_all(bytes).ok()?;
         self.segments.back_mut()?.end += bytes.len() as u64;
         Some(())
     }

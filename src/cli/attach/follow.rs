@@ -12,7 +12,7 @@ use super::{launch_progress::LaunchProgress, output_reader::OutputReader, stdin}
 use crate::{
     cli::{
         client::{Client, EventFeed},
-        output::{json, print::say, tty},
+        output::{json, lines::LineFlags, print::say, tty},
     },
     model::{JobState, OutputRange, Target, TaskId, units::MAX_DURATION},
     rpc::{
@@ -47,6 +47,7 @@ pub struct Follower {
     pub tail: Option<(u64, BTreeMap<u32, u32>)>,
     /// Make the task wait for this reader, rather than drop output that is unread.
     pub hold: bool,
+    pub lines: LineFlags,
     pub narration: Narration,
     pub takes_input: bool,
     pub has_terminal: bool,
@@ -61,6 +62,7 @@ impl Follower {
             only_attempt: None,
             tail: None,
             hold: false,
+            lines: LineFlags::default(),
             narration: Narration::None,
             takes_input: false,
             has_terminal: false,
@@ -164,7 +166,9 @@ impl Follower {
         let tail_lines = tail.filter(|(_, latest)| attempt == *latest).map(|(lines, _)| lines);
         let range =
             OutputRange { tail_lines, follow: true, hold: self.hold, ..OutputRange::default() };
-        is_wanted.then(|| OutputReader::new(self.client.clone(), task, attempt, range))
+        is_wanted.then(|| {
+            OutputReader::new(self.client.clone(), task, attempt, range).with_lines(self.lines)
+        })
     }
 }
 

@@ -9,7 +9,10 @@ use super::tunnel::Tunnel;
 use crate::{
     cli::{
         client::{Client, Waiting, failure},
-        output::print::{say, write_through},
+        output::{
+            lines::{LineFlags, LineFormatter, write_lines},
+            print::{say, write_through},
+        },
     },
     model::{OutputRange, Stream, TaskId},
     rpc::{
@@ -31,16 +34,32 @@ pub struct OutputReader {
     pub retries: bool,
     /// If set, the output is added to this, by stream, and is not printed.
     pub collected: Option<[Vec<u8>; 2]>,
+    /// By stream, if the output is printed as whole lines.
+    pub lines: Option<[LineFormatter; 2]>,
 }
 
 impl OutputReader {
     pub fn new(client: Client, task: TaskId, attempt: u32, range: OutputRange) -> Self {
-        Self { client, task, attempt, range, retries: true, collected: None }
+        Self { client, task, attempt, range, retries: true, collected: None, lines: None }
+    }
+
+    pub fn with_lines(mut self, flags: LineFlags) -> Self {
+        self.range.with_times = flags.timestamps;
+        self.lines = flags.formatters(self.task);
+        self
     }
 
     /// Writes each byte once, to the stream that it came from, however often the connection breaks.
     /// The inner error says why output is missing, which need not stop the caller.
     pub async fn copy(&mut self) -> Result<Result<(), String>> {
+        let completeness = self.copy_with_retries().await?;
+        for stream in Stream::BOTH {
+            self.end_line(stream).await?;
+        }
+        Ok(completeness)
+    }
+
+    async fn copy_with_retries(&mut self) -> Result<Result<(), String>> {
         let mut waiting: Option<Waiting> = None;
         loop {
             let before = self.range.from;
@@ -84,6 +103,7 @@ impl OutputReader {
     async fn write(&mut self, piece: pb::OutputPiece) -> Result<()> {
         let Some(stream) = Stream::from_wire(piece.stream) else { return Ok(()) };
         if piece.dropped > 0 {
+            self.end_line(stream).await?;
             say(format_args!(
                 "berth: {} bytes of task {}'s {stream} were dropped here",
                 piece.dropped, self.task
@@ -95,10 +115,29 @@ impl OutputReader {
             self.range.tail_lines = None;
         }
         self.range.from[stream] = piece.offset.saturating_add(piece.data.len() as u64);
+        if let Some(formatters) = &mut self.lines {
+            let lines = formatters[stream as usize].push_piece(&piece);
+            return self.write_lines(stream, lines).await;
+        }
         if let Some(collected) = &mut self.collected {
             collected[stream as usize].extend_from_slice(&piece.data);
             return Ok(());
         }
         Ok(tokio::task::spawn_blocking(move || write_through(stream, &piece.data)).await??)
+    }
+
+    /// Prints a line whose end will not come.
+    async fn end_line(&mut self, stream: Stream) -> Result<()> {
+        let Some(formatters) = &mut self.lines else { return Ok(()) };
+        let line = formatters[stream as usize].flush();
+        self.write_lines(stream, line).await
+    }
+
+    async fn write_lines(&mut self, stream: Stream, lines: Vec<u8>) -> Result<()> {
+        match &mut self.collected {
+            Some(collected) => collected[stream as usize].extend(lines),
+            None => write_lines(stream, lines).await?,
+        }
+        Ok(())
     }
 }

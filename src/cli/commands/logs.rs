@@ -8,7 +8,10 @@ use crate::{
     cli::{
         attach::{follow::Follower, output_reader::OutputReader},
         client::{Client, MasterFlag, answer},
-        output::print::{say, write_through},
+        output::{
+            lines::LineFlags,
+            print::{say, write_through},
+        },
     },
     model::{OutputRange, Stream, TailScanner, Target, TaskId},
     rpc::pb,
@@ -29,10 +32,12 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     attempt: Option<u32>,
     #[command(flatten)]
+    line_flags: LineFlags,
+    #[command(flatten)]
     master: MasterFlag,
 }
 
-pub async fn run(Args { target, follow, tail, attempt, master }: Args) -> Result<u8> {
+pub async fn run(Args { target, follow, tail, attempt, line_flags, master }: Args) -> Result<u8> {
     let mut client = master.connect().await?;
     let job = answer(client.get_job(pb::GetJobRequest { job: target.job }).await)?;
     let tasks = job.tasks.iter().map(|task| (TaskId::from(task.id.unwrap_or_default()), task));
@@ -48,9 +53,14 @@ pub async fn run(Args { target, follow, tail, attempt, master }: Args) -> Result
         let tail = tail.map(|lines| {
             (lines, tasks.iter().map(|(id, task)| (id.index, latest(task))).collect())
         });
-        Follower { only_attempt: attempt, tail, ..Follower::new(client, target) }
-            .until_end()
-            .await?;
+        Follower {
+            only_attempt: attempt,
+            tail,
+            lines: line_flags,
+            ..Follower::new(client, target)
+        }
+        .until_end()
+        .await?;
         return Ok(0);
     }
     if let Some(attempt) =
@@ -58,7 +68,7 @@ pub async fn run(Args { target, follow, tail, attempt, master }: Args) -> Result
     {
         bail!("{target} has no attempt {attempt}");
     }
-    let mut printer = Printer { client, retries: true, is_incomplete: false };
+    let mut printer = Printer { client, line_flags, retries: true, is_incomplete: false };
     let was_placed = |task: &pb::Task| task.attempt > 1 || !task.agent.is_empty();
     for (id, task) in tasks.into_iter().filter(|(_, task)| was_placed(task)) {
         let attempts = attempt.unwrap_or(1)..=latest(task).min(task.attempt);
@@ -78,6 +88,7 @@ pub async fn run(Args { target, follow, tail, attempt, master }: Args) -> Result
 
 struct Printer {
     client: Client,
+    line_flags: LineFlags,
     /// False once a daemon has been waited for in vain.
     retries: bool,
     is_incomplete: bool,
@@ -120,6 +131,7 @@ impl Printer {
     ) -> Result<Option<[Vec<u8>; 2]>> {
         let range = OutputRange { tail_lines, ..OutputRange::default() };
         let reader = OutputReader::new(self.client.clone(), task, attempt, range);
+        let reader = reader.with_lines(self.line_flags);
         let mut reader = OutputReader { retries: self.retries, collected, ..reader };
         if let Err(why) = reader.copy().await? {
             say(format_args!("error: output of task {task}, attempt {attempt}, is missing: {why}"));

@@ -15,6 +15,7 @@ use crate::{
         flags::{host::HostFlags, job::JobArgs},
         local,
         output::{
+            lines::LineFlags,
             print::say,
             tty::{self, TerminalFlags},
         },
@@ -36,6 +37,9 @@ pub struct Args {
     /// Print neither the job's id nor its progress
     #[arg(short, long)]
     quiet: bool,
+    /// Print whole lines, each behind its task's id
+    #[arg(long, conflicts_with = "tty")]
+    label: bool,
     /// Use no daemon: a master and an agent live for this one job. Needs root
     #[arg(long)]
     local: bool,
@@ -61,7 +65,9 @@ pub async fn run(args: Args) -> Result<u8> {
         spec.requeue = false;
         spec.task.environment.insert(0, tty::term_variable());
     }
-    let mut run = Foreground { is_quiet: args.quiet, is_local: args.local, first_signal: None };
+    let lines = LineFlags { label: args.label, timestamps: false };
+    let mut run =
+        Foreground { lines, is_quiet: args.quiet, is_local: args.local, first_signal: None };
     let code = match args.local {
         true => {
             local::with_own_daemons(args.host, async |client| {
@@ -85,6 +91,7 @@ fn is_in_foreground() -> bool {
 
 struct Foreground {
     first_signal: Option<u8>,
+    lines: LineFlags,
     is_quiet: bool,
     is_local: bool,
 }
@@ -119,6 +126,7 @@ impl Foreground {
         let target = Target { job, index: None };
         let follower = Follower {
             hold: true,
+            lines: self.lines,
             narration,
             takes_input,
             has_terminal,

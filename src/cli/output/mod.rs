@@ -1,5 +1,6 @@
 //! What Berth prints, for people and for programs.
 
 pub mod json;
+pub mod lines;
 pub mod print;
 pub mod tty;

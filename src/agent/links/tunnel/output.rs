@@ -65,7 +65,8 @@ pub async fn send(
         // The lock keeps the directory from expiring while it is read.
         let dir = dir?.filter(|dir| dir.file().try_lock_shared().is_ok());
         let expired = || io::Error::other("it has expired, or made way on a full disk");
-        let reader = OutputReader { dir: Arc::new(dir.ok_or_else(expired)?), position, replies };
+        let dir = Arc::new(dir.ok_or_else(expired)?);
+        let reader = OutputReader { dir, with_times: range.with_times, position, replies };
         if let Some(lines) = range.tail_lines {
             reader.skip_to_last(lines).await?;
         }
@@ -85,6 +86,7 @@ pub async fn send(
 
 struct OutputReader<'a> {
     dir: Arc<OpenDir>,
+    with_times: bool,
     position: &'a watch::Sender<Offsets>,
     replies: &'a mpsc::Sender<Reply>,
 }
@@ -152,17 +154,21 @@ impl OutputReader<'_> {
         loop {
             let dir = self.dir.clone();
             let from = *self.position.borrow();
-            let read = move || spool::read_pieces(dir.path(), from);
+            let with_times = self.with_times;
+            let read = move || spool::read_pieces(dir.path(), from, with_times);
             for (stream, piece) in Stream::BOTH.into_iter().zip(READ_POOL.run(read).await?) {
-                let Some(spool::Piece { offset, data }) = piece else { continue };
+                let Some(spool::Piece { offset, data, times }) = piece else { continue };
                 let end = offset + data.len() as u64;
                 let dropped = offset - from[stream];
                 let data = data.into();
+                let to_wire =
+                    |spool::WriteTime { offset, time }| pb::WriteTime { offset, time_ms: time.0 };
                 self.send_piece(pb::OutputPiece {
                     stream: stream.to_wire(),
                     offset,
                     data,
                     dropped,
+                    times: times.into_iter().map(to_wire).collect(),
                 })
                 .await?;
                 self.position.send_modify(|position| position[stream] = end);
