@@ -17,6 +17,7 @@ use crate::support::{CommandExt, Daemon, GPUS, ROOT, Sandbox, grpc, grpc_python}
 
 crate::tests![
     ROOT_CGROUPS_GRPCIO_APythonMasterDrivesTheAgent,
+    ROOT_CGROUPS_GRPCIO_APythonClientRunsAJob,
     ROOT_CGROUPS_MasterAndExecutorOfferHealthAndReflection,
 ];
 
@@ -40,6 +41,19 @@ fn ROOT_CGROUPS_GRPCIO_APythonMasterDrivesTheAgent(s: &Sandbox) {
     );
     assert_eq!(master.succeeds(), expected);
     assert_eq!(s.read("listed"), format!("GPU 0: Stand-in GPU (UUID: {uuid})\n"));
+}
+
+fn ROOT_CGROUPS_GRPCIO_APythonClientRunsAJob(s: &Sandbox) {
+    let _up = s.up("");
+    let client = |script: &str| {
+        let mut client = s.command(ROOT, grpc_python().unwrap());
+        client.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("examples/client.py"));
+        client.arg("--socket").arg(s.path("master.sock"));
+        client.args(["--gpus", "1", "--", "sh", "-c", script]).run()
+    };
+    let listed = client("driver/nvidia-smi -L").exits(0, "job 1 is COMPLETED").stdout();
+    assert_eq!(listed, format!("GPU 0: Stand-in GPU (UUID: {})\n", GPUS[0].1));
+    assert!(client("echo oh >&2; exit 3").exits(1, "job 2 is FAILED").stderr.contains("oh\n"));
 }
 
 /// Lists Berth's services on that socket by reflection, and asserts that each is described and
