@@ -126,8 +126,10 @@ fn ROOT_CGROUPS_EachCallIsTriedAsEachKindOfCaller(s: &Sandbox) {
     try_call!("/berth.v1.IdentityService/Join", large.clone(), anyone, Code::OutOfRange);
     try_call!("/berth.v1.IdentityService/Renew", (), nobody);
     try_call!("/berth.v1.IdentityService/CreateToken", (), operators, Code::FailedPrecondition);
-    try_call!("/berth.v1.IdentityService/ListGrants", (), operators);
-    try_call!("/berth.v1.IdentityService/Revoke", (), operators, Code::InvalidArgument);
+    try_call!("/berth.v1.IdentityService/ListGrants", (), anyone);
+    try_call!("/berth.v1.IdentityService/Revoke", (), anyone, Code::InvalidArgument);
+    let roots = pb::RevokeRequest { which: Some(pb::revoke_request::Which::User("root".into())) };
+    try_call!("/berth.v1.IdentityService/Revoke", roots.clone(), operators);
     try_call!("/grpc.health.v1.Health/Check", (), anyone);
     try_call!("/grpc.health.v1.Health/Watch", (), anyone);
     try_call!(

@@ -1,6 +1,6 @@
 //! Runs either the released `berth` or the current one in a sandbox.
 
-use std::{path::PathBuf, process::Command};
+use std::{ffi::OsStr, path::PathBuf, process::Command};
 
 use crate::support::{CommandExt, Daemon, ROOT, Sandbox, released_binary};
 
@@ -62,7 +62,11 @@ impl<'a> Binary<'a> {
 
     /// Starts this binary with the arguments of a daemon's command that the sandbox has made.
     pub fn spawn(&self, daemon: Command) -> Daemon {
-        Daemon::spawn(self.command(ROOT, "").args(daemon.get_args()))
+        // The release's agent serves no socket.
+        let is_released = self.path.ends_with("released/berth");
+        let is_known =
+            |word: &&OsStr| !(is_released && word.as_encoded_bytes().starts_with(b"--socket="));
+        Daemon::spawn(self.command(ROOT, "").args(daemon.get_args().filter(is_known)))
     }
 
     /// A master on the sandbox's socket and on `MASTER_ADDRESS`.

@@ -91,7 +91,8 @@ fn check_cluster(s: &Sandbox, store_flags: &str, ready_line: &str) {
         "--name node1 --state-dir /srv/state --simulate-gpus 4 --keep-output {FOR_EVER} \
          --resources cpus:8;mem:4096;licences:2"
     ));
-    let mut agent = s.berth(&format!("agent --master {MASTER_ADDRESS} {agent_flags}"));
+    let mut agent =
+        s.berth(&format!("agent --master {MASTER_ADDRESS} --socket node1.sock {agent_flags}"));
     let _agent = Daemon::spawn(&mut agent).ready("registered with the master");
     let _registry = s.registry(Some(("ana", "not-a-secret")));
     s.make_image("b", "", [Layer::new().file("says", 0o644, "pulled with the stored login\n")]);

@@ -87,10 +87,10 @@ impl Sandbox {
     }
 
     /// The command for an agent that connects over TCP. It has one simulated GPU, and `name` is
-    /// also its state directory.
+    /// also its state directory. It serves users on `NAME.sock`.
     pub fn remote_agent(&self, name: &str, masters: &str, flags: &str) -> Command {
         let own = self.host_flags(&format!(
-            "--name {name} --state-dir {name} --simulate-gpus 1 --resources cpus:8 {flags}"
+            "--name {name} --state-dir {name} --simulate-gpus 1 --resources cpus:8 --socket={name}.sock {flags}"
         ));
         self.berth(&format!("agent --master {masters} {own}"))
     }

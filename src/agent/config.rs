@@ -14,6 +14,8 @@ pub struct Config {
     pub master: Address,
     /// For the first contact with a master on another host.
     pub token: Option<Token>,
+    /// Where it forwards this host's users to a master on another host.
+    pub socket: Option<PathBuf>,
     /// The user, besides root, who may listen on the master's socket.
     pub master_uid: u32,
     /// The address at which other hosts reach this one's tasks.

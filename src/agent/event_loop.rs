@@ -13,7 +13,7 @@ use super::{
     event::Event,
     gpus::readings::GpuEvent,
     image_cache,
-    links::master::MasterLink,
+    links::{master::MasterLink, user_socket::UserSocket},
     real_host::RealHost,
     resources,
     sampling::Sampler,
@@ -41,6 +41,8 @@ pub struct Agent {
     /// Makes the link to the master begin a new session.
     pub(super) register_anew: Arc<Notify>,
     pub(super) is_draining: bool,
+    /// Bound at the start, and served once the agent runs.
+    pub(super) user_socket: Option<UserSocket>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -128,7 +130,7 @@ impl Agent {
     }
 
     /// They end when the set is dropped.
-    fn spawn_background_tasks(&self) -> JoinSet<()> {
+    fn spawn_background_tasks(&mut self) -> JoinSet<()> {
         let RealHost { storage, events, .. } = &self.machine.host;
         let route = Route {
             address: self.config.master.clone(),
@@ -136,7 +138,8 @@ impl Agent {
             master_uid: Some(self.config.master_uid),
         };
         let link = MasterLink {
-            route,
+            route: route.clone(),
+            user_socket: self.user_socket.as_ref().map(|socket| socket.path.clone()),
             storage: storage.clone(),
             cache: self.config.images.cache.clone(),
             events: events.clone(),
@@ -144,6 +147,9 @@ impl Agent {
         };
         let mut background = JoinSet::new();
         background.spawn(link.run(self.config.token.clone(), self.machine.info().clone()));
+        if let Some(socket) = self.user_socket.take() {
+            background.spawn(socket.serve(route));
+        }
         background.spawn(retention::expire_output(
             storage.clone(),
             self.config.keep_output,

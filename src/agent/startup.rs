@@ -11,6 +11,7 @@ use super::{
     config::Config,
     event_loop::Agent,
     gpus::{claims::Claims, health::GpuHealth, quarantine::Quarantine, tracker::GpuTracker},
+    links::user_socket::UserSocket,
     real_host::RealHost,
     resources,
     sampling::Sampler,
@@ -147,6 +148,7 @@ impl Agent {
             }
         }
         Ok(Self {
+            user_socket: config.socket.as_deref().and_then(UserSocket::bind),
             config,
             machine,
             events,

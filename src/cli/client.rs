@@ -1,6 +1,9 @@
 //! A client's connection to the master, with retries that carry it through restarts and elections.
 
-use std::time::{Duration, Instant};
+use std::{
+    env, io,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Result, anyhow, bail};
 use tonic::{Response, Status, Streaming, transport::Channel};
@@ -11,6 +14,7 @@ use crate::{
     rpc::{
         Address, Backoff, CodedError, Credentials, Route,
         pb::{self, client_service_client::ClientServiceClient},
+        socket_file::{self, AGENT_SOCKET_VARIABLE},
         transport,
     },
 };
@@ -19,6 +23,8 @@ pub const DEFAULT_SOCKET: &str = "/run/berth/master.sock";
 
 /// How long a command waits for a leader to be elected. It is twice the default `--lease`.
 pub const ELECTION_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long a command waits for its host's agent. systemd restarts one after 5 seconds.
+const AGENT_RESTART_TIMEOUT: Duration = Duration::from_secs(20);
 /// Retries that succeed within this time are not reported to the user.
 const RETRY_NOTICE_DELAY: Duration = Duration::from_secs(1);
 
@@ -34,10 +40,14 @@ pub struct MasterFlag {
 
 impl MasterFlag {
     pub fn address(&self) -> Result<Address> {
-        if let Some(given) = &self.master {
+        let agents_socket = env::var_os(AGENT_SOCKET_VARIABLE).filter(|path| !path.is_empty());
+        if let Some(given) = &self.master
+            && !(agents_socket.is_some() && is_inherited_and_unusable(given))
+        {
             return Ok(given.clone());
         }
-        Ok(saved_login::address()?.unwrap_or_else(|| Address::Socket(DEFAULT_SOCKET.into())))
+        let socket = agents_socket.unwrap_or(DEFAULT_SOCKET.into());
+        Ok(saved_login::address()?.unwrap_or(Address::Socket(socket.into())))
     }
 
     pub async fn connect(&self) -> Result<Client> {
@@ -65,15 +75,40 @@ impl MasterFlag {
                     waiting.pause(Status::unavailable(error.to_string())).await
                 }
                 Err(error) if route.is_remote() => bail!("no master serves at {address}: {error}"),
+                Err(error) if is_agent_down(address, &error) => {
+                    if waiting.since.elapsed() >= AGENT_RESTART_TIMEOUT {
+                        bail!(
+                            "this host's agent does not answer at {address}: {error}\n  help: as root, start it with \
+                             `systemctl start berth-agent`, or reach the master without it with `berth login`"
+                        );
+                    }
+                    waiting.pause(Status::unavailable("this host's agent is not running")).await
+                }
                 Err(error) => bail!(
                     "no master answers at {address}: {error}\n  help: as root, start one with `systemctl start berth` or \
-                     `berth up`, or run one job without a daemon with `berth run --local`"
+                     `berth up`, or run one job without a daemon with `berth run --local`; if the cluster's \
+                     master is on another host, use `berth login` instead"
                 ),
             }
         };
         renew_if_due(&route, &channel).await;
         Ok(channel)
     }
+}
+
+/// A task inherits `BERTH_MASTER` from its submitter, whose socket or login may not be on this host.
+fn is_inherited_and_unusable(address: &Address) -> bool {
+    let inherited = env::var("BERTH_MASTER").ok().and_then(|text| text.parse().ok());
+    inherited.as_ref() == Some(address)
+        && match address {
+            Address::Socket(path) => !path.exists(),
+            Address::Hosts(_) => !saved_login::route_to(address.clone()).credentials.exists(),
+        }
+}
+
+fn is_agent_down(address: &Address, error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound)
+        && matches!(address, Address::Socket(path) if socket_file::leads_to_agent(path))
 }
 
 /// Renews the user's certificate. A failure is only a warning, since the next command tries again.

@@ -58,6 +58,7 @@ async fn run_in<T>(
         state_dir: state_dir.clone(),
         socket: socket.clone(),
         listen: None,
+        trusts_agents: false,
         http: None,
         idle_after: MAX_DURATION,
         certificate_lifetime: MAX_DURATION,

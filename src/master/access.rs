@@ -1,5 +1,5 @@
 //! Access control: who may make which call. A caller's identity comes from the kernel or from a
-//! certificate, never from a field of the request.
+//! certificate, or from an agent that the master trusts, never from a field of the request.
 
 use std::net::IpAddr;
 
@@ -21,7 +21,8 @@ enum Rule {
     /// Any user or agent.
     Authenticated,
     User,
-    /// The job's owner and root. The handler checks this, with [`Caller::must_own`].
+    /// The owner of the job or the login, and those above them. The handler checks this, for a job
+    /// with [`Caller::must_own`].
     Owner,
     /// Root and the master's own user.
     Operator,
@@ -50,7 +51,7 @@ fn rule_for(path: &str) -> Option<Rule> {
         ) => Rule::Agent,
         ("berth.v1.IdentityService", "Join") => Rule::Anyone,
         ("berth.v1.IdentityService", "Renew") => Rule::Certified,
-        ("berth.v1.IdentityService", "CreateToken" | "ListGrants" | "Revoke") => Rule::Operator,
+        ("berth.v1.IdentityService", "CreateToken" | "ListGrants" | "Revoke") => Rule::Owner,
         ("grpc.health.v1.Health", "Check" | "Watch") => Rule::Authenticated,
         (
             "grpc.reflection.v1.ServerReflection" | "grpc.reflection.v1alpha.ServerReflection",
@@ -87,7 +88,9 @@ fn authorize(rule: Rule, identity: &Identity) -> Result<(), Status> {
         (_, Mismatched(why)) => deny(why),
         (_, RemovedAgent) => deny("an operator removed this agent"),
         (Rule::Authenticated, _) | (Rule::Certified, Certified { .. }) => Ok(()),
-        (Rule::Certified, Local(_)) => deny("a caller on the socket has no certificate"),
+        (Rule::Certified, Local(_) | Vouched(_)) => {
+            deny("a caller on the socket has no certificate")
+        }
         (Rule::Agent | Rule::AgentOrRemoved, Certified { holder, .. }) => match holder {
             Holder::Agent { .. } => Ok(()),
             Holder::User(_) => deny("a user's certificate cannot act as an agent"),
@@ -95,9 +98,8 @@ fn authorize(rule: Rule, identity: &Identity) -> Result<(), Status> {
         (_, Certified { holder: Holder::Agent { .. }, .. }) => {
             deny("an agent's certificate cannot act as a user")
         }
-        (Rule::User | Rule::Owner, _)
-        | (_, Local(LocalUser { is_operator: true, .. }))
-        | (_, Certified { holder: Holder::User(Account { uid: 0, .. }), .. }) => Ok(()),
+        (Rule::User | Rule::Owner, _) => Ok(()),
+        _ if identity.is_operator() => Ok(()),
         _ => deny("only root and the master's own user may do that"),
     }
 }
@@ -123,6 +125,8 @@ pub enum Identity {
         key: String,
         holder: Holder,
     },
+    /// A caller on an agent's socket, on that agent's word. Never root or the master's user.
+    Vouched(Account),
     RemovedAgent,
     /// The cluster's authority signed its certificate, but the store has no record of that.
     Revoked,
@@ -145,7 +149,8 @@ impl Identity {
     pub async fn checked_against_accounts(self) -> std::io::Result<Self> {
         let (name, uid) = match self.clone() {
             Self::Local(LocalUser { name: Some(name), uid, is_operator: false, .. })
-            | Self::Certified { holder: Holder::User(Account { name, uid }), .. } => (name, uid),
+            | Self::Certified { holder: Holder::User(Account { name, uid }), .. }
+            | Self::Vouched(Account { name, uid }) => (name, uid),
             _ => return Ok(self),
         };
         match accounts::resolver().find(&name, Some(uid)).await {
@@ -161,9 +166,18 @@ impl Identity {
     pub fn uid(&self) -> Option<u32> {
         match self {
             Self::Local(LocalUser { uid, .. })
-            | Self::Certified { holder: Holder::User(Account { uid, .. }), .. } => Some(*uid),
+            | Self::Certified { holder: Holder::User(Account { uid, .. }), .. }
+            | Self::Vouched(Account { uid, .. }) => Some(*uid),
             _ => None,
         }
+    }
+
+    pub fn is_operator(&self) -> bool {
+        matches!(
+            self,
+            Self::Local(LocalUser { is_operator: true, .. })
+                | Self::Certified { holder: Holder::User(Account { uid: 0, .. }), .. }
+        )
     }
 }
 
@@ -203,9 +217,8 @@ impl Caller {
             Identity::Local(LocalUser { name: None, uid, gid, groups, .. }) => {
                 resolver.name_of(uid).await.map(|name| User { name, uid, gid, groups })
             }
-            Identity::Certified { holder: Holder::User(Account { name, uid }), .. } => {
-                resolver.find(&name, Some(uid)).await
-            }
+            Identity::Certified { holder: Holder::User(Account { name, uid }), .. }
+            | Identity::Vouched(Account { name, uid }) => resolver.find(&name, Some(uid)).await,
             _ => return Err(Status::permission_denied("only a user may do that")),
         };
         user.map_err(|error| lookup_failure(&error, Code::FailedPrecondition))

@@ -124,7 +124,7 @@ impl Authority {
         Ok(Self {
             record,
             pin: Fingerprint::of(&root),
-            leader_acceptor: acceptor(&[tls::LEADER_PROTOCOL]),
+            leader_acceptor: acceptor(&[tls::VOUCH_PROTOCOL, tls::LEADER_PROTOCOL]),
             standby_acceptor: acceptor(&standby_notice::PROTOCOLS),
             issuer,
         })

@@ -10,6 +10,8 @@ pub struct Config {
     pub socket: PathBuf,
     /// The `HOST:PORT` for agents and clients of other hosts.
     pub listen: Option<String>,
+    /// Whether an agent may say which user is calling on its socket.
+    pub trusts_agents: bool,
     /// The `HOST:PORT` for the web page and the metrics.
     pub http: Option<String>,
     /// How long a granted GPU may be unused before it is shown as idle.

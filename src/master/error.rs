@@ -2,7 +2,8 @@
 
 use std::io;
 
-use super::{listener::socket_file::SocketError, store::StoreError};
+use super::store::StoreError;
+use crate::rpc::socket_file::SocketError;
 use crate::{files::yaml::FileError, os::state_dir::StateDirError};
 
 #[derive(Debug, thiserror::Error)]

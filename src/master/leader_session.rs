@@ -15,7 +15,6 @@ use tower::util::MapRequestLayer;
 
 use super::{
     access,
-    caller_limits::CallerLimit,
     certificate_authority::{Authority, AuthorityRecord},
     cluster::Settings,
     config::Config,
@@ -28,6 +27,7 @@ use super::{
 use crate::{
     model::Queues,
     rpc::{
+        caller_limits::CallerLimit,
         introspection_routes,
         pb::{agent_service_server, client_service_server, identity_service_server},
         transport,
@@ -85,6 +85,7 @@ impl LeaderSession {
             authority: authority.map(Authority::new).transpose()?,
             certificate_lifetime,
             keep_jobs,
+            trusts_agents: config.trusts_agents,
         };
         Ok(Self { master, engine })
     }

@@ -1,7 +1,6 @@
 //! The master: keeps jobs, schedules them, and serves clients and agents.
 
 mod access;
-mod caller_limits;
 mod certificate_authority;
 pub mod cluster;
 mod config;

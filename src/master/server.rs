@@ -15,17 +15,14 @@ use super::{
     http,
     leader_session::LeaderSession,
     leader_state::{LeaderState, Role, Standby},
-    listener::{
-        self,
-        socket_file::{self, SocketFile},
-    },
-    queue_reload,
+    listener, queue_reload,
     store::{self, Store, StoreError, etcd::Etcd},
 };
 use crate::{
     files,
     model::Queues,
     os::state_dir::{self, StateDir},
+    rpc::socket_file::{self, SocketFile},
 };
 
 /// A master that has opened its store and bound its listeners, and does not answer yet.

@@ -89,6 +89,7 @@ mod tests {
             ErrorCode::Standby { leader_address: None },
             ErrorCode::EtcdUnavailable,
             ErrorCode::UnknownCertificate,
+            ErrorCode::LoginRequired,
         ];
         for code in codes {
             for message in ["", "reworded", "this master does not lead: it cannot use etcd"] {

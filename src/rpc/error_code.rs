@@ -15,6 +15,8 @@ pub enum ErrorCode {
     EtcdUnavailable,
     /// The master has no record of the caller's certificate.
     UnknownCertificate,
+    /// The master does not take an agent's word for who the caller is.
+    LoginRequired,
 }
 
 impl ErrorCode {
@@ -33,7 +35,7 @@ impl ErrorCode {
             Self::Electing | Self::Standby { .. } | Self::EtcdUnavailable => {
                 tonic::Code::Unavailable
             }
-            Self::UnknownCertificate => tonic::Code::PermissionDenied,
+            Self::UnknownCertificate | Self::LoginRequired => tonic::Code::PermissionDenied,
         }
     }
 
@@ -43,6 +45,7 @@ impl ErrorCode {
             Self::Standby { leader_address } => (pb::ErrorCode::Standby, leader_address.clone()),
             Self::EtcdUnavailable => (pb::ErrorCode::EtcdUnavailable, None),
             Self::UnknownCertificate => (pb::ErrorCode::UnknownCertificate, None),
+            Self::LoginRequired => (pb::ErrorCode::LoginRequired, None),
         };
         pb::ErrorInfo { code: code.into(), leader_address: leader_address.unwrap_or_default() }
     }
@@ -57,6 +60,7 @@ impl ErrorCode {
             }
             pb::ErrorCode::EtcdUnavailable => Some(Self::EtcdUnavailable),
             pb::ErrorCode::UnknownCertificate => Some(Self::UnknownCertificate),
+            pb::ErrorCode::LoginRequired => Some(Self::LoginRequired),
         }
     }
 }
@@ -74,6 +78,7 @@ impl fmt::Display for ErrorCode {
                 write!(f, "it stands by for a master that has no --listen")
             }
             Self::EtcdUnavailable => write!(f, "it cannot use etcd"),
+            Self::LoginRequired => write!(f, "you are not logged in"),
             Self::UnknownCertificate => write!(
                 f,
                 "this certificate has been revoked, or is newer than the backup that the master \

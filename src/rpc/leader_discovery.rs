@@ -43,14 +43,16 @@ impl Failure {
 
     /// The lower the rank, the more the failure says about the cluster as a whole.
     fn rank(&self) -> u8 {
-        if self.expects_leader() {
+        if self.coded().is_some_and(|coded| !coded.code.is_not_leader()) {
             0
-        } else if self.coded().is_some() {
+        } else if self.expects_leader() {
             1
-        } else if self.error.kind() == io::ErrorKind::PermissionDenied {
+        } else if self.coded().is_some() {
             2
-        } else {
+        } else if self.error.kind() == io::ErrorKind::PermissionDenied {
             3
+        } else {
+            4
         }
     }
 

@@ -5,6 +5,7 @@
 mod address;
 mod agent_link;
 mod backoff;
+pub mod caller_limits;
 mod coded_error;
 mod common;
 mod credentials;
@@ -15,12 +16,14 @@ mod introspection;
 mod leader_discovery;
 mod legacy_errors;
 mod route;
+pub mod socket_file;
 pub mod standby_notice;
 pub mod tls;
 mod tls_stream;
 mod token;
 pub mod transport;
 pub mod tunnel;
+pub mod vouching;
 
 pub use address::{Address, split_host_port};
 pub use backoff::Backoff;

@@ -3,6 +3,7 @@
 use std::{
     io,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use rcgen::KeyPair;
@@ -51,6 +52,17 @@ impl Route {
                 connect_to_leader(hosts, spawn_blocking(load).await??).await
             }
         }
+    }
+
+    /// Connects to the leader with an agent's certificate, in order to forward a caller.
+    pub async fn open_to_vouch(self) -> io::Result<Io> {
+        let Address::Hosts(hosts) = self.address else {
+            return Err(io::ErrorKind::Unsupported.into());
+        };
+        let load = move || Credentials::load(&self.credentials)?.tls_config();
+        let mut config = Arc::unwrap_or_clone(spawn_blocking(load).await??);
+        config.alpn_protocols.insert(0, tls::VOUCH_PROTOCOL.into());
+        connect_to_leader(hosts, Arc::new(config)).await
     }
 
     /// Trades the token for a certificate, stores that, and returns its holder's name. A second

@@ -19,12 +19,17 @@ use tokio_rustls::{
     },
 };
 
-use super::{Fingerprint, TlsStream, standby_notice, tls_stream::reword_eof, transport::Io};
+use super::{
+    CodedError, ErrorCode, Fingerprint, TlsStream, standby_notice, tls_stream::reword_eof,
+    transport::Io,
+};
 
 /// Every master's certificate has this name, so that no certificate depends on an address.
 pub const MASTER_NAME: &str = "master.berth";
 /// The ALPN that only the leader agrees to.
 pub const LEADER_PROTOCOL: &[u8] = b"h2";
+/// The ALPN with which an agent forwards a caller. Only the leader agrees to this either.
+pub const VOUCH_PROTOCOL: &[u8] = b"berth-vouch";
 
 /// Covers TCP, the handshake and the master's first bytes. The master allows a caller longer.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -64,7 +69,7 @@ pub fn client_config(
 /// Connects to the master at `host`, if it leads. `on_leader` is called once the handshake shows
 /// that it does, which is before it has admitted this caller.
 ///
-/// The error wraps a [`CodedError`](super::CodedError) if the master is a standby. Its kind is
+/// The error wraps a [`CodedError`] if the master is a standby. Its kind is
 /// `PermissionDenied` if either end refuses the other's certificate.
 pub async fn connect(
     host: &str,
@@ -75,9 +80,14 @@ pub async fn connect(
         let stream = TcpStream::connect(host).await?;
         stream.set_nodelay(true)?;
         let name = ServerName::try_from(MASTER_NAME).map_err(io::Error::other)?;
+        let is_vouching = config.alpn_protocols.iter().any(|offered| offered == VOUCH_PROTOCOL);
         let handshake = TlsConnector::from(config).connect(name, stream);
         let mut stream = handshake.await.map_err(classify_refusal)?;
         let protocol = stream.get_ref().1.alpn_protocol();
+        if is_vouching && protocol == Some(LEADER_PROTOCOL) {
+            let message = "the master is too old to take an agent's word for who you are".into();
+            return Err(CodedError { code: ErrorCode::LoginRequired, message }.into());
+        }
         let standby_protocol =
             standby_notice::PROTOCOLS.into_iter().find(|&known| protocol == Some(known));
         if standby_protocol.is_none() {

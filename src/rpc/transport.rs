@@ -18,7 +18,8 @@ use tokio::{
 };
 use tokio_stream::{Stream, StreamExt};
 use tonic::{
-    Code, Status,
+    Code, Request, Status,
+    service::{InterceptorLayer, Routes},
     transport::{Channel, Endpoint, Server, server::Connected},
 };
 
@@ -33,6 +34,10 @@ const MAX_FRAME: u32 = 1 << 18;
 const PING_INTERVAL: Duration = Duration::from_secs(5);
 /// With [`PING_INTERVAL`], a caller gives up on a frozen master within 15 seconds.
 const PING_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a caller on a socket is kept waiting for a leader. It must be less than those 15 seconds.
+pub const LEADER_WAIT_TIMEOUT: Duration = Duration::from_secs(12);
+/// How long a refused connection stays open, for the caller to make a call and read the error.
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The responses of a streaming call.
 pub type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
@@ -141,6 +146,19 @@ pub fn server() -> Server {
         .initial_connection_window_size(CONNECTION_WINDOW)
         .max_frame_size(MAX_FRAME)
         .max_concurrent_streams(1 << 16)
+}
+
+/// Fails every call on the connection with `status`, and holds `permit` until it has closed.
+pub async fn refuse(stream: UnixStream, status: Status, permit: Arc<()>) {
+    let shutdown = async move {
+        tokio::time::sleep(REFUSAL_TIMEOUT).await;
+        drop(permit);
+    };
+    let connection = Connection::new(Box::new(stream), (), shutdown);
+    let fail = move |_: Request<()>| Err(status.clone());
+    let incoming = tokio_stream::once(io::Result::Ok(connection));
+    let server = server().layer(InterceptorLayer::new(fail));
+    server.serve_with_incoming(Routes::default(), incoming).await.ok();
 }
 
 /// Yields a listener's connections. A failed `accept` is only logged, and never ends a server.

@@ -1,6 +1,6 @@
 //! Keeps a session with the master, dialling again whenever it breaks or falls silent.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
 
 use tokio::{
     sync::{
@@ -13,7 +13,7 @@ use tokio::{
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::transport::Channel;
 
-use super::{membership, tunnel};
+use super::{membership, tunnel, user_socket};
 use crate::{
     agent::{event::Event, storage::Storage},
     image::Cache,
@@ -32,6 +32,8 @@ const STEADY: Duration = Duration::from_secs(1);
 
 pub struct MasterLink {
     pub route: Route,
+    /// The socket on which this agent serves its host's users, if it does.
+    pub user_socket: Option<PathBuf>,
     pub storage: Arc<Storage>,
     pub cache: Cache,
     pub events: UnboundedSender<Event>,
@@ -148,6 +150,9 @@ impl MasterLink {
                 Ok(mut message) => {
                     if let MasterMessage::Launch(launch) = &mut message {
                         launch.checks_user |= self.route.is_remote();
+                        if let Some(path) = &self.user_socket {
+                            user_socket::announce(path, launch);
+                        }
                     } else if let MasterMessage::Registered { term, timeout, .. } = &message {
                         (*newest, *registered) = (Some(term.clone()), Some(Instant::now()));
                         heartbeats.period = timeout.map(|timeout| timeout / BEATS_IN_TIMEOUT);

@@ -1,6 +1,6 @@
 //! `berth master`, `berth agent` and `berth up`.
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
 use anyhow::Result;
 use tokio::{
@@ -42,6 +42,9 @@ pub struct Agent {
     /// From `berth token create`, for the first contact with a master at HOST:PORT
     #[arg(long, value_name = "TOKEN", env = "BERTH_JOIN", hide_env_values = true, value_parser = TokenParser)]
     join: Option<Token>,
+    /// Where this host's users and tasks reach a master at HOST:PORT, unless a master listens there
+    #[arg(long, value_name = "PATH", default_value = DEFAULT_SOCKET)]
+    socket: PathBuf,
     #[command(flatten)]
     state: StateFlag,
     #[command(flatten)]
@@ -74,8 +77,9 @@ pub async fn agent(args: Agent) -> Result<u8> {
     if args.join.is_some() && matches!(args.master, Address::Socket(_)) {
         usage_error("agent", "--join needs --master HOST:PORT");
     }
+    let socket = matches!(args.master, Address::Hosts(_)).then_some(args.socket);
     let config = args.flags.config(args.state.state_dir, args.master)?;
-    let agent = agent::Agent::start(agent::Config { token: args.join, ..config }).await?;
+    let agent = agent::Agent::start(agent::Config { token: args.join, socket, ..config }).await?;
     let stop = stop_signal()?;
     // The agent is ready once it has recovered its tasks, whether or not a master answers.
     tell_systemd_ready();

@@ -31,7 +31,7 @@ pub struct Args {
 enum Action {
     /// Print a token for `berth agent --join`, or with --user for `berth login`
     Create {
-        /// The user whom it logs in; the master's host must know them
+        /// The user whom it logs in: yourself, or for root anyone whom the master's host knows
         #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
         user: Option<String>,
         /// How long it can be used
@@ -41,7 +41,7 @@ enum Action {
         #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u32).range(1..))]
         uses: u32,
     },
-    /// List the tokens that can still be used, and the certificates that are in force
+    /// List the tokens that can still be used, and the certificates in force; for a user, their own
     List {
         /// Print an array of them
         #[arg(long)]

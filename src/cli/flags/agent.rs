@@ -62,6 +62,7 @@ impl AgentFlags {
             state_dir,
             master,
             token: None,
+            socket: None,
             master_uid: self.master_user,
             advertise: self.advertise,
             resources,

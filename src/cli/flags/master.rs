@@ -20,6 +20,10 @@ pub struct MasterFlags {
     /// How long their certificates last; each is renewed after a third of that
     #[arg(long, value_name = "DUR", default_value = "90d", value_parser = certificate_lifetime)]
     certificate_lifetime: Duration,
+    /// Let users on agents' hosts in without a login; root on any of them can then act as any user
+    /// but root and this master's
+    #[arg(long, requires = "listen")]
+    trust_agents: bool,
     /// Serve a read-only page, /metrics and /healthz, to anyone who can connect; a bare port is on loopback
     #[arg(long, value_name = "HOST:PORT", value_parser = page_address)]
     http: Option<String>,
@@ -48,6 +52,7 @@ impl MasterFlags {
             state_dir,
             socket: self.socket,
             listen: self.listen,
+            trusts_agents: self.trust_agents,
             http: self.http,
             idle_after: self.idle_after,
             certificate_lifetime: self.certificate_lifetime,

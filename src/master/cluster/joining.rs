@@ -41,6 +41,14 @@ impl Cluster {
         self.remove_credentials(|_, credential| credential.has_expired(cutoff));
     }
 
+    /// Keeps a user who makes tokens in a loop from filling the store with dead ones.
+    pub fn remove_spent_tokens_of(&mut self, user: &Account) {
+        let now = self.now.wall;
+        self.remove_tokens(|_, token| {
+            token.user.as_ref() == Some(user) && (token.uses_left == 0 || token.expires <= now)
+        });
+    }
+
     pub fn add_token(
         &mut self,
         id: String,

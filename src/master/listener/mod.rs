@@ -1,9 +1,9 @@
 //! Accepts gRPC connections and identifies their callers. While this master leads, a connection
 //! goes to its services. While it does not, a connection is forwarded, redirected or refused.
 
-pub mod socket_file;
 mod tcp;
 mod unix;
+mod vouched;
 
 use std::sync::Arc;
 
@@ -12,7 +12,8 @@ use tokio::{
     sync::watch,
 };
 
-use super::{caller_limits::CallerLimit, leader_state::LeaderState};
+use super::leader_state::LeaderState;
+use crate::rpc::caller_limits::CallerLimit;
 
 /// Never returns.
 pub async fn run(

@@ -20,15 +20,17 @@ use tokio::{
 };
 use tokio_stream::{StreamExt, wrappers::TcpListenerStream};
 
+use super::vouched;
 use crate::{
     master::{
         access::{Caller, Identity},
-        caller_limits::CallerLimit,
         certificate_authority::{Authority, CertificateSubject},
         leader_state::{LeaderHandle, LeaderState, Role, Standby},
     },
     rpc::{
-        TlsStream, standby_notice,
+        TlsStream,
+        caller_limits::CallerLimit,
+        standby_notice, tls,
         transport::{self, Connection, Io},
     },
 };
@@ -134,7 +136,7 @@ async fn admit(
         }
     };
 
-    let stream = authority.leader_acceptor.accept(stream).await?;
+    let mut stream = authority.leader_acceptor.accept(stream).await?;
     let certificate = stream.get_ref().1.peer_certificates().and_then(|chain| chain.first());
     let (identity, revocation) = match certificate.and_then(CertificateSubject::of) {
         Some(CertificateSubject::Key(key)) => {
@@ -143,12 +145,23 @@ async fn admit(
         Some(CertificateSubject::Forwarded(user)) => (Identity::Local(user), None),
         None => (Identity::Anonymous, None),
     };
-    let identity = identity.checked_against_accounts().await?;
+    let identity = if stream.get_ref().1.alpn_protocol() == Some(tls::VOUCH_PROTOCOL) {
+        // The connection keeps the agent's `revocation`, and so ends when the agent is removed.
+        match vouched::identify(&mut stream, identity, leader.master.trusts_agents).await? {
+            Some(user) => user,
+            None => return Ok(()),
+        }
+    } else {
+        identity.checked_against_accounts().await?
+    };
     let addresses = if peer_ip.is_loopback() { None } else { Some([peer_ip, own_ip]) };
     let caller = Caller { identity, addresses };
     let stream = TlsStream(stream);
 
-    if matches!(caller.identity, Identity::Local(_) | Identity::Certified { .. }) {
+    if matches!(
+        caller.identity,
+        Identity::Local(_) | Identity::Certified { .. } | Identity::Vouched(_)
+    ) {
         let user_permit = match caller.identity.uid() {
             Some(uid) => {
                 Some(limits.user_connections.take(uid).ok_or(io::ErrorKind::QuotaExceeded)?)

@@ -9,32 +9,24 @@ use tokio::{
     time::{Instant, timeout},
 };
 use tokio_stream::{StreamExt, wrappers::UnixListenerStream};
-use tonic::{
-    Request, Status,
-    service::{InterceptorLayer, Routes},
-};
 
 use crate::{
     master::{
         access::{Caller, Identity, LocalUser},
-        caller_limits::CallerLimit,
         certificate_authority::Authority,
         leader_state::{LeaderState, Role, Standby},
     },
     os::accounts,
     rpc::{
-        CodedError, ErrorCode, tls,
+        CodedError, ErrorCode,
+        caller_limits::CallerLimit,
+        tls,
         transport::{self, Connection, Io},
     },
     sys,
 };
 
-/// How long a caller is kept waiting for a leader. It must be less than the 15 seconds after which
-/// the caller's unanswered pings make it give up.
-const LEADER_WAIT_TIMEOUT: Duration = Duration::from_secs(12);
 const FORWARD_RETRY_INTERVAL: Duration = Duration::from_millis(200);
-/// How long a refused connection stays open, for the caller to make a call and read the error.
-const REFUSAL_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub async fn serve(
     socket: UnixListener,
@@ -57,7 +49,7 @@ async fn on_connection(
         Err(error) => return tracing::warn!("cannot identify a caller: {error}"),
     };
     let Some(permit) = user_connections.take(user.uid) else { return };
-    let deadline = Instant::now() + LEADER_WAIT_TIMEOUT;
+    let deadline = Instant::now() + transport::LEADER_WAIT_TIMEOUT;
     let refusal = loop {
         let LeaderState { role, authority } = state.borrow_and_update().clone();
         let standby = match role {
@@ -101,7 +93,8 @@ async fn on_connection(
             return;
         }
     };
-    refuse(stream, refusal.with_context("this master does not lead")).await;
+    let refusal = refusal.with_context("this master does not lead");
+    transport::refuse(stream, refusal.into(), permit).await;
 }
 
 fn identify(stream: &UnixStream) -> io::Result<LocalUser> {
@@ -125,13 +118,4 @@ fn forwarding_failure(standby: &Standby, error: &io::Error) -> CodedError {
         _ => standby.to_error().code,
     };
     CodedError { code, message: format!("{standby}, which does not answer: {error}") }
-}
-
-/// Fails every call on the connection with `error`.
-async fn refuse(stream: UnixStream, error: CodedError) {
-    let connection = Connection::new(Box::new(stream), (), tokio::time::sleep(REFUSAL_TIMEOUT));
-    let fail = move |_: Request<()>| Err(Status::from(error.clone()));
-    let incoming = tokio_stream::once(io::Result::Ok(connection));
-    let server = transport::server().layer(InterceptorLayer::new(fail));
-    server.serve_with_incoming(Routes::default(), incoming).await.ok();
 }

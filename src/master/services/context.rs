@@ -11,12 +11,12 @@ use tonic::Status;
 use super::pending_tunnels::PendingTunnels;
 use crate::{
     master::{
-        caller_limits::CallerLimit,
         certificate_authority::Authority,
         engine::Handle,
         store::{Store, StoreError},
     },
     model::{Job, JobId, Target},
+    rpc::caller_limits::CallerLimit,
 };
 
 /// What a handler returns.
@@ -37,6 +37,7 @@ pub struct Master {
     pub authority: Option<Arc<Authority>>,
     pub certificate_lifetime: Duration,
     pub keep_jobs: Duration,
+    pub trusts_agents: bool,
 }
 
 impl Master {

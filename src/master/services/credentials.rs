@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use tokio_stream::StreamExt;
 use tonic::{Code, Request, Response, Status};
 
-use super::{Answer, Master, views};
+use super::{Answer, Master, own_credentials, views};
 use crate::{
     master::{
         access::{Caller, Identity, lookup_failure},
@@ -74,18 +74,29 @@ impl IdentityService for Master {
         &self,
         request: Request<pb::CreateTokenRequest>,
     ) -> Answer<pb::CreateTokenResponse> {
+        let caller = Caller::of(&request)?;
         let pb::CreateTokenRequest { user, lifetime_ms, uses } = request.into_inner();
+        let lifetime = lifetime_ms.map_or(DEFAULT_TOKEN_LIFETIME, decode_duration);
+        let uses = uses.max(1);
+        let restricted_to = own_credentials::restriction(&caller).await?;
+        if let Some(own) = &restricted_to {
+            own_credentials::check_request(&caller, own, &user, lifetime)?;
+        }
         let token = Token::new(self.authority()?.pin);
+        let own_uid = restricted_to.as_ref().map(|own| own.uid);
         let user = match non_empty(user) {
-            Some(name) => accounts::resolver().find(&name, None).await.map(Some),
+            Some(name) => accounts::resolver().find(&name, own_uid).await.map(Some),
             None => Ok(None),
         };
         let user = user.map_err(|error| lookup_failure(&error, Code::NotFound))?;
         let account = user.map(|user| Account { name: user.name, uid: user.uid });
-        let lifetime = lifetime_ms.map_or(DEFAULT_TOKEN_LIFETIME, decode_duration);
         let invite = move |core: &mut Core| {
+            if let Some(own) = &restricted_to {
+                own_credentials::check_count(&core.cluster, own, uses)?;
+                core.cluster.remove_spent_tokens_of(own);
+            }
             core.cluster.remove_expired_credentials(core.expiry_clock.read(Now::read()));
-            core.cluster.add_token(token.id(), account, lifetime, uses.max(1));
+            core.cluster.add_token(token.id(), account, lifetime, uses);
             Ok(Response::new(pb::CreateTokenResponse { token: token.to_string() }))
         };
         self.engine.change(invite).await
@@ -93,18 +104,27 @@ impl IdentityService for Master {
 
     async fn list_grants(
         &self,
-        _: Request<pb::ListGrantsRequest>,
+        request: Request<pb::ListGrantsRequest>,
     ) -> Answer<Self::ListGrantsStream> {
-        let grants = self.engine.call(|core| Ok(views::grants(&core.cluster))).await?;
+        let restricted_to = own_credentials::restriction(&Caller::of(&request)?).await?;
+        let mut grants = self.engine.call(|core| Ok(views::grants(&core.cluster))).await?;
+        grants.retain(|grant| restricted_to.as_ref().is_none_or(|own| own.name == grant.user));
         Ok(Response::new(Box::pin(tokio_stream::iter(grants).map(Ok))))
     }
 
     async fn revoke(&self, request: Request<pb::RevokeRequest>) -> Answer<pb::RevokeResponse> {
+        let restricted_to = own_credentials::restriction(&Caller::of(&request)?).await?;
         let which = match request.into_inner().which.ok_or(WireError::Missing("which"))? {
             Which::Id(id) => Revocation::Id(id),
             Which::User(name) => Revocation::User(name),
         };
-        let count = self.engine.change(move |core| Ok(core.cluster.revoke(&which))).await?;
+        let revoke = move |core: &mut Core| {
+            if let Some(own) = &restricted_to {
+                own_credentials::check_revocation(&core.cluster, own, &which)?;
+            }
+            Ok(core.cluster.revoke(&which))
+        };
+        let count = self.engine.change(revoke).await?;
         Ok(Response::new(pb::RevokeResponse { count: count as u32 }))
     }
 }

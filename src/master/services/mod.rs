@@ -8,6 +8,7 @@ mod event_stream;
 mod images;
 mod legacy_agents;
 mod legacy_clients;
+mod own_credentials;
 mod pending_tunnels;
 mod reply_stream;
 mod submission;

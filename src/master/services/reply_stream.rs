@@ -5,7 +5,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Response, Status};
 
 use super::{Answer, Master, Sender};
-use crate::{master::caller_limits::PER_USER, rpc::transport::Replies};
+use crate::rpc::{caller_limits::PER_USER, transport::Replies};
 
 impl Master {
     /// Streams what `produce` sends, and then its error if it has one.

@@ -9,7 +9,7 @@ use crate::{
         output::print::headline,
     },
     containerizer,
-    rpc::{Address, CodedError, pb},
+    rpc::{Address, CodedError, ErrorCode, pb, socket_file},
 };
 
 /// Returns the finding for the master, and the one for its agents.
@@ -23,6 +23,15 @@ pub async fn check(flag: &MasterFlag) -> (Finding, Finding) {
     };
     match list_agents.await {
         Ok(agents) => (Finding::ok(format!("it answers at {address}")), check_agents(&agents)),
+        // This host has joined a master elsewhere. To start one here would make a second cluster.
+        Err(error) if matches!(&address, Address::Socket(path) if socket_file::leads_to_agent(path)) =>
+        {
+            let code = error.downcast_ref::<CodedError>().map(|coded| &coded.code);
+            let lacks_only_login = code == Some(&ErrorCode::LoginRequired);
+            let finding = Finding::from_error(error);
+            let finding = if lacks_only_login { finding.into_warning() } else { finding };
+            (finding, Finding::skipped("a master"))
+        }
         Err(error) => {
             let finding = master_failure(&error);
             // On a host that has not been set up yet, the lack of a master is no failure.
@@ -88,7 +97,7 @@ mod tests {
     use tonic::Status;
 
     use super::*;
-    use crate::{cli::client::failure, rpc::ErrorCode};
+    use crate::cli::client::failure;
 
     #[test]
     fn the_code_and_not_the_message_shows_that_the_master_runs() {

@@ -3,7 +3,7 @@
 
 use std::ffi::{OsStr, OsString};
 
-use crate::model::DEFAULTS_VARIABLE;
+use crate::{model::DEFAULTS_VARIABLE, rpc::socket_file::AGENT_SOCKET_VARIABLE};
 
 /// These name a host, a terminal, a display, a socket or a service that the task does not have.
 const OF_SESSION: [&str; 24] = [
@@ -45,7 +45,7 @@ const OF_RENDEZVOUS: [&str; 7] = [
 
 /// What a launcher sets for its processes. Each list is stale if the variable before it is set.
 const OF_LAUNCHERS: [(&str, &[&str]); 6] = [
-    ("BERTH_TASK", &[DEFAULTS_VARIABLE, "BERTH_DEADLINE", "BERTH_MEM_MIB"]),
+    ("BERTH_TASK", &[DEFAULTS_VARIABLE, AGENT_SOCKET_VARIABLE, "BERTH_DEADLINE", "BERTH_MEM_MIB"]),
     ("BERTH_TASK", &OF_RENDEZVOUS),
     ("TORCHELASTIC_RUN_ID", &OF_RENDEZVOUS),
     (

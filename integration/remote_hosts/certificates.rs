@@ -7,6 +7,7 @@ use std::{
 
 use serde_json::json;
 
+use super::fleet::{LISTEN, MASTER, join_agent};
 use crate::support::{ANA, BEN, CommandExt, Daemon, Network, ROOT, Sandbox, USERS};
 
 crate::tests![
@@ -21,15 +22,6 @@ crate::tests![
     ROOT_CGROUPS_NETNS_CertificatesRenewThemselves,
     ROOT_CGROUPS_NETNS_AnAgentThatARestoredMasterHasForgottenJoinsAgain,
 ];
-
-const MASTER: &str = "10.0.0.1:7070";
-const LISTEN: &str = "--listen 10.0.0.1:7070";
-
-/// Starts an agent on that host with a new token, and waits until it has registered.
-fn join_agent(s: &Sandbox, network: &Network, host: usize, name: &str) -> Daemon {
-    let mut agent = s.remote_agent(name, MASTER, &format!("--join {}", s.token("")));
-    network.spawn_on(host, &mut agent).ready("registered with the master")
-}
 
 /// Each task tells task 0 its rank and its address, and task 0 prints what it has heard.
 const RENDEZVOUS_PROGRAM: &str = r#"
@@ -122,7 +114,8 @@ fn ROOT_CGROUPS_NETNS_BadTokensAndTakenNamesChangeNothing(s: &Sandbox) {
         assert!(!refused.stderr.contains(&token[40..]), "the secret is shown");
     }
     s.remote_agent("b", MASTER, "").fails(1, "it has no certificate");
-    let same_name = s.host_flags(&format!("--name a --state-dir other --join {good}"));
+    let same_name =
+        s.host_flags(&format!("--name a --state-dir other --socket b.sock --join {good}"));
     s.berth(&format!("agent --master {MASTER} {same_name}")).fails(1, "another agent is named a");
     s.remote("ana", &format!("login {MASTER} --token {good}")).fails(1, "that is an agent's token");
     s.berth("token create --user nobody-at-all").fails(1, "has no user nobody-at-all");
@@ -188,13 +181,18 @@ fn ROOT_CGROUPS_NETNS_ACertificateIsGoodForItsHolderAlone(s: &Sandbox) {
         assert!(!command.succeeds().contains("secret"));
     }
     assert!(s.remote("ana", "show 1 --json").succeeds().contains("secret"));
-    for mut command in ["token create", "token list", "token revoke --user ana", "agents drain a"]
-        .into_iter()
-        .flat_map(as_ben)
+    for mut command in
+        ["token create", "token create --user ana", "token revoke --user ana", "agents drain a"]
+            .into_iter()
+            .flat_map(as_ben)
     {
         command.fails(1, "only root and the master's own user");
     }
-    s.remote("root", "token list").succeeds();
+    for mut command in as_ben("token list") {
+        let listed = command.succeeds();
+        assert_eq!((listed.lines().count(), listed.contains("ben")), (2, true), "{listed}");
+    }
+    assert!(s.remote("root", "token list").succeeds().contains("ana"));
     s.berth_as(ANA, "kill 1").succeeds();
     s.wait("1 --state KILLED");
 
