@@ -127,3 +127,14 @@ fn a_refusal_says_why_and_leaves_neither_a_job_nor_a_copy() {
     assert_eq!(tree(&project.path.join(".berth-snapshots")), "f:.gitignore\n");
     assert_eq!(project.master.json("ps --all --json"), serde_json::json!([]));
 }
+
+#[test]
+fn a_snapshot_of_a_snapshot_links_to_the_first_originals() {
+    let project = Project::new("echo .env >.gitignore; echo kept >.env");
+    let store = project.path.with_file_name("store");
+    let first = project.workdir_of(project.submit("", "").env("BERTH_SNAPSHOT_DIR", &store));
+    let mut from_a_job = project.submit(first.to_str().unwrap(), "");
+    let second = project.workdir_of(from_a_job.env("BERTH_SNAPSHOT_DIR", &store));
+    fs::remove_dir_all(first).unwrap();
+    assert_eq!(shell(&second, "cat .env .gitignore"), "kept\n.env\n");
+}

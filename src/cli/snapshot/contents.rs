@@ -60,7 +60,9 @@ impl Contents {
                 } else if found.path() == store || NEVER_LINKED.iter().any(|n| path.ends_with(n)) {
                     continue;
                 } else {
-                    Entry::Link { target: found.path() }
+                    // The work tree may itself be a snapshot, whose links can expire before ours.
+                    let target = found.path().read_link().ok().filter(|to| to.is_absolute());
+                    Entry::Link { target: target.unwrap_or_else(|| found.path()) }
                 };
                 entries.insert(path, entry);
                 ensure!(
