@@ -20,6 +20,7 @@ mod doctor;
 mod etcd_access;
 mod exec;
 mod fence;
+mod forward;
 mod gangs;
 mod gpu_health;
 mod gpu_selection;
@@ -46,8 +47,10 @@ mod remote_hosts;
 mod resource_limits;
 mod run_local;
 mod soak;
+mod ssh;
 mod stalls;
 mod state_on_disk;
+mod steps;
 mod stopping;
 mod support;
 mod systemd;
@@ -71,6 +74,7 @@ fn main() -> std::process::ExitCode {
         etcd_access::tests(),
         exec::tests(),
         fence::tests(),
+        forward::tests(),
         gangs::tests(),
         gpu_health::tests(),
         gpu_selection::tests(),
@@ -97,8 +101,10 @@ fn main() -> std::process::ExitCode {
         resource_limits::tests(),
         run_local::tests(),
         soak::tests(),
+        ssh::tests(),
         stalls::tests(),
         state_on_disk::tests(),
+        steps::tests(),
         stopping::tests(),
         systemd::tests(),
         task_environment::tests(),

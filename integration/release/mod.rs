@@ -8,6 +8,7 @@ mod binary;
 mod etcd;
 mod executors;
 mod fixtures;
+mod inside_a_job;
 mod json;
 mod mixed_versions;
 mod reconnects;
@@ -19,6 +20,7 @@ pub fn tests() -> Vec<Test> {
     let suites = [
         executors::tests(),
         fixtures::tests(),
+        inside_a_job::tests(),
         mixed_versions::tests(),
         reconnects::tests(),
         upgrades::tests(),

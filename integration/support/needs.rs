@@ -79,6 +79,10 @@ fn unmet(need: &str) -> Option<&'static str> {
         "BINDFS" => (are_installed(&["bindfs"]), "bindfs"),
         "FAKETIME" => (Path::new(super::clock::LIBRARY).exists(), "libfaketime"),
         "FUSE" => (Path::new("/sys/module/fuse").exists(), "a kernel with FUSE"),
+        "SSH" => (
+            are_installed(&["ssh", "scp"]) && unpacked("ssh").exists(),
+            "openssh-client, and the sshd and rsync that scripts/test unpacks",
+        ),
         "STRACE" => (are_installed(&["strace"]), "strace"),
         "ebpf" | "UNIFIED" => (cgroups::own_directory("").is_some(), "cgroup v2"),
         unknown => panic!("a test's name begins with {unknown}, which is not a known need"),

@@ -83,6 +83,8 @@ pub enum Order {
     Terminate,
     /// Start a command for `berth exec`. Comes with a channel that has the [`ExecCommand`] waiting.
     Exec,
+    /// Make a TCP socket for `berth forward`, and send it on the channel that comes with this.
+    OpenSocket { is_ipv6: bool },
 }
 
 /// A command that `berth exec` runs in a task's container.
@@ -95,8 +97,8 @@ pub struct ExecCommand {
 }
 
 impl ExecCommand {
-    /// Asks init to start the command. Returns the channel on which init reports on it. Dropping
-    /// that channel kills the command.
+    /// Asks init to start the command. Returns the channel on which init reports on it. A number
+    /// that is sent on that channel is a signal for the command, and dropping it kills the command.
     pub fn send_to(&self, init: &Channel) -> io::Result<Channel> {
         let (ours, theirs) = Channel::pair()?;
         // The command may be too large for a packet, so it travels in a memfd.

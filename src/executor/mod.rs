@@ -2,6 +2,7 @@
 //! outside the task's limits, and outlives the agent that asked for it.
 
 mod backpressure;
+mod exec_process;
 mod exec_sessions;
 mod executor_service;
 mod final_status;
@@ -9,10 +10,13 @@ mod grpc_server;
 mod launch;
 mod output_capture;
 mod pipe_reader;
+mod port_forwards;
+mod rank;
 mod rendezvous_port;
 mod spawner;
 mod status_updates;
 mod stdin_writer;
+mod steps;
 mod supervisor;
 mod task_service;
 mod writable_layer;
@@ -36,7 +40,6 @@ use tokio::{
 };
 
 use self::{
-    exec_sessions::ExecSessions,
     executor_service::ExecutorHandlers,
     final_status::{LaunchFailure, Observations},
     launch::{LaunchResult, Launched},
@@ -100,18 +103,17 @@ async fn run_task(
     launched: Option<LaunchResult>,
 ) -> io::Result<()> {
     let updates = Arc::new(updates);
-    let exec_sessions = Arc::new(ExecSessions::new());
     let output = Arc::new(OutputCapture::new(OpenDir::open(dir)?, &config));
     let (stdin, pending_stdin) = StdinWriter::new().await;
     let (kill_sender, mut kills) = mpsc::unbounded_channel();
-    let for_clients = TaskHandlers { stdin, exec_sessions: exec_sessions.clone() };
+    let for_clients = TaskHandlers::new(stdin);
     let for_agent = ExecutorHandlers {
         updates: updates.clone(),
         output: output.clone(),
         kills: kill_sender.clone(),
         task: for_clients.clone(),
     };
-    grpc_server::spawn(listener, for_agent, for_clients)?;
+    grpc_server::spawn(listener, for_agent, for_clients.clone())?;
 
     let launched = match launched {
         Some(launched) => Ok(launched),
@@ -139,7 +141,7 @@ async fn run_task(
                     kill_sender,
                 ));
             }
-            exec_sessions.init.set(Channel(container.channel.0.try_clone()?)).ok();
+            for_clients.init.set(Channel(container.channel.0.try_clone()?)).ok();
             supervisor::supervise(
                 &config,
                 container,
@@ -170,7 +172,7 @@ async fn run_task(
     }
     let was_ended_by_berth = final_status::why_ended_by_berth(&outcome).is_some();
     updates.publish(state, outcome);
-    tokio::time::timeout(EXEC_DRAIN_TIMEOUT, exec_sessions.until_all_ended()).await.ok();
+    tokio::time::timeout(EXEC_DRAIN_TIMEOUT, for_clients.until_commands_ended()).await.ok();
     if let Some(pull) = config.image.take()
         && let Err(error) = spawn_blocking(move || pull.config.cache.collect_garbage()).await?
     {

@@ -49,6 +49,11 @@ impl Target {
     pub fn includes(self, index: u32) -> bool {
         self.index.is_none_or(|own| own == index)
     }
+
+    /// For a command that takes one task, where a job stands for its first.
+    pub fn first_task(self) -> TaskId {
+        TaskId { job: self.job, index: self.index.unwrap_or(0) }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -32,7 +32,7 @@ pub use gpu::{
     BusyGpus, Gpu, GpuGrant, GpuKind, GpuRequest, GpuSample, MIG_PREFIX, Samples, TaskSample,
     Usage, Withheld, mig_resource,
 };
-pub use ids::{AttemptId, JobId, Target, TaskId};
+pub use ids::{AttemptId, JobId, Target, TargetError, TaskId};
 pub use image::{DOCKER_HUB, Digest, Image, ImageSource, Login, Version, Volume};
 pub use job::{Job, JobStatus, PartialSpec};
 pub use messages::{

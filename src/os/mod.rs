@@ -5,6 +5,8 @@ pub mod crash_point;
 pub mod descriptors;
 pub mod disk;
 pub mod state_dir;
+pub mod tcp_peer;
+pub mod tcp_relay;
 
 use std::{io, os::unix::process::CommandExt, process::Command};
 
@@ -20,6 +22,11 @@ pub fn own_program(subcommand: &str) -> Command {
 
 pub fn boot_id() -> io::Result<String> {
     Ok(fs_err::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
+}
+
+/// The same for two processes exactly if they have the same loopback.
+pub fn network_id() -> io::Result<String> {
+    Ok(format!("{}/{}", boot_id()?, fs_err::read_link("/proc/self/ns/net")?.display()))
 }
 
 /// Turns a "not found" error into `None`.

@@ -4,7 +4,7 @@
 use bytes::Bytes;
 use prost::Message;
 use tokio_stream::{Stream, StreamExt, once};
-use tonic::{Response, Status, Streaming};
+use tonic::{Code, Response, Status, Streaming};
 
 use crate::{
     cli::client::Client,
@@ -42,6 +42,27 @@ pub async fn call(
         _ => return Ok(None),
     };
     Ok(Some(replies))
+}
+
+/// Tells a master that has denied a tunnel to this caller from one that has no tunnels. Only the
+/// second denies a tunnel to nowhere as well.
+pub async fn explain(mut client: Client, denial: Status) -> Status {
+    match client.tunnel(once(pb::TunnelRequest::default())).await {
+        Err(status)
+            if status.code() == Code::PermissionDenied
+                && client.get_job(pb::GetJobRequest::default()).await.is_err_and(is_not_found) =>
+        {
+            Status::unimplemented(
+                "the master is an older Berth, which cannot do that\n  help: upgrade the master",
+            )
+        }
+        _ => denial,
+    }
+}
+
+/// No job has the id 0, and only a caller who may use the master at all is told so.
+fn is_not_found(status: Status) -> bool {
+    status.code() == Code::NotFound
 }
 
 fn encode_replies<T: Message + 'static>(response: Response<Streaming<T>>) -> Replies<Bytes> {

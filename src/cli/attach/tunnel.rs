@@ -88,9 +88,11 @@ impl Tunnel {
                 // the call, it gives the same answer again.
                 Err(denial) if denial.code() == Code::PermissionDenied => {
                     let first = first.message.unwrap_or_default();
-                    legacy_master::call(self.client, self.target, first, rest)
-                        .await?
-                        .ok_or(denial)?
+                    let call = legacy_master::call(self.client.clone(), self.target, first, rest);
+                    match call.await? {
+                        Some(messages) => messages,
+                        None => return Err(legacy_master::explain(self.client, denial).await),
+                    }
                 }
                 Err(status) => return Err(status),
             };

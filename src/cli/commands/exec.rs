@@ -1,22 +1,20 @@
-//! `berth exec`: runs a further command in a task's container, attached to this process.
+//! `berth exec`: runs a further command in one task, or as a step in every task of a job.
 
 use std::{ffi::OsString, os::unix::ffi::OsStringExt};
 
-use anyhow::{Context, Result};
-use tokio_stream::StreamExt;
+use anyhow::{Result, ensure};
 
 use crate::{
     cli::{
-        attach::{signals::Signals, stdin, tunnel::Tunnel},
-        client::{MasterFlag, failure},
-        exit::RUN_FAILED,
-        output::{
-            print::{say, write_through},
-            tty::{self, TerminalFlags},
+        attach::{
+            exec,
+            step::{self, MAX_RANKS, Rank, Step},
         },
+        client::MasterFlag,
+        output::tty::TerminalFlags,
     },
-    model::{Stream, Target, TaskId},
-    rpc::{pb, tunnel::EXEC},
+    model::{Target, TaskId},
+    rpc::pb,
 };
 
 #[derive(clap::Args)]
@@ -25,54 +23,70 @@ pub struct Args {
     master: MasterFlag,
     #[command(flatten)]
     terminal: TerminalFlags,
-    /// A task, such as 42.3; a job stands for its first task
-    task: Target,
+    /// Run a step: the command in each running task of the job. Exits with the highest code
+    #[arg(long, conflicts_with = "tty")]
+    all: bool,
+    /// With --all: how many ranks to run in each task [default: 1]
+    #[arg(long, value_name = "N", requires = "all")]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=256))]
+    per_task: Option<u16>,
+    /// With --all: print whole lines, each behind its rank
+    #[arg(long, requires = "all")]
+    label: bool,
+    /// With --all: kill the other ranks once one has failed
+    #[arg(long, requires = "all")]
+    kill_on_bad_exit: bool,
+    /// A task, such as 42.3. Without --all, a job stands for its first task
+    #[arg(value_name = "JOB|TASK")]
+    target: Target,
     /// The program and its arguments; no shell reads them
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
 }
 
-pub async fn run(Args { master, terminal, task, command }: Args) -> Result<u8> {
-    let client = master.connect().await?;
-    let mut signals = Signals::new(true)?;
-    let task = TaskId { job: task.job, index: task.index.unwrap_or(0) };
-    let start = pb::ExecStart {
-        task: None,
-        command: command.into_iter().map(OsString::into_vec).collect(),
-        environment: terminal.tty.then(|| tty::term_variable().0).into_iter().collect(),
-        terminal: terminal.tty.then(|| tty::size().into()),
-    };
-    let _raw_mode = if terminal.tty { tty::Raw::enter()? } else { None };
-    let rest = stdin::chunks(terminal.tty)?.map(|pb::InputChunk { data, last, resize, .. }| {
-        pb::ExecInput { start: None, data, last, resize }
-    });
-    let first = pb::ExecInput { start: Some(start), ..Default::default() };
-    let copy_output = async {
-        let tunnel = Tunnel::to_running_task(client, task, EXEC);
-        let mut outputs = tunnel.call_streaming(first, rest).await.map_err(failure)?;
-        loop {
-            let output: pb::ExecOutput = outputs
-                .message()
-                .await
-                .map_err(failure)?
-                .context("the command's output was cut short")?;
-            write_through(Stream::Stdout, &output.stdout)?;
-            write_through(Stream::Stderr, &output.stderr)?;
-            if let Some(end) = output.end {
-                return Ok(exit_code(end));
-            }
-        }
-    };
-    tokio::select! {
-        code = copy_output => code,
-        number = signals.next() => Ok(128 + number),
+pub async fn run(args: Args) -> Result<u8> {
+    let Args { master, target, .. } = args;
+    let command: Vec<Vec<u8>> = args.command.into_iter().map(OsString::into_vec).collect();
+    if !args.all {
+        let client = master.connect().await?;
+        return exec::run(client, target.first_task(), command, args.terminal.tty).await;
     }
+    let client = step::connect(&master, target.job).await?;
+    let tasks = step::running_tasks(&client, target).await?;
+    let step = Step {
+        client,
+        master: master.address()?,
+        ranks: lay_out_ranks(&tasks, args.per_task.unwrap_or(1).into(), &command)?,
+        is_inside_job: step::is_inside(target.job),
+        label: args.label,
+        kills_on_bad_exit: args.kill_on_bad_exit,
+    };
+    step.run().await
 }
 
-fn exit_code(pb::ExecEnd { exit_code, signal, error }: pb::ExecEnd) -> u8 {
-    if !error.is_empty() {
-        say(format_args!("error: {error}"));
-    }
-    let code = exit_code.or(signal.map(|signal| signal.saturating_add(128)));
-    code.and_then(|code| code.try_into().ok()).unwrap_or(RUN_FAILED)
+/// Numbers the ranks task by task, with the variables that `torchrun` would give them.
+fn lay_out_ranks(
+    tasks: &[(TaskId, u32)],
+    per_task: usize,
+    command: &[Vec<u8>],
+) -> Result<Vec<Rank>> {
+    let world_size = tasks.len() * per_task;
+    ensure!(
+        world_size <= MAX_RANKS,
+        "the step would have {world_size} ranks, and may have {MAX_RANKS}\n  \
+         help: start one launcher in each task, such as torchrun"
+    );
+    let rank = |number: usize| {
+        let (task, attempt) = tasks[number / per_task];
+        let environment = [
+            format!("RANK={number}"),
+            format!("LOCAL_RANK={}", number % per_task),
+            format!("WORLD_SIZE={world_size}"),
+            format!("LOCAL_WORLD_SIZE={per_task}"),
+        ];
+        let environment = environment.map(String::into_bytes).into();
+        let start = pb::ExecStart { command: command.to_vec(), environment, ..Default::default() };
+        Rank { task, attempt, start }
+    };
+    Ok((0..world_size).map(rank).collect())
 }

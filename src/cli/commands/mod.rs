@@ -5,6 +5,7 @@ pub mod daemons;
 pub mod doctor;
 pub mod events;
 pub mod exec;
+pub mod forward;
 pub mod gpus;
 pub mod images;
 pub mod kill;
@@ -16,6 +17,7 @@ pub mod ps;
 pub mod queues;
 pub mod run;
 pub mod show;
+pub mod ssh;
 pub mod submit;
 pub mod token;
 pub mod unfence;
@@ -26,7 +28,7 @@ use std::path::PathBuf;
 
 use clap::{CommandFactory, Parser};
 
-use super::{local, runtime::block_on};
+use super::{attach::step::shepherd, client::MasterFlag, local, runtime::block_on};
 
 const AFTER_HELP: &str = "With the Debian package, the units are berth, berth-master and berth-agent, their \
                     flags are in /etc/default/berth, and the manual is in /usr/share/doc/berth.";
@@ -56,8 +58,14 @@ pub enum Command {
     Wait(wait::Args),
     /// Print the output of a job or a task
     Logs(logs::Args),
-    /// Run a further command inside a task, under the same fence
+    /// Run a further command inside a task, or in every task of a job, under the same fence
     Exec(exec::Args),
+    /// Reach a port on a task's host from this host's loopback
+    Forward(forward::Args),
+    /// Log in to a task with ssh
+    Ssh(ssh::Args),
+    /// Print the lines for ~/.ssh/config with which ssh, scp and editors reach 42.berth
+    SshConfig(ssh::ConfigArgs),
     /// End jobs or tasks
     Kill(kill::Args),
     /// List, drain, resume or remove agents
@@ -92,6 +100,10 @@ pub enum Command {
     #[command(hide = true)]
     Puller,
     #[command(hide = true)]
+    Shepherd(MasterFlag),
+    #[command(hide = true)]
+    SshProxy(ssh::ProxyArgs),
+    #[command(hide = true)]
     Janitor { state_dir: PathBuf, dev_root: PathBuf },
 }
 
@@ -108,6 +120,9 @@ pub fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Wait(args) => block_on(wait::run(args)),
         Command::Logs(args) => block_on(logs::run(args)),
         Command::Exec(args) => block_on(exec::run(args)),
+        Command::Forward(args) => block_on(forward::run(args)),
+        Command::Ssh(args) => block_on(ssh::run(args)),
+        Command::SshConfig(args) => block_on(ssh::config(args)),
         Command::Images(args) => block_on(images::run(args)),
         Command::Kill(args) => block_on(kill::run(args)),
         Command::Agents(args) => block_on(agents::run(args)),
@@ -124,6 +139,8 @@ pub fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Executor { cgroups } => Ok(crate::executor::serve(&cgroups).map(|()| 0)?),
         Command::Nvml { request } => Ok(crate::gpu::nvml::serve(&request).map(|()| 0)?),
         Command::Puller => Ok(crate::image::puller::serve().map(|()| 0)?),
+        Command::Shepherd(master) => shepherd::serve(master),
+        Command::SshProxy(args) => block_on(ssh::proxy(args)),
         Command::Janitor { state_dir, dev_root } => block_on(local::janitor(state_dir, dev_root)),
     }
 }

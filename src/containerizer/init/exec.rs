@@ -5,14 +5,22 @@
 
 use std::{
     io,
-    os::fd::{AsFd, AsRawFd},
+    os::fd::{AsFd, AsRawFd, OwnedFd},
 };
 
-use nix::sched::CloneFlags;
+use nix::{
+    sched::CloneFlags,
+    sys::{
+        signal::SIGTERM,
+        signalfd::{SfdFlags, SignalFd},
+    },
+};
 use rustix::{
     event::{PollFd, PollFlags, poll},
     io::retry_on_intr,
-    process::{Pid, PidfdFlags, Signal, WaitOptions, kill_process_group, pidfd_open, waitpid},
+    process::{
+        Pid, PidfdFlags, Signal, WaitOptions, kill_process, kill_process_group, pidfd_open, waitpid,
+    },
 };
 
 use super::command::{self, NotStarted};
@@ -38,17 +46,48 @@ fn run(session: &Channel, task: &Process) -> io::Result<()> {
         Err(not_started) => return not_started.report(session),
     };
     let exit = pidfd_open(pid, PidfdFlags::empty())?;
-    let mut watched = [PollFd::new(&exit, PollFlags::IN), PollFd::new(session, PollFlags::IN)];
-    retry_on_intr(|| poll(&mut watched, None))?;
-    // The executor sends nothing more, so a readable session is a closed one.
-    if !watched[1].revents().is_empty() {
-        return Ok(kill_process_group(pid, Signal::KILL)?);
+    let mut sent_to_command = Vec::new();
+    while is_session_next(&exit, session)? {
+        let Some((number, _)) = session.receive::<i32>()? else {
+            return Ok(kill_process_group(pid, Signal::KILL)?);
+        };
+        match Signal::from_named_raw(number) {
+            // A terminal sends the first two to the whole group, and shells rely on that.
+            Some(signal @ (Signal::INT | Signal::HUP | Signal::KILL)) => {
+                kill_process_group(pid, signal).ok();
+            }
+            Some(Signal::TERM) if has_task_been_terminated() => {}
+            // A trainer that saves its state on a signal needs its workers to live.
+            Some(signal) => {
+                kill_process(pid, signal).ok();
+                sent_to_command.push(signal);
+            }
+            None => {}
+        }
     }
     let ended = retry_on_intr(|| waitpid(Some(pid), WaitOptions::empty()))?;
-    match ended.and_then(|(_, status)| Report::of_end(status)) {
-        Some(report) => session.send(&report, None),
-        None => Ok(()),
+    let Some((_, status)) = ended else { return Ok(()) };
+    // A command that dies of a signal has not passed it on, as when it is a shell script.
+    let fatal = status.terminating_signal().and_then(Signal::from_named_raw);
+    if let Some(signal) = fatal.filter(|signal| sent_to_command.contains(signal)) {
+        kill_process_group(pid, signal).ok();
     }
+    Report::of_end(status).map_or(Ok(()), |report| session.send(&report, None))
+}
+
+/// Stopping a task sends SIGTERM to its ranks, and to a step's client in there, which passes it on.
+/// A second one could interrupt a rank that saves its state. This process gets SIGTERM whenever the
+/// ranks do, and has it blocked, so it is still pending.
+fn has_task_been_terminated() -> bool {
+    let pending = SignalFd::with_flags(&SIGTERM.into(), SfdFlags::SFD_NONBLOCK);
+    matches!(pending.and_then(|pending| pending.read_signal()), Ok(Some(_)))
+}
+
+/// Waits until the command has exited, or `session` has a message or has closed.
+fn is_session_next(exit: &OwnedFd, session: &Channel) -> io::Result<bool> {
+    let mut watched = [PollFd::new(exit, PollFlags::IN), PollFd::new(session, PollFlags::IN)];
+    retry_on_intr(|| poll(&mut watched, None))?;
+    Ok(!watched[1].revents().is_empty())
 }
 
 fn start(session: &Channel, task: &Process) -> Result<nix::unistd::Pid, NotStarted> {

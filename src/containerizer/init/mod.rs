@@ -13,6 +13,7 @@ mod privileges;
 mod reaper;
 mod rootfs_setup;
 mod seccomp;
+mod socket;
 mod stop;
 mod terminal;
 

@@ -15,7 +15,7 @@ use nix::{
 use rustix::process::{WaitOptions, wait};
 
 use super::{
-    exec,
+    exec, socket,
     stop::{self, Stop},
 };
 use crate::containerizer::{Channel, Order, Report, plan::Process};
@@ -35,8 +35,11 @@ pub fn supervise(command: Pid, process: &Process, channel: &Channel) -> io::Resu
             Ok(Some((Order::Stop, _))) => stop = Stop::begin(process.spec.stop, command),
             Ok(Some((Order::StopWorkers, _))) => stop.terminate_workers(),
             Ok(Some((Order::Terminate, _))) => stop::terminate_everyone(),
-            Ok(Some((Order::Exec, Some(socket)))) => exec::spawn(&Channel(socket), process),
-            Ok(Some((Order::Exec, None))) => {}
+            Ok(Some((Order::Exec, Some(session)))) => exec::spawn(&Channel(session), process),
+            Ok(Some((Order::OpenSocket { is_ipv6 }, Some(reply)))) => {
+                socket::open(is_ipv6, &Channel(reply))
+            }
+            Ok(Some((Order::Exec | Order::OpenSocket { .. }, None))) => {}
             Ok(None) => break,
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             Err(error) => return Err(error),

@@ -144,7 +144,8 @@ fn explain(status: Status, method_name: &str) -> Status {
     } else if status.code() == Code::Unimplemented {
         let name = method_name.to_lowercase();
         Status::unimplemented(format!(
-            "the task was started by an older Berth, which has no {name}"
+            "the task was started by an older Berth, which has no {name}\n  \
+             help: submit the job again, now that its agent has been upgraded"
         ))
     } else {
         status

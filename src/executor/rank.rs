@@ -1,0 +1,190 @@
+//! One rank of a step: a command that outlives its client's calls. Its output is kept until the
+//! client has acknowledged it, so a new call can go on where a broken one stopped.
+
+use std::{collections::VecDeque, future::pending, time::Duration};
+
+use tokio::{
+    sync::{mpsc, watch},
+    time::timeout,
+};
+use tonic::{Status, Streaming};
+
+use super::exec_process::{ExecProcess, Init};
+use crate::rpc::pb;
+
+/// With this much output unacknowledged, the command's writes block. It is the executor's memory,
+/// which no limit of the task's covers.
+const MAX_BUFFERED_BYTES: usize = 1 << 20;
+
+pub type Client = mpsc::Sender<Result<pb::StepReply, Status>>;
+
+#[derive(Default)]
+pub struct Rank(watch::Sender<State>);
+
+#[derive(Default)]
+struct State {
+    /// The outputs that follow the acknowledged ones.
+    unacknowledged: VecDeque<pb::ExecOutput>,
+    acknowledged: u64,
+    buffered_bytes: usize,
+    /// The chunk to write next.
+    input: Option<pb::InputChunk>,
+    receipt: pb::InputReceipt,
+    /// Every signal that the client has asked for.
+    signals: Vec<i32>,
+    /// A broken call may still count when its successor arrives.
+    calls: usize,
+    is_released: bool,
+}
+
+impl State {
+    fn output_numbered(&self, number: u64) -> Option<&pb::ExecOutput> {
+        self.unacknowledged.get(number.checked_sub(self.acknowledged)? as usize)
+    }
+
+    /// A request that is repeated changes nothing.
+    fn on_request(&mut self, request: pb::StepRequest) {
+        while self.acknowledged < request.acknowledged
+            && let Some(output) = self.unacknowledged.pop_front()
+        {
+            self.acknowledged += 1;
+            self.buffered_bytes -= size_in_memory(&output);
+        }
+        if request.input.is_some() {
+            self.input = request.input;
+        }
+        if request.signals.len() > self.signals.len() {
+            self.signals = request.signals;
+        }
+        self.is_released |= request.release;
+    }
+}
+
+fn size_in_memory(output: &pb::ExecOutput) -> usize {
+    size_of_val(output) + output.stdout.len() + output.stderr.len()
+}
+
+impl Rank {
+    /// Returns once the client has released the rank, or has been away for `reconnect_timeout`. If
+    /// the command still runs then, it is killed.
+    pub async fn run(&self, init: &Init, start: pb::ExecStart, reconnect_timeout: Duration) {
+        let run = async {
+            let end = match ExecProcess::start(init, start).await {
+                Ok(process) => tokio::select! {
+                    end = process.until_end(|output| self.push(output)) => end,
+                    never = self.feed_input(&process) => never,
+                    never = self.deliver_signals(&process) => never,
+                },
+                Err(end) => end,
+            };
+            self.push(pb::ExecOutput { end: Some(end), ..Default::default() }).await;
+            pending().await
+        };
+        tokio::select! {
+            biased;
+            () = self.until(|state| state.is_released) => {}
+            () = self.until_abandoned(reconnect_timeout) => {}
+            () = run => {}
+        }
+    }
+
+    /// Serves one call, and returns `Ok` once the rank has been released.
+    pub async fn serve(
+        &self,
+        first: pb::StepRequest,
+        mut rest: Streaming<pb::StepRequest>,
+        client: &Client,
+    ) -> Result<(), Status> {
+        let next_output = first.acknowledged;
+        self.0.send_modify(|state| {
+            state.calls += 1;
+            state.on_request(first);
+        });
+        let receive = async {
+            while let Ok(Some(request)) = rest.message().await {
+                self.0.send_modify(|state| state.on_request(request));
+            }
+        };
+        tokio::select! {
+            biased;
+            () = self.until(|state| state.is_released) => {}
+            () = receive => {}
+            () = self.send_replies(next_output, client) => {}
+            () = client.closed() => {}
+        }
+        self.0.send_modify(|state| state.calls -= 1);
+        match self.0.borrow().is_released {
+            true => Ok(()),
+            false => Err(Status::unavailable("the connection broke")),
+        }
+    }
+
+    /// Returns if the client has left.
+    async fn send_replies(&self, mut next_output: u64, client: &Client) {
+        let mut sent_receipt = None;
+        loop {
+            self.until(|state| {
+                state.output_numbered(next_output).is_some() || sent_receipt != Some(state.receipt)
+            })
+            .await;
+            let reply = {
+                let state = self.0.borrow();
+                let output = state.output_numbered(next_output).cloned();
+                pb::StepReply { output, receipt: Some(state.receipt) }
+            };
+            next_output += u64::from(reply.output.is_some());
+            sent_receipt = reply.receipt;
+            if client.send(Ok(reply)).await.is_err() {
+                return;
+            }
+        }
+    }
+
+    async fn push(&self, output: pb::ExecOutput) {
+        self.until(|state| state.buffered_bytes < MAX_BUFFERED_BYTES).await;
+        self.0.send_modify(|state| {
+            state.buffered_bytes += size_in_memory(&output);
+            state.unacknowledged.push_back(output);
+        });
+    }
+
+    /// Never returns. A command that does not read must not hold up acknowledgements and signals,
+    /// so no call writes to it.
+    async fn feed_input<T>(&self, process: &ExecProcess) -> T {
+        loop {
+            self.until(|state| state.input.is_some()).await;
+            let mut chunk = None;
+            self.0.send_modify(|state| chunk = state.input.take());
+            let written = process.stdin.write(chunk.unwrap_or_default()).await;
+            self.0.send_modify(|state| match written {
+                Ok(receipt) => state.receipt = receipt,
+                Err(_) => state.receipt.closed = true,
+            });
+        }
+    }
+
+    /// Never returns.
+    async fn deliver_signals<T>(&self, process: &ExecProcess) -> T {
+        let mut delivered = 0;
+        loop {
+            self.until(|state| state.signals.len() > delivered).await;
+            process.signal(self.0.borrow().signals[delivered]);
+            delivered += 1;
+            // A long list must not keep the executor from its other work.
+            tokio::task::yield_now().await;
+        }
+    }
+
+    async fn until_abandoned(&self, reconnect_timeout: Duration) {
+        loop {
+            self.until(|state| state.calls == 0).await;
+            if timeout(reconnect_timeout, self.until(|state| state.calls > 0)).await.is_err() {
+                return;
+            }
+        }
+    }
+
+    async fn until(&self, is_met: impl Fn(&State) -> bool) {
+        self.0.subscribe().wait_for(is_met).await.ok();
+    }
+}
