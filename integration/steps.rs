@@ -25,6 +25,7 @@ crate::tests![
     ROOT_CGROUPS_AStepInsideItsJobSurvivesRestartsAndLosesNothing,
     ROOT_CGROUPS_AStepsRankRunsOnceAndEndsWhenAbandoned,
     ROOT_CGROUPS_NETNS_AStepRunsAcrossHostsForItsOwnerAlone,
+    ROOT_CGROUPS_NETNS_AStepSurvivesTheAgentThroughWhichItsClientCalls,
 ];
 
 /// Starts job 1 as Ana, with two tasks. It does not wait for them, since a step does that.
@@ -293,4 +294,34 @@ fn ROOT_CGROUPS_NETNS_AStepRunsAcrossHostsForItsOwnerAlone(s: &Sandbox) {
         assert!(ranks.len() >= 2 && ranks.iter().all(|rank| rank.exits()));
     });
     kill_job(s);
+}
+
+/// To the master, the crash of that agent looks just like the death of the client.
+fn ROOT_CGROUPS_NETNS_AStepSurvivesTheAgentThroughWhichItsClientCalls(s: &Sandbox) {
+    let network = Network::new(s, 3);
+    let address = "10.0.0.1:7070";
+    let _master = s.master(&format!("--listen {address} --trust-agents"));
+    let start_agents = |flags: &dyn Fn() -> String| {
+        [(2, "a"), (3, "b")].map(|(host, name)| {
+            let mut agent = s.remote_agent(name, address, &flags());
+            network.spawn_on(host, &mut agent).ready("registered with the master")
+        })
+    };
+    let agents = start_agents(&|| format!("--join {}", s.token("")));
+    for gate in ["gate0", "gate1", "end"] {
+        s.make_gate(gate);
+    }
+    let script = "[ $BERTH_TASK_INDEX = 1 ] && exec cat end >/dev/null; unset BERTH_MASTER
+        berth exec --all --label $BERTH_JOB -- sh -c 'echo before; read x <gate$RANK; echo after'
+        echo code $?; echo >end";
+    let mut run = s.job(ANA, "run --nodes 2", script).start();
+    let before = [run.line(), run.line()].join("\n");
+    assert_eq!(sorted(&before), ["0: before", "1: before"]);
+    for agent in agents {
+        agent.crash();
+    }
+    s.open_gate("gate0");
+    let _agents = start_agents(&String::new);
+    s.open_gate("gate1");
+    assert_eq!(sorted(&run.finish().exits(0, "").stdout()), ["0: after", "1: after", "code 0"]);
 }
