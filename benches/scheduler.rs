@@ -19,7 +19,7 @@ use std::{
 };
 
 use model::{JobId, MonotonicTime, Resources, TaskId};
-use scheduler::{Decision, JobRequest, Scheduler, Shape};
+use scheduler::{AgentOffer, Decision, JobRequest, Scheduler, Shape};
 
 const QUEUES: &str = "queues: [{name: q0, weight: 2}, {name: q1}, {name: q2}, {name: q3}]";
 const USERS: u64 = 8;
@@ -39,7 +39,7 @@ impl Cluster {
             Scheduler::new(files::queues::interpret(&file).expect("it is valid").into());
         let offer: Resources = "cpus:64;mem:524288;gpus:8".parse().expect("it is valid");
         for number in 0..agents {
-            scheduler.set_agent(&format!("node{number}"), &offer, &[], Default::default(), true);
+            scheduler.set_agent(&format!("node{number}"), AgentOffer::of(&offer));
         }
         Self {
             scheduler,
@@ -64,11 +64,14 @@ impl Cluster {
             span: self.random.bool().then_some(Duration::from_secs(3600)),
             together: 1,
             one_per_host: false,
+            needs: Default::default(),
+            is_exclusive: false,
         };
         let request = JobRequest {
             queue: format!("root.q{}", uid % 4),
             uid: uid as u32,
             priority: 0,
+            precedence: 0,
             max_running: u32::MAX,
             shape: Arc::new(shape),
         };

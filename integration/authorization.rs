@@ -87,6 +87,14 @@ fn ROOT_CGROUPS_EachCallIsTriedAsEachKindOfCaller(s: &Sandbox) {
     try_call!("/berth.v1.ClientService/SubmitJob", submit.clone(), anyone);
     try_call!("/berth.v1.ClientService/ListJobs", (), anyone);
     try_call!("/berth.v1.ClientService/GetJob", pb::GetJobRequest { job: 1 }, anyone);
+    try_call!("/berth.v1.ClientService/CheckJob", submit.clone(), anyone);
+    try_call!("/berth.v1.ClientService/DescribeMaster", (), anyone);
+    // Each of these requests begins with the job's id. The job has ended.
+    let job = pb::GetJobRequest { job: 1 };
+    try_call!("/berth.v1.ClientService/GetJobSpec", job, owners);
+    try_call!("/berth.v1.ClientService/UpdateJob", job, owners, Code::FailedPrecondition);
+    try_call!("/berth.v1.ClientService/HoldJob", job, owners, Code::FailedPrecondition);
+    try_call!("/berth.v1.ClientService/RequeueJob", job, owners, Code::FailedPrecondition);
     try_call!("/berth.v1.ClientService/WatchEvents", (), anyone);
     try_call!("/berth.v1.ClientService/ListAgents", (), anyone);
     try_call!("/berth.v1.ClientService/ListQueues", (), anyone);

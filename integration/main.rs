@@ -32,6 +32,7 @@ mod image_pulls;
 mod images;
 mod inheritance;
 mod job_control;
+mod job_life;
 mod labels;
 mod monitoring;
 mod nested;
@@ -86,6 +87,7 @@ fn main() -> std::process::ExitCode {
         images::tests(),
         inheritance::tests(),
         job_control::tests(),
+        job_life::tests(),
         labels::tests(),
         monitoring::tests(),
         nested::tests(),

@@ -200,8 +200,9 @@ fn ROOT_CGROUPS_EachWaitingJobHasItsReason(s: &Sandbox) {
         ("--after 1", "DEPENDENCY"),
         ("--gpus 5", "NO_AGENT_FITS"),
     ] {
-        let expected = json!({"reason": reason, "position": null, "expected_start": null});
-        assert_eq!(s.show(s.submit(flags, "true"))["waiting"], expected, "{flags}");
+        let waiting = &s.show(s.submit(flags, "true"))["waiting"];
+        assert_eq!(waiting["reason"], reason, "{flags}");
+        assert_eq!(waiting["position"].is_null(), reason == "NO_AGENT_FITS", "{flags}");
     }
     let failing = s.submit("--retries 100", "false");
     s.until(&format!("show {failing}"), |job| job["waiting"]["reason"] == "RETRY_PAUSE");

@@ -9,13 +9,32 @@ use crate::pb::{self, client_service_client::ClientServiceClient, event::Change}
 /// How many jobs may be live at once.
 const MAX_LIVE_JOBS: usize = 1000;
 
-pub async fn run(channel: Channel, jobs: usize, task_count: u32) -> Result<()> {
+fn job(task_count: u32, time_limit_ms: Option<u64>) -> pb::SubmitJobRequest {
     let task = pb::TaskSpec {
         command: vec![b"true".to_vec()],
         resources: [("gpus".to_owned(), 1000)].into(),
+        time_limit_ms,
         ..Default::default()
     };
-    let request = pb::SubmitJobRequest { task: Some(task), task_count, ..Default::default() };
+    pb::SubmitJobRequest { task: Some(task), task_count, ..Default::default() }
+}
+
+/// Submits jobs with time limits of 1 to 7 hours, and leaves them to wait.
+pub async fn queue(channel: Channel, jobs: u64, task_count: u32) -> Result<()> {
+    let mut calls = JoinSet::new();
+    for number in 0..jobs {
+        if calls.len() == MAX_LIVE_JOBS {
+            calls.join_next().await.transpose()?.transpose()?;
+        }
+        let mut client = ClientServiceClient::new(channel.clone());
+        let request = job(task_count, Some((1 + number % 7) * 3_600_000));
+        calls.spawn(async move { client.submit_job(request).await.map(drop) });
+    }
+    Ok(calls.join_all().await.into_iter().collect::<Result<_, _>>()?)
+}
+
+pub async fn run(channel: Channel, jobs: usize, task_count: u32) -> Result<()> {
+    let request = job(task_count, None);
     let mut live = JoinSet::new();
     for _ in 0..jobs {
         if live.len() == MAX_LIVE_JOBS {

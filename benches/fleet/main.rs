@@ -2,6 +2,7 @@
 //!
 //! `fleet agents SOCKET COUNT` runs that many simulated agents, each with its own connection.
 //! `fleet jobs SOCKET JOBS TASKS-EACH` submits jobs, and ends when all have completed.
+//! `fleet queue SOCKET JOBS TASKS-EACH` only submits them.
 
 mod agent;
 mod jobs;
@@ -25,7 +26,10 @@ async fn main() -> Result<()> {
         ["jobs", socket, jobs, tasks] => {
             jobs::run(connect(socket).await?, jobs.parse()?, tasks.parse()?).await
         }
-        _ => bail!("usage: fleet agents SOCKET COUNT, or fleet jobs SOCKET JOBS TASKS-EACH"),
+        ["queue", socket, jobs, tasks] => {
+            jobs::queue(connect(socket).await?, jobs.parse()?, tasks.parse()?).await
+        }
+        _ => bail!("usage: fleet agents SOCKET COUNT, or fleet jobs|queue SOCKET JOBS TASKS-EACH"),
     }
 }
 

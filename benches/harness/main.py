@@ -5,13 +5,15 @@ import platform
 import sys
 from pathlib import Path
 
-from many_hosts import fleet, history
+from many_hosts import estimates, fleet, history
 from one_host import batch, launch, memory, output
 from processes import output_of
 from profiles import profile
 from setups import BERTH
 
-BENCHMARKS = {run.__name__: run for run in [launch, batch, memory, output, fleet, history, profile]}
+BENCHMARKS = {
+    run.__name__: run for run in [launch, batch, memory, output, fleet, estimates, history, profile]
+}
 
 
 def describe_machine() -> None:

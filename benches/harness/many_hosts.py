@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import signal
+import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -73,6 +75,35 @@ def time_recovery(master: Master, count: int) -> None:
         figure("until every agent has registered again", time.perf_counter() - began, "s")
         if not is_full():
             raise RuntimeError("the new master has lost running tasks")
+
+
+def estimates() -> None:
+    """Places 100,000 tasks while at least as many wait, and a client asks for estimates or not."""
+    jobs = 50_000
+    with berth_master(backlog := new_folder()) as master:
+        time_command([os.environ["FLEET"], "queue", master.socket, str(jobs), "4"])
+        held = output_of(master.command("submit", "--hold", "--", "true")).strip()
+
+    def seconds_showing(job: str) -> float:
+        shutil.copytree(backlog / "master", (folder := new_folder()) / "master")
+        with berth_master(folder) as master, agents(master, AGENT_COUNTS[0]):
+            began = time.perf_counter()
+            with subprocess.Popen(master.command("wait", str(jobs // 2))) as half_way:
+                while half_way.poll() is None:
+                    waiting = json.loads(output_of(master.command("show", "--json", job)))["waiting"]
+                    if (waiting["no_estimate"] is None) != (job == held):
+                        raise RuntimeError(f"job {job} is not the case that it should be: {waiting}")
+                    time.sleep(0.1)
+            took = time.perf_counter() - began
+        shutil.rmtree(folder)
+        return took
+
+    # To show a held job takes no estimate, and to show the last in line takes the longest one.
+    turns = [[seconds_showing(job) for job in [held, str(jobs)]] for _ in range(7)]
+    without, asked = (median(times) for times in zip(*turns))
+    figure("100,000 tasks, with no estimates", without, "s")
+    figure("with an estimate asked for ten times a second", asked, "s")
+    at_most("with / without", asked / without, 1.1)
 
 
 def history() -> None:

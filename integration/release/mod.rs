@@ -11,6 +11,7 @@ mod fixtures;
 mod inside_a_job;
 mod json;
 mod mixed_versions;
+mod new_flags;
 mod reconnects;
 mod upgrades;
 
@@ -22,6 +23,7 @@ pub fn tests() -> Vec<Test> {
         fixtures::tests(),
         inside_a_job::tests(),
         mixed_versions::tests(),
+        new_flags::tests(),
         reconnects::tests(),
         upgrades::tests(),
     ];

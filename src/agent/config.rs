@@ -1,6 +1,6 @@
 //! The agent's settings, which its flags fill in.
 
-use std::{path::PathBuf, time::Duration};
+use std::{collections::BTreeSet, path::PathBuf, time::Duration};
 
 use crate::{
     containerizer, gpu, image,
@@ -21,6 +21,7 @@ pub struct Config {
     /// The address at which other hosts reach this one's tasks.
     pub advertise: Option<String>,
     pub resources: Resources,
+    pub features: BTreeSet<String>,
     pub gpus: gpu::Config,
     pub xid_rules: Vec<gpu::XidRule>,
     pub sample_interval: Duration,

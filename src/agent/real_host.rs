@@ -1,7 +1,7 @@
 //! The state machine's [`Host`] outside the simulation. It passes each request on to the part that
 //! may act on it: [`TaskRunner`], [`GpuTracker`], or the session with the master.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use tokio::sync::mpsc::UnboundedSender;
 use uuid::Uuid;
@@ -119,6 +119,10 @@ impl Host for RealHost {
 
     fn kill(&mut self, attempt: AttemptId, kill: Kill) {
         self.tasks.kill(attempt, kill);
+    }
+
+    fn set_time_limit(&mut self, attempt: AttemptId, limit: Duration) {
+        self.tasks.set_time_limit(attempt, limit);
     }
 
     fn record_end(&mut self, update: &Update) {

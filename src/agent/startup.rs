@@ -22,7 +22,7 @@ use super::{
 use crate::{
     containerizer::{self, Containerizer},
     gpu::{GpuError, Inventory, nvml::Failure},
-    model::{AgentInfo, AttemptId, units::MAX_DURATION},
+    model::{AgentInfo, AttemptId, Capabilities, units::MAX_DURATION},
     os::{
         self,
         state_dir::{self, StateDir, StateDirError},
@@ -89,6 +89,7 @@ impl Agent {
         config.resources = resources::with_host_defaults(config.resources);
         let info = AgentInfo {
             passes_late_input: true,
+            capabilities: Capabilities::current(config.features.clone()),
             name: config.name.clone(),
             id: earlier.id.to_string(),
             boot_id: boot_id.clone(),

@@ -66,6 +66,7 @@ async fn run_in<T>(
         agent_timeout: MAX_DURATION,
         gang_patience: MAX_DURATION,
         keep_jobs: MAX_DURATION,
+        keep_environments: std::time::Duration::ZERO,
         queue_file: None,
         reloads_on_hangup: false,
     };
@@ -73,6 +74,7 @@ async fn run_in<T>(
     let flags = AgentFlags {
         name,
         resources: None,
+        feature: Vec::new(),
         master_user: 0,
         advertise: None,
         fence: Vec::new(),

@@ -7,6 +7,7 @@ mod commands;
 mod exit;
 mod flags;
 mod local;
+mod master_revision;
 mod output;
 mod runtime;
 mod saved_login;

@@ -26,6 +26,8 @@ pub enum Report {
     Step(Step),
     /// Comes with the descriptor of the `--output` file.
     OutputFile,
+    /// Comes with that of the `--error` file.
+    ErrorFile,
     /// Comes with the master side of the command's pty.
     Terminal,
     /// Comes with one end of a pipe to a `berth exec` command. It is sent three times: for standard
@@ -81,6 +83,8 @@ pub enum Order {
     StopWorkers,
     /// Send SIGTERM to every process.
     Terminate,
+    /// Send this signal to the command, or to every process.
+    Signal { signal: i32, to_everyone: bool },
     /// Start a command for `berth exec`. Comes with a channel that has the [`ExecCommand`] waiting.
     Exec,
     /// Make a TCP socket for `berth forward`, and send it on the channel that comes with this.

@@ -1,8 +1,8 @@
 //! `ExecutorService`: what only the agent may call, for updates, kills and the output's progress.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
@@ -10,7 +10,7 @@ use super::{
     output_capture::OutputCapture, status_updates::StatusUpdates, task_service::TaskHandlers,
 };
 use crate::{
-    model::Kill,
+    model::{Kill, wire::decode_duration},
     rpc::{
         pb::{
             self, executor_order::Kind, executor_service_server::ExecutorService,
@@ -25,6 +25,7 @@ pub struct ExecutorHandlers {
     pub updates: Arc<StatusUpdates>,
     pub output: Arc<OutputCapture>,
     pub kills: mpsc::UnboundedSender<Kill>,
+    pub time_limit: watch::Sender<Duration>,
     /// For the two methods that both services have.
     pub task: TaskHandlers,
 }
@@ -99,6 +100,9 @@ impl ExecutorHandlers {
         while let Ok(Some(order)) = orders.message().await {
             match order.kind {
                 Some(Kind::Kill(kill)) => drop(self.kills.send((&kill).into())),
+                Some(Kind::SetTimeLimit(set)) => {
+                    self.time_limit.send_replace(decode_duration(set.time_limit_ms));
+                }
                 Some(Kind::Acknowledge(acknowledge)) => match acknowledge.uuid.parse() {
                     Ok(uuid) => self.updates.on_acknowledgement(uuid),
                     Err(error) => tracing::warn!("ignoring an acknowledgement: {error}"),

@@ -15,6 +15,8 @@ pub struct Observations {
     pub signal: Option<i32>,
     /// Set if the executor began to end the command before it ended by itself.
     pub stop_reason: Option<Reason>,
+    /// The command has ended without success between its `--warn` signal and its time limit.
+    pub has_ended_on_warning: bool,
     pub out_of_memory: Option<OutOfMemory>,
 }
 
@@ -59,7 +61,19 @@ pub fn stop_outcome(reason: Reason, time_limit: Option<Duration>) -> Outcome {
 
 pub fn decide(observed: Observations, time_limit: Option<Duration>) -> (TaskState, Outcome) {
     let Observations { mut exit_code, mut signal, .. } = observed;
-    let (state, outcome) = if let Some(reason) = observed.stop_reason {
+    let (state, outcome) = if observed.stop_reason == Some(Reason::AllocationEnded)
+        && observed.has_run
+    {
+        (TaskState::Finished, Outcome::default())
+    } else if observed.has_ended_on_warning && observed.out_of_memory.is_none() {
+        let how = match signal {
+            Some(signal) => format!("killed by {}", signal_name(signal)),
+            None => format!("exited with code {}", exit_code.unwrap_or_default()),
+        };
+        let limit = format_duration(time_limit.unwrap_or_default());
+        let message = format!("{how} after the warning for its time limit of {limit}");
+        (TaskState::Failed, Outcome::because(Reason::TimeLimit, message))
+    } else if let Some(reason) = observed.stop_reason.filter(|_| !observed.has_ended_on_warning) {
         let state = if matches!(reason, Reason::TimeLimit | Reason::GpuFault | Reason::DiskLimit) {
             TaskState::Failed
         } else {
@@ -104,6 +118,7 @@ pub fn why_ended_by_berth(outcome: &Outcome) -> Option<&str> {
         Reason::ExitCode | Reason::Signal | Reason::LaunchFailed | Reason::HostFault => None,
         // The executor is told only the reason for these, and the master has the details.
         Reason::Preempted => Some("its room was needed for a queue's guarantee"),
+        Reason::Requeued => Some("it was requeued on request"),
         Reason::GangMemberFailed => Some("another task of its gang has failed"),
         Reason::GpuFault => Some("its GPU has failed"),
         Reason::AgentRemoved => Some("an operator has removed its agent"),

@@ -19,6 +19,7 @@ mod stdin_writer;
 mod steps;
 mod supervisor;
 mod task_service;
+mod time_limit;
 mod writable_layer;
 
 use std::{
@@ -35,7 +36,7 @@ use nix::sys::{
 };
 use rustix::thread::CapabilitySet;
 use tokio::{
-    sync::mpsc,
+    sync::{mpsc, watch},
     task::{JoinSet, spawn_blocking},
 };
 
@@ -107,10 +108,12 @@ async fn run_task(
     let (stdin, pending_stdin) = StdinWriter::new().await;
     let (kill_sender, mut kills) = mpsc::unbounded_channel();
     let for_clients = TaskHandlers::new(stdin);
+    let (time_limit_sender, time_limit) = watch::channel(Duration::MAX);
     let for_agent = ExecutorHandlers {
         updates: updates.clone(),
         output: output.clone(),
         kills: kill_sender.clone(),
+        time_limit: time_limit_sender,
         task: for_clients.clone(),
     };
     grpc_server::spawn(listener, for_agent, for_clients.clone())?;
@@ -146,7 +149,7 @@ async fn run_task(
                 &config,
                 container,
                 pending_stdin,
-                kills,
+                supervisor::Orders { kills, time_limit },
                 agent_channel,
                 &updates,
                 &output,

@@ -1,5 +1,5 @@
-//! Stores the task's output in its attempt's directory, and copies it to its `--output` file. The
-//! task's writes block only for backpressure from a client, or for that file.
+//! Stores the task's output in its attempt's directory, and copies it to its `--output` and
+//! `--error` files. The task's writes block only for backpressure from a client, or for those files.
 
 use std::{
     fs::File,
@@ -18,7 +18,7 @@ use tokio::{sync::watch, time::timeout};
 
 use super::{backpressure::Backpressure, pipe_reader::PipeReader};
 use crate::{
-    model::{Offsets, Stream, Time},
+    model::{LastLines, Offsets, Stream, Time},
     spool::{self, ExecutorConfig, OpenDir, SegmentWriter},
 };
 
@@ -36,10 +36,12 @@ pub struct OutputCapture {
     progress: watch::Sender<Progress>,
     has_container_ended: watch::Sender<bool>,
     user: Uid,
-    /// The `--output` file.
-    output_file: watch::Sender<Option<Arc<File>>>,
+    /// Each stream's `--output` or `--error` file.
+    files: watch::Sender<[Option<Arc<File>>; 2]>,
+    /// The last bytes of each stream. They are kept here since a full disk may be why the task fails.
+    tails: watch::Sender<[Vec<u8>; 2]>,
     output_file_error: OnceLock<String>,
-    /// Whether the last write to the `--output` file has left a line unfinished.
+    /// Whether the last write to the file of standard error has left a line unfinished.
     is_in_mid_line: AtomicBool,
 }
 
@@ -58,7 +60,8 @@ impl OutputCapture {
             progress: watch::Sender::default(),
             has_container_ended: watch::Sender::default(),
             user: Uid::from_raw(config.plan.process.user.uid),
-            output_file: watch::Sender::default(),
+            files: watch::Sender::default(),
+            tails: watch::Sender::default(),
             output_file_error: OnceLock::new(),
             is_in_mid_line: AtomicBool::new(false),
         }
@@ -68,8 +71,16 @@ impl OutputCapture {
         self.progress.subscribe()
     }
 
-    pub fn set_output_file(&self, file: OwnedFd) {
-        self.output_file.send_replace(Some(Arc::new(file.into())));
+    pub fn set_file(&self, streams: &[Stream], file: Option<OwnedFd>) {
+        let file = file.map(|file| Arc::new(File::from(file)));
+        for &stream in streams {
+            self.files.send_modify(|files| files[stream as usize] = file.clone());
+        }
+    }
+
+    pub fn last_lines(&self) -> Option<Box<LastLines>> {
+        let [stdout, stderr] = &*self.tails.borrow();
+        LastLines::of(stdout, stderr)
     }
 
     pub fn output_file_error(&self) -> Option<&String> {
@@ -81,7 +92,7 @@ impl OutputCapture {
     }
 
     pub fn close(&self) {
-        self.output_file.send_replace(None);
+        self.files.send_replace([None, None]);
         self.progress.send_modify(|progress| progress.is_complete = true);
     }
 
@@ -115,7 +126,12 @@ impl OutputCapture {
             rest = overflow;
             self.progress.send_modify(|progress| progress.stored[stream] = writer.offset());
         }
-        self.write_to_output_file(bytes).await;
+        self.tails.send_modify(|tails| {
+            let tail = &mut tails[stream as usize];
+            tail.extend(&bytes[bytes.len().saturating_sub(LastLines::MAX_BYTES)..]);
+            tail.drain(..tail.len().saturating_sub(LastLines::MAX_BYTES));
+        });
+        self.write_to_file(stream, bytes).await;
     }
 
     async fn until_read(&self, stream: Stream, end: u64) {
@@ -138,15 +154,19 @@ impl OutputCapture {
         };
     }
 
-    /// Adds a line of Berth's own to the `--output` file, if there is one.
+    /// Adds a line of Berth's own to the file that standard error goes to, if there is one.
     pub async fn write_last_line(&self, text: &str) {
         let line_break = if self.is_in_mid_line.load(Relaxed) { "\n" } else { "" };
-        self.write_to_output_file(format!("{line_break}berth: {text}\n").as_bytes()).await;
+        self.write_to_file(Stream::Stderr, format!("{line_break}berth: {text}\n").as_bytes()).await;
     }
 
-    async fn write_to_output_file(&self, bytes: &[u8]) {
-        let Some(file) = self.output_file.borrow().clone() else { return };
-        self.is_in_mid_line.store(!bytes.ends_with(b"\n"), Relaxed);
+    async fn write_to_file(&self, stream: Stream, bytes: &[u8]) {
+        let files = self.files.borrow().clone();
+        let Some(file) = files[stream as usize].clone() else { return };
+        if files[Stream::Stderr as usize].as_ref().is_some_and(|errors| Arc::ptr_eq(errors, &file))
+        {
+            self.is_in_mid_line.store(!bytes.ends_with(b"\n"), Relaxed);
+        }
         let bytes = bytes.to_vec();
         let user = self.user;
         let write = move || {

@@ -1,11 +1,11 @@
-//! Watches a container until its last process is gone, and enforces its time limit and grace
-//! period. Every deadline is an `Instant`, so a step of the wall clock moves none.
+//! Watches a container until its last process is gone, and stops it when it is told to or its time
+//! is up. Every deadline is an `Instant`, so a step of the wall clock moves none.
 
 use std::{future::pending, io, os::fd::OwnedFd, sync::Arc, time::Duration};
 
 use tokio::{
     io::{Interest, unix::AsyncFd},
-    sync::mpsc,
+    sync::{mpsc, watch},
     task::JoinSet,
     time::{Instant, sleep, sleep_until, timeout},
 };
@@ -15,10 +15,11 @@ use super::{
     output_capture::OutputCapture,
     status_updates::StatusUpdates,
     stdin_writer::PendingStdin,
+    time_limit::TimeLimit,
 };
 use crate::{
     containerizer::{Channel, Container, MemoryWatch, Order, Report, Step},
-    model::{Kill, Outcome, Reason, Stream, TaskState, units::format_duration},
+    model::{Kill, Outcome, Reason, Stream, TaskState, Warning, units::format_duration},
     spool::ExecutorConfig,
     sys,
 };
@@ -43,7 +44,9 @@ struct Supervisor<'a> {
     /// For a task with a terminal, until init has sent that terminal.
     pending_stdin: Option<PendingStdin>,
     captures: JoinSet<io::Result<()>>,
-    time_limit_at: Option<Instant>,
+    time: TimeLimit,
+    /// When to send the `--warn` signal for a preemption.
+    warn_at: Option<Instant>,
     /// What init is doing, until the command runs.
     step: Step,
     /// When to say what the launch waits for. `None` once that has been said, or the command runs.
@@ -57,12 +60,19 @@ struct Supervisor<'a> {
     unannounced_stop: Option<Reason>,
 }
 
+/// What the agent can ask for while the task runs.
+pub struct Orders {
+    pub kills: mpsc::UnboundedReceiver<Kill>,
+    /// It changes with each `berth update --time`.
+    pub time_limit: watch::Receiver<Duration>,
+}
+
 /// With an `agent_channel`, the task is killed when that closes.
 pub async fn supervise(
     config: &ExecutorConfig,
     container: Container,
     pending_stdin: PendingStdin,
-    mut kills: mpsc::UnboundedReceiver<Kill>,
+    Orders { mut kills, mut time_limit }: Orders,
     agent_channel: Option<&Channel>,
     updates: &StatusUpdates,
     output: &Arc<OutputCapture>,
@@ -97,7 +107,24 @@ pub async fn supervise(
                 task.stop(kill.reason, kill.grace.unwrap_or(config.spec().grace));
                 false
             }
-            () = until_deadline(&mut task.time_limit_at) => {
+            Ok(()) = time_limit.changed() => {
+                if task.observed.stop_reason.is_none() {
+                    task.time.change(*time_limit.borrow());
+                }
+                false
+            }
+            () = until_deadline(&mut task.time.warn_at) => {
+                task.time.has_warned = true;
+                task.warn_at = Some(Instant::now());
+                false
+            }
+            () = until_deadline(&mut task.warn_at) => {
+                if let Some(Warning { signal, .. }) = config.spec().warning {
+                    channel.send(&Order::Signal { signal, to_everyone: false }, None).ok();
+                }
+                false
+            }
+            () = until_deadline(&mut task.time.expire_at) => {
                 task.stop(Reason::TimeLimit, config.spec().grace);
                 false
             }
@@ -158,7 +185,8 @@ impl<'a> Supervisor<'a> {
             pipes: Some(pipes),
             pending_stdin: None,
             captures: JoinSet::new(),
-            time_limit_at: None,
+            time: TimeLimit::new(config.spec()),
+            warn_at: None,
             step: Step::Cgroups,
             slow_launch_at: Some(Instant::now() + SLOW_LAUNCH_DELAY),
             launch_timeout_at: Some(Instant::now() + config.launch_timeout),
@@ -187,11 +215,9 @@ impl<'a> Supervisor<'a> {
                     *stdout = terminal;
                 }
             }
-            Report::OutputFile => {
-                if let Some(file) = file {
-                    self.output.set_output_file(file);
-                }
-            }
+            // The `--error` file comes second, and takes standard error over.
+            Report::OutputFile => self.output.set_file(&Stream::BOTH, file),
+            Report::ErrorFile => self.output.set_file(&[Stream::Stderr], file),
             // The launch has timed out, and init is being killed.
             Report::Running if self.observed.launch_failure.is_some() => {}
             Report::Running => {
@@ -201,8 +227,7 @@ impl<'a> Supervisor<'a> {
                 }
                 self.observed.has_run = true;
                 if self.observed.stop_reason.is_none() {
-                    self.time_limit_at =
-                        self.config.spec().time_limit.map(|limit| Instant::now() + limit);
+                    self.time.start();
                 }
                 self.updates.publish(TaskState::Running, Outcome::default());
                 self.announce_stop();
@@ -213,14 +238,8 @@ impl<'a> Supervisor<'a> {
                 self.observed.launch_failure =
                     Some(LaunchFailure { message, exit_code, is_hosts_fault });
             }
-            Report::Exited { code } => {
-                self.observed.exit_code = Some(code);
-                self.stop_leftover_processes();
-            }
-            Report::Signalled { signal } => {
-                self.observed.signal = Some(signal);
-                self.stop_leftover_processes();
-            }
+            Report::Exited { code } => self.on_command_ended(Some(code), None),
+            Report::Signalled { signal } => self.on_command_ended(None, Some(signal)),
         }
         Ok(())
     }
@@ -248,15 +267,23 @@ impl<'a> Supervisor<'a> {
     }
 
     fn stop(&mut self, reason: Reason, grace: Duration) {
+        let now = Instant::now();
         let has_ended = self.observed.exit_code.is_some() || self.observed.signal.is_some();
-        if !has_ended && self.observed.stop_reason.is_none() {
+        let is_first = !has_ended && self.observed.stop_reason.is_none();
+        // A command that is warned of a preemption gets some time for that before SIGTERM.
+        let warning = self.config.spec().warning.filter(|_| reason.is_eviction());
+        let delay = warning.map_or(Duration::ZERO, |warning| warning.before.min(grace / 2));
+        if is_first {
             self.observed.stop_reason = Some(reason);
-            self.unannounced_stop = Some(reason);
-            self.time_limit_at = None;
-            self.stop_at = Some(Instant::now());
+            // An idle task whose job is over just finishes.
+            self.unannounced_stop = Some(reason).filter(|_| reason != Reason::AllocationEnded);
+            self.time.cancel();
+            self.warn_at = self.warn_at.or(warning.map(|_| now));
         }
-        let half_way = Instant::now() + grace / 2;
-        self.stop_workers_at = Some(self.stop_workers_at.map_or(half_way, |at| at.min(half_way)));
+        if is_first || self.stop_at.is_some() {
+            bring_forward(&mut self.stop_at, now + delay);
+        }
+        bring_forward(&mut self.stop_workers_at, now + delay + (grace - delay) / 2);
         if self.observed.has_run {
             self.announce_stop();
         }
@@ -266,25 +293,32 @@ impl<'a> Supervisor<'a> {
 
     fn announce_stop(&mut self) {
         if let Some(reason) = self.unannounced_stop.take() {
-            self.updates.publish(
-                TaskState::Killing,
-                final_status::stop_outcome(reason, self.config.spec().time_limit),
-            );
+            self.updates
+                .publish(TaskState::Killing, final_status::stop_outcome(reason, self.time.limit));
         }
     }
 
-    /// If the task is being stopped, leftover processes have had SIGTERM already, and keep the
-    /// whole grace period.
-    fn stop_leftover_processes(&mut self) {
+    fn on_command_ended(&mut self, exit_code: Option<i32>, signal: Option<i32>) {
+        let grace = self.config.spec().grace;
+        // A command may answer its warning by saving its work and giving up, or may die of it.
+        if self.time.has_warned && exit_code != Some(0) && self.observed.stop_reason.is_none() {
+            self.observed.has_ended_on_warning = true;
+            self.stop(Reason::TimeLimit, grace);
+        }
+        self.observed.exit_code = exit_code;
+        self.observed.signal = signal;
+        self.time.cancel();
         if self.observed.stop_reason.is_none() {
             self.terminate_at = Some(Instant::now() + LEFTOVER_EXIT_TIMEOUT);
-            self.kill_within(LEFTOVER_EXIT_TIMEOUT + LEFTOVER_GRACE.min(self.config.spec().grace));
+            self.kill_within(LEFTOVER_EXIT_TIMEOUT + LEFTOVER_GRACE.min(grace));
+        } else if self.stop_at.is_some() {
+            // The processes that are left keep the whole grace period.
+            self.stop_at = Some(Instant::now());
         }
     }
 
     fn kill_within(&mut self, delay: Duration) {
-        let at = Instant::now() + delay;
-        self.kill_at = Some(self.kill_at.map_or(at, |earlier| earlier.min(at)));
+        bring_forward(&mut self.kill_at, Instant::now() + delay);
     }
 
     async fn finish(mut self) -> (TaskState, Outcome) {
@@ -296,8 +330,10 @@ impl<'a> Supervisor<'a> {
                 Err(_) => Err(io::Error::other("a write does not return")),
             };
         let has_run = self.observed.has_run;
-        let (state, mut outcome) =
-            final_status::decide(self.observed, self.config.spec().time_limit);
+        let (state, mut outcome) = final_status::decide(self.observed, self.time.limit);
+        if state == TaskState::Failed {
+            outcome.last_lines = self.output.last_lines();
+        }
         let why_not_launched = outcome.message.as_deref().filter(|_| !has_run);
         let why = final_status::why_ended_by_berth(&outcome).or(why_not_launched);
         if let Some((reason, why)) = outcome.reason.zip(why)
@@ -314,6 +350,10 @@ impl<'a> Supervisor<'a> {
         }
         (state, outcome)
     }
+}
+
+fn bring_forward(deadline: &mut Option<Instant>, at: Instant) {
+    *deadline = Some(deadline.map_or(at, |earlier| earlier.min(at)));
 }
 
 /// Waits for the deadline, if there is one, and clears it.

@@ -14,9 +14,12 @@ use super::{
     exec_process::Init, exec_sessions::ExecSessions, port_forwards::PortForwards,
     stdin_writer::StdinWriter, steps::Steps,
 };
-use crate::rpc::{
-    pb::{self, task_service_server::TaskService},
-    transport::Replies,
+use crate::{
+    containerizer::Order,
+    rpc::{
+        pb::{self, task_service_server::TaskService},
+        transport::Replies,
+    },
 };
 
 #[derive(Clone)]
@@ -62,6 +65,21 @@ impl TaskService for TaskHandlers {
             async move { stdin.write(chunk?).await }
         });
         Ok(Response::new(Box::pin(receipts)))
+    }
+
+    async fn signal(
+        &self,
+        request: Request<pb::SignalRequest>,
+    ) -> Result<Response<pb::SignalResponse>, Status> {
+        let pb::SignalRequest { signal, to_all } = request.into_inner();
+        if nix::sys::signal::Signal::try_from(signal).is_err() {
+            return Err(Status::invalid_argument(format!("there is no signal {signal}")));
+        }
+        let order = Order::Signal { signal, to_everyone: to_all };
+        match self.init.get().map(|init| init.send(&order, None)) {
+            Some(Ok(())) => Ok(Response::new(pb::SignalResponse {})),
+            _ => Err(Status::aborted("the task is not running")),
+        }
     }
 
     async fn exec(

@@ -13,7 +13,6 @@ use saphyr_parser::{Event, Parser, ScalarStyle};
 
 use crate::model::{OsText, printable};
 
-const MAX_BYTES: u64 = 1 << 20;
 const MAX_DEPTH: usize = 32;
 /// The limit on a document's size with every alias expanded.
 const MAX_EXPANDED_BYTES: usize = 8 << 20;
@@ -73,14 +72,7 @@ pub fn read_from<T>(
     interpret: impl FnOnce(&Node) -> Result<T, Problem>,
 ) -> Result<T, FileError> {
     let unreadable = |cause| FileError::Unreadable { path: path.to_owned(), cause };
-    let mut bytes = Vec::new();
-    file.take(MAX_BYTES + 1).read_to_end(&mut bytes).map_err(unreadable)?;
-    if bytes.len() as u64 > MAX_BYTES {
-        return Err(unreadable(io::Error::other("it is larger than the limit of 1 MiB")));
-    }
-    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-    let text =
-        text.ok_or_else(|| unreadable(io::Error::other("it is not UTF-8; save it as that")))?;
+    let text = super::text::read(file).map_err(unreadable)?;
     let interpreted = parse(&text).and_then(|root| interpret(&root));
     let invalid = |problem| FileError::Invalid { path: path.to_owned(), problem };
     interpreted.map_err(|problem| invalid(name_odd_space(problem, &text)))

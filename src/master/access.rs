@@ -39,8 +39,9 @@ fn rule_for(path: &str) -> Option<Rule> {
     Some(match path.strip_prefix('/')?.split_once('/')? {
         ("berth.v1.ClientService", method) => match method {
             "SubmitJob" | "ListJobs" | "GetJob" | "WatchEvents" | "ListAgents" | "ListQueues"
-            | "GetUsage" | "ListImages" => Rule::User,
-            "KillJob" | "ReadOutput" | "WriteInput" | "Exec" | "Tunnel" => Rule::Owner,
+            | "GetUsage" | "ListImages" | "CheckJob" | "DescribeMaster" => Rule::User,
+            "KillJob" | "ReadOutput" | "WriteInput" | "Exec" | "Tunnel" | "UpdateJob"
+            | "HoldJob" | "RequeueJob" | "GetJobSpec" => Rule::Owner,
             "ChangeAgent" | "ResumeGpu" | "PruneImages" => Rule::Operator,
             _ => return None,
         },

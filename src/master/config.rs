@@ -25,6 +25,8 @@ pub struct Config {
     pub gang_patience: Duration,
     /// How long ended jobs and their events are kept.
     pub keep_jobs: Duration,
+    /// How long a job that has not completed keeps its environment, for `berth retry`.
+    pub keep_environments: Duration,
     pub queue_file: Option<PathBuf>,
     /// Whether SIGHUP reloads the queue file. Under `run --local` it ends the job instead.
     pub reloads_on_hangup: bool,

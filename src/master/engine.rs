@@ -17,7 +17,7 @@ use super::{
     store::{Store, StoreError},
 };
 use crate::{
-    model::{AgentMessage, Event, ExpiryClock, MasterMessage, Now, Subject},
+    model::{AgentMessage, Event, ExpiryClock, MasterMessage, Now, Subject, Time},
     os::crash_point,
 };
 
@@ -208,16 +208,25 @@ impl Engine {
                 next_tick = Instant::now() + tick;
                 self.core.cluster.tick(tick);
                 let now = self.core.expiry_clock.read(Now::read());
-                match self.core.store.expire(now.minus(self.keep_jobs)) {
-                    Ok(0) => {}
-                    Ok(count) => tracing::info!("removed {count} ended job(s)"),
-                    Err(error @ StoreError::Etcd(_)) => return Err(error),
-                    Err(error) => tracing::warn!("cannot remove old jobs: {error}"),
-                }
+                self.expire_jobs(now)?;
+                self.core.cluster.expire_environments(now);
             }
             let stored = self.commit_batch()?;
             answers.into_iter().for_each(|answer| answer(stored.clone()));
         }
+    }
+
+    /// A job stays until its environment is erased, since the state machine counts on its record.
+    fn expire_jobs(&mut self, now: Time) -> Result<(), StoreError> {
+        let oldest_kept = self.core.cluster.oldest_kept_environment();
+        let cutoff = oldest_kept.into_iter().fold(now.minus(self.keep_jobs), Time::min);
+        match self.core.store.expire(cutoff) {
+            Ok(0) => {}
+            Ok(count) => tracing::info!("removed {count} ended job(s)"),
+            Err(error @ StoreError::Etcd(_)) => return Err(error),
+            Err(error) => tracing::warn!("cannot remove old jobs: {error}"),
+        }
+        Ok(())
     }
 
     /// Waits for an input that cannot be deferred, but not past `deadline`.

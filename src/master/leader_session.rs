@@ -75,6 +75,7 @@ impl LeaderSession {
             idle_after,
             queues,
             has_peers: config.etcd.is_some(),
+            keep_environments: config.keep_environments.min(keep_jobs),
         };
         let (engine, handle) = Engine::new(store, snapshot, settings, keep_jobs);
         let master = Master {
@@ -82,6 +83,7 @@ impl LeaderSession {
             reader,
             streams: Arc::new(CallerLimit::per_user()),
             tunnels: Arc::default(),
+            estimates: Arc::default(),
             authority: authority.map(Authority::new).transpose()?,
             certificate_lifetime,
             keep_jobs,

@@ -1,4 +1,4 @@
-//! One entry in the cluster's history: a job or a task entered a state.
+//! One entry in the cluster's history: a job or a task entered a state, or a user changed a job.
 
 use serde::{Deserialize, Serialize};
 
@@ -21,4 +21,16 @@ pub struct Event {
 pub enum Subject {
     Job(JobState),
     Task { index: u32, attempt: u32, state: TaskState, task_ended: bool },
+    Action(JobAction),
+}
+
+/// What a user has done to a job, besides killing it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, Serialize, Deserialize)]
+#[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub enum JobAction {
+    Updated,
+    Held,
+    Released,
+    Requeued,
 }

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{Attempt, JobId, JobSpec, JobState, Outcome, Restart, Time, User};
+use super::{Attempt, JobId, JobSpec, JobState, Outcome, Restart, Task, TaskState, Time, User};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Job {
@@ -39,7 +39,7 @@ pub struct JobStatus {
     pub ended: Option<Time>,
     /// The outcome of the first task to fail or be killed.
     pub outcome: Outcome,
-    /// The jobs of `--after` that have yet to complete.
+    /// The jobs that it comes after, and that have yet to end.
     #[serde(default)]
     pub awaits: BTreeSet<JobId>,
     /// Since when the job has had a task waiting for room.
@@ -52,9 +52,72 @@ pub struct JobStatus {
     /// The agents on which a launch of its tasks has failed, and none has succeeded since.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub failed_agents: BTreeSet<String>,
+    /// One of the jobs of `--after-failure` has ended without completing.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_seen_failure: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub hold: Option<Hold>,
+    /// Its `--begin`, until that time has come.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub begin: Option<Time>,
+    /// Of one user's jobs in a queue, a higher number goes first. `update --first` sets it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub precedence: u64,
+    /// Its spec has been changed, so some attempts may have been launched with another.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub was_updated: bool,
+    /// With `--allocate`: task 0 has finished, so the job completes however the others end.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_completing: bool,
+    /// Set when the job ends, so that a listing need not read its tasks.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub task_counts: Option<TaskCounts>,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// Who has held a job. Its owner cannot lift root's hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Hold {
+    Owner,
+    Root,
+}
+
+/// A job's tasks, by the state of their latest attempt.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TaskCounts {
+    pub waiting: u32,
+    pub running: u32,
+    pub finished: u32,
+    pub failed: u32,
+    pub killed: u32,
+}
+
+impl TaskCounts {
+    pub fn of(tasks: &[Task]) -> Self {
+        let mut counts = Self::default();
+        for task in tasks {
+            *match task.state {
+                TaskState::Pending => &mut counts.waiting,
+                TaskState::Finished => &mut counts.finished,
+                TaskState::Failed | TaskState::Gone => &mut counts.failed,
+                TaskState::Killed => &mut counts.killed,
+                _ => &mut counts.running,
+            } += 1;
+        }
+        counts
+    }
 }
 
 impl JobStatus {
+    /// Whether its pending tasks may go to the scheduler.
+    pub fn is_ready(&self) -> bool {
+        self.awaits.is_empty() && self.hold.is_none() && self.begin.is_none()
+    }
+
     pub fn accepted(now: Time, awaits: BTreeSet<JobId>) -> Self {
         Self {
             state: JobState::Accepted,
@@ -67,6 +130,13 @@ impl JobStatus {
             is_disbanded: false,
             restart: None,
             failed_agents: BTreeSet::new(),
+            has_seen_failure: false,
+            hold: None,
+            begin: None,
+            precedence: 0,
+            was_updated: false,
+            is_completing: false,
+            task_counts: None,
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Attempt, GPUS, Job, MIG_PREFIX, Time};
+use super::{Attempt, GPUS, Job, MIG_PREFIX, RanWith, Time};
 
 const DAY_MS: i64 = 86_400_000;
 
@@ -68,7 +68,10 @@ impl GpuTime {
 /// The GPU time of one attempt between `from` and `until`, day by day. An attempt that never
 /// started, or has no GPU, has none.
 pub fn charges(job: &Job, attempt: &Attempt, from: Time, until: Time) -> Vec<(LedgerKey, GpuTime)> {
-    let resources = &job.spec.task.resources;
+    let (queue, resources) = match attempt.ran_with.as_deref() {
+        Some(RanWith { queue, resources }) => (queue, resources),
+        None => (&job.spec.queue, &job.spec.task.resources),
+    };
     let gpus = resources.get(GPUS).thousandths() as f64 / 1000.0;
     let instances = resources.iter().filter(|(name, _)| name.starts_with(MIG_PREFIX)).count();
     if !attempt.started || (gpus == 0.0 && instances == 0) || until < from {
@@ -79,7 +82,7 @@ pub fn charges(job: &Job, attempt: &Attempt, from: Time, until: Time) -> Vec<(Le
     let utilization = attempt.usage.mean_gpu_utilization.map(|percent| f64::from(percent) / 100.0);
     let charge = |day: Day| {
         let seconds = until.min(day.end()).since(start.max(day.start())).as_secs_f64();
-        let key = LedgerKey { day, user: job.user.name.clone(), queue: job.spec.queue.clone() };
+        let key = LedgerKey { day, user: job.user.name.clone(), queue: queue.clone() };
         let time = GpuTime {
             granted_seconds: gpus * seconds,
             measured_seconds: utilization.map_or(0.0, |_| gpus * seconds),

@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{
-    AttemptId, BusyGpus, Gpu, GpuGrant, Outcome, Quantities, Reason, Rendezvous, Resources,
-    Samples, TaskId, TaskSpec, TaskState, Time, Usage, User, text::is_identifier,
+    AttemptId, BusyGpus, Capabilities, Gpu, GpuGrant, Outcome, Quantities, Reason, Rendezvous,
+    Resources, Samples, TaskId, TaskSpec, TaskState, Time, Usage, User, text::is_identifier,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -49,6 +49,7 @@ pub enum MasterMessage {
         problem: String,
     },
     Kill(AttemptId, Kill),
+    SetTimeLimit(AttemptId, Duration),
     Acknowledge {
         attempt: AttemptId,
         uuid: Uuid,
@@ -91,6 +92,8 @@ pub struct AgentInfo {
     /// It can pass standard input to an attempt other than the first.
     #[serde(default)]
     pub passes_late_input: bool,
+    #[serde(default)]
+    pub capabilities: Capabilities,
 }
 
 impl AgentInfo {
@@ -153,6 +156,8 @@ pub struct Launch {
     pub agent_id: Option<String>,
     pub task: TaskId,
     pub attempt: u32,
+    /// For `BERTH_TASK_INDEX`. It differs from the task's own in a job from `berth retry`.
+    pub reported_index: u32,
     pub task_count: u32,
     pub user: User,
     pub queue: String,

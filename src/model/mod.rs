@@ -1,11 +1,13 @@
 //! The types that every other part shares: resources, ids, specs, jobs and messages. No I/O.
 
+mod capabilities;
 mod event;
 mod expiry_clock;
 mod gpu;
 mod ids;
 mod image;
 mod job;
+mod last_lines;
 pub mod ledger;
 mod messages;
 mod outcome;
@@ -26,7 +28,8 @@ mod user;
 mod waiting;
 pub mod wire;
 
-pub use event::{Event, Subject};
+pub use capabilities::{Capabilities, PROTOCOL_REVISION};
+pub use event::{Event, JobAction, Subject};
 pub use expiry_clock::ExpiryClock;
 pub use gpu::{
     BusyGpus, Gpu, GpuGrant, GpuKind, GpuRequest, GpuSample, MIG_PREFIX, Samples, TaskSample,
@@ -34,7 +37,8 @@ pub use gpu::{
 };
 pub use ids::{AttemptId, JobId, Target, TargetError, TaskId};
 pub use image::{DOCKER_HUB, Digest, Image, ImageSource, Login, Version, Volume};
-pub use job::{Job, JobStatus, PartialSpec};
+pub use job::{Hold, Job, JobStatus, PartialSpec, TaskCounts};
+pub use last_lines::LastLines;
 pub use messages::{
     AgentInfo, AgentMessage, AttemptReport, Kill, Launch, MasterMessage, Offsets, OpenTunnel,
     OutputRange, Registration, Stream, Term, Update,
@@ -45,14 +49,16 @@ pub use quantities::{CPUS, GPUS, MEM, PORTS, Quantities, TASK_SLOTS};
 pub use queue::{Limits, Members, Queue, Queues, ROOT_QUEUE, Refusal, Rules, full_queue_name};
 pub use resources::{Resources, Role};
 pub use scalar::Scalar;
+#[cfg(test)]
+pub use spec::NewTime;
 pub use spec::{
     DEFAULT_GRACE, DEFAULT_QUEUE, DEFAULTS_VARIABLE, Environment, Gang, JobSpec, JobSpecError,
-    OpenFiles, Placement, Rendezvous, Secrets, SoftLimit, StopOrder, TaskSpec, TaskSpecError,
-    WindowSize,
+    JobUpdate, OpenFiles, Placement, Rendezvous, RetryOf, Secrets, SoftLimit, StopOrder, TaskSpec,
+    TaskSpecError, Warning, WindowSize,
 };
 pub use state::{JobState, Reason, TaskState};
 pub use tail::TailScanner;
-pub use task::{Attempt, Restart, Task};
+pub use task::{Attempt, RanWith, Restart, Task};
 pub use text::{OsText, is_identifier, printable};
 pub use time::{MonotonicTime, Now, Time};
 pub use user::User;

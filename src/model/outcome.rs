@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Reason;
+use super::{LastLines, Reason};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -15,9 +15,16 @@ pub struct Outcome {
     pub exit_code: Option<i32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub signal: Option<i32>,
+    /// Of a failed attempt. The master keeps these in that attempt's last event alone.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_lines: Option<Box<LastLines>>,
 }
 
 impl Outcome {
+    pub fn without_output(&self) -> Self {
+        Self { last_lines: None, ..self.clone() }
+    }
+
     pub fn because(reason: Reason, message: impl Into<String>) -> Self {
         Self { reason: Some(reason), ..Self::with_message(message) }
     }

@@ -77,6 +77,20 @@ impl Default for Rules {
     }
 }
 
+impl Rules {
+    pub fn check_priority(&self, queue: &str, user: &User, priority: i32) -> Result<(), Refusal> {
+        let is_allowed = priority <= self.max_priority || user.uid == 0;
+        if is_allowed { Ok(()) } else { Err(Refusal::Priority(queue.into(), self.max_priority)) }
+    }
+
+    pub fn check_time(&self, queue: &str, limit: Option<Duration>) -> Result<(), Refusal> {
+        match self.max_time.filter(|&most| limit > Some(most)) {
+            Some(most) => Err(Refusal::Time(queue.into(), most)),
+            None => Ok(()),
+        }
+    }
+}
+
 impl Queue {
     pub fn new(name: &str, parent: Option<usize>, rules: Rules) -> Self {
         Self {
@@ -168,11 +182,11 @@ impl Queues {
             return Err(Refusal::NotALeaf(name.clone(), self.0[leaf].name.clone()));
         } else if let Some(queue) = self.path(index).find(|queue| !queue.admits(user)) {
             return Err(Refusal::NotAMember { user: user.name.clone(), queue: queue.name.clone() });
-        } else if priority > rules.max_priority && user.uid != 0 && priority != 0 {
-            return Err(Refusal::Priority(name.clone(), rules.max_priority));
-        } else if let Some(most) = rules.max_time.filter(|&most| task.time_limit > Some(most)) {
-            return Err(Refusal::Time(name.clone(), most));
+        } else if priority != 0 {
+            rules.check_priority(name, user, priority)?;
         }
+        rules.check_time(name, task.time_limit)?;
+
         let default_time = rules.default_time.into_iter().chain(rules.max_time).min();
         task.time_limit = task.time_limit.or(default_time);
         task.grace = task.grace.min(rules.max_grace);
@@ -183,6 +197,9 @@ impl Queues {
                 .try_into()
                 .unwrap_or(u64::MAX);
             let is_given = task.resources.get(resource) > Scalar::ZERO;
+            if !is_given {
+                spec.default_resources.insert(resource.to_owned());
+            }
             if !is_given || (resource == CPUS && spec.has_default_cpus) {
                 task.resources
                     .set(resource, Scalar::from_thousandths(amount).unwrap_or(Scalar::MAX));

@@ -111,6 +111,8 @@ pub enum Reason {
     GpuBusy,
     HostFault,
     DiskLimit,
+    Requeued,
+    AllocationEnded,
 }
 
 impl Reason {
@@ -121,6 +123,11 @@ impl Reason {
 
     /// The task was not at fault, so it starts again without using up a retry.
     pub fn calls_for_requeue(self) -> bool {
-        matches!(self, Self::AgentRebooted | Self::AgentRemoved | Self::Preempted)
+        matches!(self, Self::AgentRebooted | Self::AgentRemoved) || self.is_eviction()
+    }
+
+    /// The master stops the task only to start it again later.
+    pub fn is_eviction(self) -> bool {
+        matches!(self, Self::Preempted | Self::Requeued)
     }
 }

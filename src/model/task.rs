@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{AttemptId, GpuGrant, Kill, Outcome, TaskId, TaskState, Time, Usage};
+use super::{
+    AttemptId, GpuGrant, JobId, Kill, Outcome, Quantities, TaskId, TaskState, Time, Usage,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Task {
@@ -21,6 +23,8 @@ pub struct Task {
     #[serde(rename = "runs")]
     pub attempts: Vec<Attempt>,
     pub retries_used: u32,
+    #[serde(default)]
+    pub resumes_used: u32,
     /// The task has used up its one requeue after a GPU fault.
     #[serde(default)]
     pub has_had_fault: bool,
@@ -64,6 +68,25 @@ pub struct Attempt {
     pub ended: Option<Time>,
     #[serde(default)]
     pub usage: Usage,
+    /// Tells its agent from a later one of the same name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub agent_id: Option<String>,
+    /// Its executor is new enough for `update --time`.
+    #[serde(default)]
+    pub can_change_time_limit: bool,
+    /// The waiting jobs that it was backfilled ahead of.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub passed: Vec<JobId>,
+    /// Set once its job's queue or resources have been changed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ran_with: Option<Box<RanWith>>,
+}
+
+/// What an attempt's use is charged by.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RanWith {
+    pub queue: String,
+    pub resources: Quantities,
 }
 
 /// Why a task gets another attempt.
@@ -79,6 +102,8 @@ pub enum Restart {
     AfterHostFault,
     /// A requeue after a failed launch that may be the host's fault or the task's.
     OnAnotherHost,
+    /// A requeue at the time limit, which uses up one of `--resume`.
+    Resume,
 }
 
 impl Task {
@@ -94,6 +119,7 @@ impl Task {
             ended: None,
             attempts: Vec::new(),
             retries_used: 0,
+            resumes_used: 0,
             has_had_fault: false,
             has_run: false,
             host_faults: 0,

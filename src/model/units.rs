@@ -97,8 +97,17 @@ fn suffixed_millis(mut text: &str) -> Option<u64> {
 
 /// Shows the two largest units, such as `2h30m`.
 pub fn format_duration(duration: Duration) -> String {
+    format_units(duration, 2)
+}
+
+/// Shows every unit, so that [`parse_duration`] reads the same duration back.
+pub fn exact_duration(duration: Duration) -> String {
+    format_units(duration, DURATION_UNITS.len())
+}
+
+fn format_units(duration: Duration, most: usize) -> String {
     let mut left = duration.as_millis() as u64;
-    let units = DURATION_UNITS.iter().skip_while(move |(_, scale)| *scale > left).take(2);
+    let units = DURATION_UNITS.iter().skip_while(move |(_, scale)| *scale > left).take(most);
     let mut text = String::new();
     for (unit, scale) in units {
         if left >= *scale {

@@ -4,7 +4,7 @@
 use std::{fmt, time::Duration};
 
 use super::{
-    GpuKind, GpuRequest, JobId, Scalar, TaskId, printable,
+    GpuKind, GpuRequest, Hold, JobId, Scalar, TASK_SLOTS, TaskId, printable,
     units::{format_amount, format_duration},
 };
 
@@ -20,8 +20,11 @@ pub enum WaitReason {
     QueueLimit,
     /// A queue's `max_per_user`, or the job's own `--max-running`.
     UserLimit,
-    /// A job that `--after` names has not completed.
+    /// A job that it comes after has not ended.
     Dependency,
+    Held,
+    /// Its `--begin` has yet to come.
+    BeginTime,
     /// It has run, and will run again after a pause, or once the rest of its gang has ended.
     RetryPause,
     /// Its image is being pulled.
@@ -34,17 +37,40 @@ pub enum WaitReason {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Waiting {
     /// `pending` of its `total` tasks are ready, and the scheduler has not placed them.
-    Unplaced { pending: usize, total: usize, why: Unschedulable, fault: Option<AgentFault> },
-    /// The first few of the jobs that it awaits, and how many more there are.
-    Dependencies { first: Vec<JobId>, more: usize },
+    Unplaced {
+        pending: usize,
+        total: usize,
+        why: Unschedulable,
+        fault: Option<AgentFault>,
+    },
+    /// The first few of the jobs that it awaits, and how many more there are. `must_complete` is
+    /// false if some other end will do for one of them.
+    Dependencies {
+        first: Vec<JobId>,
+        more: usize,
+        must_complete: bool,
+    },
+    Held(Hold),
+    BeginTime {
+        left: Duration,
+    },
     /// A task has failed, and its next attempt is queued after `left`.
-    RetryPause { task: TaskId, left: Duration },
+    RetryPause {
+        task: TaskId,
+        left: Duration,
+    },
     /// A gang starts again only when all its tasks have ended.
     GangRestart,
     /// A task is placed and starting. `progress` is its agent's report on what it waits for.
-    Starting { task: TaskId, progress: String, has_image: bool },
+    Starting {
+        task: TaskId,
+        progress: String,
+        has_image: bool,
+    },
     /// A task is placed on an agent that the master has lost touch with.
-    AgentUnreachable { agent: String },
+    AgentUnreachable {
+        agent: String,
+    },
 }
 
 /// The scheduler's answer to why it has not placed a job's tasks.
@@ -59,6 +85,10 @@ pub struct Unschedulable {
 pub enum Obstacle {
     /// There is no agent at all, or none with the `name` that `--on` gives.
     NoAgentRegistered { name: Option<String> },
+    /// No agent that the job may use has all of these.
+    MissingFeatures(Vec<String>),
+    /// The agents that would do otherwise are of a version that lacks something that the job needs.
+    AgentsTooOld,
     /// No agent is large enough for one task. `other_kinds` are GPUs that the job does not accept.
     TaskTooLarge { need: Need, most_offered: Scalar, other_kinds: Vec<GpuKind> },
     /// All agents together could hold only `capacity` of a gang's tasks.
@@ -91,6 +121,12 @@ pub struct Need {
     pub amount: Scalar,
     /// Which GPUs will do. It is the default unless the resource is `gpus`.
     pub gpu: GpuRequest,
+}
+
+impl Need {
+    fn is_whole_host(&self) -> bool {
+        self.resource == TASK_SLOTS && self.amount > Scalar::ONE
+    }
 }
 
 /// One limit of a queue, and how a job stands to it.
@@ -143,6 +179,8 @@ impl Waiting {
         match self {
             Self::Unplaced { why, .. } => Some(why.obstacle.reason()),
             Self::Dependencies { .. } => Some(WaitReason::Dependency),
+            Self::Held(_) => Some(WaitReason::Held),
+            Self::BeginTime { .. } => Some(WaitReason::BeginTime),
             Self::RetryPause { .. } | Self::GangRestart => Some(WaitReason::RetryPause),
             Self::Starting { has_image, .. } => has_image.then_some(WaitReason::Image),
             Self::AgentUnreachable { .. } => None,
@@ -163,6 +201,8 @@ impl Obstacle {
     pub fn reason(&self) -> WaitReason {
         match self {
             Self::NoAgentRegistered { .. }
+            | Self::MissingFeatures(_)
+            | Self::AgentsTooOld
             | Self::TaskTooLarge { .. }
             | Self::GangTooLarge { .. } => WaitReason::NoAgentFits,
             Self::Quota(QuotaUse { is_per_user: false, .. }) => WaitReason::QueueLimit,
@@ -189,14 +229,17 @@ impl fmt::Display for Waiting {
                 }
                 f.write_str(&self.task_message().unwrap_or_default())
             }
-            Self::Dependencies { first, more } => {
+            Self::Dependencies { first, more, must_complete } => {
                 let ids: Vec<String> = first.iter().map(JobId::to_string).collect();
                 write!(f, "waiting for job {}", ids.join(", "))?;
                 if *more > 0 {
                     write!(f, " and {more} more")?;
                 }
-                f.write_str(" to complete")
+                f.write_str(if *must_complete { " to complete" } else { " to end" })
             }
+            Self::Held(Hold::Owner) => f.write_str("it is held until `berth release`"),
+            Self::Held(Hold::Root) => f.write_str("it is held until root releases it"),
+            Self::BeginTime { left } => write!(f, "it may begin in {}", format_duration(*left)),
             Self::RetryPause { task, left } => {
                 write!(f, "task {task} is retried in {}", format_duration(*left))
             }
@@ -223,6 +266,15 @@ impl fmt::Display for Obstacle {
             Self::NoAgentRegistered { name: None } => f.write_str("no agent is registered"),
             Self::NoAgentRegistered { name: Some(name) } => {
                 write!(f, "no agent is registered as {name}")
+            }
+            Self::MissingFeatures(features) => {
+                write!(f, "no agent can fit it: it needs the feature {}", features.join(" and "))
+            }
+            Self::AgentsTooOld => f.write_str(
+                "no agent can fit it: one of its flags needs a newer version of Berth there",
+            ),
+            Self::Shortage { need, agent, .. } if need.is_whole_host() => {
+                write!(f, "waiting for a whole host: {agent} runs other tasks")
             }
             Self::TaskTooLarge { need, most_offered, other_kinds } => {
                 write!(f, "no agent can fit it: it needs {need}, ")?;
@@ -342,7 +394,7 @@ mod tests {
         let task = TaskId { job: 7, index: 1 };
         for (waiting, code, message) in [
             (
-                Waiting::Dependencies { first: vec![2, 3], more: 4 },
+                Waiting::Dependencies { first: vec![2, 3], more: 4, must_complete: true },
                 Some("DEPENDENCY"),
                 "waiting for job 2, 3 and 4 more to complete",
             ),

@@ -12,9 +12,9 @@ use super::{
     resource_list,
 };
 use crate::model::{
-    AgentInfo, AgentMessage, AttemptId, AttemptReport, DEFAULT_QUEUE, GPUS, Launch, MasterMessage,
-    OpenTunnel, Quantities, Registration, Rendezvous, Scalar, Term, User, full_queue_name,
-    is_identifier,
+    AgentInfo, AgentMessage, AttemptId, AttemptReport, Capabilities, DEFAULT_QUEUE, GPUS, Launch,
+    MasterMessage, OpenTunnel, Quantities, Registration, Rendezvous, Scalar, Term, User,
+    full_queue_name, is_identifier,
 };
 
 /// These two limits keep each record that the master stores within the size that etcd accepts.
@@ -88,6 +88,8 @@ impl From<Registration> for pb::Register {
             attempts: attempts.into_iter().map(report).collect(),
             accepts_tunnels: true,
             passes_late_input: info.passes_late_input,
+            protocol_revision: info.capabilities.protocol_revision,
+            features: info.capabilities.features.into_iter().collect(),
         }
     }
 }
@@ -114,6 +116,10 @@ impl TryFrom<pb::Register> for Registration {
             gpu_problem: non_empty(register.gpu_problem),
             address: host("address", register.address)?,
             passes_late_input: register.passes_late_input,
+            capabilities: Capabilities {
+                protocol_revision: register.protocol_revision,
+                features: register.features.iter().map(|name| name.to_ascii_lowercase()).collect(),
+            },
         };
         Ok(Self {
             info,
@@ -190,6 +196,9 @@ impl From<MasterMessage> for pb::MasterMessage {
                 ..pb::Launch::default()
             })),
             MasterMessage::Kill(attempt, kill) => FromMaster::Kill((attempt, kill).into()),
+            MasterMessage::SetTimeLimit(attempt, limit) => {
+                FromMaster::SetTimeLimit((attempt, limit).into())
+            }
             MasterMessage::Acknowledge { attempt, uuid } => {
                 FromMaster::Acknowledge(acknowledgement(attempt, uuid))
             }
@@ -237,6 +246,9 @@ impl TryFrom<pb::MasterMessage> for MasterMessage {
                 }
             }
             FromMaster::Kill(kill) => Self::Kill(attempt_id(&kill.attempt_id)?, (&kill).into()),
+            FromMaster::SetTimeLimit(set) => {
+                Self::SetTimeLimit(attempt_id(&set.attempt_id)?, decode_duration(set.time_limit_ms))
+            }
             FromMaster::Acknowledge(acknowledge) => Self::Acknowledge {
                 attempt: attempt_id(&acknowledge.attempt_id)?,
                 uuid: acknowledge.uuid.parse().map_err(invalid("uuid"))?,
@@ -274,6 +286,7 @@ impl From<Launch> for pb::Launch {
             spec: Some(Arc::unwrap_or_clone(launch.spec).into()),
             task: Some(launch.task.into()),
             attempt: launch.attempt,
+            reported_index: Some(launch.reported_index),
             task_count: launch.task_count,
             queue: launch.queue,
             grant: Some(launch.grant.into()),
@@ -299,6 +312,7 @@ fn decode_launch(id: AttemptId, launch: pb::Launch) -> Result<Launch, WireError>
         agent_id: non_empty(launch.agent_id),
         task: launch.task.unwrap_or_default().into(),
         attempt: launch.attempt.max(1),
+        reported_index: launch.reported_index.unwrap_or(launch.task.unwrap_or_default().index),
         task_count: launch.task_count.max(1),
         user: launch.user.ok_or(WireError::Missing("user"))?.try_into()?,
         queue: queue_or_default(launch.queue),

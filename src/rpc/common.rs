@@ -1,11 +1,13 @@
 //! Conversion of the types that all three protocols share.
 
+use std::time::Duration;
+
 use uuid::Uuid;
 
 use super::{WireEnum, WireError, decode_duration, invalid, non_empty, pb};
 use crate::model::{
-    AgentMessage, AttemptId, Kill, Offsets, Outcome, OutputRange, PORTS, Ports, Reason, Resources,
-    Role, Scalar, Stream, TaskId, TaskState, Time, Update, User,
+    AgentMessage, AttemptId, Kill, LastLines, Offsets, Outcome, OutputRange, PORTS, Ports, Reason,
+    Resources, Role, Scalar, Stream, TaskId, TaskState, Time, Update, User,
 };
 
 impl From<TaskId> for pb::TaskId {
@@ -106,6 +108,7 @@ impl From<Update> for pb::Update {
             signal: update.outcome.signal,
             gpus: update.gpus,
             usage: update.usage.map(Into::into),
+            last_lines: update.outcome.last_lines.map(|lines| (*lines).into()),
         }
     }
 }
@@ -129,6 +132,10 @@ pub fn decode_update(mut update: pb::Update) -> Result<AgentMessage, WireError> 
         message: non_empty(update.message),
         exit_code: update.exit_code,
         signal: update.signal,
+        last_lines: update
+            .last_lines
+            .filter(|_| state == Failed)
+            .and_then(|lines| LastLines::of(lines.stdout.as_bytes(), lines.stderr.as_bytes())),
     };
     Ok(AgentMessage::Update(Update {
         uuid,
@@ -152,6 +159,12 @@ impl From<(AttemptId, Kill)> for pb::Kill {
             grace_ms: kill.grace.map(|grace| grace.as_millis() as u64),
             reason: kill.reason.to_wire(),
         }
+    }
+}
+
+impl From<(AttemptId, Duration)> for pb::SetTimeLimit {
+    fn from((attempt, limit): (AttemptId, Duration)) -> Self {
+        Self { attempt_id: attempt.to_string(), time_limit_ms: limit.as_millis() as u64 }
     }
 }
 

@@ -1,7 +1,7 @@
 //! The model's enums and their numbers on the wire.
 
 use super::pb;
-use crate::model::{JobState, Reason, Stream, TaskState, WaitReason};
+use crate::model::{JobAction, JobState, Reason, Stream, TaskState, WaitReason};
 
 pub trait WireEnum: Sized {
     fn to_wire(self) -> i32;
@@ -67,6 +67,8 @@ wire_enum!(Reason = Reason {
     GpuBusy = GpuBusy,
     HostFault = HostFault,
     DiskLimit = DiskLimit,
+    Requeued = Requeued,
+    AllocationEnded = AllocationEnded,
 });
 
 wire_enum!(WaitReason = WaitReason {
@@ -78,6 +80,15 @@ wire_enum!(WaitReason = WaitReason {
     RetryPause = RetryPause,
     Image = Image,
     NoAgentFits = NoAgentFits,
+    Held = Held,
+    BeginTime = BeginTime,
+});
+
+wire_enum!(JobAction = JobAction {
+    Updated = Updated,
+    Held = Held,
+    Released = Released,
+    Requeued = Requeued,
 });
 
 wire_enum!(Stream = OutputStream { Stdout = Stdout, Stderr = Stderr });

@@ -13,6 +13,7 @@ use super::pb::{self, accept_tunnel_request::Kind};
 pub const READ_OUTPUT: &str = "/berth.v1.OutputService/Read";
 pub const DESCRIBE_IMAGES: &str = "/berth.v1.ImageService/Describe";
 pub const FEED_INPUT: &str = "/berth.v1.TaskService/FeedInput";
+pub const SIGNAL: &str = "/berth.v1.TaskService/Signal";
 pub const EXEC: &str = "/berth.v1.TaskService/Exec";
 
 /// The metadata in which an executor finds the uid of the user who has opened the tunnel.

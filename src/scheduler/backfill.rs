@@ -96,7 +96,7 @@ impl Backfill {
 
     /// Where the job's next placement can start soonest, and when. The agents that it held in the
     /// last pass win ties, so that its hold moves only to a better place.
-    fn earliest_allocation(
+    pub fn earliest_allocation(
         &self,
         scheduler: &Scheduler,
         job: &Job,
@@ -229,6 +229,18 @@ impl Backfill {
             }
         }
         count
+    }
+
+    /// The waiting jobs that have a hold on those agents, or in the job's quotas.
+    pub fn holders(&self, scheduler: &Scheduler, job: &Job, allocation: &Allocation) -> Vec<JobId> {
+        let on_agents = allocation.iter().filter_map(|(agent, _)| self.on_agents.get(agent));
+        let in_quotas =
+            scheduler.tree.quotas(job).filter_map(|quota| self.in_quotas.get(&quota.id));
+        let mut holders: Vec<JobId> = on_agents.flatten().map(|hold| hold.holder.job).collect();
+        holders.extend(in_quotas.map(|hold| hold.holder.job));
+        holders.sort_unstable();
+        holders.dedup();
+        holders
     }
 
     /// Adds a placement to each hold that it may outlast, so that what a hold leaves over is given

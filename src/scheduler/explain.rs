@@ -15,7 +15,7 @@ use super::{
 };
 use crate::model::{
     GPUS, GpuKind, GpuRequest, JobId, MonotonicTime, Need, Obstacle, Quantities, QuotaUse,
-    Unschedulable,
+    TASK_SLOTS, Unschedulable,
 };
 
 /// How many of the kinds of GPU that a job does not accept are named in its explanation.
@@ -85,12 +85,17 @@ impl Scheduler {
     /// `None` if the registered agents could run the job, were they all open and idle.
     fn why_no_agent_fits(&self, job: &Job) -> Option<Obstacle> {
         let shape = job.shape();
-        let offers = self.nodes.allowed(job).map(|(_, node)| &node.registered);
-        let mut capacities: Vec<Quantities> =
-            offers.map(|offer| offer.usable_by(&offer.capacity(), job)).collect();
-        if capacities.is_empty() {
+        let mut offers: Vec<_> =
+            self.nodes.allowed(job).map(|(_, node)| &node.registered).collect();
+        if offers.is_empty() {
             return Some(Obstacle::NoAgentRegistered { name: shape.on.clone() });
         }
+        offers.retain(|offer| shape.needs.features.is_subset(&offer.capabilities.features));
+        if offers.is_empty() {
+            return Some(Obstacle::MissingFeatures(shape.needs.features.iter().cloned().collect()));
+        }
+        let mut capacities: Vec<Quantities> =
+            offers.iter().map(|offer| offer.usable_by(&offer.capacity(), job)).collect();
         // Narrow down the agents one resource at a time, to name the resource that leaves none.
         for (resource, amount) in job.footprint.iter() {
             let most_offered = capacities.iter().map(|capacity| capacity.get(resource)).max()?;
@@ -102,11 +107,13 @@ impl Scheduler {
             capacities.retain(|capacity| capacity.get(resource) >= amount);
         }
         let capacity = capacities.iter().map(|capacity| job.tasks_that_fit(capacity)).sum();
-        (capacity < shape.together).then_some(Obstacle::GangTooLarge {
-            tasks: shape.together,
-            one_per_host: shape.one_per_host,
-            capacity,
-        })
+        if capacity < shape.together {
+            let Shape { together: tasks, one_per_host, .. } = *shape;
+            return Some(Obstacle::GangTooLarge { tasks, one_per_host, capacity });
+        }
+        let on_new_agents: u32 =
+            offers.iter().map(|offer| offer.tasks_that_fit_when_idle(job)).sum();
+        (on_new_agents < shape.together).then_some(Obstacle::AgentsTooOld)
     }
 
     /// The kinds of GPU that the agents have and the job does not accept, the largest first.
@@ -164,7 +171,8 @@ impl Scheduler {
     fn shortage_on(&self, agent: &str, job: &Job) -> Option<Obstacle> {
         let node = self.nodes.get(agent).filter(|node| node.is_open)?;
         let free = node.offer.usable_by(&node.offer.room(&node.load), job);
-        let resource = free.first_short_of(&job.footprint)?;
+        let is_shared = job.shape().is_exclusive && !node.tasks.is_empty();
+        let resource = if is_shared { TASK_SLOTS } else { free.first_short_of(&job.footprint)? };
         Some(Obstacle::Shortage {
             need: need(job, resource),
             agent: agent.to_owned(),

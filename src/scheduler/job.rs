@@ -8,7 +8,7 @@ use std::{
 };
 
 use crate::model::{
-    GpuGrant, GpuRequest, JobId, MonotonicTime, PORTS, Quantities, Scalar, TASK_SLOTS,
+    Capabilities, GpuGrant, GpuRequest, JobId, MonotonicTime, PORTS, Quantities, Scalar, TASK_SLOTS,
 };
 
 pub type AgentName = Arc<str>;
@@ -16,8 +16,11 @@ pub type AgentName = Arc<str>;
 /// Where one placement goes: each agent, with how many of the tasks it takes.
 pub(super) type Allocation = Vec<(AgentName, u32)>;
 
-/// Orders the jobs of one user in one queue: the highest priority first, and then the oldest.
-pub(super) type SortKey = (Reverse<i32>, JobId);
+/// Orders the jobs of one user in one queue: by precedence, then by priority, and then the oldest.
+pub(super) type SortKey = (Reverse<u64>, Reverse<i32>, JobId);
+
+/// Each task has an executor, whose memory no limit counts. So even tiny tasks need a cap.
+pub(super) const MAX_TASKS_ON_AGENT: u64 = 1000;
 
 #[derive(Clone, Debug)]
 pub struct JobRequest {
@@ -25,6 +28,8 @@ pub struct JobRequest {
     pub queue: String,
     pub uid: u32,
     pub priority: i32,
+    /// A higher one goes before its user's other jobs, whatever their priority.
+    pub precedence: u64,
     /// How many of its tasks may be placed at a time.
     pub max_running: u32,
     pub shape: Arc<Shape>,
@@ -48,6 +53,21 @@ pub struct Shape {
     /// How many tasks are placed at once: all those of a gang, or else 1.
     pub together: u32,
     pub one_per_host: bool,
+    /// What an agent must have.
+    pub needs: Capabilities,
+    /// No other task may be on a task's agent.
+    pub is_exclusive: bool,
+}
+
+impl Shape {
+    /// What one task takes of an agent: its resources, its ports and a task slot, or all the slots.
+    pub(super) fn footprint(&self) -> Quantities {
+        let mut footprint = self.resources.clone();
+        footprint.set(PORTS, Scalar::whole(self.ports.into()));
+        let slots = if self.is_exclusive { MAX_TASKS_ON_AGENT } else { 1 };
+        footprint.set(TASK_SLOTS, Scalar::whole(slots));
+        footprint
+    }
 }
 
 /// Where and when a task was placed, and what it was given there.
@@ -57,6 +77,8 @@ pub struct Placed {
     pub ports: Vec<u16>,
     pub grant: GpuGrant,
     pub since: MonotonicTime,
+    /// The waiting jobs that had a backfill hold on its agent or its quotas then.
+    pub passed: Vec<JobId>,
 }
 
 /// How many of a job's tasks count against its queues.
@@ -68,12 +90,13 @@ pub(super) struct TaskCounts {
 }
 
 /// Its tasks are named by their indexes.
+#[derive(Clone)]
 pub(super) struct Job {
     pub id: JobId,
     pub request: JobRequest,
     /// The index of its queue in the queue tree.
     pub leaf: usize,
-    /// What one task takes of an agent: its resources, its ports and a task slot.
+    /// See [`Shape::footprint`].
     pub footprint: Quantities,
     /// The tasks that wait to be placed.
     pub pending: BTreeSet<u32>,
@@ -102,9 +125,7 @@ pub(super) struct Job {
 
 impl Job {
     pub fn new(id: JobId, request: JobRequest, leaf: usize) -> Self {
-        let mut footprint = request.shape.resources.clone();
-        footprint.set(PORTS, Scalar::whole(request.shape.ports.into()));
-        footprint.set(TASK_SLOTS, Scalar::ONE);
+        let footprint = request.shape.footprint();
         Self {
             id,
             request,
@@ -130,7 +151,7 @@ impl Job {
     }
 
     pub fn sort_key(&self) -> SortKey {
-        (Reverse(self.request.priority), self.id)
+        (Reverse(self.request.precedence), Reverse(self.request.priority), self.id)
     }
 
     /// What its next placement takes of its queue.

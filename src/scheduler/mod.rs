@@ -20,7 +20,9 @@
 
 mod backfill;
 mod dominant_share;
+mod estimate;
 mod explain;
+mod extension;
 mod forecast;
 mod gpu_usage;
 mod guarantees;
@@ -32,13 +34,17 @@ mod pass;
 mod placement;
 mod preemption;
 mod queue_tree;
+mod snapshot;
 mod state;
 mod updates;
 mod user_queue;
 mod victims;
 
 pub use self::{
+    estimate::{Deferred, Estimates, Estimator, Lifetime},
+    extension::Delay,
     job::{JobRequest, Placed, Shape},
+    nodes::AgentOffer,
     pass::Decision,
     queue_tree::QueueUse,
     state::Scheduler,

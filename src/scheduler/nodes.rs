@@ -10,9 +10,31 @@ use super::{
     job::{AgentName, Job},
     offer::{Load, Offer, Room},
 };
-use crate::model::{CPUS, GPUS, Gpu, JobId, MEM, Quantities, Resources, Scalar, TaskId};
+use crate::model::{
+    CPUS, Capabilities, GPUS, Gpu, JobId, MEM, Quantities, Resources, Scalar, TaskId,
+};
 
-#[derive(Default)]
+/// What the master says of an agent.
+pub struct AgentOffer<'a> {
+    pub resources: &'a Resources,
+    pub capabilities: Capabilities,
+    /// Each with whether it is withheld.
+    pub gpus: &'a [(&'a Gpu, bool)],
+    /// The share groups whose GPU takes no more tasks.
+    pub closed_groups: BTreeSet<u64>,
+    /// Only an open agent gets new tasks.
+    pub is_open: bool,
+}
+
+impl<'a> AgentOffer<'a> {
+    /// An open agent with nothing but resources.
+    pub fn of(resources: &'a Resources) -> Self {
+        let capabilities = Capabilities::default();
+        Self { resources, capabilities, gpus: &[], closed_groups: BTreeSet::new(), is_open: true }
+    }
+}
+
+#[derive(Clone, Default)]
 pub(super) struct Node {
     /// All that the agent has registered, withheld GPUs included.
     pub registered: Offer,
@@ -56,7 +78,7 @@ struct Class {
 
 type Classes = BTreeMap<Class, BTreeSet<AgentName>>;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Nodes {
     by_name: BTreeMap<AgentName, Node>,
     index: BTreeMap<Tier, Classes>,
@@ -123,25 +145,24 @@ impl Nodes {
         })
     }
 
+    /// Each job that has a task on some node. One may come many times.
+    pub fn placed_jobs(&self) -> impl Iterator<Item = JobId> {
+        self.by_name.values().flat_map(|node| &node.tasks).map(|task| task.job)
+    }
+
     pub fn open(&self) -> impl Iterator<Item = &Node> {
         self.by_name.values().filter(|node| node.is_open)
     }
 
-    /// Adds a node, or replaces its offer and keeps its tasks. See `Scheduler::set_agent`.
-    pub fn set(
-        &mut self,
-        name: &str,
-        offered: &Resources,
-        gpus: &[(&Gpu, bool)],
-        closed_groups: BTreeSet<u64>,
-        is_open: bool,
-        jobs: &BTreeMap<JobId, Job>,
-    ) {
+    /// Adds a node, or replaces its offer and keeps its tasks.
+    pub fn set(&mut self, name: &str, agent: AgentOffer<'_>, jobs: &BTreeMap<JobId, Job>) {
+        let AgentOffer { resources, capabilities, gpus, closed_groups, is_open } = agent;
         let mut node = self.remove(name).unwrap_or_default();
-        let offer = Offer::new(offered, gpus.iter().copied()).with_closed_groups(closed_groups);
-        node.registered = Offer::new(offered, gpus.iter().map(|(gpu, _)| (*gpu, false)));
-        node.offer = Arc::new(offer);
-        node.total = offered.total();
+        let offer = Offer::new(resources, capabilities.clone(), gpus.iter().copied());
+        node.registered =
+            Offer::new(resources, capabilities, gpus.iter().map(|(gpu, _)| (*gpu, false)));
+        node.offer = Arc::new(offer.with_closed_groups(closed_groups));
+        node.total = resources.total();
         node.is_open = is_open;
         node.load = node.offer.empty_load();
         for task in &node.tasks {

@@ -5,15 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
     gpu_usage::{GpuUsage, KindCounts, SharedGpu},
-    job::{Job, Placed},
+    job::{Job, MAX_TASKS_ON_AGENT, Placed},
 };
 use crate::model::{
-    GPUS, Gpu, GpuGrant, GpuKind, GpuRequest, PORTS, Ports, Quantities, Resources, Role, Scalar,
-    TASK_SLOTS,
+    Capabilities, GPUS, Gpu, GpuGrant, GpuKind, GpuRequest, PORTS, Ports, Quantities, Resources,
+    Role, Scalar, TASK_SLOTS,
 };
-
-/// Each task has an executor, whose memory no limit counts. So even tiny tasks need a cap.
-const MAX_TASKS_ON_AGENT: u64 = 1000;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Offer {
@@ -22,6 +19,7 @@ pub(super) struct Offer {
     kinds: KindCounts,
     /// The share groups whose GPU is withheld, and so takes no more tasks.
     closed_groups: BTreeSet<u64>,
+    pub capabilities: Capabilities,
 }
 
 /// The resources that an agent sets aside for one role, as `cpus(system):1` does.
@@ -58,7 +56,11 @@ impl Room {
 
 impl Offer {
     /// Each of `gpus` comes with whether it is withheld. Those that are do not count as offered.
-    pub fn new<'a>(resources: &Resources, gpus: impl Iterator<Item = (&'a Gpu, bool)>) -> Self {
+    pub fn new<'a>(
+        resources: &Resources,
+        capabilities: Capabilities,
+        gpus: impl Iterator<Item = (&'a Gpu, bool)>,
+    ) -> Self {
         let slots = Quantities::from_iter([(TASK_SLOTS, Scalar::whole(MAX_TASKS_ON_AGENT))]);
         let mut by_role = BTreeMap::from([(Role::unreserved(), (slots, Ports::default()))]);
         for (name, role, amount) in resources.scalars() {
@@ -90,7 +92,7 @@ impl Offer {
             withheld.saturating_subtract(&offered);
             pools.push(Pool { role, amounts, ports });
         }
-        Self { pools, kinds, closed_groups: BTreeSet::new() }
+        Self { pools, kinds, closed_groups: BTreeSet::new(), capabilities }
     }
 
     pub fn with_closed_groups(self, closed_groups: BTreeSet<u64>) -> Self {
@@ -287,6 +289,7 @@ impl Offer {
     /// How many tasks of the job's next placement fit in `room`.
     pub fn tasks_that_fit(&self, room: &Room, job: &Job) -> u32 {
         match &room.pools[..] {
+            _ if !self.capabilities.cover(&job.shape().needs) => 0,
             // The common case needs no sum.
             [only] if job.shape().gpu == GpuRequest::default() => job.tasks_that_fit(only),
             _ => job.tasks_that_fit(&self.usable_by(room, job)),

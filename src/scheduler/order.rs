@@ -134,7 +134,7 @@ impl JobOrder {
 /// `None` if the user queue has no job left to try.
 fn user_rank(scheduler: &Scheduler, scale: &ShareScale, cursor: Cursor) -> Option<UserRank> {
     let id = cursor.user_queue;
-    let (priority, job) = scheduler.tree.user_queue(id)?.head_after(cursor.last_skipped)?;
+    let (_, priority, job) = scheduler.tree.user_queue(id)?.head_after(cursor.last_skipped)?;
     let account = scheduler.tree.queues[id.leaf].users.get(&id.uid)?;
     Some(UserRank {
         priority,

@@ -74,7 +74,7 @@ impl Scheduler {
                 continue;
             }
             if let Some(allocation) = self.find_room(job) {
-                pass.decisions.push(Decision::Place(self.place(id, &allocation, pass.now)));
+                pass.decisions.push(Decision::Place(self.place(id, &allocation, pass.now, &[])));
             } else if self.will_fit_quotas(job)
                 && promised.iter().all(|(agent, count)| self.projected_fit(job, agent) >= *count)
             {
@@ -142,7 +142,9 @@ impl Scheduler {
                 if self.could_preempt_on(job, agent, now) { count } else { 0 }
             });
         }
+        let mut passed = Vec::new();
         if let Some(allocation) = &allocation {
+            passed = backfill.holders(self, job, allocation);
             backfill.count_placement(self, job, deadline, allocation);
         }
         if let Some(time) = may_preempt_at.filter(|time| *time > now) {
@@ -153,7 +155,7 @@ impl Scheduler {
         let Some(allocation) = allocation else {
             return Outcome::Waits { blocker: blockers.first().copied() };
         };
-        pass.decisions.push(Decision::Place(self.place(id, &allocation, now)));
+        pass.decisions.push(Decision::Place(self.place(id, &allocation, now, &passed)));
         Outcome::Handled
     }
 

@@ -1,10 +1,11 @@
 //! Finds the agents on which a job's next placement fits now, and places its tasks there.
 
 use super::{
-    job::{AgentName, Allocation, Job, Placed},
+    job::{AgentName, Allocation, Job, JobRequest, Placed},
+    queue_tree::ROOT,
     state::Scheduler,
 };
-use crate::model::{JobId, MonotonicTime, TaskId};
+use crate::model::{CPUS, GPUS, JobId, MonotonicTime, Quantities, TaskId};
 
 impl Scheduler {
     /// Where the job's next placement fits now: within its quotas, on the fullest agents, and clear
@@ -60,12 +61,24 @@ impl Scheduler {
         None
     }
 
+    /// The CPUs and GPUs of the smallest registered agent that could run such a task.
+    pub fn smallest_host_for(&self, request: JobRequest) -> Option<Quantities> {
+        let job = Job::new(0, request, ROOT);
+        let offers = self.nodes.allowed(&job).map(|(_, node)| &node.registered);
+        let large_enough = offers.filter(|offer| offer.tasks_that_fit_when_idle(&job) > 0);
+        let capacities = large_enough.map(|offer| offer.usable_by(&offer.capacity(), &job));
+        let smallest =
+            capacities.min_by_key(|capacity| (capacity.get(GPUS), capacity.get(CPUS)))?;
+        Some([CPUS, GPUS].into_iter().map(|name| (name, smallest.get(name))).collect())
+    }
+
     /// Gives the job's first pending tasks their agents, ports and GPUs, and counts them as placed.
     pub(super) fn place(
         &mut self,
         id: JobId,
         allocation: &Allocation,
         now: MonotonicTime,
+        passed: &[JobId],
     ) -> Vec<(TaskId, Placed)> {
         let agents =
             allocation.iter().flat_map(|(name, count)| std::iter::repeat_n(name, *count as usize));
@@ -80,6 +93,7 @@ impl Scheduler {
                 ports: node.offer.pick_ports(job, &node.used_ports, node.last_port),
                 grant: node.offer.pick_gpus(&node.load, job),
                 since: now,
+                passed: passed.to_vec(),
             };
             self.occupy(task, placed.clone());
             tasks.push((task, placed));

@@ -111,7 +111,9 @@ impl<'a> PreemptionPlanner<'a> {
         for victim in &victims {
             scheduler.set_evicted(victim, false);
         }
-        self.back_off(scheduler, id);
+        if scheduler.backs_off {
+            self.back_off(scheduler, id);
+        }
         None
     }
 

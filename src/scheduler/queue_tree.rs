@@ -34,7 +34,7 @@ pub(super) struct QueueState {
     pub user_queues: BTreeMap<UserQueueId, UserQueue>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Account {
     /// What the placed tasks use.
     pub current: Quantities,
@@ -88,6 +88,17 @@ impl QueueTree {
     pub fn new(config: Arc<Queues>) -> Self {
         let queues = config.0.iter().cloned().map(QueueState::new).collect();
         Self { config, queues, leaves: BTreeMap::new() }
+    }
+
+    /// A copy in which no job waits.
+    pub fn without_waiting_jobs(&self) -> Self {
+        let copy = |queue: &QueueState| QueueState {
+            total: queue.total.clone(),
+            users: queue.users.clone(),
+            ..QueueState::new(queue.config.clone())
+        };
+        let queues = self.queues.iter().map(copy).collect();
+        Self { config: self.config.clone(), queues, leaves: self.leaves.clone() }
     }
 
     /// The leaf in which the jobs of the named queue are counted.

@@ -24,6 +24,9 @@ pub struct Scheduler {
     /// While this is set, nothing is evicted. The master sets it while it expects an agent to
     /// reconnect, because that agent's tasks may be better victims.
     pub evictions_wait: bool,
+    /// Whether a job pauses after a failed search for victims. An estimate does without, or it would
+    /// wake for each pause of a job that can never preempt.
+    pub(super) backs_off: bool,
 }
 
 impl Scheduler {
@@ -37,6 +40,7 @@ impl Scheduler {
             sequence: 0,
             next_wake: None,
             evictions_wait: false,
+            backs_off: true,
         }
     }
 

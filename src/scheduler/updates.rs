@@ -5,11 +5,11 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use super::{
     job::{Allocation, Job, JobRequest, Placed, TaskCounts},
-    nodes::Nodes,
+    nodes::{AgentOffer, Nodes},
     queue_tree::QueueTree,
     state::Scheduler,
 };
-use crate::model::{Gpu, JobId, MonotonicTime, Queues, Resources, TaskId};
+use crate::model::{JobId, MonotonicTime, Queues, TaskId};
 
 impl Scheduler {
     /// Replaces the queues, and counts every job again in the new ones.
@@ -28,22 +28,13 @@ impl Scheduler {
     }
 
     /// Adds an agent, or updates what it offers.
-    ///
-    /// Each of `gpus` comes with whether it is withheld. `closed_groups` are the share groups whose
-    /// GPU takes no more tasks. Only an open agent gets new tasks.
-    pub fn set_agent(
-        &mut self,
-        name: &str,
-        offered: &Resources,
-        gpus: &[(&Gpu, bool)],
-        closed_groups: BTreeSet<u64>,
-        is_open: bool,
-    ) {
+    pub fn set_agent(&mut self, name: &str, agent: AgentOffer<'_>) {
+        let is_open = agent.is_open;
         let open_offer = |nodes: &Nodes| {
             nodes.get(name).filter(|node| node.is_open).map(|node| node.offer.clone())
         };
         let before = open_offer(&self.nodes);
-        self.nodes.set(name, offered, gpus, closed_groups, is_open, &self.jobs);
+        self.nodes.set(name, agent, &self.jobs);
         if is_open && open_offer(&self.nodes) != before {
             for (id, shape) in self.parked.drain(..) {
                 self.tree.edit_user_queue(id, |queue| queue.set_parked(&shape, false));
@@ -65,6 +56,29 @@ impl Scheduler {
     pub fn remove_job(&mut self, id: JobId) {
         self.cancel_promises_to(id);
         self.jobs.remove(&id);
+    }
+
+    /// Replaces what the job asks for, but for the agents that it excludes. Its queue and resources
+    /// may differ only while none of its tasks is placed.
+    pub fn update_job(&mut self, id: JobId, mut request: JobRequest) {
+        let Some(job) = self.jobs.get(&id) else { return };
+        Arc::make_mut(&mut request.shape).excluded = job.shape().excluded.clone();
+        if request.queue != job.request.queue || request.shape.resources != job.shape().resources {
+            self.cancel_promises_to(id);
+        }
+        let leaf = self.tree.leaf_for(&request.queue);
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        self.tree.leave_user_queue(job);
+        for (&index, placed) in &job.placed {
+            self.tree.remove_deadline(job, index, placed);
+        }
+        job.footprint = request.shape.footprint();
+        job.request = request;
+        job.leaf = leaf;
+        for (&index, placed) in &job.placed {
+            self.tree.add_deadline(job, index, placed);
+        }
+        self.tree.sync_user_queue(job);
     }
 
     /// Turns a gang into an ordinary job, whose tasks are placed one by one.

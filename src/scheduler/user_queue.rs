@@ -90,6 +90,20 @@ impl UserQueue {
         self.heads.range((from, Bound::Unbounded)).next().copied()
     }
 
+    /// Its first `count` jobs that some agent could run, in order.
+    pub fn first_jobs(&self, count: usize) -> BTreeSet<SortKey> {
+        let mut first = BTreeSet::new();
+        for group in self.groups.values().filter(|group| !group.is_parked) {
+            for &job in &group.jobs {
+                first.insert(job);
+                if first.len() > count && first.pop_last() == Some(job) {
+                    break;
+                }
+            }
+        }
+        first
+    }
+
     /// Changes a group, keeps `heads` up to date, and drops the group if it is left empty.
     fn edit_group(&mut self, shape: &Arc<Shape>, change: impl FnOnce(&mut ShapeGroup)) {
         let group = self.groups.entry(shape.clone()).or_default();

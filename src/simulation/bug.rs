@@ -8,4 +8,5 @@ pub enum Bug {
     EarlyKillIsDropped,
     TimersFollowWallClock,
     HostFaultCounts,
+    TimeLimitIsNotRepeated,
 }

@@ -10,13 +10,14 @@ use super::{
 };
 use crate::{
     master::cluster::Effects,
-    model::{Quantities, Subject, Task, TaskId, TaskState},
+    model::{JobState, Quantities, Subject, Task, TaskId, TaskState},
 };
 
 impl World {
     pub fn check(&self) {
         self.check_hosts();
         self.check_kills();
+        self.check_time_limits();
         self.check_sharing();
         for (id, name) in &self.acknowledged {
             assert!(
@@ -73,6 +74,29 @@ impl World {
         }
     }
 
+    /// A new time limit reaches the executor, whichever daemon has restarted meanwhile.
+    fn check_time_limits(&self) {
+        for node in self.nodes.iter().filter(|node| self.is_up_to_date(node)) {
+            let host = node.host.borrow();
+            for id in &host.agent.linked {
+                let Some(attempt) = host.live.get(id).filter(|a| a.has_processes && a.has_executor)
+                else {
+                    continue;
+                };
+                let task = &self.store.tasks[&attempt.report.task];
+                let spec = &self.store.jobs[&task.id.job].spec;
+                let limit = spec.task.time_limit.filter(|_| !spec.is_idle(task.id.index));
+                let is_ending =
+                    task.kill.is_some() || self.store.removed_agents.contains(&host.info.id);
+                assert!(
+                    is_ending || attempt.time_limit == limit,
+                    "task {} has missed its time limit",
+                    task.id
+                );
+            }
+        }
+    }
+
     /// What really runs on the hosts, against what the master believes.
     fn check_hosts(&self) {
         let mut alive = BTreeSet::new();
@@ -99,10 +123,25 @@ impl World {
         }
     }
 
-    /// No task fails for a broken host, and none for a missing directory while a host that it has not
-    /// tried is in service. Call this before `effects` are committed.
+    /// No job starts while it is held. No task fails for a broken host, and none for a missing
+    /// directory while a host that it has not tried is in service. Call this before `effects` are
+    /// committed.
     pub fn check_failures(&self, effects: &Effects) {
         for event in effects.events() {
+            // A task is also staging again when its unreachable agent is back.
+            if let Subject::Task { state: TaskState::Staging, index, .. } = event.subject
+                && let stored = self.store.tasks.get(&TaskId { job: event.job, index })
+                && stored.is_none_or(|task| task.state != TaskState::Unreachable)
+                && let Some(master) = &self.master
+                && let Some(job) = master.job(event.job)
+            {
+                assert!(
+                    job.status.is_ready(),
+                    "job {} has started too soon: {:?}",
+                    job.id,
+                    job.status
+                );
+            }
             let Subject::Task { index, task_ended: true, .. } = event.subject else { continue };
             let Some(job) = self.store.jobs.get(&event.job) else { continue };
             let task = &self.store.tasks[&TaskId { job: job.id, index }];
@@ -130,7 +169,9 @@ impl World {
             let job = &self.store.jobs[&task.id.job];
             for attempt in task.attempts.iter().filter(|attempt| attempt.started) {
                 let held = attempt.ended.unwrap().since(attempt.placed.max(job.status.submitted));
-                granted_seconds += job.spec.task.resources.gpus() as f64 * held.as_secs_f64();
+                let resources =
+                    attempt.ran_with.as_ref().map_or(&job.spec.task.resources, |w| &w.resources);
+                granted_seconds += resources.gpus() as f64 * held.as_secs_f64();
             }
         }
         let charged: f64 = self.store.ledger.values().map(|time| time.granted_seconds).sum();
@@ -139,6 +180,16 @@ impl World {
 
     pub fn check_at_rest(&self) {
         self.check_ledger();
+        for job in self.store.jobs.values() {
+            let first = &self.store.tasks[&TaskId { job: job.id, index: 0 }];
+            assert!(first.resumes_used <= job.spec.resumes, "job {} is resumed too often", job.id);
+            let has_completed = job.status.state == JobState::Completed;
+            assert!(
+                !has_completed || first.state == TaskState::Finished,
+                "job {} never finished",
+                job.id
+            );
+        }
         assert!(
             self.master
                 .iter()

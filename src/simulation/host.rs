@@ -7,6 +7,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     mem,
     rc::Rc,
+    time::Duration,
 };
 
 use uuid::Uuid;
@@ -16,8 +17,8 @@ use crate::{
     agent::state_machine::{Completion, Host, StartError, StateMachine},
     gpu::nvml::SampleScope,
     model::{
-        AgentInfo, AgentMessage, AttemptId, AttemptReport, BusyGpus, Gpu, Kill, Launch, Outcome,
-        Reason, TaskState, Time, Update, Withheld,
+        AgentInfo, AgentMessage, AttemptId, AttemptReport, BusyGpus, Capabilities, Gpu, Kill,
+        Launch, Outcome, Reason, TaskState, Time, Update, Withheld,
     },
 };
 
@@ -86,10 +87,13 @@ pub struct LiveAttempt {
     pub has_processes: bool,
     /// The last kill that has reached its executor.
     pub kill: Option<Kill>,
+    /// The time limit that its executor has.
+    pub time_limit: Option<Duration>,
+    is_idle: bool,
 }
 
 impl SimulatedHost {
-    pub fn new_shared(name: String, bug: Option<Bug>) -> SharedHost {
+    pub fn new_shared(name: String, capabilities: Capabilities, bug: Option<Bug>) -> SharedHost {
         let gpu = |index: u32| Gpu {
             uuid: format!("{name}-gpu{index}"),
             index,
@@ -101,6 +105,7 @@ impl SimulatedHost {
         };
         let info = AgentInfo {
             passes_late_input: true,
+            capabilities,
             gpus: (0..3).map(gpu).collect(),
             resources: "cpus:4;gpus:3;ports:[1-4]".parse().unwrap(),
             id: name.clone(),
@@ -167,6 +172,15 @@ impl SimulatedHost {
                 (TaskState::Failed, Some(Reason::LaunchFailed))
             }
             (Some(TaskState::Starting), None) => (TaskState::Running, None),
+            (Some(TaskState::Running), Some(kill)) if kill.reason == Reason::AllocationEnded => {
+                (TaskState::Finished, None)
+            }
+            (Some(TaskState::Running), None) if attempt.is_idle => return,
+            (Some(TaskState::Running), None)
+                if attempt.time_limit.is_some() && uuid.as_u128().is_multiple_of(3) =>
+            {
+                (TaskState::Failed, Some(Reason::TimeLimit))
+            }
             (Some(TaskState::Running), Some(kill)) => (TaskState::Killing, Some(kill.reason)),
             (Some(TaskState::Starting | TaskState::Killing), Some(kill)) => {
                 (TaskState::Killed, Some(kill.reason))
@@ -258,6 +272,11 @@ impl SimulatedHost {
             cluster_id,
             "{id} starts before its cluster is stored"
         );
+        let needs_newer_agent = launch.spec.warning.is_some() || launch.spec.is_idle;
+        assert!(
+            !needs_newer_agent || self.info.capabilities.protocol_revision > 0,
+            "{id} is on an old agent"
+        );
         // Half of the cancellations come too late.
         let is_cancelled =
             self.agent.cancelled_starts.remove(&id) && self.last_uuid.is_multiple_of(2);
@@ -282,6 +301,8 @@ impl SimulatedHost {
             has_executor: self.survives_effect(),
             has_processes: false,
             kill: None,
+            time_limit: launch.spec.time_limit,
+            is_idle: launch.spec.is_idle,
         };
         assert!(self.live.insert(id, attempt).is_none(), "the attempt {id} is started twice");
         Ok(())
@@ -409,6 +430,20 @@ impl Host for SharedHost {
             && !(host.bug == Some(Bug::EarlyKillIsDropped) && attempt.journal.is_empty())
         {
             attempt.kill = Some(kill);
+        }
+    }
+
+    fn set_time_limit(&mut self, id: AttemptId, limit: Duration) {
+        let host = &mut *self.borrow_mut();
+        assert!(
+            host.info.capabilities.can_change_time_limits(),
+            "an old agent is sent a time limit"
+        );
+        if host.survives_effect()
+            && host.agent.linked.contains(&id)
+            && let Some(attempt) = host.live.get_mut(&id)
+        {
+            attempt.time_limit = Some(limit);
         }
     }
 

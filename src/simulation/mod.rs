@@ -7,6 +7,7 @@
 mod bug;
 mod checks;
 mod host;
+mod job_changes;
 mod store;
 mod workload;
 mod world;
@@ -41,6 +42,10 @@ fn nothing_is_lost_or_doubled_whatever_fails() {
         let world = catch_unwind(|| simulate(seed, None));
         let world =
             world.unwrap_or_else(|_| panic!("repeat this with BERTH_SEEDS={seed}..{}", seed + 1));
+        // This reason for a kill is in no event: such tasks simply finish.
+        if world.store.jobs.values().any(|job| job.status.is_completing) {
+            seen.insert("ALLOCATION_ENDED".to_owned());
+        }
         seen.extend(world.store.kinds_of_event);
     }
     // A simulation in which nothing happens would pass too.
@@ -57,6 +62,12 @@ fn nothing_is_lost_or_doubled_whatever_fails() {
         "GANG_MEMBER_FAILED",
         "GANG_TIMEOUT",
         "DEPENDENCY_FAILED",
+        "TIME_LIMIT",
+        "REQUEUED",
+        "ALLOCATION_ENDED",
+        "UPDATED",
+        "HELD",
+        "RELEASED",
     ] {
         assert!(seen.contains(kind) || seeds().count() < 100, "no seed led to {kind}");
     }
@@ -71,6 +82,7 @@ fn planted_bugs_are_caught() {
         (Bug::EarlyKillIsDropped, "has missed its kill"),
         (Bug::TimersFollowWallClock, "has fired a timer"),
         (Bug::HostFaultCounts, "for its broken host"),
+        (Bug::TimeLimitIsNotRepeated, "has missed its time limit"),
     ] {
         let failures =
             (0..1000).filter_map(|seed| catch_unwind(|| simulate(seed, Some(bug))).err());

@@ -6,7 +6,7 @@ use std::{
 };
 
 use crate::{
-    master::cluster::{AgentRecord, Change, Head, Snapshot, StoredJob},
+    master::cluster::{AgentRecord, Change, Head, KeptEnvironment, Snapshot, StoredJob},
     model::{
         Event, Job, JobId, JobState, Outcome, Secrets, Subject, Task, TaskId, TaskState,
         ledger::Ledger,
@@ -81,8 +81,13 @@ impl Store {
             }
         }
         assert_eq!(self.head.last_seq, self.last_seq);
-        let live = self.jobs.values().filter(|job| !job.status.state.has_ended());
-        assert!(live.map(|job| &job.id).eq(self.secrets.keys()), "secrets are lost, or left over");
+        for (id, job) in &self.jobs {
+            match (job.status.state, self.secrets.contains_key(id)) {
+                (JobState::Completed, true) => panic!("the secrets of job {id} are left over"),
+                (state, false) if !state.has_ended() => panic!("the secrets of job {id} are lost"),
+                _ => {}
+            }
+        }
         let in_use: BTreeSet<_> = self.secrets.values().map(|s| &s.environment.digest).collect();
         assert!(self.environments.iter().eq(in_use), "an environment is lost, or left over");
         assert!(
@@ -108,6 +113,10 @@ impl Store {
                 Some(before) => before.may_become(state),
                 None => state == JobState::Accepted,
             },
+            Subject::Action(action) => {
+                self.kinds_of_event.insert(action.to_string());
+                matches!(self.last_of_job[&job], JobState::Accepted | JobState::Running)
+            }
             Subject::Task { index, attempt, state, task_ended } => {
                 let id = TaskId { job, index };
                 self.kinds_of_event.insert(state.to_string());
@@ -133,7 +142,12 @@ impl Store {
             secrets: self.secrets[&job.id].clone(),
             tasks: self.tasks.values().filter(|task| task.id.job == job.id).cloned().collect(),
         };
+        let kept = |(&job, secrets): (&JobId, &Secrets)| {
+            let ended = self.jobs[&job].status.ended?;
+            Some(KeptEnvironment { ended, job, digest: secrets.environment.digest.clone() })
+        };
         Snapshot {
+            kept_environments: self.secrets.iter().filter_map(kept).collect(),
             head: self.head.clone(),
             agents: self.agents.values().cloned().collect(),
             removed_agents: self.removed_agents.clone(),

@@ -6,7 +6,7 @@ use super::store::Store;
 use crate::{
     files::{queues, yaml},
     master::cluster::Settings,
-    model::{Gang, JobSpec, Placement, Resources, TaskSpec},
+    model::{Gang, JobSpec, Placement, Resources, TaskSpec, Time, User, Warning},
 };
 
 pub const AGENTS: usize = 2;
@@ -21,14 +21,20 @@ pub fn settings() -> Settings {
     Settings {
         agent_timeout: Duration::from_secs(10),
         has_peers: false,
+        keep_environments: Duration::from_secs(20),
         idle_after: Duration::ZERO,
         gang_patience: Duration::from_secs(1),
         queues: queues::interpret(&yaml::parse(&file).unwrap()).unwrap().into(),
     }
 }
 
+/// The owner of every job.
+pub fn user() -> User {
+    User { name: "ana".into(), uid: 1000, gid: 1000, groups: Vec::new() }
+}
+
 /// A random job that is small enough to run once every agent is back and idle.
-pub fn job(random: &mut fastrand::Rng, store: &Store) -> JobSpec {
+pub fn job(random: &mut fastrand::Rng, store: &Store, now: Time, has_old_agent: bool) -> JobSpec {
     let gang = (random.u32(..3) == 0).then(|| Gang {
         is_hard: random.bool(),
         timeout: random.bool().then_some(Duration::from_secs(5)),
@@ -37,16 +43,45 @@ pub fn job(random: &mut fastrand::Rng, store: &Store) -> JobSpec {
     // Most tasks are small, so that several often share a host.
     let gpus = if random.bool() { 1 } else { random.u32(..if gang.is_some() { 3 } else { 4 }) };
     let shape = format!("cpus:0.{};gpus:{gpus}", random.u32(1..10));
-    let task =
-        TaskSpec { resources: shape.parse::<Resources>().unwrap().total(), ..TaskSpec::default() };
-    let live = store.jobs.values().filter(|job| !job.status.state.has_ended()).map(|job| job.id);
-    let after = live.filter(|_| random.u32(..12) == 0).collect();
+    // Only one agent may be new enough for these.
+    let may_warn = gang.is_none() || !has_old_agent;
+    let warning = Warning { signal: libc::SIGUSR1, before: Duration::ZERO };
+    let task = TaskSpec {
+        command: vec!["true".into()],
+        workdir: "/".into(),
+        environment: vec![format!("SHELL={}", random.u32(..3)).as_str().into()],
+        resources: shape.parse::<Resources>().unwrap().total(),
+        time_limit: random.bool().then(|| Duration::from_secs(random.u64(1..60))),
+        warning: (may_warn && random.u32(..4) == 0).then_some(warning),
+        ..TaskSpec::default()
+    };
+    let mut earlier_jobs = |one_in: u32| {
+        let live = store.jobs.values().filter(|job| !job.status.state.has_ended());
+        live.map(|job| job.id).filter(|_| random.u32(..one_in) == 0).collect()
+    };
+    let placement = Placement {
+        gang,
+        after: earlier_jobs(14),
+        after_any: earlier_jobs(40),
+        after_failure: earlier_jobs(60),
+        ports: random.u16(..2),
+        is_exclusive: gang.is_none() && random.u32(..20) == 0,
+        hold: random.u32(..20) == 0,
+        begin: (random.u32(..20) == 0).then(|| now.plus(Duration::from_secs(5))),
+        ..Placement::default()
+    };
     JobSpec {
         task_count: random.u32(1 + u32::from(gang.is_some())..=AGENTS as u32),
         retries: random.u32(..2),
+        resumes: random.u32(..2),
         requeue: random.u32(..4) > 0,
-        queue: format!("root.{}", ["default", "a", "b"][random.usize(..3)]),
-        placement: Placement { gang, after, ports: random.u16(..2), ..Placement::default() },
+        allocates: gang.is_some_and(|gang| gang.is_hard) && !has_old_agent && random.bool(),
+        queue: queue(random),
+        placement,
         ..JobSpec::new(random.u64(..).to_string(), task)
     }
+}
+
+pub fn queue(random: &mut fastrand::Rng) -> String {
+    format!("root.{}", ["default", "a", "b"][random.usize(..3)])
 }

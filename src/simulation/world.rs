@@ -5,13 +5,17 @@ use std::{collections::VecDeque, time::Duration};
 use super::{
     bug::Bug,
     host::{self, SharedHost, SimulatedHost},
+    job_changes::JobChange,
     store::Store,
     workload::{self, AGENTS},
 };
 use crate::{
     agent::state_machine::StateMachine,
     master::cluster::{AgentChange, Cluster},
-    model::{AgentMessage, AttemptId, JobId, MasterMessage, Now, Target, Time, User},
+    model::{
+        AgentMessage, AttemptId, Capabilities, Job, JobId, JobUpdate, MasterMessage, Now, Target,
+        TaskState, Time, User,
+    },
 };
 
 /// An agent crashes after one in this many of the events that it handles.
@@ -71,6 +75,7 @@ const STEPS: &[Step] = &[
     (40, World::start_daemons),
     (25, World::time_passes),
     (22, World::submit),
+    (20, World::change_job),
     (15, World::repeat_message),
     (10, World::old_session_delivers),
     (8, World::link_breaks),
@@ -82,6 +87,7 @@ const STEPS: &[Step] = &[
     (3, |world, _| world.master_crashes()),
     (4, World::host_breaks_or_recovers),
     (3, World::drain),
+    (3, World::estimate),
     (3, World::wall_clock_steps),
     (2, World::reboot),
     (1, World::remove),
@@ -89,8 +95,13 @@ const STEPS: &[Step] = &[
 
 impl World {
     pub fn new(seed: u64, bug: Option<Bug>) -> Self {
+        // In every fourth run, one agent is of the first release.
+        let capabilities = |n: usize| match n == 1 && seed.is_multiple_of(4) {
+            true => Capabilities::default(),
+            false => Capabilities::current(Default::default()),
+        };
         let node = |n: usize| Node {
-            host: SimulatedHost::new_shared(format!("node{n}"), bug),
+            host: SimulatedHost::new_shared(format!("node{n}"), capabilities(n), bug),
             agent: None,
             link: None,
             is_partitioned: false,
@@ -139,6 +150,7 @@ impl World {
                 if round % 4 == 0 {
                     self.change_agent(node, AgentChange::Resume);
                     self.time_passes(node);
+                    self.let_all_jobs_begin();
                 }
                 self.check();
             }
@@ -178,7 +190,15 @@ impl World {
             self.master_crashes();
             return None;
         }
+        let is_registration =
+            effects.messages.iter().any(|(_, m)| matches!(m, MasterMessage::Registered { .. }));
         for (session, message) in effects.messages {
+            if self.bug == Some(Bug::TimeLimitIsNotRepeated)
+                && is_registration
+                && matches!(message, MasterMessage::SetTimeLimit(..))
+            {
+                continue;
+            }
             self.links[session as usize].to_agent.push_back(message);
         }
         for session in effects.closed {
@@ -293,6 +313,8 @@ impl World {
                         MasterMessage::Registered { .. }
                             | MasterMessage::Refused { .. }
                             | MasterMessage::Heartbeat
+                            // The last one counts, so it relies on the order of its stream.
+                            | MasterMessage::SetTimeLimit(..)
                     );
                     let node = &mut self.nodes[n];
                     if is_order {
@@ -335,7 +357,11 @@ impl World {
         let elapsed = Duration::from_secs(if self.is_healing { 2 } else { self.random.u64(1..6) });
         self.now.wall = self.now.wall.plus(elapsed);
         self.now.monotonic = self.now.monotonic.plus(elapsed);
-        self.in_master(|master| master.tick(elapsed));
+        let now = self.now.wall;
+        self.in_master(|master| {
+            master.tick(elapsed);
+            master.expire_environments(now);
+        });
         self.in_agent(n, StateMachine::on_tick);
         if let Some(link) = self.nodes[n].link {
             self.links[link].to_master.push_back(AgentMessage::Heartbeat);
@@ -352,6 +378,11 @@ impl World {
         self.now.wall.0 += step;
         if self.bug == Some(Bug::TimersFollowWallClock) {
             self.now.monotonic.0 += step;
+        }
+        // A `--begin` is a time of day, and rightly follows the wall clock.
+        let is_due = |job: &&Job| job.status.begin.is_some_and(|begin| begin <= self.now.wall);
+        if self.store.jobs.values().filter(is_due).any(|job| !job.status.state.has_ended()) {
+            return;
         }
         let last_event = self.store.head.last_seq;
         self.in_master(|master| master.tick(Duration::ZERO));
@@ -439,19 +470,65 @@ impl World {
     }
 
     fn submit(&mut self, _: usize) {
-        let spec = workload::job(&mut self.random, &self.store);
-        let answer =
-            self.in_master(|master| (master.submit(User::root(), spec.clone(), None), spec.name));
+        let is_old = |node: &Node| node.host.borrow().info.capabilities.protocol_revision == 0;
+        let has_old_agent = self.nodes.iter().any(is_old);
+        let spec = workload::job(&mut self.random, &self.store, self.now.wall, has_old_agent);
+        let answer = self
+            .in_master(|master| (master.submit(workload::user(), spec.clone(), None), spec.name));
         self.acknowledged.extend(answer);
     }
 
+    fn live_jobs(&self) -> Vec<JobId> {
+        self.store
+            .jobs
+            .values()
+            .filter(|job| !job.status.state.has_ended())
+            .map(|job| job.id)
+            .collect()
+    }
+
     fn kill(&mut self, _: usize) {
-        let live =
-            self.store.jobs.values().filter(|job| !job.status.state.has_ended()).map(|job| job.id);
-        if let Some(job) = self.random.choice(live.collect::<Vec<_>>()) {
+        if let Some(job) = self.random.choice(self.live_jobs()) {
             let target = Target { job, index: self.random.bool().then_some(0) };
             self.in_master(|master| master.kill(target, None));
         }
+    }
+
+    fn change_job(&mut self, _: usize) {
+        let Some(job) = self.random.choice(self.live_jobs()) else { return };
+        let change = JobChange::random(&mut self.random, self.now.wall);
+        let caller = if self.random.u32(..4) == 0 { User::root() } else { workload::user() };
+        self.in_master(|master| change.apply(master, job, &caller));
+    }
+
+    fn let_all_jobs_begin(&mut self) {
+        let begin_now =
+            JobChange::Update(JobUpdate { begin: Some(Time(0)), ..JobUpdate::default() });
+        for job in self.live_jobs() {
+            let status = &self.store.jobs[&job].status;
+            let change = match (status.hold, status.begin) {
+                (Some(_), _) => &JobChange::Release,
+                (_, Some(_)) => &begin_now,
+                _ => continue,
+            };
+            self.in_master(|master| change.apply(master, job, &User::root()));
+        }
+    }
+
+    /// From any state, an estimate comes to its end by itself, and is only for jobs that wait.
+    fn estimate(&mut self, _: usize) {
+        let Some(master) = &self.master else { return };
+        for job in master.estimator().run(|| true).by_job.keys() {
+            let waits = master.tasks(*job).iter().any(|task| task.state == TaskState::Pending);
+            assert!(waits, "job {job} has an estimate, and does not wait");
+        }
+    }
+
+    /// Whether the node's agent is registered, and has had all that the master has sent it.
+    pub fn is_up_to_date(&self, node: &Node) -> bool {
+        let link = node.link.map(|link| &self.links[link]);
+        link.is_some_and(|link| !link.is_closed_by_master && link.to_agent.is_empty())
+            && node.agent.as_ref().is_some_and(StateMachine::is_registered)
     }
 
     fn change_agent(&mut self, n: usize, change: AgentChange) {

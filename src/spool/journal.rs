@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// Room for all of an attempt's updates, set aside so that a full disk cannot lose the last.
-const RESERVED_BYTES: u64 = 4 << 10;
+const RESERVED_BYTES: u64 = 8 << 10;
 
 pub struct Journal {
     file: fs_err::File,

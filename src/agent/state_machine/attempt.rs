@@ -26,6 +26,8 @@ pub enum Stage {
         launch: Box<Launch>,
         /// The kills that have arrived meanwhile, oldest first.
         kills: Vec<Kill>,
+        /// The time limit in `launch` has been changed meanwhile.
+        has_new_time_limit: bool,
     },
     /// It has an executor, which has yet to report the end.
     Executing,

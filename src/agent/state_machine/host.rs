@@ -1,5 +1,7 @@
 //! The interface between the agent's state machine and the host that it runs on.
 
+use std::time::Duration;
+
 use uuid::Uuid;
 
 use crate::{
@@ -38,6 +40,9 @@ pub trait Host {
 
     /// Passes a kill to the executor. It would be lost before `start` has completed.
     fn kill(&mut self, attempt: AttemptId, kill: Kill);
+
+    /// Passes a new time limit to the executor, in the same way.
+    fn set_time_limit(&mut self, attempt: AttemptId, limit: Duration);
 
     /// Stores a last update that no executor wrote. Completes with [`Completion::EndRecorded`].
     fn record_end(&mut self, update: &Update);

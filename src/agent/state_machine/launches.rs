@@ -80,7 +80,14 @@ impl<H: Host> StateMachine<H> {
             Choice::Granted(gpus) => {
                 self.host.start(&launch, &gpus);
                 let report = launch.report(gpus);
-                self.track(report, Stage::Launching { launch: launch.into(), kills: Vec::new() });
+                self.track(
+                    report,
+                    Stage::Launching {
+                        launch: launch.into(),
+                        kills: Vec::new(),
+                        has_new_time_limit: false,
+                    },
+                );
             }
             // The master has been told which GPUs are busy or gone, and can place it elsewhere.
             Choice::Busy | Choice::Impossible if launch.may_be_handed_back => {
@@ -100,11 +107,15 @@ impl<H: Host> StateMachine<H> {
 
     pub(super) fn on_started(&mut self, id: AttemptId, result: Result<(), StartError>) {
         let Some(attempt) = self.attempts.get_mut(&id) else { return };
-        let Stage::Launching { launch, kills } = mem::replace(&mut attempt.stage, Stage::Executing)
+        let Stage::Launching { launch, kills, has_new_time_limit } =
+            mem::replace(&mut attempt.stage, Stage::Executing)
         else {
             unreachable!("the host completes each start once");
         };
         let Err(error) = result else {
+            if let Some(limit) = launch.spec.time_limit.filter(|_| has_new_time_limit) {
+                self.host.set_time_limit(id, limit);
+            }
             for kill in kills {
                 self.host.kill(id, kill);
             }

@@ -1,7 +1,9 @@
 //! Handlers for the session with the master, and for the orders that come over it.
 
+use std::{sync::Arc, time::Duration};
+
 use super::{
-    attempt::Attempt,
+    attempt::{Attempt, Stage},
     host::Host,
     launches::KILLED_BEFORE_START,
     state::{StateMachine, update_message},
@@ -54,6 +56,7 @@ impl<H: Host> StateMachine<H> {
                 self.end_if_unknown(attempt, TaskState::Failed, outcome);
             }
             MasterMessage::Kill(attempt, kill) => self.on_kill(attempt, kill),
+            MasterMessage::SetTimeLimit(attempt, limit) => self.on_time_limit(attempt, limit),
             MasterMessage::Acknowledge { attempt, uuid } => {
                 let last = self.attempts.get(&attempt).and_then(Attempt::last_update);
                 if last.is_some_and(|last| last.uuid == uuid) {
@@ -130,6 +133,20 @@ impl<H: Host> StateMachine<H> {
         let outcome = Outcome::because(kill.reason, KILLED_BEFORE_START);
         self.end_if_unknown(id, TaskState::Killed, outcome);
         self.start_waiting();
+    }
+
+    fn on_time_limit(&mut self, id: AttemptId, limit: Duration) {
+        let launch = match self.attempts.get_mut(&id).map(|attempt| &mut attempt.stage) {
+            Some(Stage::Launching { launch, has_new_time_limit, .. }) => {
+                *has_new_time_limit = true;
+                Some(&mut **launch)
+            }
+            Some(_) => return self.host.set_time_limit(id, limit),
+            None => self.waiting.iter_mut().find(|launch| launch.id == id),
+        };
+        if let Some(launch) = launch {
+            Arc::make_mut(&mut launch.spec).time_limit = Some(limit);
+        }
     }
 
     /// If the attempt is archived, tells the master again how it really ended.

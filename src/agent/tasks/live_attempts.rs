@@ -12,6 +12,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
+    time::Duration,
 };
 
 use tokio::{
@@ -85,8 +86,9 @@ pub struct LiveAttempt {
     /// Its cgroups and claims are gone, so another agent may claim its GPUs.
     is_torn_down: bool,
     orders: UnboundedSender<pb::ExecutorOrder>,
-    /// To be given again to an executor that replaces this one.
+    /// These two are given again to an executor that replaces this one.
     last_kill: Option<Kill>,
+    new_time_limit: Option<Duration>,
     /// Whether its executor may be replaced if it dies before doing anything. That is done only
     /// once, and only by the agent that wrote its config, since that file has no version.
     may_restart: bool,
@@ -255,6 +257,7 @@ impl TaskRunner {
             is_torn_down: false,
             orders,
             last_kill: None,
+            new_time_limit: None,
             may_restart: false,
             is_damaged: false,
         };
@@ -288,6 +291,15 @@ impl TaskRunner {
         }
     }
 
+    pub fn set_time_limit(&mut self, attempt: AttemptId, limit: Duration) {
+        // The master repeats it in each session, and the link keeps every order that it has sent.
+        if let Some(live) = self.live.get_mut(&attempt)
+            && live.new_time_limit.replace(limit) != Some(limit)
+        {
+            live.send_order(Kind::SetTimeLimit((attempt, limit).into()));
+        }
+    }
+
     pub fn inspect_executor_exit(&self, attempt: AttemptId) {
         // An executor normally exits after its attempt has been archived.
         let Some(live) = self.live.get(&attempt) else { return };
@@ -303,7 +315,11 @@ impl TaskRunner {
         let attempt = record.report.id;
         tracing::warn!("started the executor of {attempt} again");
         let last_kill = self.live.get(&attempt).and_then(|live| live.last_kill);
+        let new_time_limit = self.live.get(&attempt).and_then(|live| live.new_time_limit);
         self.attach(record, ready(Some(dir)), Some(exit_channel));
+        if let Some(limit) = new_time_limit {
+            self.set_time_limit(attempt, limit);
+        }
         if let Some(kill) = last_kill {
             self.kill(attempt, kill);
         }

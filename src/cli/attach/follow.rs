@@ -281,7 +281,8 @@ fn narrate(event: &pb::Event, narration: Narration) {
     let Some(Change::Task(task)) = event.change else { return };
     let is_error = (matches!(task.state(), TaskFailed | TaskGone)
         && event.reason() != pb::Reason::ExitCode)
-        || (task.attempt_ended && event.reason() == pb::Reason::Preempted);
+        || (task.attempt_ended
+            && matches!(event.reason(), pb::Reason::Preempted | pb::Reason::Requeued));
     let is_printed = match (narration, task.state()) {
         (Narration::None, _) => false,
         (Narration::Errors, _) => {

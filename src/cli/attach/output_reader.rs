@@ -14,7 +14,7 @@ use crate::{
             print::{say, write_through},
         },
     },
-    model::{OutputRange, Stream, TaskId},
+    model::{OutputRange, Stream, TailScanner, TaskId},
     rpc::{
         WireEnum, pb, transport,
         tunnel::{READ_OUTPUT, WRONG_TASK_STATE},
@@ -57,6 +57,25 @@ impl OutputReader {
             self.end_line(stream).await?;
         }
         Ok(completeness)
+    }
+
+    /// Writes this text for each stream, in place of output that is missing.
+    pub async fn write_instead(&mut self, texts: [String; 2]) -> Result<()> {
+        let tail_lines = self.range.tail_lines;
+        for (stream, text) in Stream::BOTH.into_iter().zip(texts) {
+            let mut data = text.into_bytes();
+            data.drain(
+                ..tail_lines.and_then(|n| TailScanner::new(n).find_start(&data)).unwrap_or(0),
+            );
+            let piece = pb::OutputPiece {
+                stream: stream.to_wire(),
+                data: data.into(),
+                ..Default::default()
+            };
+            self.write(piece).await?;
+            self.end_line(stream).await?;
+        }
+        Ok(())
     }
 
     async fn copy_with_retries(&mut self) -> Result<Result<(), String>> {

@@ -1,19 +1,19 @@
 //! `berth logs`: prints a job's stored output, or follows it.
 
-use std::ops::RangeInclusive;
+use std::{collections::BTreeMap, ops::RangeInclusive};
 
 use anyhow::{Result, bail, ensure};
 
 use crate::{
     cli::{
         attach::{follow::Follower, output_reader::OutputReader},
-        client::{Client, MasterFlag, answer},
+        client::{Client, MasterFlag, answer, collect},
         output::{
             lines::LineFlags,
-            print::{say, write_through},
+            print::{headline, say, write_through},
         },
     },
-    model::{OutputRange, Stream, TailScanner, Target, TaskId},
+    model::{Offsets, OsText, OutputRange, Stream, TailScanner, Target, TaskId},
     rpc::pb,
 };
 
@@ -31,13 +31,18 @@ pub struct Args {
     /// Only this attempt, counted from 1
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     attempt: Option<u32>,
+    /// Only the tasks that have failed, each under a heading
+    #[arg(long, conflicts_with = "follow")]
+    failed: bool,
     #[command(flatten)]
     line_flags: LineFlags,
     #[command(flatten)]
     master: MasterFlag,
 }
 
-pub async fn run(Args { target, follow, tail, attempt, line_flags, master }: Args) -> Result<u8> {
+pub async fn run(
+    Args { target, follow, tail, attempt, failed, line_flags, master }: Args,
+) -> Result<u8> {
     let mut client = master.connect().await?;
     let job = answer(client.get_job(pb::GetJobRequest { job: target.job }).await)?;
     let tasks = job.tasks.iter().map(|task| (TaskId::from(task.id.unwrap_or_default()), task));
@@ -68,9 +73,25 @@ pub async fn run(Args { target, follow, tail, attempt, line_flags, master }: Arg
     {
         bail!("{target} has no attempt {attempt}");
     }
-    let mut printer = Printer { client, line_flags, retries: true, is_incomplete: false };
+    let mut printer =
+        Printer { client, line_flags, retries: true, is_incomplete: false, last_lines: None };
+    let has_failed = |task: &pb::Task| {
+        matches!(task.state(), pb::TaskState::TaskFailed | pb::TaskState::TaskGone)
+    };
+    let tasks: Vec<_> = tasks.into_iter().filter(|(_, task)| !failed || has_failed(task)).collect();
+    if tasks.is_empty() {
+        say(format_args!("berth: nothing of {target} has failed"));
+    }
     let was_placed = |task: &pb::Task| task.attempt > 1 || !task.agent.is_empty();
     for (id, task) in tasks.into_iter().filter(|(_, task)| was_placed(task)) {
+        if failed {
+            let item = if task.item.is_empty() {
+                String::new()
+            } else {
+                format!(" ({})", OsText(task.item.clone()))
+            };
+            say(format_args!("==> task {id}{item}: {} <==", headline(Some(&task.message))));
+        }
         let attempts = attempt.unwrap_or(1)..=latest(task).min(task.attempt);
         match tail {
             Some(lines) if attempts.start() < attempts.end() => {
@@ -92,6 +113,8 @@ struct Printer {
     /// False once a daemon has been waited for in vain.
     retries: bool,
     is_incomplete: bool,
+    /// What the master has stored of failed attempts. It is read once some output is missing.
+    last_lines: Option<BTreeMap<(TaskId, u32), pb::LastLines>>,
 }
 
 impl Printer {
@@ -136,8 +159,30 @@ impl Printer {
         if let Err(why) = reader.copy().await? {
             say(format_args!("error: output of task {task}, attempt {attempt}, is missing: {why}"));
             self.is_incomplete = true;
+            if reader.range.from == Offsets::default()
+                && let Some(lines) = self.last_lines_of(task, attempt).await
+            {
+                say("berth: the master has its last lines:");
+                reader.write_instead([lines.stdout, lines.stderr]).await?;
+            }
         }
         self.retries = reader.retries;
         Ok(reader.collected)
+    }
+
+    async fn last_lines_of(&mut self, task: TaskId, attempt: u32) -> Option<pb::LastLines> {
+        if self.last_lines.is_none() {
+            let request =
+                pb::WatchEventsRequest { job: Some(task.job), after: None, follow: false };
+            let events = collect(self.client.watch_events(request).await).await.unwrap_or_default();
+            let keyed = |event: pb::Event| match event.change? {
+                pb::event::Change::Task(pb::TaskChange { index, attempt, .. }) => {
+                    Some(((TaskId { index, ..task }, attempt), event.last_lines?))
+                }
+                _ => None,
+            };
+            self.last_lines = Some(events.into_iter().filter_map(keyed).collect());
+        }
+        self.last_lines.as_mut()?.remove(&(task, attempt))
     }
 }

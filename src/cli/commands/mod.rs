@@ -3,10 +3,12 @@
 pub mod agents;
 pub mod daemons;
 pub mod doctor;
+mod dry_run;
 pub mod events;
 pub mod exec;
 pub mod forward;
 pub mod gpus;
+pub mod hold;
 pub mod images;
 pub mod kill;
 pub mod login;
@@ -15,12 +17,16 @@ pub mod manual;
 pub mod migrate;
 pub mod ps;
 pub mod queues;
+pub mod requeue;
+pub mod retry;
 pub mod run;
 pub mod show;
+pub mod signal;
 pub mod ssh;
 pub mod submit;
 pub mod token;
 pub mod unfence;
+pub mod update;
 pub mod usage;
 pub mod wait;
 
@@ -54,7 +60,7 @@ pub enum Command {
     Show(show::Args),
     /// Print every change of state, in order
     Events(events::Args),
-    /// Wait for a job or a task
+    /// Wait for jobs or tasks
     Wait(wait::Args),
     /// Print the output of a job or a task
     Logs(logs::Args),
@@ -68,6 +74,18 @@ pub enum Command {
     SshConfig(ssh::ConfigArgs),
     /// End jobs or tasks
     Kill(kill::Args),
+    /// Change a job: give it more time, or another place in line
+    Update(update::Args),
+    /// Keep jobs from starting any more tasks
+    Hold(hold::Args),
+    /// Let held jobs start
+    Release(hold::Args),
+    /// Stop a job or a task as a preemption would, so that it starts again
+    Requeue(requeue::Args),
+    /// Run the tasks of a job that did not succeed again, as a new job; flags change it
+    Retry(retry::Args),
+    /// Send a signal to running tasks
+    Signal(signal::Args),
     /// List, drain, resume or remove agents
     Agents(agents::Args),
     /// List queues, with what each is guaranteed and uses
@@ -125,6 +143,12 @@ pub fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::SshConfig(args) => block_on(ssh::config(args)),
         Command::Images(args) => block_on(images::run(args)),
         Command::Kill(args) => block_on(kill::run(args)),
+        Command::Update(args) => block_on(update::run(args)),
+        Command::Hold(args) => block_on(hold::run(args, false)),
+        Command::Release(args) => block_on(hold::run(args, true)),
+        Command::Requeue(args) => block_on(requeue::run(args)),
+        Command::Retry(args) => block_on(retry::run(args)),
+        Command::Signal(args) => block_on(signal::run(args)),
         Command::Agents(args) => block_on(agents::run(args)),
         Command::Queues(args) => block_on(queues::run(args)),
         Command::Gpus(args) => block_on(gpus::run(args)),

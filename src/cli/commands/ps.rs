@@ -2,23 +2,24 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use jiff::Timestamp;
-use strum::VariantNames;
 
 use crate::{
     cli::{
-        client::{MasterFlag, collect},
+        client::MasterFlag,
+        flags::job_filter::JobFilter,
         output::{
             json,
-            print::{headline, print_json, print_table},
+            print::{cell, headline, print_json, print_table},
+            progress,
         },
     },
     model::{
         GPUS, JobState, Time,
         units::{format_duration, parse_duration},
     },
-    rpc::{WireEnum, pb},
+    rpc::{non_empty, pb},
 };
 
 #[derive(clap::Args)]
@@ -26,12 +27,8 @@ pub struct Args {
     /// Include jobs that have ended
     #[arg(short, long)]
     all: bool,
-    /// Only this user's
-    #[arg(long, value_name = "U")]
-    user: Option<String>,
-    /// Only those in this state, ended or not
-    #[arg(long, value_name = "S", value_parser = job_state)]
-    state: Option<JobState>,
+    #[command(flatten)]
+    filter: JobFilter,
     /// Live jobs, and those that ended within this time
     #[arg(long, value_name = "DUR", value_parser = parse_duration)]
     since: Option<Duration>,
@@ -44,12 +41,11 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<u8> {
     let request = pb::ListJobsRequest {
-        all: args.all || args.since.is_some() || args.state.is_some_and(JobState::has_ended),
-        user: args.user.unwrap_or_default(),
-        state: args.state.map_or(0, JobState::to_wire),
+        all: args.all || args.since.is_some() || args.filter.state.is_some_and(JobState::has_ended),
         since_ms: args.since.map(|since| Time::now().minus(since).0),
+        ..Default::default()
     };
-    let jobs = collect(args.master.connect().await?.list_jobs(request).await).await?;
+    let jobs = args.filter.list(&mut args.master.connect().await?, request).await?;
     let jobs: Vec<json::Job> = jobs.into_iter().map(Into::into).collect();
     match args.json {
         true => print_json(&jobs)?,
@@ -64,17 +60,17 @@ pub async fn run(args: Args) -> Result<u8> {
 fn row(job: json::Job) -> [String; 9] {
     let gpus = job.resources.get(GPUS).map_or_else(|| "0".to_owned(), ToString::to_string);
     let until = job.ended.map_or_else(Timestamp::now, |ended| ended.0);
-    let run_time = job.started.map(|started| {
-        let seconds = until.duration_since(started.0).as_secs();
-        format_duration(Duration::from_secs(seconds.try_into().unwrap_or(0)))
-    });
+    let run_time =
+        job.started.map(|started| format_duration(progress::whole_seconds(started.0, until)));
     let id = job.id.to_string();
     let tasks = job.task_count.to_string();
-    let message = headline(job.message.as_deref());
+    let notes = [
+        progress::task_counts(&job),
+        progress::estimate(&job),
+        progress::time_left(&job),
+        non_empty(headline(job.message.as_deref())),
+    ];
+    let message = notes.into_iter().flatten().collect::<Vec<_>>().join("; ");
     let queue = job.queue.strip_prefix("root.").unwrap_or(&job.queue).to_owned();
-    [id, job.name, job.user, queue, job.state, tasks, gpus, run_time.unwrap_or_default(), message]
-}
-
-fn job_state(text: &str) -> Result<JobState> {
-    text.parse().ok().with_context(|| format!("expected one of {}", JobState::VARIANTS.join(", ")))
+    [id, job.name, job.user, queue, job.state, tasks, gpus, cell(run_time), message]
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 
-use super::{submit::submit, wait};
+use super::{dry_run, submit::submit, wait};
 use crate::{
     cli::{
         attach::{
@@ -12,7 +12,10 @@ use crate::{
         },
         client::{Client, MasterFlag, persist},
         exit::{RUN_FAILED, usage_error},
-        flags::{host::HostFlags, job::JobArgs},
+        flags::{
+            host::HostFlags,
+            job::{JobArgs, Submission},
+        },
         local,
         output::{
             lines::LineFlags,
@@ -52,12 +55,12 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<u8> {
-    let mut spec = args.job.spec("run")?;
+    let Submission { mut spec, is_dry_run } = args.job.submission("run")?;
     spec.task.expects_reader = true;
     spec.task.input_awaits_running = true;
     spec.task.takes_input = spec.task_count == 1 && stdin::may_have_data();
     if args.terminal.tty {
-        if spec.task_count > 1 || spec.retries > 0 {
+        if spec.task_count > 1 || spec.retries > 0 || spec.resumes > 0 {
             usage_error("run", "a job with a terminal has one task, and no retries");
         }
         spec.task.terminal = Some(tty::size());
@@ -68,14 +71,13 @@ pub async fn run(args: Args) -> Result<u8> {
     let lines = LineFlags { label: args.label, timestamps: false };
     let mut run =
         Foreground { lines, is_quiet: args.quiet, is_local: args.local, first_signal: None };
+    let start = async |client| match is_dry_run {
+        true => dry_run::check(client, spec, false).await,
+        false => run.submit_and_follow(client, spec).await,
+    };
     let code = match args.local {
-        true => {
-            local::with_own_daemons(args.host, async |client| {
-                run.submit_and_follow(client, spec).await
-            })
-            .await?
-        }
-        false => run.submit_and_follow(args.master.connect().await?, spec).await?,
+        true => local::with_own_daemons(args.host, start).await?,
+        false => start(args.master.connect().await?).await?,
     };
     // A shell stops its loop or script at Ctrl-C only if the command has died of it.
     if run.first_signal == Some(libc::SIGINT as u8) && code != 0 && is_in_foreground() {

@@ -4,10 +4,12 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 
+use super::dry_run;
 use crate::{
     cli::{
         client::{Client, MasterFlag, Waiting, answer, failure},
-        flags::job::JobArgs,
+        flags::job::{JobArgs, Submission},
+        master_revision,
         output::{
             json,
             print::{print_json, print_line, say},
@@ -53,9 +55,16 @@ impl From<pb::SubmitJobResponse> for Submitted {
 struct NotStored(anyhow::Error);
 
 pub async fn run(args: Args) -> Result<u8> {
-    let spec = args.job.spec("submit")?;
-    let response = submit(&args.master.connect().await?, spec).await?;
-    match args.json {
+    let submission = args.job.submission("submit")?;
+    submit_and_print(&args.master.connect().await?, submission, args.json).await
+}
+
+pub async fn submit_and_print(client: &Client, submission: Submission, json: bool) -> Result<u8> {
+    if submission.is_dry_run {
+        return dry_run::check(client.clone(), submission.spec, json).await;
+    }
+    let response = submit(client, submission.spec).await?;
+    match json {
         true => print_json(&Submitted::from(response.clone()))?,
         false => print_line(response.job)?,
     }
@@ -67,6 +76,9 @@ pub async fn run(args: Args) -> Result<u8> {
 
 /// Retries are safe: the master knows a repeated request by its id, and makes no second job.
 pub async fn submit(client: &Client, mut spec: JobSpec) -> Result<pb::SubmitJobResponse> {
+    if spec.needs_newer_master() {
+        master_revision::require_current(client, "one of this job's flags").await?;
+    }
     let snapshot = Snapshot::take_if_wanted(&mut spec).await?;
     let grace = spec.task.grace;
     let request =

@@ -31,9 +31,9 @@ const MIN_HISTORY_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A job, such as 42, or one of its tasks, such as 42.0
-    #[arg(value_name = "JOB|TASK")]
-    target: Target,
+    /// Jobs, such as 42, or single tasks, such as 42.0
+    #[arg(value_name = "JOB|TASK", required = true)]
+    targets: Vec<Target>,
     /// Exit with 0 once it has ever been in this state, and with 1 if it ends without
     /// [default: wait for the end, and exit with 0 if it succeeded]
     #[arg(long, value_name = "S")]
@@ -45,26 +45,59 @@ pub struct Args {
     master: MasterFlag,
 }
 
-pub async fn run(Args { target, state, timeout, master }: Args) -> Result<u8> {
-    let wanted = wanted_state(target, state.as_deref());
+/// Waits for all of them, even after one has failed.
+pub async fn run(Args { targets, state, timeout, master }: Args) -> Result<u8> {
+    let wanted: Vec<i32> =
+        targets.iter().map(|&target| wanted_state(target, state.as_deref())).collect();
     let client = master.connect().await?;
-    let is_wanted = |event: &pb::Event| state_of(event, target) == Some(wanted);
     let deadline = Instant::now() + timeout.unwrap_or(MAX_DURATION);
 
-    let history_deadline = || deadline.max(Instant::now() + MIN_HISTORY_TIMEOUT);
-    let request = pb::GetJobRequest { job: target.job };
-    let job = persist(&client, |mut client| async move { client.get_job(request).await });
-    let Ok(job) = timeout_at(history_deadline(), job).await else { return Ok(timed_out(target)) };
-    let job = job?;
-    ensure!(
-        target.index.is_none_or(|index| (index as usize) < job.tasks.len()),
-        "there is no {target}"
-    );
+    // A mistyped id is reported now, and not after the wait for those before it.
+    let mut waits = Vec::new();
+    for (target, wanted) in targets.into_iter().zip(wanted) {
+        let request = pb::GetJobRequest { job: target.job };
+        let job = persist(&client, |mut client| async move { client.get_job(request).await });
+        let Ok(job) = timeout_at(history_deadline(deadline), job).await else {
+            return Ok(timed_out(target));
+        };
+        let job = job?;
+        ensure!(
+            target.index.is_none_or(|index| (index as usize) < job.tasks.len()),
+            "there is no {target}"
+        );
+        waits.push(Wait { target, wanted, must_end: state.is_none(), known_seq: job.last_seq });
+    }
+    let mut code = 0;
+    for wait in waits {
+        match wait_for(client.clone(), wait, deadline).await? {
+            TIMED_OUT => return Ok(TIMED_OUT),
+            other => code |= other,
+        }
+    }
+    Ok(code)
+}
+
+struct Wait {
+    target: Target,
+    /// A state, by its number on the wire.
+    wanted: i32,
+    /// Without `--state`, only the final state counts: a gang's finished task may run again.
+    must_end: bool,
+    /// The job's last event when the command began.
+    known_seq: u64,
+}
+
+fn history_deadline(deadline: Instant) -> Instant {
+    deadline.max(Instant::now() + MIN_HISTORY_TIMEOUT)
+}
+
+async fn wait_for(client: Client, wait: Wait, deadline: Instant) -> Result<u8> {
+    let Wait { target, wanted, must_end, known_seq } = wait;
     let mut events = EventFeed::of_job(client, target.job);
     let mut last_seq = 0;
     let mut latest = pb::Event::default();
     loop {
-        let until = if last_seq < job.last_seq { history_deadline() } else { deadline };
+        let until = if last_seq < known_seq { history_deadline(deadline) } else { deadline };
         let Ok(event) = timeout_at(until, events.next_of_job()).await else {
             return Ok(timed_out(target));
         };
@@ -74,8 +107,7 @@ pub async fn run(Args { target, state, timeout, master }: Args) -> Result<u8> {
         if state_of(&event, target).is_some() {
             latest = event;
         }
-        // Without `--state`, only the final state counts: a gang's finished task may run again.
-        if is_wanted(&latest) && (has_ended || state.is_some()) {
+        if state_of(&latest, target) == Some(wanted) && (has_ended || !must_end) {
             return Ok(0);
         } else if has_ended {
             break;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::{
     host::HostFlags,
-    values::{address, agent_name, cgroup_path, output_cap, period, retention, uid},
+    values::{address, agent_name, cgroup_path, feature, output_cap, period, retention, uid},
 };
 use crate::{
     agent, containerizer, gpu,
@@ -25,6 +25,9 @@ pub struct AgentFlags {
     /// Override or add resources, as in `cpus:8;mem:31155;licences:4` [default: detected]
     #[arg(long, value_name = "TEXT")]
     pub resources: Option<Resources>,
+    /// A name that jobs can ask for with their --feature, such as nvlink; may be repeated
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = feature)]
+    pub feature: Vec<String>,
     /// Besides root, who may be the master at the other end of the socket
     #[arg(long, value_name = "NAME", default_value = "0", hide_default_value = true, value_parser = uid)]
     pub master_user: u32,
@@ -66,6 +69,7 @@ impl AgentFlags {
             master_uid: self.master_user,
             advertise: self.advertise,
             resources,
+            features: self.feature.into_iter().collect(),
             gpus,
             containers: containerizer::Config {
                 may_move_to_leaf: true,

@@ -42,6 +42,9 @@ pub struct MasterFlags {
     /// How long ended jobs and their events are kept
     #[arg(long, value_name = "DUR", default_value = "365d", value_parser = retention)]
     keep_jobs: Duration,
+    /// How long a job that did not complete keeps its environment, for `berth retry`; 0 for not at all
+    #[arg(long, value_name = "DUR", default_value = "7d", value_parser = parse_duration)]
+    keep_environments: Duration,
     #[command(flatten)]
     etcd: EtcdFlags,
 }
@@ -60,6 +63,7 @@ impl MasterFlags {
             agent_timeout: self.agent_timeout,
             gang_patience: self.gang_patience,
             keep_jobs: self.keep_jobs,
+            keep_environments: self.keep_environments,
             queue_file: self.queues,
             reloads_on_hangup: true,
         }

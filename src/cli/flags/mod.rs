@@ -4,6 +4,7 @@ pub mod agent;
 pub mod etcd;
 pub mod host;
 pub mod job;
+pub mod job_filter;
 pub mod master;
 pub mod state_dir;
 pub mod values;

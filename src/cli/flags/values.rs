@@ -35,6 +35,10 @@ impl clap::builder::TypedValueParser for TokenParser {
     }
 }
 
+pub fn feature(text: &str) -> Result<String> {
+    Ok(agent_name(text.trim())?.to_ascii_lowercase())
+}
+
 pub fn agent_name(text: &str) -> Result<String> {
     ensure!(AgentInfo::is_valid_name(text), "a name is made of letters, digits, `.`, `-` and `_`");
     Ok(text.to_owned())

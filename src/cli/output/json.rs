@@ -8,8 +8,8 @@ use serde_json::{Map, Value};
 
 use crate::{
     model::{
-        GPUS, JobState, PORTS, Quantities, Reason, Resources, Role, Scalar, TaskId, TaskState,
-        WaitReason,
+        GPUS, JobAction, JobState, LastLines, PORTS, Quantities, Reason, Resources, Role, Scalar,
+        TaskCounts, TaskId, TaskState, WaitReason,
     },
     rpc::{WireEnum, non_empty, pb},
 };
@@ -66,6 +66,8 @@ pub struct Event {
     pub state: String,
     pub reason: Option<String>,
     pub message: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_lines: Option<LastLines>,
 }
 
 impl From<&pb::Event> for Event {
@@ -76,6 +78,7 @@ impl From<&pb::Event> for Event {
                 let task = TaskId { job: event.job, index };
                 (Some(task.to_string()), Some(attempt), name_of::<TaskState>(state))
             }
+            Some(pb::event::Change::Action(action)) => (None, None, name_of::<JobAction>(action)),
             None => (None, None, UNKNOWN.to_owned()),
         };
         let time = Time::new(event.time_ms);
@@ -89,6 +92,10 @@ impl From<&pb::Event> for Event {
             state,
             reason: reason(event.reason),
             message,
+            last_lines: event
+                .last_lines
+                .clone()
+                .map(|pb::LastLines { stdout, stderr }| LastLines { stdout, stderr }),
         }
     }
 }
@@ -120,19 +127,35 @@ pub struct Job {
     pub reason: Option<String>,
     pub message: Option<String>,
     pub waiting: Option<Waiting>,
+    pub after_any: Vec<u64>,
+    pub after_failure: Vec<u64>,
+    pub features: Vec<String>,
+    pub exclusive: bool,
+    pub held: bool,
+    pub begin: Option<Time>,
+    pub resumes: u32,
+    pub retry_of: Option<u64>,
+    pub deadline: Option<Time>,
+    pub task_counts: Option<TaskCounts>,
 }
 
 #[derive(Serialize)]
 pub struct Waiting {
     pub reason: String,
-    /// The job's place in line. No master reports this or the next yet.
     pub position: Option<u32>,
     pub expected_start: Option<Time>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub no_estimate: Option<String>,
 }
 
 impl From<pb::Waiting> for Waiting {
     fn from(waiting: pb::Waiting) -> Self {
-        Self { reason: name_of::<WaitReason>(waiting.reason), position: None, expected_start: None }
+        Self {
+            reason: name_of::<WaitReason>(waiting.reason),
+            position: waiting.position,
+            expected_start: waiting.expected_start_ms.map(Time::new),
+            no_estimate: non_empty(waiting.no_estimate),
+        }
     }
 }
 
@@ -164,6 +187,24 @@ impl From<pb::Job> for Job {
             reason: reason(job.reason),
             message: non_empty(job.message),
             waiting: job.waiting.map(Into::into),
+            after_any: placement.after_any,
+            after_failure: placement.after_failure,
+            features: placement.features,
+            exclusive: placement.exclusive,
+            held: job.held,
+            begin: placement.begin_ms.map(Time::new),
+            resumes: job.resumes,
+            retry_of: job.retry_of,
+            deadline: job.deadline_ms.map(Time::new),
+            task_counts: job.task_counts.map(
+                |pb::TaskCounts { waiting, running, finished, failed, killed }| TaskCounts {
+                    waiting,
+                    running,
+                    finished,
+                    failed,
+                    killed,
+                },
+            ),
         }
     }
 }
@@ -191,6 +232,32 @@ pub struct Task {
     pub ports: Vec<u32>,
     pub usage: Usage,
     pub history: Vec<Event>,
+    pub index: u32,
+    /// Null for anyone but the owner and root.
+    pub item: Option<String>,
+    pub address: Option<String>,
+    pub attempts: Vec<Attempt>,
+}
+
+#[derive(Serialize)]
+pub struct Attempt {
+    pub attempt: u32,
+    pub agent: String,
+    pub placed: Time,
+    pub ended: Option<Time>,
+    pub usage: Usage,
+}
+
+impl From<pb::Attempt> for Attempt {
+    fn from(attempt: pb::Attempt) -> Self {
+        Self {
+            attempt: attempt.number,
+            agent: attempt.agent,
+            placed: Time::new(attempt.placed_ms),
+            ended: attempt.ended_ms.map(Time::new),
+            usage: pb::TaskSample { usage: attempt.usage, ..Default::default() }.into(),
+        }
+    }
 }
 
 #[derive(Serialize)]
@@ -241,6 +308,10 @@ impl JobDetail {
                 gpus: task.gpus,
                 ports: task.ports,
                 usage: task.sample.unwrap_or_default().into(),
+                index: task.reported_index.unwrap_or(task.id.unwrap_or_default().index),
+                item: non_empty(text(&task.item)),
+                address: non_empty(task.address),
+                attempts: task.attempts.into_iter().map(Into::into).collect(),
             }
         };
         Self { tasks: response.tasks.into_iter().map(task).collect(), job, history }

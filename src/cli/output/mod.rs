@@ -3,4 +3,5 @@
 pub mod json;
 pub mod lines;
 pub mod print;
+pub mod progress;
 pub mod tty;

@@ -38,10 +38,24 @@ pub fn print_table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> io::Result<()> {
+    print_sparse_table(header, &[], rows)
+}
+
+/// The same, without each of the `optional` columns that is empty in every row.
+pub fn print_sparse_table<const N: usize>(
+    header: [&str; N],
+    optional: &[&str],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> io::Result<()> {
+    let rows: Vec<[String; N]> = rows.into_iter().collect();
+    let is_shown = |&column: &usize| {
+        !optional.contains(&header[column]) || rows.iter().any(|row| !row[column].is_empty())
+    };
+    let columns: Vec<usize> = (0..N).filter(is_shown).collect();
     let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(header);
+    table.load_style(presets::NOTHING).set_header(columns.iter().map(|&column| header[column]));
     for row in rows {
-        table.add_row(row.iter().enumerate().map(|(column, cell)| match cell.as_str() {
+        table.add_row(columns.iter().map(|&column| match row[column].as_str() {
             "" if column + 1 < N => "-".into(),
             cell => printable(cell),
         }));

@@ -27,7 +27,7 @@ impl Redirection<'_> {
         let original = within(self.work_tree, self.workdir);
         let workdir = within(self.snapshot, self.workdir);
         // Logs go where they would have gone. Joining leaves an absolute path as it is.
-        if let Some(pattern) = &mut task.output_file {
+        for pattern in task.output_file.iter_mut().chain(&mut task.error_file) {
             *pattern = text(escape_percent(&original).join(pattern.as_path()));
         }
         if task.image.is_some() {

@@ -65,7 +65,7 @@ pub fn prepare(plan: &mut Plan, channel: &Channel) -> Result<(), Error> {
     // For an image, `filesystem::build` has opened it before the host's files went out of sight.
     if plan.image.is_none() {
         let open = |path: &Path| Ok(File::options().append(true).create(true).open(path)?.into());
-        send_output_file(process, channel, open, |dir| std::fs::create_dir_all(dir))?;
+        send_output_files(process, channel, open, |dir| std::fs::create_dir_all(dir))?;
     }
     if let Some(scratch) = &plan.scratch
         && !has_usable_temp_dir(process, channel)?
@@ -84,24 +84,43 @@ fn has_usable_temp_dir(process: &Process, channel: &Channel) -> Result<bool, Err
     Ok(dir.is_dir() && access(dir, AccessFlags::W_OK | AccessFlags::X_OK).is_ok())
 }
 
-/// Opens the `--output` file, if there is one, and passes its descriptor to the executor. Its
-/// folders are made if they are missing.
-pub fn send_output_file(
+/// Opens the `--output` and `--error` files, if there are any, and passes their descriptors to the
+/// executor. Their folders are made if they are missing.
+pub fn send_output_files(
     process: &Process,
     channel: &Channel,
     open: impl Fn(&Path) -> io::Result<OwnedFd>,
-    make_dirs: impl FnOnce(&Path) -> io::Result<()>,
+    make_dirs: impl Fn(&Path) -> io::Result<()>,
 ) -> Result<(), Error> {
-    let Some(path) = &process.spec.output_file else { return Ok(()) };
-    begin(Step::OutputFile, channel)?;
-    let opened = match (open(path.as_path()), path.as_path().parent()) {
-        (Err(error), Some(dir)) if error.kind() == io::ErrorKind::NotFound => {
-            make_dirs(dir).and_then(|()| open(path.as_path()))
-        }
-        (opened, _) => opened,
-    };
-    let sent = opened.and_then(|file| channel.send(&Report::OutputFile, Some(file.as_fd())));
-    sent.context(|| format!("open the output file {path}"))
+    let spec = &process.spec;
+    for (path, report) in
+        [(&spec.output_file, Report::OutputFile), (&spec.error_file, Report::ErrorFile)]
+    {
+        let Some(path) = path else { continue };
+        begin(Step::OutputFile, channel)?;
+        let opened = match (open(path.as_path()), path.as_path().parent()) {
+            (Err(error), Some(dir)) if error.kind() == io::ErrorKind::NotFound => {
+                make_dirs(dir).and_then(|()| open(path.as_path()))
+            }
+            (opened, _) => opened,
+        };
+        let sent = opened.and_then(|file| channel.send(&report, Some(file.as_fd())));
+        sent.context(|| format!("open the output file {path}"))?;
+    }
+    Ok(())
+}
+
+/// Starts the task's own command. An idle task has none, and is reported as running at once.
+pub fn start_task(
+    process: &Process,
+    pipes: [OwnedFd; 3],
+    channel: &Channel,
+) -> Result<Option<Pid>, NotStarted> {
+    if !process.spec.is_idle {
+        return start(process, Some(pipes), channel).map(Some);
+    }
+    channel.send(&Report::Running, None).context(|| "reach the executor")?;
+    Ok(None)
 }
 
 /// Spawns the command and reports `Running`. With neither a terminal nor `pipes`, it makes new

@@ -52,7 +52,7 @@ pub fn build(plan: &Plan, dev: OwnedFd, channel: &Channel) -> Result<(), Error> 
     let appending = OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE;
     let open = |path: &Path| open_as_user(user, path, appending);
     let make_dirs = |dir: &Path| as_user(user, || std::fs::create_dir_all(dir));
-    command::send_output_file(&plan.process, channel, open, make_dirs)?;
+    command::send_output_files(&plan.process, channel, open, make_dirs)?;
     pivot_into(&root).context(|| "make the image the root")
 }
 

@@ -57,7 +57,7 @@ pub fn run(
     let started = enter_fence(plan, dev, &channel)
         .and_then(|()| command::prepare(plan, &channel))
         .map_err(command::NotStarted::from)
-        .and_then(|()| command::start(&plan.process, Some(stdio), &channel));
+        .and_then(|()| command::start_task(&plan.process, stdio, &channel));
     let supervised = match started {
         Ok(command) => reaper::supervise(command, &plan.process, &channel),
         Err(not_started) => not_started.report(&channel),

@@ -20,19 +20,29 @@ use super::{
 };
 use crate::containerizer::{Channel, Order, Report, plan::Process};
 
-/// Returns when no other process is left in the container, or the executor is gone.
-pub fn supervise(command: Pid, process: &Process, channel: &Channel) -> io::Result<()> {
+/// Returns when no other process is left in the container, or the executor is gone. An idle task has
+/// no `command`, and lasts until it is stopped. `command` also becomes `None` once it is reaped.
+pub fn supervise(mut command: Option<Pid>, process: &Process, channel: &Channel) -> io::Result<()> {
     let signals =
         SignalFd::with_flags(&SigSet::all(), SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
-    // It becomes `None` once the command has been reaped.
-    let mut command = Some(command);
+    let mut is_idling = command.is_none();
     let mut stop = Stop::default();
-    while reap(&mut command, channel)? {
+    while reap(&mut command, channel)? || is_idling {
         stop.proceed(command.is_none());
         wait_for_event(&signals, channel, &stop)?;
         forward_signals(&signals, command)?;
         match channel.receive() {
-            Ok(Some((Order::Stop, _))) => stop = Stop::begin(process.spec.stop, command),
+            Ok(Some((Order::Stop, _))) => {
+                is_idling = false;
+                stop = Stop::begin(process.spec.stop, command);
+            }
+            Ok(Some((Order::Signal { signal, to_everyone }, _))) => {
+                let receiver = if to_everyone { Some(stop::EVERYONE) } else { command };
+                if let Some((receiver, signal)) = receiver.zip(Signal::try_from(signal).ok()) {
+                    // This fails only if there is no such process any more.
+                    kill(receiver, signal).ok();
+                }
+            }
             Ok(Some((Order::StopWorkers, _))) => stop.terminate_workers(),
             Ok(Some((Order::Terminate, _))) => stop::terminate_everyone(),
             Ok(Some((Order::Exec, Some(session)))) => exec::spawn(&Channel(session), process),

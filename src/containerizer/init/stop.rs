@@ -22,7 +22,7 @@ use rustix::{
 
 use crate::model::StopOrder;
 
-const EVERYONE: Pid = Pid::from_raw(-1);
+pub const EVERYONE: Pid = Pid::from_raw(-1);
 /// The most processes between a worker and the one that it works for.
 const MAX_HELPERS: usize = 8;
 /// A shell runs its trap only after the child that it waits for has ended, so its subshells must

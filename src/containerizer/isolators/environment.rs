@@ -1,10 +1,10 @@
 //! The environment variables that tell a task its job, index, ports and peers. Also expands the
-//! `--output` pattern.
+//! patterns of `--output` and `--error`.
 
 use super::{Host, Request};
 use crate::{
     containerizer::Plan,
-    model::{CPUS, Launch, MEM, OsText, Rendezvous, Scalar, TaskId},
+    model::{CPUS, Launch, MEM, OsText, Rendezvous, Scalar, TaskId, Warning},
 };
 
 /// These libraries otherwise count the host's CPUs. MKL, OpenBLAS and NumExpr follow OpenMP's.
@@ -15,11 +15,12 @@ const MPI_BINDING_POLICIES: [&str; 2] =
     ["OMPI_MCA_hwloc_base_binding_policy", "PRTE_MCA_hwloc_default_binding_policy"];
 
 pub fn isolate(_: &Host, request: &Request<'_>, plan: &mut Plan) {
-    let Launch { task, task_count, attempt, spec, ports, rendezvous, .. } = request.launch;
+    let Launch { task, reported_index, task_count, attempt, spec, ports, rendezvous, .. } =
+        request.launch;
     let process = &mut plan.process;
     process.set_variable("BERTH_JOB", task.job);
     process.set_variable("BERTH_TASK", task);
-    process.set_variable("BERTH_TASK_INDEX", task.index);
+    process.set_variable("BERTH_TASK_INDEX", reported_index);
     process.set_variable("BERTH_TASK_COUNT", task_count);
     process.set_variable("BERTH_ATTEMPT", attempt);
     process.set_variable("BERTH_AGENT", request.agent_name);
@@ -55,7 +56,16 @@ pub fn isolate(_: &Host, request: &Request<'_>, plan: &mut Plan) {
     if process.variable("PYTHONUNBUFFERED").is_none() {
         process.set_variable("PYTHONUNBUFFERED", 1);
     }
-    process.spec.output_file = spec.output_file.as_ref().map(|pattern| expand(pattern, *task));
+    // torchrun would die of any other signal. These it passes on to its workers, from PyTorch 2.9.
+    if let Some(signal) = spec.warning.and_then(Warning::catchable_signal) {
+        process.set_default(
+            "PET_SIGNALS_TO_HANDLE",
+            format!("SIGTERM,SIGINT,SIGHUP,SIGQUIT,{signal}"),
+        );
+    }
+    let expand = |pattern| expand(pattern, TaskId { index: *reported_index, ..*task });
+    process.spec.output_file = spec.output_file.as_ref().map(expand);
+    process.spec.error_file = spec.error_file.as_ref().map(expand);
 }
 
 /// Replaces `%j` with the job's id, `%t` with the task's index, and `%%` with `%`.

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{AgentRecord, Credential, Credentials, JoinToken, SessionId};
 use crate::model::{
-    Environment, Event, Job, JobId, MasterMessage, Secrets, Task, Term,
+    Environment, Event, Job, JobId, MasterMessage, Secrets, Task, Term, Time,
     ledger::{GpuTime, Ledger, LedgerKey},
 };
 
@@ -39,7 +39,7 @@ pub enum Change {
     /// The record names its environment by digest. The variables are stored by `Environment`.
     Secrets(JobId, Option<Secrets>),
     Environment(Environment),
-    /// No live job has the environment with this digest any more.
+    /// No job has the environment with this digest any more.
     EnvironmentRemoved(Arc<str>),
     Task(Task),
     Event(Event),
@@ -80,6 +80,15 @@ pub struct Snapshot {
     pub ledger: Ledger,
     /// Live jobs only.
     pub jobs: Vec<StoredJob>,
+    pub kept_environments: BTreeSet<KeptEnvironment>,
+}
+
+/// The environment of a job that has ended, which is kept for `berth retry`. The oldest sorts first.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+pub struct KeptEnvironment {
+    pub ended: Time,
+    pub job: JobId,
+    pub digest: Arc<str>,
 }
 
 pub struct StoredJob {

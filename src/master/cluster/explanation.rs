@@ -1,10 +1,13 @@
 //! Finds out why jobs wait: asks the scheduler, and adds what only the master knows, such as
 //! dependencies, retries and faulty GPUs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use super::{Cluster, state::LiveJob};
-use crate::model::{AgentFault, JobId, Obstacle, Task, TaskState, WaitReason, Waiting};
+use crate::model::{AgentFault, Job, JobId, Obstacle, Task, TaskState, WaitReason, Waiting};
 
 /// How many of the jobs that a job awaits are named in its explanation.
 const MAX_DEPENDENCIES_NAMED: usize = 5;
@@ -80,14 +83,28 @@ impl Cluster {
 
     /// For a job none of whose tasks waits to be placed.
     fn wait_outside_scheduler(&self, LiveJob { job, tasks, .. }: &LiveJob) -> Option<Waiting> {
-        if !job.status.awaits.is_empty() {
-            let first: Vec<JobId> =
-                job.status.awaits.iter().take(MAX_DEPENDENCIES_NAMED).copied().collect();
-            let more = job.status.awaits.len() - first.len();
-            return Some(Waiting::Dependencies { first, more });
+        if let Some(waiting) = self.wait_to_be_ready(job)
+            && tasks.iter().any(|task| task.state == TaskState::Pending)
+        {
+            return Some(waiting);
         }
         let of_task = tasks.iter().find_map(|task| self.wait_of_task(task));
         of_task.or(job.status.restart.is_some().then_some(Waiting::GangRestart))
+    }
+
+    /// `None` if the job is ready.
+    pub(super) fn wait_to_be_ready(&self, Job { spec, status, .. }: &Job) -> Option<Waiting> {
+        if let Some(hold) = status.hold {
+            return Some(Waiting::Held(hold));
+        } else if status.awaits.is_empty() {
+            let seconds = status.begin?.since(self.now.wall).as_millis().div_ceil(1000);
+            return Some(Waiting::BeginTime { left: Duration::from_secs(seconds as u64) });
+        }
+        let first: Vec<JobId> =
+            status.awaits.iter().take(MAX_DEPENDENCIES_NAMED).copied().collect();
+        let more = status.awaits.len() - first.len();
+        let must_complete = status.awaits.is_subset(&spec.placement.after);
+        Some(Waiting::Dependencies { first, more, must_complete })
     }
 
     fn wait_of_task(&self, task: &Task) -> Option<Waiting> {

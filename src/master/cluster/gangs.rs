@@ -15,6 +15,7 @@ const TIMEOUT_RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 fn is_intact(job: &Job) -> bool {
     matches!(job.status.state, JobState::Accepted | JobState::Running)
         && job.status.restart.is_none()
+        && !job.status.is_completing
 }
 
 impl Cluster {
@@ -26,6 +27,10 @@ impl Cluster {
         outcome: Outcome,
         own_restart: Option<Restart>,
     ) {
+        let allocates = self.job(id.job).is_some_and(|job| job.spec.allocates);
+        if allocates && id.index == 0 && state == TaskState::Finished {
+            self.end_allocation(id.job);
+        }
         let Some(live) = self.jobs.get_mut(&id.job) else { return };
         live.ended_count += 1;
         let is_last = live.ended_count == live.tasks.len();
@@ -41,7 +46,9 @@ impl Cluster {
         let restart = if is_first_failure { own_restart } else { live.job.status.restart };
         // A task that has finished runs again if another fails later.
         let may_run_again = restart.is_some() || (was_intact && has_finished && !is_last);
-        if !has_finished && restart.is_none() && live.job.status.state != JobState::Failing {
+        let has_outcome =
+            live.job.status.state == JobState::Failing || live.job.status.is_completing;
+        if !has_finished && restart.is_none() && !has_outcome {
             self.on_task_failed(id, state, &outcome);
         }
         self.set_task_state(id, state, outcome, !may_run_again);
@@ -101,7 +108,7 @@ impl Cluster {
     }
 
     /// Does nothing to a gang that is stopping already.
-    pub(super) fn preempt_gang(&mut self, member: TaskId, why: &Outcome) {
+    pub(super) fn evict_gang(&mut self, member: TaskId, why: &Outcome) {
         if self.job(member.job).is_some_and(is_intact) {
             let restart = self.task(member).and_then(|t| self.restart_after(t, Reason::Preempted));
             self.interrupt_gang(member.job, restart, why);

@@ -1,6 +1,6 @@
 //! Who holds each GPU and how much they use it. Only each attempt's totals and the ledger are stored.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use super::{Agent, Cluster};
 use crate::model::{
@@ -28,12 +28,6 @@ impl Cluster {
     pub fn sample_of(&self, task: &Task) -> Option<&TaskSample> {
         let attempt = task.current_attempt().filter(|_| task.state.is_placed())?;
         self.agents.get(&attempt.agent)?.observed.latest.attempts.get(&attempt.id)
-    }
-
-    /// The latest samples of the job's tasks, by index.
-    pub fn samples_of(&self, job: JobId) -> BTreeMap<u32, TaskSample> {
-        let tasks = self.jobs.get(&job).into_iter().flat_map(|live| &live.tasks);
-        tasks.filter_map(|task| Some((task.id.index, self.sample_of(task)?.clone()))).collect()
     }
 
     /// Sets the attempt's end and totals, unless they are set. `reported` is from its last update.

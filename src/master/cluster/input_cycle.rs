@@ -15,6 +15,7 @@ impl Cluster {
             self.retry_timers.pop_first();
             self.enqueue(id);
         }
+        self.begin_due_jobs();
         self.time_out_gangs();
         self.review_avoidances();
         self.batch.needs_scheduling |= self.scheduler.next_wake().is_some_and(|due| due <= now);

@@ -7,11 +7,12 @@ use uuid::Uuid;
 use super::{
     Change, Cluster,
     kills::killed_on_request,
-    state::{Backlog, LiveJob, SharedEnvironment},
+    placement::scheduler_request,
+    state::{Backlog, LiveJob},
 };
 use crate::model::{
-    Job, JobId, JobSpec, JobState, JobStatus, Outcome, Reason, Secrets, Subject, Task, TaskId,
-    TaskState, User,
+    CPUS, GPUS, Hold, Job, JobId, JobSpec, JobState, JobStatus, Outcome, Reason, Refusal, Secrets,
+    Subject, Task, TaskCounts, TaskId, TaskState, User, full_queue_name,
 };
 
 const MAX_LIVE_TASKS: usize = 200_000;
@@ -25,7 +26,8 @@ const MAX_LIVE_BYTES: usize = 512 << 20;
 pub struct BacklogError;
 
 impl Cluster {
-    /// Adds a job that its queue has admitted. Each job that it comes after is live, or completed.
+    /// Adds a job that its queue has admitted. If a job that it comes after has ended already, call
+    /// `apply_ended_dependencies` next.
     pub fn submit(&mut self, user: User, mut spec: JobSpec, request_id: Option<Uuid>) -> JobId {
         self.head.last_job += 1;
         let id = self.head.last_job;
@@ -35,8 +37,7 @@ impl Cluster {
         }
         self.store(Change::Secrets(id, Some(secrets.clone())));
 
-        let awaited = spec.placement.after.iter().filter(|id| self.jobs.contains_key(id));
-        let status = JobStatus::accepted(self.record_time, awaited.copied().collect());
+        let status = self.first_status(&spec);
         let task_ids = (0..spec.task_count).map(|index| TaskId { job: id, index });
         self.batch.changed_jobs.insert(id);
         self.add_job(LiveJob {
@@ -56,48 +57,73 @@ impl Cluster {
         id
     }
 
+    pub(super) fn first_status(&self, spec: &JobSpec) -> JobStatus {
+        let placement = &spec.placement;
+        let awaits = placement.dependencies().filter(|id| self.jobs.contains_key(id)).collect();
+        JobStatus {
+            hold: placement.hold.then_some(Hold::Owner),
+            begin: placement.begin.filter(|&begin| begin > self.now.wall),
+            ..JobStatus::accepted(self.record_time, awaits)
+        }
+    }
+
+    /// Checks a job against its queue, and fills in what the queue and `--exclusive` add.
+    pub fn admit(&self, user: &User, mut spec: JobSpec) -> Result<JobSpec, Refusal> {
+        if spec.placement.is_exclusive {
+            self.grow_to_whole_host(user, &mut spec);
+        }
+        self.settings.queues.admit(user, spec)
+    }
+
+    /// What nobody else can use is the job's to use, and counts against its queue.
+    fn grow_to_whole_host(&self, user: &User, spec: &mut JobSpec) {
+        spec.queue = full_queue_name(&spec.queue);
+        let request = scheduler_request(user, spec, &self.first_status(spec));
+        let Some(host) = self.scheduler.smallest_host_for(request) else { return };
+        let task = &mut spec.task;
+        let has_part_of_gpu =
+            task.gpu.is_share || task.gpu_units().is_some_and(|(name, _)| name != GPUS);
+        if !has_part_of_gpu {
+            task.resources.set(GPUS, host.get(GPUS));
+        }
+        task.resources.set(CPUS, host.get(CPUS));
+        spec.has_default_cpus = false;
+    }
+
     /// Live jobs are kept in memory, so each user but root may have only so much of them.
     pub fn check_backlog(&self, user: &User, spec: &JobSpec) -> Result<(), BacklogError> {
         let Backlog { tasks, bytes } = self.backlogs.get(&user.uid).copied().unwrap_or_default();
         let fits = tasks + spec.task_count as usize <= MAX_LIVE_TASKS
-            && bytes + spec.task.text_bytes() <= MAX_LIVE_BYTES;
+            && bytes + spec.text_bytes() <= MAX_LIVE_BYTES;
         if fits || user.uid == 0 { Ok(()) } else { Err(BacklogError) }
     }
 
     pub(super) fn add_job(&mut self, mut live: LiveJob) {
-        let environment = &mut live.secrets.environment;
-        let shared = self.environments.entry(environment.digest.clone()).or_insert_with(|| {
-            SharedEnvironment { environment: environment.clone(), job_count: 0 }
-        });
-        shared.job_count += 1;
-        *environment = shared.environment.clone();
-
+        live.secrets.environment = self.share_environment(&live.secrets.environment);
         let id = live.job.id;
         let backlog = self.backlogs.entry(live.job.user.uid).or_default();
         backlog.tasks += live.tasks.len();
-        backlog.bytes += live.job.spec.task.text_bytes() + live.secrets.text_bytes();
-        self.scheduler.add_job(id, live.scheduler_request());
+        backlog.bytes += live.job.spec.text_bytes() + live.secrets.text_bytes();
+        let Job { user, spec, status, .. } = &live.job;
+        self.scheduler.add_job(id, scheduler_request(user, spec, status));
+        self.begin_times.extend(status.begin.map(|begin| (begin, id)));
         self.dependents.extend(live.job.status.awaits.iter().map(|&awaited| (awaited, id)));
         self.jobs.insert(id, live);
     }
 
-    /// Forgets a job that has ended, and has its secrets erased from the store.
+    /// Forgets a job that has ended.
     pub(super) fn remove_job(&mut self, id: JobId) {
         let Some(live) = self.jobs.remove(&id) else { return };
         let backlog = self.backlogs.entry(live.job.user.uid).or_default();
         backlog.tasks -= live.tasks.len();
-        backlog.bytes -= live.job.spec.task.text_bytes() + live.secrets.text_bytes();
+        backlog.bytes -= live.job.spec.text_bytes() + live.secrets.text_bytes();
         self.scheduler.remove_job(id);
         self.avoidances.remove(&id);
 
-        self.store(Change::Secrets(id, None));
-        let digest = live.secrets.environment.digest;
-        let Some(shared) = self.environments.get_mut(&digest) else { return };
-        shared.job_count -= 1;
-        if shared.job_count == 0 {
-            self.environments.remove(&digest);
-            self.store(Change::EnvironmentRemoved(digest));
+        if let Some(begin) = live.job.status.begin {
+            self.begin_times.remove(&(begin, id));
         }
+        self.erase_or_keep_secrets(&live.job, live.secrets);
     }
 
     /// A job that this batch has submitted, and that the store therefore cannot find yet.
@@ -118,7 +144,7 @@ impl Cluster {
         let Some(status) = self.status_mut(id.job) else { return };
         let replaces_kill = was_killed(&status.outcome) && state != TaskState::Killed;
         if status.outcome == Outcome::default() || replaces_kill {
-            status.outcome = outcome.clone();
+            status.outcome = outcome.without_output();
             if has_several_tasks {
                 let what = outcome.message.clone().unwrap_or_else(|| state.to_string());
                 status.outcome.message = Some(format!("task {id}: {what}"));
@@ -140,6 +166,7 @@ impl Cluster {
             Completed | Failed | Killed => &[],
             Failing => &[Failed],
             Killing => &[Killed],
+            Running if status.is_completing => &[Completed],
             _ if any_task_is(TaskState::Failed) || any_task_is(TaskState::Gone) => {
                 &[Failing, Failed]
             }
@@ -175,6 +202,7 @@ impl Cluster {
             let last_end = tasks.iter().filter_map(|task| task.ended).chain(status.started).max();
             status.ended = last_end.or(Some(self.record_time));
             status.outcome = outcome.clone();
+            status.task_counts = Some(TaskCounts::of(tasks));
         }
         self.record_event(id, Subject::Job(state), outcome);
         if state.has_ended() {

@@ -66,6 +66,17 @@ impl Cluster {
         }
     }
 
+    /// Stops tasks so that they start again later, each with the whole of its gang.
+    pub(super) fn evict(&mut self, victims: Vec<TaskId>, why: &Outcome) {
+        for id in victims {
+            if self.job(id.job).is_some_and(|job| job.is_gang()) {
+                self.evict_gang(id, why);
+            } else {
+                self.kill_task(id, None, why);
+            }
+        }
+    }
+
     /// Fails a job none of whose tasks is placed.
     pub(super) fn fail_waiting_job(&mut self, id: JobId, outcome: Outcome) {
         let Some(status) = self.status_mut(id) else { return };

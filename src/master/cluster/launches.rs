@@ -15,9 +15,11 @@ impl Cluster {
     /// The name of the agent, and the launch of the task's current attempt.
     fn launch_of(&self, id: TaskId) -> Option<(String, Launch)> {
         let live @ LiveJob { job, secrets, .. } = self.jobs.get(&id.job)?;
-        let attempt = self.task(id)?.current_attempt()?;
+        let attempt =
+            self.task(id)?.current_attempt().filter(|_| !live.awaits_idle_tasks(id.index))?;
         let agent = &self.agents.get(&attempt.agent)?.record.info;
         let mut spec = secrets.added_to(&job.spec.task);
+        job.spec.fit_to_task(&mut spec, id.index);
         spec.gpu = spec.gpu.in_reported_sizes(&agent.gpus);
         // Standard input goes to one attempt only, so a later one would lose it.
         let is_first = match spec.input_awaits_running {
@@ -26,6 +28,7 @@ impl Cluster {
         };
         spec.takes_input &= is_first;
         let gets_input = spec.takes_input;
+        let (reported_index, task_count) = job.spec.reported_index(id.index);
         let launch = Launch {
             id: attempt.id,
             term: self.head.term(),
@@ -33,7 +36,8 @@ impl Cluster {
             agent_id: Some(agent.id.clone()),
             task: id,
             attempt: attempt.number,
-            task_count: job.spec.task_count,
+            reported_index,
+            task_count,
             user: job.user.clone(),
             queue: job.spec.queue.clone(),
             spec: Arc::new(spec),

@@ -1,18 +1,22 @@
 //! The master's state machine. It does no I/O and reads no clock: inputs change its state, and
 //! [`Cluster::finish_batch`] gives what to store and, once that is stored, what to send.
 //!
-//! `state.rs` has the data, and `batch.rs` the cycle that the engine drives. Most other files add
+//! `state.rs` has the data, and `input_cycle.rs` the cycle that the engine drives. Most other files add
 //! the methods of one subject.
 
 mod agent_state;
 mod agents;
+mod allocations;
 mod clock_steps;
 mod credentials;
 mod dependencies;
 mod effects;
+mod environments;
+mod estimates;
 mod explanation;
 mod gangs;
 mod gpu_usage;
+mod holds;
 mod input_cycle;
 mod jobs;
 mod joining;
@@ -24,14 +28,17 @@ mod registration;
 mod restore;
 mod state;
 mod tasks;
+mod updates;
 
 pub use self::{
     agent_state::{Agent, AgentRecord, SessionId},
     agents::{AgentChange, AgentError},
     credentials::{Account, Credential, Credentials, Holder, JoinToken},
-    effects::{Change, Effects, Head, Snapshot, StoredJob},
+    effects::{Change, Effects, Head, KeptEnvironment, Snapshot, StoredJob},
+    estimates::Trial,
     joining::Revocation,
     state::{Cluster, Settings},
+    updates::ChangeError,
 };
 
 #[cfg(test)]

@@ -2,37 +2,37 @@
 
 use std::sync::Arc;
 
-use super::{Cluster, state::LiveJob};
+use super::Cluster;
 use crate::{
     model::{
-        Attempt, AttemptId, GpuGrant, JobId, Outcome, Placement, Reason, Task, TaskId, TaskState,
-        Usage,
+        Attempt, AttemptId, GpuGrant, JobId, JobSpec, JobStatus, Outcome, Placement, Reason, Task,
+        TaskId, TaskState, Usage, User,
     },
-    scheduler::{Decision, JobRequest, Placed, Shape},
+    scheduler::{AgentOffer, Decision, JobRequest, Placed, Shape},
 };
 
-impl LiveJob {
-    pub(super) fn scheduler_request(&self) -> JobRequest {
-        let spec = &self.job.spec;
-        let Placement { priority, gang, on, max_running, ports, exclude, .. } = &spec.placement;
-        let shape = Shape {
-            resources: spec.task.resources.clone(),
-            gpu: spec.task.gpu.clone(),
-            // A gang's tasks take one more port, for the rendezvous.
-            ports: ports + u16::from(gang.is_some()),
-            on: on.clone(),
-            excluded: exclude.clone(),
-            span: spec.task.time_limit.map(|limit| limit + spec.task.grace),
-            together: if self.job.is_gang() { spec.task_count } else { 1 },
-            one_per_host: gang.is_some_and(|gang| gang.one_per_host),
-        };
-        JobRequest {
-            queue: spec.queue.clone(),
-            uid: self.job.user.uid,
-            priority: *priority,
-            max_running: max_running.map_or(u32::MAX, Into::into),
-            shape: Arc::new(shape),
-        }
+pub(super) fn scheduler_request(user: &User, spec: &JobSpec, status: &JobStatus) -> JobRequest {
+    let Placement { priority, gang, on, max_running, ports, exclude, .. } = &spec.placement;
+    let shape = Shape {
+        resources: spec.task.resources.clone(),
+        gpu: spec.task.gpu.clone(),
+        // A gang's tasks take one more port, for the rendezvous.
+        ports: ports + u16::from(gang.is_some()),
+        on: on.clone(),
+        excluded: exclude.clone(),
+        span: spec.task.time_limit.map(|limit| limit + spec.task.grace),
+        together: if gang.is_some() && !status.is_disbanded { spec.task_count } else { 1 },
+        one_per_host: gang.is_some_and(|gang| gang.one_per_host),
+        needs: spec.needs(),
+        is_exclusive: spec.placement.is_exclusive,
+    };
+    JobRequest {
+        queue: spec.queue.clone(),
+        uid: user.uid,
+        priority: *priority,
+        precedence: status.precedence,
+        max_running: max_running.map_or(u32::MAX, Into::into),
+        shape: Arc::new(shape),
     }
 }
 
@@ -52,7 +52,14 @@ impl Cluster {
         let closed_groups = on_busy_gpus
             .filter_map(|id| self.task(id)?.current_attempt()?.grant.share_group)
             .collect();
-        self.scheduler.set_agent(name, &info.resources, &gpus, closed_groups, takes_tasks);
+        let offer = AgentOffer {
+            capabilities: info.capabilities.clone(),
+            gpus: &gpus,
+            closed_groups,
+            is_open: takes_tasks,
+            ..AgentOffer::of(&info.resources)
+        };
+        self.scheduler.set_agent(name, offer);
 
         // Preemption waits for an agent that is briefly away: its tasks may be better victims, or
         // may be making room already.
@@ -84,11 +91,11 @@ impl Cluster {
         }
     }
 
-    /// Gives a pending task to the scheduler, unless it must wait for other jobs or for a retry.
+    /// Gives a pending task to the scheduler, unless its job is not ready or it waits for a retry.
     pub(super) fn enqueue(&mut self, id: TaskId) {
         let now = self.now.monotonic;
         let Some(live) = self.jobs.get_mut(&id.job) else { return };
-        if !live.job.status.awaits.is_empty() {
+        if !live.job.status.is_ready() {
             return;
         }
         if let Some(&due) = live.retry_times.get(&id.index).filter(|due| **due > now) {
@@ -110,13 +117,36 @@ impl Cluster {
         self.batch.needs_scheduling = true;
     }
 
+    pub(super) fn enqueue_pending(&mut self, id: JobId) {
+        if self.job(id).is_some_and(|job| job.status.is_ready()) {
+            for task in self.tasks_where(id, |task| task.state == TaskState::Pending) {
+                self.enqueue(task);
+            }
+        }
+    }
+
+    /// For a job that is no longer ready.
+    pub(super) fn withdraw_pending(&mut self, id: JobId) {
+        for task in self.tasks_where(id, |task| task.state == TaskState::Pending) {
+            self.withdraw(task);
+        }
+        self.batch.needs_scheduling = true;
+    }
+
     /// For a task that stops waiting, because it is placed or killed.
     pub(super) fn dequeue(&mut self, id: TaskId) {
-        let gang_deadline = self.gang_deadline(id.job);
-        let Some(live) = self.jobs.get_mut(&id.job) else { return };
-        if let Some(due) = live.retry_times.remove(&id.index) {
+        if let Some(due) =
+            self.jobs.get_mut(&id.job).and_then(|live| live.retry_times.remove(&id.index))
+        {
             self.retry_timers.remove(&(due, id));
         }
+        self.withdraw(id);
+    }
+
+    /// Takes a task back from the scheduler.
+    fn withdraw(&mut self, id: TaskId) {
+        let gang_deadline = self.gang_deadline(id.job);
+        let Some(live) = self.jobs.get_mut(&id.job) else { return };
         self.scheduler.withdraw(id);
         if live.waiting_since.is_some() && self.scheduler.waiting(id.job) == 0 {
             live.waiting_since = None;
@@ -133,9 +163,15 @@ impl Cluster {
         for decision in self.scheduler.schedule(self.now.monotonic) {
             match decision {
                 Decision::Place(tasks) => {
-                    for (id, Placed { agent, ports, grant, .. }) in &tasks {
+                    for (id, Placed { agent, ports, grant, passed, .. }) in &tasks {
                         let attempt = self.new_attempt_id();
-                        self.assign(*id, agent, attempt, ports.clone(), grant.clone());
+                        let attempt = Attempt {
+                            ports: ports.clone(),
+                            grant: grant.clone(),
+                            passed: passed.clone(),
+                            ..self.new_attempt(attempt, agent)
+                        };
+                        self.assign(*id, attempt);
                         self.count_against_agent(*id);
                     }
                     // A gang's rendezvous is known only once all its tasks are assigned.
@@ -160,47 +196,39 @@ impl Cluster {
         let queue = self.job(preemptor).map(|job| job.spec.queue.as_str()).unwrap_or_default();
         let message =
             format!("preempted for job {preemptor}, which is within the guarantee of {queue}");
-        let outcome = Outcome::because(Reason::Preempted, message);
-        for id in victims {
-            if self.job(id.job).is_some_and(|job| job.is_gang()) {
-                self.preempt_gang(id, &outcome);
-            } else {
-                self.kill_task(id, None, &outcome);
-            }
+        self.evict(victims, &Outcome::because(Reason::Preempted, message));
+    }
+
+    /// `assign` gives it its number.
+    pub(super) fn new_attempt(&self, id: AttemptId, agent: &str) -> Attempt {
+        let info = self.agent(agent).map(|agent| &agent.record.info);
+        Attempt {
+            number: 0,
+            id,
+            agent: agent.to_owned(),
+            started: false,
+            placed: self.record_time,
+            ports: Vec::new(),
+            grant: GpuGrant::default(),
+            ended: None,
+            usage: Usage::default(),
+            agent_id: info.map(|info| info.id.clone()),
+            can_change_time_limit: info
+                .is_some_and(|info| info.capabilities.can_change_time_limits()),
+            passed: Vec::new(),
+            ran_with: None,
         }
     }
 
-    /// Records that the task's current attempt is on `agent`.
-    pub(super) fn assign(
-        &mut self,
-        id: TaskId,
-        agent: &str,
-        attempt_id: AttemptId,
-        ports: Vec<u16>,
-        grant: GpuGrant,
-    ) {
+    /// Makes that the task's current attempt.
+    pub(super) fn assign(&mut self, id: TaskId, attempt: Attempt) {
         self.dequeue(id);
-        let placed = self.record_time;
+        let outcome = Outcome::with_message(format!("on {}", attempt.agent));
         if let Some(task) = self.task_mut(id) {
             task.failed_on = None;
-            task.attempts.push(Attempt {
-                number: task.attempt,
-                id: attempt_id,
-                agent: agent.to_owned(),
-                started: false,
-                placed,
-                ports,
-                grant,
-                ended: None,
-                usage: Usage::default(),
-            });
+            task.attempts.push(Attempt { number: task.attempt, ..attempt });
         }
-        self.set_task_state(
-            id,
-            TaskState::Staging,
-            Outcome::with_message(format!("on {agent}")),
-            false,
-        );
+        self.set_task_state(id, TaskState::Staging, outcome, false);
     }
 
     /// Tells the scheduler of an attempt that it did not place: one that was restored or adopted.
@@ -211,6 +239,7 @@ impl Cluster {
             ports: attempt.ports.clone(),
             grant: attempt.grant.clone(),
             since: self.now.to_monotonic(attempt.placed).min(self.now.monotonic),
+            passed: attempt.passed.clone(),
         };
         self.scheduler.occupy(id, placed);
         self.update_stopping_and_reachable(id);

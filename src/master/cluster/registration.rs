@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use super::{Agent, AgentRecord, Change, Cluster, SessionId, joining::name_taken};
 use crate::model::{
-    AttemptId, AttemptReport, DEFAULT_GRACE, Gpu, GpuGrant, GpuRequest, JobSpec, MasterMessage,
-    Outcome, Placement, Reason, Registration, TaskId, TaskSpec, TaskState,
+    Attempt, AttemptId, AttemptReport, DEFAULT_GRACE, Gpu, GpuGrant, GpuRequest, JobSpec,
+    MasterMessage, Outcome, Placement, Reason, Registration, TaskId, TaskSpec, TaskState,
 };
 
 /// A reported job id above this is ignored, so that a faulty agent cannot use up the ids.
@@ -126,6 +126,8 @@ impl Cluster {
             self.send(&attempt.agent, MasterMessage::Kill(attempt.id, kill));
         } else if !is_reported {
             self.send_launch(id);
+        } else {
+            self.send_time_limit(id);
         }
     }
 
@@ -152,7 +154,14 @@ impl Cluster {
         let id = TaskId { job: self.submit(report.user, spec, None), index: 0 };
         tracing::warn!("adopting task {} of agent {agent} as task {id}", report.task);
         let grant = GpuGrant { share_group: report.share_group, kinds };
-        self.assign(id, agent, report.id, report.ports, grant);
+        // Its executor may be older than its agent.
+        let attempt = Attempt {
+            ports: report.ports,
+            grant,
+            can_change_time_limit: false,
+            ..self.new_attempt(report.id, agent)
+        };
+        self.assign(id, attempt);
         self.occupy(id);
         if let Some(task) = self.task_mut(id) {
             task.gpus = report.gpus;

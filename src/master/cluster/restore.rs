@@ -30,12 +30,14 @@ impl Cluster {
             attempt_id_state: random,
             jobs: BTreeMap::new(),
             environments: BTreeMap::new(),
+            kept_environments: BTreeSet::new(),
             backlogs: BTreeMap::new(),
             ledger: snapshot.ledger,
             dependents: BTreeSet::new(),
             avoidances: BTreeMap::new(),
             gang_deadlines: BTreeSet::new(),
             retry_timers: BTreeSet::new(),
+            begin_times: BTreeSet::new(),
             agents: snapshot.agents.into_iter().map(named).collect(),
             awaited_agents: BTreeSet::new(),
             removed_agents: snapshot.removed_agents,
@@ -45,6 +47,9 @@ impl Cluster {
         };
         for name in cluster.agents.keys().cloned().collect::<Vec<_>>() {
             cluster.update_offer(&name);
+        }
+        for kept in snapshot.kept_environments {
+            cluster.keep_environment(kept);
         }
         for stored in snapshot.jobs {
             cluster.restore_job(stored);

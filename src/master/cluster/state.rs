@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use super::{Agent, Change, Credentials, Effects, Head, SessionId};
+use super::{Agent, Change, Credentials, Effects, Head, KeptEnvironment, SessionId};
 use crate::{
     model::{
         Environment, Event, Job, JobId, JobStatus, MasterMessage, MonotonicTime, Now, Outcome,
@@ -27,6 +27,8 @@ pub struct Settings {
     pub queues: Arc<Queues>,
     /// There may be other masters, so a job may not come from this master's host.
     pub has_peers: bool,
+    /// How long the environment of a job that has not completed is kept after its end.
+    pub keep_environments: Duration,
 }
 
 pub struct Cluster {
@@ -43,8 +45,9 @@ pub struct Cluster {
     pub(super) attempt_id_state: u128,
     /// Live jobs only.
     pub(super) jobs: BTreeMap<JobId, LiveJob>,
-    /// The environments of live jobs, by digest.
+    /// The stored environments, by digest.
     pub(super) environments: BTreeMap<Arc<str>, SharedEnvironment>,
+    pub(super) kept_environments: BTreeSet<KeptEnvironment>,
     /// By uid.
     pub(super) backlogs: BTreeMap<u32, Backlog>,
     pub(super) ledger: Ledger,
@@ -57,6 +60,8 @@ pub struct Cluster {
     pub(super) gang_deadlines: BTreeSet<(MonotonicTime, JobId)>,
     /// When each pause before a retry ends.
     pub(super) retry_timers: BTreeSet<(MonotonicTime, TaskId)>,
+    /// Each `--begin` that has yet to come. It is a time of day, and so follows the wall clock.
+    pub(super) begin_times: BTreeSet<(Time, JobId)>,
     pub(super) agents: BTreeMap<String, Agent>,
     /// Nothing is preempted until these agents have registered, or are unreachable.
     pub(super) awaited_agents: BTreeSet<String>,
@@ -80,9 +85,12 @@ pub(super) struct LiveJob {
     pub retry_times: BTreeMap<u32, MonotonicTime>,
 }
 
+#[derive(Default)]
 pub(super) struct SharedEnvironment {
-    pub environment: Environment,
-    pub job_count: usize,
+    /// It is in memory only while a live job has it.
+    pub environment: Option<Environment>,
+    pub live_jobs: usize,
+    pub ended_jobs: usize,
 }
 
 /// The size of one user's live jobs.
@@ -120,6 +128,19 @@ impl Cluster {
         self.jobs.get(&id).map(|live| &live.job)
     }
 
+    /// Empty unless the job is live.
+    pub fn tasks(&self, id: JobId) -> &[Task] {
+        self.jobs.get(&id).map_or(&[], |live| &live.tasks)
+    }
+
+    pub fn agent(&self, name: &str) -> Option<&Agent> {
+        self.agents.get(name)
+    }
+
+    pub fn now(&self) -> Now {
+        self.now
+    }
+
     pub fn task(&self, id: TaskId) -> Option<&Task> {
         self.jobs.get(&id.job)?.tasks.get(id.index as usize)
     }
@@ -134,8 +155,7 @@ impl Cluster {
 
     /// The job's tasks that pass `filter`.
     pub(super) fn tasks_where(&self, id: JobId, filter: impl Fn(&Task) -> bool) -> Vec<TaskId> {
-        let tasks = self.jobs.get(&id).into_iter().flat_map(|live| &live.tasks);
-        tasks.filter(|task| filter(task)).map(|task| task.id).collect()
+        self.tasks(id).iter().filter(|task| filter(task)).map(|task| task.id).collect()
     }
 
     /// The task will be stored at the end of the batch.

@@ -82,7 +82,7 @@ impl Cluster {
         let is_legal = state == TaskState::Pending || task.state.may_become(state);
         debug_assert!(is_legal, "task {id}: {} to {state}", task.state);
         task.state = state;
-        task.outcome = outcome.clone();
+        task.outcome = outcome.without_output();
         if state != TaskState::Unreachable {
             task.last_reachable = state;
         }
@@ -101,6 +101,7 @@ impl Cluster {
         if state == TaskState::Running {
             self.on_task_running(id.job);
             self.on_launch_succeeded(id);
+            self.launch_command_if_ready(id);
         }
     }
 
@@ -150,7 +151,7 @@ impl Cluster {
     }
 
     /// Whether the task gets another attempt if this one ends for `reason`. One that the master has
-    /// killed gets none, unless it was preempted.
+    /// killed gets none, unless it was preempted or requeued.
     pub(super) fn restart_after(&self, task: &Task, reason: Reason) -> Option<Restart> {
         let job = self.job(task.id.job)?;
         let spec = &job.spec;
@@ -160,7 +161,7 @@ impl Cluster {
                 && self.agents.values().all(|agent| agent.record.info.passes_late_input)
         };
         let would_lose_input = spec.task.takes_input && task.attempt == 1 && !can_input_wait();
-        if task.kill.is_some_and(|kill| kill.reason != Reason::Preempted) {
+        if task.kill.is_some_and(|kill| !kill.reason.is_eviction()) {
             None
         } else if reason == Reason::HostFault && !would_lose_input {
             Some(Restart::AfterHostFault)
@@ -169,6 +170,8 @@ impl Cluster {
             && self.may_try_another_host(job, task)
         {
             Some(Restart::OnAnotherHost)
+        } else if reason == Reason::TimeLimit {
+            (task.resumes_used < spec.resumes).then_some(Restart::Resume)
         } else if reason == Reason::GpuFault {
             (spec.requeue && !task.has_had_fault).then_some(Restart::AfterFault)
         } else if reason == Reason::GpuBusy || (spec.requeue && reason.calls_for_requeue()) {
@@ -183,6 +186,7 @@ impl Cluster {
         let record_time = self.record_time;
         let Some(task) = self.task_mut(id) else { return };
         let retries_used = task.retries_used + u32::from(is_retry);
+        let resumes_used = task.resumes_used + u32::from(restart == Restart::Resume);
         let host_faults = task.host_faults + u32::from(restart == Restart::AfterHostFault);
         let pause = match restart {
             Restart::Retry => Some(retry_pause(retries_used)),
@@ -195,6 +199,7 @@ impl Cluster {
             attempt: task.attempt + 1,
             attempts: std::mem::take(&mut task.attempts),
             retries_used,
+            resumes_used,
             has_had_fault: task.has_had_fault || restart == Restart::AfterFault,
             has_run: task.has_run,
             host_faults,
@@ -211,6 +216,7 @@ impl Cluster {
                 format!("retry {retries_used} after a pause of {pause}")
             }
             (_, Some(pause)) => format!("requeued after a pause of {pause}"),
+            (Restart::Resume, None) => format!("requeued for resume {resumes_used}"),
             (Restart::OnAnotherHost, None) => "requeued, to be tried on another host".to_owned(),
             (_, None) => "requeued".to_owned(),
         };

@@ -7,9 +7,9 @@ use super::layout::{self, state, table, text};
 use crate::{
     master::{
         access::Caller,
-        services::{Master, views},
+        services::{Master, job_views},
     },
-    model::{JobId, JobState, TaskState, units::format_duration},
+    model::{JobAction, JobId, JobState, TaskState, units::format_duration},
     rpc::{decode_duration, pb},
 };
 
@@ -28,7 +28,7 @@ pub async fn render(master: &Master, id: JobId) -> Result<String, Status> {
             html! { @for task in tasks.iter().take(TASKS_SHOWN) { (task_row(task)) } },
         ))
         h2 { "History" @if events.len() == EVENTS_SHOWN as usize { " (the last " (EVENTS_SHOWN) ")" } }
-        (table(&["Time", "Of", "State", "Message"], html! { @for event in &events { (event_row(&views::event(event, &Caller::ANONYMOUS))) } }))
+        (table(&["Time", "Of", "State", "Message"], html! { @for event in &events { (event_row(&job_views::event(event, &Caller::ANONYMOUS))) } }))
     };
     Ok(layout::page(&format!("Job {id} - Berth"), content))
 }
@@ -61,6 +61,7 @@ fn event_row(event: &pb::Event) -> Markup {
                     td { (state::<TaskState>(change.state)) }
                 },
                 Some(pb::event::Change::JobState(number)) => { td { (event.job) } td { (state::<JobState>(number)) } },
+                Some(pb::event::Change::Action(number)) => { td { (event.job) } td { (state::<JobAction>(number)) } },
                 None => { td {} td {} },
             }
             td .message { (text(&event.message)) }

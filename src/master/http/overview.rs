@@ -9,7 +9,11 @@ use crate::{
     master::{
         access::Caller,
         engine::Core,
-        services::{Master, views},
+        services::{
+            Master,
+            job_views::{self, LiveStatus},
+            views,
+        },
     },
     model::{GPUS, Job, Scalar},
     rpc::pb,
@@ -54,9 +58,10 @@ pub async fn render(master: &Master) -> Result<String, Status> {
             Host { agent: views::agent(cluster, agent), recent }
         });
         let jobs: Vec<&Job> = cluster.live_jobs().take(LIVE_JOBS_SHOWN).collect();
-        let waits = cluster.explain(&jobs.iter().map(|job| job.id).collect());
-        let jobs =
-            jobs.into_iter().map(|job| views::job(job, waits.get(&job.id), &Caller::ANONYMOUS));
+        let live = LiveStatus::of(cluster, &jobs.iter().map(|job| job.id).collect());
+        let jobs = jobs
+            .into_iter()
+            .map(|job| job_views::job(job, live.get(&job.id), None, &Caller::ANONYMOUS));
         let queues = cluster.queue_use().map(views::queue);
         Ok(Snapshot {
             hosts: hosts.collect(),
@@ -68,7 +73,7 @@ pub async fn render(master: &Master) -> Result<String, Status> {
     let snapshot = master.engine.call(take_snapshot).await?;
     let ended = master.read(|store| store.last_ended(ENDED_JOBS_SHOWN)).await?;
     let ended: Vec<pb::Job> =
-        ended.into_iter().map(|job| views::job(&job, None, &Caller::ANONYMOUS)).collect();
+        ended.into_iter().map(|job| job_views::job(&job, None, None, &Caller::ANONYMOUS)).collect();
     // The page of a large fleet takes long enough to write that it would delay other connections.
     let page = tokio::task::spawn_blocking(move || page(snapshot, &ended));
     page.await.map_err(|error| Status::internal(error.to_string()))

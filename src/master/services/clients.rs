@@ -1,24 +1,18 @@
 //! The gRPC service that clients call.
 
-use std::collections::{BTreeMap, BTreeSet};
-
 use tokio_stream::StreamExt;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{
-    Answer, Master, Sender, event_stream, images, legacy_clients, no_such, submission::submit_once,
+    Answer, Master, event_stream, images, job_changes, job_views, legacy_clients,
+    submission::{dry_run, submit_once},
     tunnel, usage, views,
 };
 use crate::{
-    master::{
-        access::Caller,
-        cluster::AgentChange,
-        engine::Core,
-        store::{JobDetail, JobFilter},
-    },
-    model::{JobId, JobSpec, JobState, Target, Task, Time, WaitReason, Waiting},
+    master::{access::Caller, cluster::AgentChange, engine::Core, store::JobFilter},
+    model::{JobSpec, JobState, PROTOCOL_REVISION, Time, WaitReason, Waiting},
     rpc::{
-        WireEnum, WireError, decode_duration, non_empty,
+        WireEnum, WireError, non_empty,
         pb::{self, change_agent_request::Change, client_service_server::ClientService},
         transport::Replies,
     },
@@ -54,12 +48,32 @@ impl ClientService for Master {
             Ok((job, core.cluster.grace_of(job).map(|grace| grace.as_millis() as u64)))
         };
         let (job, grace_ms) = self.engine.change(submit).await?;
-        let waiting = self.explain([job].into()).await.remove(&job);
+        let explain = move |core: &mut Core| Ok(core.cluster.explain(&[job].into()).remove(&job));
+        let waiting = self.engine.call(explain).await.unwrap_or_default();
         let message = waiting.as_ref().map(Waiting::to_string).unwrap_or_default();
         let fits_no_agent =
             waiting.as_ref().and_then(Waiting::reason) == Some(WaitReason::NoAgentFits);
-        let waiting = waiting.as_ref().and_then(views::waiting);
+        let waiting = waiting.as_ref().and_then(job_views::waiting);
         Ok(Response::new(pb::SubmitJobResponse { job, message, fits_no_agent, grace_ms, waiting }))
+    }
+
+    async fn check_job(
+        &self,
+        request: Request<pb::SubmitJobRequest>,
+    ) -> Answer<pb::CheckJobResponse> {
+        let job = dry_run(self, Caller::of(&request)?, request.into_inner().try_into()?).await?;
+        Ok(Response::new(pb::CheckJobResponse { job: Some(job) }))
+    }
+
+    async fn describe_master(
+        &self,
+        request: Request<pb::DescribeMasterRequest>,
+    ) -> Answer<pb::DescribeMasterResponse> {
+        let caller = Caller::of(&request)?.into_user().await?.name;
+        Ok(Response::new(pb::DescribeMasterResponse {
+            protocol_revision: PROTOCOL_REVISION,
+            caller,
+        }))
     }
 
     async fn list_jobs(
@@ -101,20 +115,33 @@ impl ClientService for Master {
         })
     }
 
+    async fn get_job_spec(
+        &self,
+        request: Request<pb::GetJobRequest>,
+    ) -> Answer<pb::GetJobSpecResponse> {
+        self.spec_of(request.get_ref().job, &Caller::of(&request)?).await.map(Response::new)
+    }
+
     async fn kill_job(&self, request: Request<pb::KillJobRequest>) -> Answer<pb::KillJobResponse> {
-        let caller = Caller::of(&request)?;
-        let request = request.into_inner();
-        let target = Target { job: request.job, index: request.index };
-        let job = self.job(target.job).await?;
-        caller.must_own(&job)?;
-        if target.index.is_some_and(|index| index >= job.spec.task_count) {
-            return Err(no_such(target));
-        }
-        let kill = move |core: &mut Core| {
-            core.cluster.kill(target, request.grace_ms.map(decode_duration));
-            Ok(Response::new(pb::KillJobResponse {}))
-        };
-        self.engine.change(kill).await
+        job_changes::kill(self, request).await
+    }
+
+    async fn update_job(
+        &self,
+        request: Request<pb::UpdateJobRequest>,
+    ) -> Answer<pb::UpdateJobResponse> {
+        job_changes::update(self, request).await
+    }
+
+    async fn hold_job(&self, request: Request<pb::HoldJobRequest>) -> Answer<pb::HoldJobResponse> {
+        job_changes::hold(self, request).await
+    }
+
+    async fn requeue_job(
+        &self,
+        request: Request<pb::RequeueJobRequest>,
+    ) -> Answer<pb::RequeueJobResponse> {
+        job_changes::requeue(self, request).await
     }
 
     async fn tunnel(
@@ -215,59 +242,5 @@ impl ClientService for Master {
             Ok(Response::new(pb::ChangeAgentResponse { last_seq: core.cluster.last_seq() }))
         };
         self.engine.change(apply).await
-    }
-}
-
-impl Master {
-    pub async fn describe_job(
-        &self,
-        id: JobId,
-        caller: &Caller,
-    ) -> Result<pb::GetJobResponse, Status> {
-        let detail = self.read(move |store| store.job_detail(id)).await?;
-        let JobDetail { job, tasks, last_seq } =
-            detail.ok_or_else(|| no_such(Target { job: id, index: None }))?;
-        let look = move |Core { cluster, .. }: &mut Core| {
-            Ok((cluster.explain(&[id].into()).remove(&id), cluster.samples_of(id)))
-        };
-        let (waits, mut samples) = self.engine.call(look).await.unwrap_or_default();
-        let shows_details = caller.may_see_details_of(job.user.uid);
-        let view = |task: Task| {
-            let sample = samples.remove(&task.id.index);
-            views::task(&job, task, sample, waits.as_ref(), shows_details)
-        };
-        let tasks = tasks.into_iter().map(view).collect();
-        Ok(pb::GetJobResponse {
-            job: Some(views::job(&job, waits.as_ref(), caller)),
-            tasks,
-            last_seq,
-        })
-    }
-
-    /// Empty if the engine does not answer, so that a listing still succeeds.
-    async fn explain(&self, jobs: BTreeSet<JobId>) -> BTreeMap<JobId, Waiting> {
-        self.engine.call(move |core| Ok(core.cluster.explain(&jobs))).await.unwrap_or_default()
-    }
-
-    async fn send_jobs(
-        &self,
-        caller: &Caller,
-        filter: JobFilter,
-        client: &Sender<pb::Job>,
-    ) -> Result<(), Status> {
-        let mut after = 0;
-        loop {
-            let filter = filter.clone();
-            let jobs = self.read(move |store| store.jobs_after(after, &filter)).await?;
-            let Some(last) = jobs.last() else { return Ok(()) };
-            after = last.id;
-            let waits = self.explain(jobs.iter().map(|job| job.id).collect()).await;
-            for job in jobs {
-                let waits = waits.get(&job.id);
-                if client.send(Ok(views::job(&job, waits, caller))).await.is_err() {
-                    return Ok(());
-                }
-            }
-        }
     }
 }

@@ -8,7 +8,7 @@ use std::{
 use tokio::{sync::mpsc, task::spawn_blocking};
 use tonic::Status;
 
-use super::pending_tunnels::PendingTunnels;
+use super::{estimates::EstimateCache, pending_tunnels::PendingTunnels};
 use crate::{
     master::{
         certificate_authority::Authority,
@@ -33,6 +33,7 @@ pub struct Master {
     /// Limits each user's open streams, by uid.
     pub streams: Arc<CallerLimit<u32>>,
     pub tunnels: Arc<PendingTunnels>,
+    pub estimates: Arc<EstimateCache>,
     /// `None` without `--listen`.
     pub authority: Option<Arc<Authority>>,
     pub certificate_lifetime: Duration,

@@ -3,7 +3,7 @@
 use tokio::sync::broadcast::error::RecvError;
 use tonic::Status;
 
-use super::{Master, Sender, views};
+use super::{Master, Sender, job_views};
 use crate::{
     master::access::Caller,
     model::{Event, JobId, Subject},
@@ -85,7 +85,8 @@ impl Feed<'_> {
             }
             self.after = Some(event.seq);
             let ends_job = matches!(event.subject, Subject::Job(state) if state.has_ended());
-            let has_left = self.client.send(Ok(views::event(event, self.caller))).await.is_err();
+            let has_left =
+                self.client.send(Ok(job_views::event(event, self.caller))).await.is_err();
             self.is_over |= has_left || (ends_job && self.job.is_some());
         }
     }

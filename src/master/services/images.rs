@@ -72,7 +72,8 @@ async fn ask_agent(
     query: pb::DescribeImagesRequest,
 ) -> pb::ImageCache {
     let method = DESCRIBE_IMAGES.to_owned();
-    let call = AuthorizedCall { agent: agent.clone(), attempt: None, method, caller_uid };
+    let call =
+        AuthorizedCall { agent_id: None, agent: agent.clone(), attempt: None, method, caller_uid };
     let ask = async {
         let mut tunnel =
             call.open(master, last_frame(encode(query)), tokio_stream::empty()).await?;

@@ -6,7 +6,7 @@ use std::{pin::Pin, time::Duration};
 use bytes::Bytes;
 use tokio::{sync::mpsc, task::JoinSet, time::timeout};
 use tokio_stream::{Stream, StreamExt};
-use tonic::{Request, Status, Streaming};
+use tonic::{Code, Request, Status, Streaming};
 
 use super::{Answer, Master, Sender, no_such, pending_tunnels::AgentCall};
 use crate::{
@@ -31,6 +31,8 @@ const MAX_INLINE_REQUEST_BYTES: usize = 1 << 10;
 /// A call that its caller is allowed to make.
 pub struct AuthorizedCall {
     pub agent: String,
+    /// The id of the agent that had this name when the attempt was placed, if that is known.
+    pub agent_id: Option<String>,
     pub attempt: Option<AttemptId>,
     pub method: String,
     pub caller_uid: Option<u32>,
@@ -44,6 +46,9 @@ pub struct Tunnel {
     engine: Handle,
     /// The agent's name and the tunnel's id, while requests may be queued on their way there.
     to_close: Option<(String, String)>,
+    /// Set if the agent is not the one that ran the attempt. It may still have the old one's files,
+    /// and otherwise would take them for expired.
+    if_not_found: Option<Status>,
 }
 
 impl Drop for Tunnel {
@@ -94,6 +99,7 @@ pub async fn authorize(
     let attempt = find_attempt(&task, &target)?;
     Ok(AuthorizedCall {
         agent: attempt.agent.clone(),
+        agent_id: attempt.agent_id.clone(),
         attempt: Some(attempt.id),
         method: target.method,
         caller_uid: caller.identity.uid(),
@@ -127,7 +133,7 @@ impl AuthorizedCall {
         mut first: pb::TunnelFrame,
         rest: impl Stream<Item = Result<pb::TunnelFrame, Status>> + Send + Unpin + 'static,
     ) -> Result<Tunnel, Status> {
-        let Self { agent, attempt, method, caller_uid } = self;
+        let Self { agent, agent_id, attempt, method, caller_uid } = self;
         let only_request = first
             .message
             .take_if(|message| first.is_last && message.len() <= MAX_INLINE_REQUEST_BYTES)
@@ -136,14 +142,26 @@ impl AuthorizedCall {
         let mut pending = master.tunnels.add();
         let to_close = first.is_some().then(|| (agent.clone(), pending.id.clone()));
         let open = OpenTunnel { id: pending.id.clone(), attempt, method, caller_uid, only_request };
-        let ask = move |core: &mut Core| core.cluster.open_tunnel(&agent, open).map_err(no_agent);
-        master.engine.call(ask).await?;
+        let ask = move |Core { cluster, .. }: &mut Core| {
+            cluster.open_tunnel(&agent, open).map_err(no_agent)?;
+            let ids =
+                cluster.agent(&agent).map(|current| &current.record.info.id).zip(agent_id.as_ref());
+            let is_replaced = ids.is_some_and(|(current, former)| current != former);
+            Ok(is_replaced.then(|| no_agent(AgentError::Unknown(agent))))
+        };
+        let if_not_found = master.engine.call(ask).await?;
         let accepted = timeout(DIAL_BACK_TIMEOUT, &mut pending.accepted).await;
         let Ok(Ok(AgentCall { requests, replies })) = accepted else { return Err(no_answer()) };
         let mut request_copier = JoinSet::new();
         request_copier
             .spawn(copy_requests(tokio_stream::iter(first.map(Ok)).chain(rest), requests));
-        Ok(Tunnel { replies, request_copier, engine: master.engine.clone(), to_close })
+        Ok(Tunnel {
+            replies,
+            request_copier,
+            engine: master.engine.clone(),
+            to_close,
+            if_not_found,
+        })
     }
 }
 
@@ -174,7 +192,12 @@ impl Tunnel {
             Some(Reply::Message(message)) => Ok(Some(message)),
             Some(Reply::End(result)) => {
                 self.to_close = None;
-                result.map(|()| None)
+                result.map(|()| None).map_err(|status| {
+                    self.if_not_found
+                        .take()
+                        .filter(|_| status.code() == Code::NotFound)
+                        .unwrap_or(status)
+                })
             }
             None => Err(Status::unavailable("the connection to the task's agent broke")),
         }
@@ -197,8 +220,8 @@ pub fn no_answer() -> Status {
 fn no_agent(error: AgentError) -> Status {
     match error {
         AgentError::Away(_) => Status::unavailable(error.to_string()),
-        AgentError::Unknown(name) => {
-            Status::not_found(format!("the output was on agent {name}, which has been removed"))
-        }
+        AgentError::Unknown(name) => Status::not_found(format!(
+            "the output was on agent {name}, which has been removed or set up anew"
+        )),
     }
 }

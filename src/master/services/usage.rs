@@ -72,8 +72,9 @@ fn first_day_charges(
     since: Time,
 ) -> Result<Vec<(AttemptId, Charges)>, StoreError> {
     let day = Day::of(since);
-    let may_count =
-        |job: &&Job| job.status.submitted < day.end() && job.spec.task.gpu_units().is_some();
+    let may_count = |Job { spec, status, .. }: &&Job| {
+        status.submitted < day.end() && (spec.task.gpu_units().is_some() || status.was_updated)
+    };
     let mut by_attempt = Vec::new();
     for job in jobs.iter().filter(may_count) {
         for attempt in store.tasks(job.id)?.iter().flat_map(|task| &task.attempts) {

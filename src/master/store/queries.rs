@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     master::cluster::Head,
-    model::{Event, Job, JobId, JobState, Task, TaskId, Time},
+    model::{Event, Job, JobId, JobState, OsText, Task, TaskId, Time},
 };
 
 /// Listings come a page at a time, so that their cost in memory does not grow with the history.
@@ -48,6 +48,13 @@ impl Store {
         self.with(|db| {
             jobs(db, "SELECT record FROM jobs WHERE request_id = ?", [request_id.to_string()])
         })
+    }
+
+    /// `None` once it has been erased.
+    pub fn environment_of(&mut self, job: JobId) -> Result<Option<Vec<OsText>>, StoreError> {
+        let sql = "SELECT record FROM environments
+            WHERE digest = (SELECT record ->> 'environment' FROM secrets WHERE job = ?)";
+        self.with(|db| Ok(records(db, sql, [key(job)])?.pop()))
     }
 
     pub fn task(&mut self, id: TaskId) -> Result<Option<Task>, StoreError> {

@@ -7,10 +7,10 @@ use super::{
     sql::{execute, key},
 };
 
-/// Whether applying the entry would delete a registry login.
+/// Whether applying the entry would delete or overwrite a registry login.
 pub fn erases_login(db: &Connection, entry: &Entry) -> rusqlite::Result<bool> {
     let (sql, job) = match entry {
-        (Key::Secrets(job), None) => (
+        (Key::Secrets(job), _) => (
             "SELECT 1 FROM secrets WHERE job = ? AND iif(json_valid(record), record ->> 'login', NULL) IS NOT NULL",
             job,
         ),

@@ -20,6 +20,9 @@ use crate::{
 /// By digest. Each is read once, however many jobs have it.
 type Environments = BTreeMap<Arc<str>, Environment>;
 
+const KEPT_ENVIRONMENTS: &str = "SELECT json_array(ended, job, secrets.record ->> 'environment')
+    FROM secrets CROSS JOIN jobs ON job = id WHERE ended IS NOT NULL";
+
 pub fn read(db: &Connection) -> rusqlite::Result<Snapshot> {
     let mut environments = Environments::new();
     let mut jobs = Vec::new();
@@ -38,6 +41,7 @@ pub fn read(db: &Connection) -> rusqlite::Result<Snapshot> {
         },
         ledger: others::<(LedgerKey, GpuTime)>(db, LEDGER)?.into_values().collect(),
         jobs,
+        kept_environments: records(db, KEPT_ENVIRONMENTS, [])?.into_iter().collect(),
     })
 }
 

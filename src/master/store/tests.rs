@@ -140,6 +140,7 @@ fn restore(store: &mut Store) -> Cluster {
         gang_patience: minute,
         queues: Arc::default(),
         has_peers: false,
+        keep_environments: Duration::ZERO,
         idle_after: Duration::ZERO,
     };
     Cluster::restore(store.begin_epoch().unwrap(), settings, Now::default(), 1)

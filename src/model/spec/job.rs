@@ -1,10 +1,12 @@
 //! A job's spec: the task that it runs, how many times, and where.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
-use super::{Placement, TaskSpec, TaskSpecError};
+use super::{Placement, StopOrder, TaskSpec, TaskSpecError, task::MAX_TEXT_BYTES};
 use crate::model::{
-    CPUS, OsText, is_identifier, pb,
+    CPUS, Capabilities, JobId, OsText, Scalar, is_identifier, pb,
     wire::{WireError, non_empty},
 };
 
@@ -14,6 +16,7 @@ const MAX_TASKS: u32 = 10_000;
 const MAX_RETRIES: u32 = 1000;
 const MAX_DEPENDENCIES: usize = 1000;
 const MAX_EXCLUDED: usize = 1000;
+const MAX_FEATURES: usize = 32;
 const MAX_PORTS: u16 = 100;
 const MAX_NAME_BYTES: usize = 256;
 
@@ -34,6 +37,29 @@ pub struct JobSpec {
     /// `--snapshot`. The client acts on it as it submits, so it is neither sent nor stored.
     #[serde(skip)]
     pub wants_snapshot: bool,
+    /// The other resources that the queue has filled in.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub default_resources: BTreeSet<String>,
+    /// How often a task is requeued at its time limit.
+    pub resumes: u32,
+    /// The lines of `--each`: none, or one for each task.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub items: Vec<OsText>,
+    /// Only task 0 runs the command.
+    pub allocates: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retry_of: Option<RetryOf>,
+}
+
+/// Set for a job from `berth retry`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RetryOf {
+    pub job: JobId,
+    /// The index that each task had in the first job. Empty if the tasks are numbered anew.
+    pub indexes: Vec<u32>,
+    /// How many tasks the first job had.
+    pub task_count: u32,
+    pub reuses_environment: bool,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -48,6 +74,21 @@ pub enum JobSpecError {
     TaskCount(u32),
     #[error("a task may be retried {MAX_RETRIES} times at most")]
     Retries,
+    #[error("a task may be resumed {MAX_RETRIES} times at most")]
+    Resumes,
+    #[error("the job has {tasks} tasks, and {listed} lines or indexes for them")]
+    ListLength { tasks: u32, listed: usize },
+    #[error(
+        "the lines of --each, the command and the environment may take {MAX_TEXT_BYTES} bytes together\n  \
+         help: split it into several jobs, or list the names of files"
+    )]
+    ItemsTooLarge,
+    #[error("--allocate needs --nodes or --gang hard, and cannot go with --each")]
+    Allocation,
+    #[error(
+        "a job may ask for {MAX_FEATURES} features at most, named with letters, digits, `.`, `-` and `_`"
+    )]
+    Features,
     #[error("a job's name has {MAX_NAME_BYTES} bytes at most, and no control characters")]
     Name,
     #[error("only a job of one task can take standard input")]
@@ -87,15 +128,96 @@ impl JobSpec {
             placement: Placement::default(),
             has_default_cpus: false,
             wants_snapshot: false,
+            default_resources: BTreeSet::new(),
+            resumes: 0,
+            items: Vec::new(),
+            allocates: false,
+            retry_of: None,
+        }
+    }
+
+    /// What counts against its user's limit on live jobs.
+    pub fn text_bytes(&self) -> usize {
+        self.task.text_bytes() + self.items.iter().map(OsText::execve_bytes).sum::<usize>()
+    }
+
+    /// The task's `BERTH_TASK_INDEX` and `BERTH_TASK_COUNT`.
+    pub fn reported_index(&self, index: u32) -> (u32, u32) {
+        let retry_of = self.retry_of.as_ref();
+        let first = retry_of.and_then(|of| Some((*of.indexes.get(index as usize)?, of.task_count)));
+        first.unwrap_or((index, self.task_count))
+    }
+
+    /// Whether that task only holds room for task 0.
+    pub fn is_idle(&self, index: u32) -> bool {
+        self.allocates && index > 0
+    }
+
+    /// Turns a copy of `self.task` into what the task with that index runs.
+    pub fn fit_to_task(&self, task: &mut TaskSpec, index: u32) {
+        if let Some(item) = self.items.get(index as usize) {
+            for argument in &mut task.command {
+                *argument = with_item(argument, item);
+            }
+            task.environment.push(OsText([b"BERTH_ITEM=", &item.0[..]].concat()));
+        }
+        task.is_idle = self.is_idle(index);
+        if task.is_idle {
+            // It starts before task 0, whose time must not be cut short by that.
+            task.time_limit = None;
+            task.output_file = None;
+            task.error_file = None;
+        }
+    }
+
+    /// What an agent must have to run its tasks.
+    pub fn needs(&self) -> Capabilities {
+        let task = &self.task;
+        let needs_first_revision = task.warning.is_some()
+            || task.error_file.is_some()
+            || task.stop != StopOrder::default()
+            || task.nested
+            || task.pins_cpus
+            || self.allocates
+            || self.retry_of.as_ref().is_some_and(|of| !of.indexes.is_empty());
+        let features = self.placement.features.clone();
+        Capabilities { protocol_revision: needs_first_revision.into(), features }
+    }
+
+    /// Whether a master of the first release would ignore a part of it.
+    pub fn needs_newer_master(&self) -> bool {
+        let placement = &self.placement;
+        self.needs() != Capabilities::default()
+            || self.resumes > 0
+            || !self.items.is_empty()
+            || self.retry_of.is_some()
+            || !placement.exclude.is_empty()
+            || !placement.after_any.is_empty()
+            || !placement.after_failure.is_empty()
+            || placement.is_exclusive
+            || placement.hold
+            || placement.begin.is_some()
+    }
+
+    /// Takes out the resources that its queue has filled in, so that they can be worked out again.
+    pub fn drop_queue_defaults(&mut self) {
+        for name in std::mem::take(&mut self.default_resources) {
+            self.task.resources.set(&name, Scalar::ZERO);
+        }
+        if self.has_default_cpus {
+            self.task.resources.set(CPUS, Scalar::ONE);
         }
     }
 
     pub fn check(&self) -> Result<(), JobSpecError> {
-        let runs_once = self.task_count == 1 && self.retries == 0 && !self.requeue;
+        let runs_once =
+            self.task_count == 1 && self.retries == 0 && self.resumes == 0 && !self.requeue;
         if !(1..=MAX_TASKS).contains(&self.task_count) {
             Err(JobSpecError::TaskCount(self.task_count))
         } else if self.retries > MAX_RETRIES {
             Err(JobSpecError::Retries)
+        } else if self.resumes > MAX_RETRIES {
+            Err(JobSpecError::Resumes)
         } else if self.name.len() > MAX_NAME_BYTES || self.name.chars().any(char::is_control) {
             Err(JobSpecError::Name)
         } else if self.task.terminal.is_some() && !(self.task.takes_input && runs_once) {
@@ -104,16 +226,41 @@ impl JobSpec {
             Err(JobSpecError::SharedInput)
         } else {
             self.task.check()?;
+            self.check_tasks()?;
             self.check_placement()
         }
     }
 
+    fn check_tasks(&self) -> Result<(), JobSpecError> {
+        let tasks = self.task_count;
+        let lengths = [self.items.len(), self.retry_of.as_ref().map_or(0, |of| of.indexes.len())];
+        let is_hard_gang = self.placement.gang.is_some_and(|gang| gang.is_hard);
+        if let Some(listed) = lengths.into_iter().find(|&n| n != 0 && n != tasks as usize) {
+            return Err(JobSpecError::ListLength { tasks, listed });
+        } else if self.allocates && !(is_hard_gang && self.items.is_empty()) {
+            return Err(JobSpecError::Allocation);
+        } else if let Some(item) = self.items.iter().find(|item| item.0.contains(&0)) {
+            return Err(TaskSpecError::Nul(item.clone()).into());
+        }
+        let longest = (0..).zip(&self.items).max_by_key(|(_, item)| item.0.len());
+        let Some((index, item)) = longest else { return Ok(()) };
+        let uses = self.task.command.iter().flat_map(|a| a.0.windows(2)).filter(|w| w == b"{}");
+        if self.text_bytes() > MAX_TEXT_BYTES || uses.count() * item.0.len() > MAX_TEXT_BYTES {
+            return Err(JobSpecError::ItemsTooLarge);
+        }
+        let mut largest = self.task.clone();
+        self.fit_to_task(&mut largest, index);
+        Ok(largest.check()?)
+    }
+
     fn check_placement(&self) -> Result<(), JobSpecError> {
-        let Placement { gang, on, after, max_running, ports, exclude, .. } = &self.placement;
+        let Placement { gang, on, max_running, ports, exclude, features, .. } = &self.placement;
         let is_throttled = max_running.is_some_and(|most| most.get() < self.task_count);
         let needs_several_hosts = gang.is_some_and(|gang| gang.one_per_host) && self.task_count > 1;
-        if after.len() > MAX_DEPENDENCIES {
+        if self.placement.dependencies().count() > MAX_DEPENDENCIES {
             Err(JobSpecError::Dependencies)
+        } else if features.len() > MAX_FEATURES || !features.iter().all(|f| is_identifier(f)) {
+            Err(JobSpecError::Features)
         } else if *ports > MAX_PORTS {
             Err(JobSpecError::Ports)
         } else if exclude.len() > MAX_EXCLUDED {
@@ -136,6 +283,18 @@ impl JobSpec {
     }
 }
 
+/// Replaces each `{}` in the argument. One in the item itself stays.
+fn with_item(argument: &OsText, item: &OsText) -> OsText {
+    let mut filled = Vec::new();
+    let mut rest = argument.0.as_slice();
+    while let Some(at) = rest.windows(2).position(|pair| pair == b"{}") {
+        filled.extend([&rest[..at], &item.0].concat());
+        rest = &rest[at + 2..];
+    }
+    filled.extend(rest);
+    OsText(filled)
+}
+
 impl From<JobSpec> for pb::SubmitJobRequest {
     fn from(spec: JobSpec) -> Self {
         let mut task = pb::TaskSpec::from(spec.task);
@@ -151,6 +310,17 @@ impl From<JobSpec> for pb::SubmitJobRequest {
             request_id: String::new(),
             queue: spec.queue,
             placement: Some(spec.placement.into()),
+            resumes: spec.resumes,
+            items: spec.items.into_iter().map(|item| item.0).collect(),
+            allocates: spec.allocates,
+            retry_of: spec.retry_of.map(
+                |RetryOf { job, indexes, task_count, reuses_environment }| pb::RetryOf {
+                    job,
+                    indexes,
+                    task_count,
+                    reuses_environment,
+                },
+            ),
         }
     }
 }
@@ -164,12 +334,24 @@ impl TryFrom<pb::SubmitJobRequest> for JobSpec {
             name: request.name,
             has_default_cpus: !task.resources.contains_key(CPUS),
             wants_snapshot: false,
-            task: task.try_into()?,
+            task: TaskSpec { is_idle: false, ..task.try_into()? },
             task_count: request.task_count.max(1),
             retries: request.retries,
             requeue: !request.no_requeue,
             queue: non_empty(request.queue).unwrap_or_else(|| DEFAULT_QUEUE.to_owned()),
             placement: request.placement.unwrap_or_default().into(),
+            default_resources: BTreeSet::new(),
+            resumes: request.resumes,
+            items: request.items.into_iter().map(OsText).collect(),
+            allocates: request.allocates,
+            retry_of: request.retry_of.map(
+                |pb::RetryOf { job, indexes, task_count, reuses_environment }| RetryOf {
+                    job,
+                    indexes,
+                    task_count,
+                    reuses_environment,
+                },
+            ),
         };
         spec.check().map_err(|error| WireError::Spec(error.into()))?;
         Ok(spec)

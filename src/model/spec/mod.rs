@@ -4,13 +4,19 @@ mod job;
 mod placement;
 mod secrets;
 mod task;
+mod update;
+mod warning;
 
 pub use self::{
-    job::{DEFAULT_QUEUE, JobSpec, JobSpecError},
+    job::{DEFAULT_QUEUE, JobSpec, JobSpecError, RetryOf},
     placement::{Gang, Placement, Rendezvous},
     secrets::{Environment, Secrets},
     task::{
         DEFAULT_GRACE, DEFAULTS_VARIABLE, OpenFiles, SoftLimit, StopOrder, TaskSpec, TaskSpecError,
         WindowSize,
     },
+    update::JobUpdate,
+    warning::Warning,
 };
+#[cfg(test)]
+pub use update::NewTime;

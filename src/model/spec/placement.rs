@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, num::NonZeroU32, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    JobId, pb,
+    JobId, Time, pb,
     wire::{decode_duration, encode_duration, non_empty},
 };
 
@@ -23,6 +23,24 @@ pub struct Placement {
     pub ports: u16,
     /// Agents that may not run the job.
     pub exclude: BTreeSet<String>,
+    /// Jobs that must end first, in any way.
+    pub after_any: BTreeSet<JobId>,
+    /// Jobs that must end first, and one of which must not complete.
+    pub after_failure: BTreeSet<JobId>,
+    /// What its agents must have, in lower case.
+    pub features: BTreeSet<String>,
+    /// Each task has a host to itself.
+    pub is_exclusive: bool,
+    /// It was submitted as held.
+    pub hold: bool,
+    pub begin: Option<Time>,
+}
+
+impl Placement {
+    /// Every job that this one comes after. One may come twice.
+    pub fn dependencies(&self) -> impl Iterator<Item = JobId> {
+        self.after.iter().chain(&self.after_any).chain(&self.after_failure).copied()
+    }
 }
 
 /// Gang scheduling: all of the job's tasks start together.
@@ -57,6 +75,12 @@ impl From<Placement> for pb::Placement {
             max_running: placement.max_running.map_or(0, Into::into),
             ports: placement.ports.into(),
             exclude: placement.exclude.into_iter().collect(),
+            after_any: placement.after_any.into_iter().collect(),
+            after_failure: placement.after_failure.into_iter().collect(),
+            features: placement.features.into_iter().collect(),
+            exclusive: placement.is_exclusive,
+            hold: placement.hold,
+            begin_ms: placement.begin.map(|time| time.0),
         }
     }
 }
@@ -76,6 +100,12 @@ impl From<pb::Placement> for Placement {
             max_running: placement.max_running.try_into().ok(),
             ports: placement.ports.try_into().unwrap_or(u16::MAX),
             exclude: placement.exclude.into_iter().collect(),
+            after_any: placement.after_any.into_iter().collect(),
+            after_failure: placement.after_failure.into_iter().collect(),
+            features: placement.features.iter().map(|name| name.to_ascii_lowercase()).collect(),
+            is_exclusive: placement.exclusive,
+            hold: placement.hold,
+            begin: placement.begin_ms.map(Time),
         }
     }
 }

@@ -1,5 +1,5 @@
 //! The parts of a spec that may hold passwords. The master stores them apart from the job, so that
-//! it can erase them when the job ends and keep the rest.
+//! it can erase them long before the rest.
 
 use std::{fmt, sync::Arc};
 

@@ -8,6 +8,7 @@ use std::{
 use nix::sys::resource::Resource;
 use serde::{Deserialize, Serialize};
 
+use super::Warning;
 use crate::model::{
     CPUS, GPUS, GpuRequest, Image, ImageSource, Login, MEM, MIG_PREFIX, OsText, PORTS, Quantities,
     Scalar, Volume, is_identifier, pb,
@@ -24,7 +25,7 @@ const MAX_LOGIN_BYTES: usize = 32 << 10;
 const MAX_MODEL_BYTES: usize = 96;
 const MAX_RESOURCE_NAMES: usize = 32;
 /// For the command, environment and paths: half of what `execve` takes with the usual stack limit.
-const MAX_TEXT_BYTES: usize = 1 << 20;
+pub(super) const MAX_TEXT_BYTES: usize = 1 << 20;
 /// For one argument or variable: the kernel's MAX_ARG_STRLEN, less the terminator.
 const MAX_ENTRY_BYTES: usize = (128 << 10) - 1;
 /// The kernel's least CPU quota is 1 ms in each period of 100 ms.
@@ -60,6 +61,9 @@ pub struct TaskSpec {
     pub nested: bool,
     pub pins_cpus: bool,
     pub is_program_known: bool,
+    pub warning: Option<Warning>,
+    pub error_file: Option<OsText>,
+    pub is_idle: bool,
 }
 
 /// Who gets SIGTERM when.
@@ -163,6 +167,12 @@ pub enum TaskSpecError {
     Memory,
     #[error("a time limit of 0 would end the task at once; leave it out for no limit")]
     TimeLimit,
+    #[error("a warning is a signal that a program can catch, such as USR1")]
+    WarningSignal,
+    #[error(
+        "the warning would come before the task has started: its time limit is too short for --warn"
+    )]
+    EarlyWarning,
     #[error("GPUs are granted whole\n  help: ask for part of one with --gpu-share or --mig")]
     PartOfGpu,
     #[error("a share is more than 0 and less than 1 of a GPU")]
@@ -194,9 +204,13 @@ impl TaskSpec {
 
     fn texts(&self) -> impl Iterator<Item = &OsText> {
         let volumes = self.volumes.iter().flat_map(|volume| [&volume.source, &volume.target]);
-        let paths = [&self.workdir].into_iter().chain(&self.output_file).chain(volumes);
+        let paths = [&self.workdir].into_iter().chain(self.output_files()).chain(volumes);
         let entrypoint = self.image.iter().flat_map(|image| &image.entrypoint);
         self.command.iter().chain(&self.environment).chain(paths).chain(entrypoint)
+    }
+
+    fn output_files(&self) -> impl Iterator<Item = &OsText> {
+        self.output_file.iter().chain(&self.error_file)
     }
 
     fn login_bytes(&self) -> usize {
@@ -238,7 +252,7 @@ impl TaskSpec {
             ImageSource::Registry { .. } => None,
         });
         // On the host's files, the output file may be relative to the working directory.
-        let output = self.output_file.iter().filter(|_| self.image.is_some());
+        let output = self.output_files().filter(|_| self.image.is_some());
         let volumes = self.volumes.iter().flat_map(|volume| [&volume.source, &volume.target]);
         let mut paths = volumes.chain(output).map(OsText::as_path).chain(layout);
         if let Some(path) = paths.find(|path| !path.is_absolute()) {
@@ -275,6 +289,10 @@ impl TaskSpec {
             Err(TaskSpecError::CpuLimit)
         } else if self.time_limit == Some(Duration::ZERO) {
             Err(TaskSpecError::TimeLimit)
+        } else if self.warning.is_some_and(|warning| warning.catchable_signal().is_none()) {
+            Err(TaskSpecError::WarningSignal)
+        } else if self.warning.zip(self.time_limit).is_some_and(|(w, limit)| w.before >= limit) {
+            Err(TaskSpecError::EarlyWarning)
         } else {
             Ok(())
         }
@@ -334,6 +352,9 @@ impl From<TaskSpec> for pb::TaskSpec {
             nested: spec.nested,
             pins_cpus: spec.pins_cpus,
             is_program_known: spec.is_program_known,
+            warning: spec.warning.map(Into::into),
+            error_file: spec.error_file.unwrap_or_default().0,
+            is_idle: spec.is_idle,
         }
     }
 }
@@ -377,6 +398,9 @@ impl TryFrom<pb::TaskSpec> for TaskSpec {
             nested: spec.nested,
             pins_cpus: spec.pins_cpus,
             is_program_known: spec.is_program_known,
+            warning: spec.warning.map(Into::into),
+            error_file: non_empty(spec.error_file),
+            is_idle: spec.is_idle,
         };
         spec.check().map_err(|error| WireError::Spec(error.into()))?;
         Ok(spec)

@@ -25,10 +25,10 @@ fn on_a_mixed_host_each_kind_is_counted_and_the_smallest_goes_first() {
     let devices = [gpu_device("H100", 80), gpu_device("L4", 24), gpu_device("H100", 80)];
     cluster.scheduler.set_agent(
         "mixed",
-        &"cpus:9;gpus:3".parse().unwrap(),
-        &devices.each_ref().map(|gpu| (gpu, false)),
-        [].into(),
-        true,
+        AgentOffer {
+            gpus: &devices.each_ref().map(|gpu| (gpu, false)),
+            ..AgentOffer::of(&"cpus:9;gpus:3".parse().unwrap())
+        },
     );
     cluster.submit(gpus(1));
     cluster.submit(gpus(1).with_shape(|shape| shape.gpu.model = Some("l4".into())));

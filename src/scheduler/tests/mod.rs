@@ -1,5 +1,7 @@
 //! The scheduler's tests, and the test cluster and the builders that they share.
 
+mod estimates;
+mod extension;
 mod fairness;
 mod gpus;
 mod placement;
@@ -56,11 +58,14 @@ fn request(queue: &str, resources: &str) -> JobRequest {
         span: None,
         together: 1,
         one_per_host: false,
+        needs: Default::default(),
+        is_exclusive: false,
     };
     JobRequest {
         queue: format!("root.{queue}"),
         uid: 0,
         priority: 0,
+        precedence: 0,
         max_running: u32::MAX,
         shape: shape.into(),
     }
@@ -123,12 +128,15 @@ impl TestCluster {
     }
 
     fn add_agent(&mut self, name: &str, resources: &str) {
-        self.scheduler.set_agent(name, &resources.parse().unwrap(), &[], [].into(), true);
+        self.scheduler.set_agent(name, AgentOffer::of(&resources.parse().unwrap()));
     }
 
     /// Makes the agent take no new tasks, as when it drains or disconnects.
     fn close_agent(&mut self, name: &str, resources: &str) {
-        self.scheduler.set_agent(name, &resources.parse().unwrap(), &[], [].into(), false);
+        self.scheduler.set_agent(
+            name,
+            AgentOffer { is_open: false, ..AgentOffer::of(&resources.parse().unwrap()) },
+        );
     }
 
     fn add_job(&mut self, request: JobRequest) -> JobId {
@@ -167,6 +175,7 @@ impl TestCluster {
                 ports: Vec::new(),
                 grant: Default::default(),
                 since: self.now,
+                passed: Vec::new(),
             };
             self.scheduler.occupy(TaskId { job, index }, placed.clone());
             self.running.insert(TaskId { job, index }, placed);

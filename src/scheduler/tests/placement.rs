@@ -101,14 +101,17 @@ fn a_job_with_on_waits_until_that_agent_is_open_and_has_room() {
     cluster.add_agent("a", "cpus:1;gpus:1");
     assert_eq!([cluster.schedule(), cluster.why(1)], ["", "no agent is registered as b"]);
     let offer = "cpus:1;gpus:1".parse().unwrap();
-    cluster.scheduler.set_agent("b", &offer, &[], [].into(), false);
+    cluster.scheduler.set_agent("b", AgentOffer { is_open: false, ..AgentOffer::of(&offer) });
     assert_eq!(
         [cluster.schedule(), cluster.why(1)],
         ["", "every agent that could fit it is draining or away"]
     );
-    cluster.scheduler.set_agent("b", &offer, &[(&gpu_device("A", 1), true)], [].into(), true);
+    cluster.scheduler.set_agent(
+        "b",
+        AgentOffer { gpus: &[(&gpu_device("A", 1), true)], ..AgentOffer::of(&offer) },
+    );
     assert_eq!([cluster.schedule(), cluster.why(1)], ["", "waiting for 1 gpus: b has 0 of 1 free"]);
-    cluster.scheduler.set_agent("b", &offer, &[], [].into(), true);
+    cluster.scheduler.set_agent("b", AgentOffer::of(&offer));
     assert_eq!(cluster.schedule(), "1.0@b");
 }
 

@@ -2,19 +2,43 @@
 
 use std::path::Path;
 
+use anyhow::{Context, ensure};
 use clap::{ArgAction, Args};
 
 use super::flags::JobFlags;
-use crate::files::yaml::{self, FileError, Node, Problem, Value};
+use crate::{
+    files::{
+        text,
+        yaml::{self, FileError, Node, Problem, Value},
+    },
+    model::OsText,
+};
 
-const COMMAND: &str = "command";
+pub const COMMAND: &str = "command";
+/// Its value names a file, or is the list of lines itself.
+pub const EACH: &str = "each";
 const STDIN: &str = "-";
 
-pub fn read(path: &Path) -> Result<JobFlags, FileError> {
+/// Lays the file's keys over `earlier`.
+pub fn read(path: &Path, earlier: JobFlags) -> Result<JobFlags, FileError> {
+    let interpret = |root: &Node| interpret(root, earlier);
     match path == STDIN {
         true => yaml::read_from(std::io::stdin(), name(path), interpret),
         false => yaml::read(path, interpret),
     }
+}
+
+/// The lines of `--each`.
+pub fn read_items(path: &Path) -> anyhow::Result<Vec<OsText>> {
+    let read = match path == STDIN {
+        true => text::read(std::io::stdin()),
+        false => std::fs::File::open(path).and_then(text::read),
+    };
+    let shown = name(path).display();
+    let text = read.with_context(|| format!("cannot read {shown}"))?;
+    let items: Vec<OsText> = text::lines(&text).map(Into::into).collect();
+    ensure!(!items.is_empty(), "{shown} has no line for --each that is not blank");
+    Ok(items)
 }
 
 /// What messages call the file.
@@ -22,16 +46,20 @@ pub fn name(path: &Path) -> &Path {
     if path == STDIN { Path::new("standard input") } else { path }
 }
 
-fn interpret(root: &Node) -> Result<JobFlags, Problem> {
+fn interpret(root: &Node, mut job: JobFlags) -> Result<JobFlags, Problem> {
     let parser = JobFlags::augment_args(clap::Command::new("job").no_binary_name(true));
     let flags =
         parser.get_arguments().filter_map(clap::Arg::get_long).filter(|flag| *flag != "file");
     let keys: Vec<&str> = flags.chain([COMMAND]).collect();
-    let mut job = JobFlags::default();
     for (key, node) in root.fields(&keys)? {
         let flag = parser.get_arguments().find(|flag| flag.get_long() == Some(key));
         let words = match flag {
             None => command_words(node)?,
+            Some(_) if key == EACH && matches!(*node.value, Value::List(_)) => {
+                let items = node.items().iter().map(|item| item.text().map(Into::into));
+                job.items = Some(items.collect::<Result<_, _>>()?);
+                continue;
+            }
             Some(flag) if flag.get_action().takes_values() => flag_words(key, flag, node)?,
             Some(_) => node.boolean()?.then(|| format!("--{key}")).into_iter().collect(),
         };

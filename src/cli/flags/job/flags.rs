@@ -10,20 +10,17 @@ use std::{
     time::Duration,
 };
 
-use clap::{
-    ArgMatches, FromArgMatches,
-    builder::{OsStringValueParser, TypedValueParser},
-    parser::ValueSource,
-};
+use clap::builder::{OsStringValueParser, TypedValueParser};
 
 use super::{
     submitter::{Submitter, escape_percent},
     values::{self, ResourceList},
 };
+use crate::cli::flags::values::feature;
 use crate::model::{
     CPUS, DEFAULT_GRACE, DEFAULT_QUEUE, GPUS, Gang, GpuRequest, Image, ImageSource, JobId, JobSpec,
-    JobSpecError, MEM, MIG_PREFIX, OsText, Placement, Quantities, Scalar, StopOrder, TaskSpec,
-    TaskSpecError, Volume, mig_resource, printable,
+    JobSpecError, MEM, OsText, Placement, Quantities, Scalar, StopOrder, TaskSpec, TaskSpecError,
+    Time, Volume, Warning, mig_resource, printable,
     units::{parse_bytes, parse_duration},
 };
 
@@ -38,13 +35,13 @@ enum GangKind {
 pub struct JobFlags {
     /// Whole GPUs for each task [default: 0]
     #[arg(long, value_name = "N", value_parser = values::gpus, allow_negative_numbers = true)]
-    gpus: Option<Scalar>,
+    pub(super) gpus: Option<Scalar>,
     /// That fraction of one GPU, shared only with your own tasks; its memory is not fenced
     #[arg(long, value_name = "F", value_parser = values::share, conflicts_with_all = ["gpus", "mig"])]
-    gpu_share: Option<Scalar>,
+    pub(super) gpu_share: Option<Scalar>,
     /// One MIG instance of this profile, such as 1g.10gb
     #[arg(long, value_name = "PROFILE", conflicts_with = "gpus")]
-    mig: Option<String>,
+    pub(super) mig: Option<String>,
     /// Only GPUs whose model's name contains this
     #[arg(long, value_name = "TEXT")]
     gpu_model: Option<String>,
@@ -53,7 +50,7 @@ pub struct JobFlags {
     gpu_mem: Option<Scalar>,
     /// CPUs reserved for each task, and its weight; idle CPU may be used too [default: 1]
     #[arg(long, value_name = "N", value_parser = values::positive, allow_negative_numbers = true)]
-    cpus: Option<Scalar>,
+    pub(super) cpus: Option<Scalar>,
     /// A hard cap on each task's CPU use
     #[arg(long, value_name = "N", value_parser = values::positive, allow_negative_numbers = true)]
     cpu_limit: Option<Scalar>,
@@ -62,10 +59,10 @@ pub struct JobFlags {
     pin_cpus: bool,
     /// Memory reserved for each task, and its hard limit, as in 512M or 4G
     #[arg(long, value_name = "SIZE", value_parser = values::memory, allow_negative_numbers = true)]
-    mem: Option<Scalar>,
+    pub(super) mem: Option<Scalar>,
     /// Any scalar resources for each task, as in `cpus:2;licences:1`
     #[arg(long, value_name = "TEXT", value_parser = values::resources)]
-    resources: Option<ResourceList>,
+    pub(super) resources: Option<ResourceList>,
     /// Host ports for each task, given as BERTH_PORTS [default: 0]
     #[arg(long, value_name = "N")]
     ports: Option<u16>,
@@ -74,16 +71,26 @@ pub struct JobFlags {
     name: Option<String>,
     /// Set a variable; may be repeated
     #[arg(short, long, value_name = "K=V", value_parser = OsStringValueParser::new().try_map(values::variable))]
-    env: Vec<OsText>,
+    pub(super) env: Vec<OsText>,
     /// Where the command runs [default: here, or the image's directory]
     #[arg(short, long, value_name = "DIR")]
-    workdir: Option<PathBuf>,
+    pub(super) workdir: Option<PathBuf>,
     /// Also append the output to this file; %j is the job, and %t the task's index
     #[arg(long, value_name = "PATH")]
     output: Option<PathBuf>,
+    /// Append standard error to this file, and not to that of --output
+    #[arg(long, value_name = "PATH")]
+    error: Option<PathBuf>,
+    /// One task for each line of FILE that is not blank; the line replaces {} in the command, and
+    /// is in BERTH_ITEM
+    #[arg(long, value_name = "FILE")]
+    pub(super) each: Option<PathBuf>,
+    /// The lines of `each`, once they have been read.
+    #[arg(skip)]
+    pub(super) items: Option<Vec<OsText>>,
     /// How many tasks of this shape, numbered from 0 [default: 1]
     #[arg(long, value_name = "N", value_parser = values::count)]
-    tasks: Option<NonZeroU32>,
+    pub(super) tasks: Option<NonZeroU32>,
     /// How many of them may run at once [default: all]
     #[arg(long, value_name = "N", value_parser = values::count)]
     max_running: Option<NonZeroU32>,
@@ -95,7 +102,10 @@ pub struct JobFlags {
     gang_timeout: Option<Duration>,
     /// A hard gang of N tasks, one to a host
     #[arg(long, value_name = "N", value_parser = values::count)]
-    nodes: Option<NonZeroU32>,
+    pub(super) nodes: Option<NonZeroU32>,
+    /// With --nodes: only task 0 runs the command, and the others hold their room for its steps
+    #[arg(long)]
+    allocate: bool,
     /// The queue, with or without `root.` [default: root.default]
     #[arg(long, value_name = "Q")]
     queue: Option<String>,
@@ -108,12 +118,37 @@ pub struct JobFlags {
     /// Never run on these agents
     #[arg(long, value_name = "AGENT", value_delimiter = ',')]
     exclude: Vec<String>,
+    /// Run only on agents that were started with each of these as a --feature
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = feature)]
+    feature: Vec<String>,
+    /// Give each task a host to itself, with its CPUs and GPUs
+    #[arg(long)]
+    exclusive: bool,
+    /// Wait for `berth release`
+    #[arg(long)]
+    hold: bool,
+    /// Start no sooner than this, as in 09:00, 2027-01-05T09:00 or +2h
+    #[arg(long, value_name = "TIME", value_parser = values::time)]
+    begin: Option<Time>,
     /// Start once these jobs have completed, and fail if one does not
     #[arg(long, value_name = "JOB", value_delimiter = ',', value_parser = values::job_id)]
     after: Vec<JobId>,
+    /// Start once these jobs have ended, in any way
+    #[arg(long, value_name = "JOB", value_delimiter = ',', value_parser = values::job_id)]
+    after_any: Vec<JobId>,
+    /// Start once these jobs have ended, if one of them did not complete
+    #[arg(long, value_name = "JOB", value_delimiter = ',', value_parser = values::job_id)]
+    after_failure: Vec<JobId>,
     /// End each task after this long, as in 90s, 2h30m or 3d
     #[arg(long, value_name = "DUR", value_parser = parse_duration)]
     time: Option<Duration>,
+    /// Send the command this signal so long before its time limit, and when it is preempted, as in
+    /// USR1@5m
+    #[arg(long, value_name = "SIG@DUR", value_parser = values::warning)]
+    warn: Option<Warning>,
+    /// Requeue a task at its time limit, up to this many times [default: 0]
+    #[arg(long, value_name = "N")]
+    resume: Option<u32>,
     /// How long a task has between SIGTERM and SIGKILL [default: 30s]
     #[arg(long, value_name = "DUR", value_parser = parse_duration)]
     grace: Option<Duration>,
@@ -127,19 +162,22 @@ pub struct JobFlags {
     /// Do not start a task again after it was preempted, or its host rebooted or was removed
     #[arg(long)]
     no_requeue: bool,
+    /// Store nothing: say whether the job would be admitted, and when it should start
+    #[arg(long)]
+    pub(super) dry_run: bool,
     /// A YAML job: its keys are these flags and `command`, and flags override it; - is standard input
     #[arg(short, long, value_name = "FILE")]
     pub file: Option<PathBuf>,
     /// Run in this image, such as pytorch/pytorch, oci:DIR[:TAG], oci-archive:FILE[:TAG] or
     /// docker-archive:FILE[:NAME:TAG] [default: the host's files]
     #[arg(long, value_name = "REF", value_parser = values::image, help_heading = "Files")]
-    image: Option<ImageSource>,
+    pub(super) image: Option<ImageSource>,
     /// Show the host's SRC at DST, with your own rights; may be repeated
     #[arg(short, long, value_name = "SRC:DST[:ro]", value_parser = OsStringValueParser::new().try_map(values::volume), help_heading = "Files")]
-    volume: Vec<Volume>,
+    pub(super) volume: Vec<Volume>,
     /// Run in a copy, made now, of the files that git tracks or does not ignore
     #[arg(long, help_heading = "Files")]
-    snapshot: bool,
+    pub(super) snapshot: bool,
     /// The size of /dev/shm [default: --mem, or half the host's memory]
     #[arg(long, value_name = "SIZE", value_parser = parse_bytes, help_heading = "Files")]
     shm_size: Option<u64>,
@@ -154,7 +192,7 @@ pub struct JobFlags {
     pull: bool,
     /// The program and its arguments; no shell reads them
     #[arg(required_unless_present_any = ["file", "image"], trailing_var_arg = true, help_heading = "Arguments")]
-    command: Vec<OsString>,
+    pub(super) command: Vec<OsString>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -170,6 +208,7 @@ impl JobFlags {
     /// Builds the spec from the flags and `submitter` alone: it reads nothing from this process.
     pub fn into_spec(self, submitter: &Submitter) -> Result<JobSpec, BuildError> {
         let placement = self.placement()?;
+        let task_count = self.task_count()?;
         let mut resources = self.resources()?;
         let has_default_cpus = resources.get(CPUS) == Scalar::ZERO;
         if has_default_cpus {
@@ -183,7 +222,8 @@ impl JobFlags {
             task: TaskSpec {
                 environment: self.environment(submitter),
                 workdir: os_text(self.workdir(submitter)?),
-                output_file: self.output_file(submitter)?.map(os_text),
+                output_file: self.output_file(self.output.as_deref(), submitter)?.map(os_text),
+                error_file: self.output_file(self.error.as_deref(), submitter)?.map(os_text),
                 command: self.command.into_iter().map(os_text).collect(),
                 resources,
                 gpu: GpuRequest {
@@ -208,8 +248,15 @@ impl JobFlags {
                 nested: self.nested,
                 pins_cpus: self.pin_cpus,
                 is_program_known,
+                warning: self.warn,
+                is_idle: false,
             },
-            task_count: self.nodes.or(self.tasks).map_or(1, Into::into),
+            task_count,
+            items: self.items.unwrap_or_default(),
+            resumes: self.resume.unwrap_or(0),
+            allocates: self.allocate,
+            retry_of: None,
+            default_resources: Default::default(),
             retries: self.retries.unwrap_or(0),
             requeue: !self.no_requeue,
             queue: self.queue.unwrap_or_else(|| DEFAULT_QUEUE.to_owned()),
@@ -221,6 +268,17 @@ impl JobFlags {
             Ok(()) => Ok(spec),
             Err(error) if is_wrong_usage(&error) => Err(BuildError::Usage(error.to_string())),
             Err(error) => Err(BuildError::Other(error.into())),
+        }
+    }
+
+    fn task_count(&self) -> Result<u32, BuildError> {
+        let given = self.nodes.or(self.tasks).map(u32::from);
+        let lines = self.items.as_ref().map(|items| items.len() as u32);
+        match (given, lines) {
+            (Some(given), Some(lines)) if given != lines => Err(BuildError::Usage(format!(
+                "--each gives {lines} tasks, and --tasks or --nodes gives {given}"
+            ))),
+            _ => Ok(given.or(lines).unwrap_or(1)),
         }
     }
 
@@ -245,6 +303,12 @@ impl JobFlags {
             after: self.after.iter().copied().collect(),
             max_running: self.max_running,
             ports: self.ports.unwrap_or(0),
+            after_any: self.after_any.iter().copied().collect(),
+            after_failure: self.after_failure.iter().copied().collect(),
+            features: self.feature.iter().cloned().collect(),
+            is_exclusive: self.exclusive,
+            hold: self.hold,
+            begin: self.begin,
         })
     }
 
@@ -265,7 +329,7 @@ impl JobFlags {
     }
 
     /// The amounts that were given by a flag of their own, and not in `--resources`.
-    fn resource_flags(&self) -> impl Iterator<Item = (&'static str, Scalar)> {
+    pub(super) fn resource_flags(&self) -> impl Iterator<Item = (&'static str, Scalar)> {
         let flags = [(CPUS, self.cpus), (GPUS, self.gpus.or(self.gpu_share)), (MEM, self.mem)];
         flags.into_iter().filter_map(|(name, amount)| Some((name, amount?)))
     }
@@ -306,8 +370,12 @@ impl JobFlags {
     }
 
     /// The output file of a task in an image is on the host, relative to the submitter's directory.
-    fn output_file(&self, submitter: &Submitter) -> anyhow::Result<Option<PathBuf>> {
-        let Some(pattern) = &self.output else { return Ok(None) };
+    fn output_file(
+        &self,
+        pattern: Option<&Path>,
+        submitter: &Submitter,
+    ) -> anyhow::Result<Option<PathBuf>> {
+        let Some(pattern) = pattern else { return Ok(None) };
         // No shell has expanded a `~` in quotes or in a job file, and no folder should get that name.
         if let Some((in_home, home)) =
             pattern.strip_prefix("~").ok().zip(submitter.variable("HOME"))
@@ -316,7 +384,7 @@ impl JobFlags {
         }
         match self.image {
             Some(_) => submitter.resolve_output(pattern).map(Some),
-            None => Ok(Some(pattern.clone())),
+            None => Ok(Some(pattern.to_owned())),
         }
     }
 
@@ -335,57 +403,6 @@ impl JobFlags {
     }
 }
 
-/// Laying one source of flags over another, as the command line over a job file.
-impl JobFlags {
-    /// Replaces each flag that `matches` gives. `--env` and `--volume` add to the earlier ones.
-    pub fn overlay(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        let mut given = matches.clone();
-        // An absent switch is in the matches as `false`, which must not replace a `true`.
-        for id in matches.ids().map(clap::Id::as_str) {
-            if matches.value_source(id) == Some(ValueSource::DefaultValue) {
-                given.try_clear_id(id).ok();
-            }
-        }
-        let earlier_env = std::mem::take(&mut self.env);
-        let mut earlier_volumes = std::mem::take(&mut self.volume);
-        self.update_from_arg_matches_mut(&mut given)?;
-        earlier_volumes.retain(|earlier| self.volume.iter().all(|v| v.target != earlier.target));
-        self.env.splice(..0, earlier_env);
-        self.volume.splice(..0, earlier_volumes);
-        Ok(())
-    }
-
-    /// Drops what `later` says with another flag, as `--resources cpus:2` overrides `cpus: 4`.
-    pub fn drop_overridden_by(&mut self, later: &Self) {
-        self.nodes = self.nodes.map(|nodes| later.tasks.unwrap_or(nodes));
-        self.tasks.take_if(|_| later.nodes.is_some());
-        let mut given: Vec<&str> =
-            later.resources.iter().flatten().map(|(name, _)| &**name).collect();
-        given.extend(later.resource_flags().map(|(name, _)| -> &str { name }));
-        let is_gpu = |name: &str| name == GPUS || name.starts_with(MIG_PREFIX);
-        let gives_gpus = later.mig.is_some() || given.iter().any(|name| is_gpu(name));
-        let is_given = |name: &str| given.contains(&name) || (gives_gpus && is_gpu(name));
-        self.cpus.take_if(|_| is_given(CPUS));
-        self.mem.take_if(|_| is_given(MEM));
-        if gives_gpus {
-            self.gpus = None;
-            self.gpu_share = None;
-            self.mig = None;
-        }
-        if let Some(resources) = &mut self.resources {
-            resources.retain(|(name, _)| !is_given(name));
-        }
-    }
-
-    pub fn has_gpus_and_share(&self) -> bool {
-        self.gpus.is_some() && self.gpu_share.is_some()
-    }
-
-    pub fn has_command_or_image(&self) -> bool {
-        !self.command.is_empty() || self.image.is_some()
-    }
-}
-
 /// Whether the command exits with 2 for this error. For the others, mostly limits, it exits with 1.
 fn is_wrong_usage(error: &JobSpecError) -> bool {
     use JobSpecError as Job;
@@ -394,6 +411,8 @@ fn is_wrong_usage(error: &JobSpecError) -> bool {
         Job::Task(error) => matches!(
             error,
             Task::TimeLimit
+                | Task::WarningSignal
+                | Task::EarlyWarning
                 | Task::CpuLimit
                 | Task::MixedGpus
                 | Task::Workdir(_)
@@ -405,7 +424,9 @@ fn is_wrong_usage(error: &JobSpecError) -> bool {
         Job::Name | Job::Place(_) | Job::OnExcludedAgent => true,
         Job::ThrottledGang | Job::GangOnOneAgent | Job::SharingGang => true,
         Job::TaskCount(_) | Job::Retries | Job::Dependencies | Job::Excluded | Job::Ports => false,
+        Job::Allocation | Job::Features => true,
         Job::Terminal | Job::SharedInput => false,
+        Job::Resumes | Job::ListLength { .. } | Job::ItemsTooLarge => false,
     }
 }
 

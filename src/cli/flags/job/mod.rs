@@ -4,10 +4,13 @@ mod args;
 mod file;
 mod file_search;
 mod flags;
+mod keys;
+mod overlay;
 mod registry_login;
 mod stale_variables;
 mod submitter;
-mod values;
+pub mod values;
 
-pub use args::JobArgs;
+pub use args::{JobArgs, Submission};
+pub use keys::Keys;
 pub use submitter::escape_percent;

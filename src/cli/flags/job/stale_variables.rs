@@ -45,7 +45,16 @@ const OF_RENDEZVOUS: [&str; 7] = [
 
 /// What a launcher sets for its processes. Each list is stale if the variable before it is set.
 const OF_LAUNCHERS: [(&str, &[&str]); 6] = [
-    ("BERTH_TASK", &[DEFAULTS_VARIABLE, AGENT_SOCKET_VARIABLE, "BERTH_DEADLINE", "BERTH_MEM_MIB"]),
+    (
+        "BERTH_TASK",
+        &[
+            DEFAULTS_VARIABLE,
+            AGENT_SOCKET_VARIABLE,
+            "BERTH_DEADLINE",
+            "BERTH_ITEM",
+            "BERTH_MEM_MIB",
+        ],
+    ),
     ("BERTH_TASK", &OF_RENDEZVOUS),
     ("TORCHELASTIC_RUN_ID", &OF_RENDEZVOUS),
     (

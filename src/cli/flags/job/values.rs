@@ -3,8 +3,13 @@
 use std::{ffi::OsString, num::NonZeroU32, os::unix::ffi::OsStringExt, path::absolute};
 
 use anyhow::{Context, Result, bail, ensure};
+use jiff::{Timestamp, civil, tz::TimeZone};
+use nix::sys::signal::Signal;
 
-use crate::model::{ImageSource, JobId, OsText, Resources, Scalar, Volume, units::parse_size};
+use crate::model::{
+    ImageSource, JobId, OsText, Resources, Scalar, Time, Volume, Warning,
+    units::{parse_duration, parse_size},
+};
 
 /// The amounts of `--resources`. Zeros are kept, because they override a job file's amounts.
 pub type ResourceList = Vec<(String, Scalar)>;
@@ -86,4 +91,77 @@ pub fn volume(text: OsString) -> Result<Volume> {
     ensure!(!source.is_empty(), "SRC is empty");
     let source = OsText(absolute(OsString::from_vec(source.into()))?.into_os_string().into_vec());
     Ok(Volume { source, target: OsText(target.into()), is_read_only })
+}
+
+/// A name, with or without `SIG` and in any case, or a number.
+pub fn signal(text: &str) -> Result<Signal> {
+    let name = text.trim().to_ascii_uppercase();
+    let signal = match name.parse::<i32>() {
+        Ok(number) => number.try_into(),
+        Err(_) => format!("SIG{}", name.strip_prefix("SIG").unwrap_or(&name)).parse(),
+    };
+    signal.ok().context("expected a signal, such as USR1, SIGTERM or 10")
+}
+
+pub fn warning(text: &str) -> Result<Warning> {
+    let (name, before) = text.split_once('@').context("expected SIG@DUR, such as USR1@5m")?;
+    Ok(Warning { signal: signal(name)? as i32, before: parse_duration(before)? })
+}
+
+pub fn time(text: &str) -> Result<Time> {
+    time_from(text.trim(), Timestamp::now(), TimeZone::system())
+}
+
+/// A time of day means the next one to come.
+fn time_from(text: &str, now: Timestamp, zone: TimeZone) -> Result<Time> {
+    const EXPECTED: &str =
+        "expected a time such as 09:00, 2027-01-05T09:00, 2027-01-05T09:00:00Z or +2h";
+    let timestamp = if let Some(wait) = text.strip_prefix('+') {
+        return Ok(Time(now.as_millisecond()).plus(parse_duration(wait)?));
+    } else if text.eq_ignore_ascii_case("now") {
+        now
+    } else if let Ok(timestamp) = text.parse() {
+        timestamp
+    } else if let Ok(local) = text.parse::<civil::DateTime>() {
+        zone.to_timestamp(local)?
+    } else {
+        let time =
+            civil::Time::strptime("%H:%M", text).or_else(|_| civil::Time::strptime("%T", text));
+        let time = time.ok().context(EXPECTED)?;
+        let today = zone.to_datetime(now).date();
+        match zone.to_timestamp(today.to_datetime(time))? {
+            past if past < now => zone.to_timestamp(today.tomorrow()?.to_datetime(time))?,
+            ahead => ahead,
+        }
+    };
+    Ok(Time(timestamp.as_millisecond()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_is_local_unless_it_says_otherwise() {
+        let now = "2027-01-05T08:30:00Z".parse().unwrap();
+        let read = |text| time_from(text, now, TimeZone::fixed(jiff::tz::offset(2)));
+        for (text, utc) in [
+            ("11:00", "2027-01-05T09:00:00Z"),
+            ("9:00", "2027-01-06T07:00:00Z"),
+            ("10:30:05", "2027-01-05T08:30:05Z"),
+            ("2027-02-01T09:00", "2027-02-01T07:00:00Z"),
+            ("2027-02-01 09:00", "2027-02-01T07:00:00Z"),
+            ("2027-02-01", "2027-01-31T22:00:00Z"),
+            ("2027-02-01T09:00:00-01:00", "2027-02-01T10:00:00Z"),
+            ("+1h30m", "2027-01-05T10:00:00Z"),
+        ] {
+            assert_eq!(
+                Timestamp::from_millisecond(read(text).unwrap().0).unwrap().to_string(),
+                utc
+            );
+        }
+        for wrong in ["", "9", "25:00", "2h", "+5", "2027-02-30T09:00"] {
+            assert!(read(wrong).is_err(), "{wrong}");
+        }
+    }
 }

@@ -29,6 +29,7 @@ fn empty() -> Snapshot {
         credentials: Credentials::default(),
         ledger: Default::default(),
         jobs: Vec::new(),
+        kept_environments: BTreeSet::new(),
     }
 }
 
@@ -38,6 +39,7 @@ fn cluster() -> Cluster {
         gang_patience: 2 * TIMEOUT,
         queues: Arc::default(),
         has_peers: false,
+        keep_environments: Duration::ZERO,
         idle_after: Duration::ZERO,
     };
     Cluster::restore(empty(), settings, Now::default(), 1)
@@ -124,6 +126,7 @@ fn states(effects: &Effects) -> String {
     let name = |event: &Event| match event.subject {
         Subject::Job(state) => state.to_string(),
         Subject::Task { state, .. } => state.to_string(),
+        Subject::Action(action) => action.to_string(),
     };
     effects.events().map(name).collect::<Vec<_>>().join(" ")
 }

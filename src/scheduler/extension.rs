@@ -1,0 +1,69 @@
+//! More time for a running task. One that was backfilled got in by promising to end in time, and
+//! must keep that promise to the jobs that it passed.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use super::{
+    backfill::Backfill,
+    dominant_share::ShareScale,
+    forecast::UNKNOWN_START,
+    job::{Job, JobRequest},
+    state::Scheduler,
+};
+use crate::model::{JobId, MonotonicTime};
+
+/// A waiting job that a longer time limit would delay.
+#[derive(Debug, PartialEq)]
+pub struct Delay {
+    pub job: JobId,
+    /// How much the limit could grow without that.
+    pub spare: Duration,
+}
+
+impl Scheduler {
+    /// Whom the job would delay if it had `request`, of the jobs that its tasks have passed.
+    pub fn delay_by(
+        &mut self,
+        id: JobId,
+        request: JobRequest,
+        now: MonotonicTime,
+    ) -> Option<Delay> {
+        let job = self.jobs.get(&id)?;
+        let old_request = job.request.clone();
+        let mut passed = BTreeSet::new();
+        let mut last_deadline = now;
+        for placed in job.placed.values().filter(|placed| !placed.passed.is_empty()) {
+            last_deadline = last_deadline.max(job.deadline_from(placed.since)?);
+            // The placement that it passed is over if that job has been given room since.
+            let still_waits = |other: &&Job| {
+                other.needs_placement()
+                    && other.placed.values().all(|its| its.since <= placed.since)
+            };
+            let others = placed.passed.iter().filter_map(|other| self.jobs.get(other));
+            passed.extend(others.filter(still_waits).map(|other| other.id));
+        }
+        let starts = |scheduler: &Self| -> Vec<MonotonicTime> {
+            passed
+                .iter()
+                .map(|other| scheduler.earliest_start(&scheduler.jobs[other], now))
+                .collect()
+        };
+        let before = starts(self);
+        self.update_job(id, request);
+        let after = starts(self);
+        self.update_job(id, old_request);
+
+        let delayed = passed.into_iter().zip(before).zip(after).filter(|((_, old), new)| new > old);
+        let (job, start) = delayed.map(|(delayed, _)| delayed).min_by_key(|(_, start)| *start)?;
+        Some(Delay { job, spare: start.since(last_deadline) })
+    }
+
+    /// When the job's next placement is sure to have room, if no other job takes that.
+    fn earliest_start(&self, job: &Job, now: MonotonicTime) -> MonotonicTime {
+        let scale = ShareScale::new(&self.nodes.total);
+        let on_agents = Backfill::default().earliest_allocation(self, job, now, &scale);
+        let demand = job.demand();
+        let in_quotas = self.tree.quotas(job).filter_map(|quota| self.start_within(quota, &demand));
+        in_quotas.fold(on_agents.map_or(UNKNOWN_START, |(start, _)| start), MonotonicTime::max)
+    }
+}
