@@ -4,6 +4,7 @@ mod common;
 
 use std::{
     fs,
+    os::unix::process::ExitStatusExt,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -54,7 +55,7 @@ fn tree(dir: &Path) -> String {
 }
 
 #[test]
-fn tracked_and_new_files_are_copied_and_ignored_ones_are_linked() {
+fn files_are_copied_and_ignored_folders_are_linked() {
     let project = Project::new(
         "mkdir src data out src/__pycache__; printf 'data/\\n*.log\\nout/*\\n*.pyc\\n' >.gitignore
          touch src/train.py deleted out/.gitkeep data/big run.log src/__pycache__/train.pyc
@@ -67,7 +68,7 @@ fn tracked_and_new_files_are_copied_and_ignored_ones_are_linked() {
     assert!(workdir.ends_with("src") && snapshot.starts_with(&project.path));
     assert_eq!(
         tree(snapshot),
-        "d:src f:.gitignore f:new f:src/train.py l:away l:data l:out l:run.log l:src/in\n"
+        "d:src f:.gitignore f:new f:run.log f:src/train.py l:away l:data l:out l:src/in\n"
     );
     let script = "cat src/in; ls data; ls away; stat -c '%a %Y' src/train.py; stat -c %a .";
     assert_eq!(shell(snapshot, script), "before\nbig\nmaster\n750 1000\n700\n");
@@ -80,6 +81,37 @@ fn tracked_and_new_files_are_copied_and_ignored_ones_are_linked() {
     assert!(shell(snapshot, "git diff --name-status").contains("D\tdeleted"));
     let next = project.workdir_of(&mut project.submit("", ""));
     assert!(!tree(&next).contains("berth"));
+}
+
+#[test]
+fn small_ignored_files_are_copied_within_the_limit_and_the_others_are_warned_of() {
+    let project = Project::new(
+        "echo '*.pt' >.gitignore; echo old >model.pt; chmod 640 model.pt
+         truncate -s 2M middle.pt; truncate -s 9M large.pt",
+    );
+    let snapshot = project.workdir_of(&mut project.submit("", ""));
+    assert_eq!(tree(&snapshot), "f:.gitignore f:middle.pt f:model.pt l:large.pt\n");
+    assert_eq!(shell(&snapshot, "echo new >model.pt; stat -c %a model.pt"), "640\n");
+    assert_eq!(shell(&project.path, "cat model.pt"), "old\n");
+    let warning = "large.pt is linked, not copied, so writing to it changes the original";
+    assert_exits(&mut project.submit("", ""), 0, warning);
+
+    let mut limited = project.submit("", "");
+    let snapshot = project.workdir_of(limited.env("BERTH_SNAPSHOT_LIMIT", "1M"));
+    assert_eq!(tree(&snapshot), "f:.gitignore f:model.pt l:large.pt l:middle.pt\n");
+    assert_exits(&mut limited, 0, "large.pt and 1 more are linked");
+}
+
+#[test]
+fn a_signal_ends_run_while_it_makes_the_snapshot() {
+    // SIGTERM stands for Ctrl-C, which a suite that runs in the background would ignore.
+    let project = Project::new(
+        "mkdir ../bin; printf '#!/bin/sh\\nkill $PPID' >../bin/git; chmod +x ../bin/git",
+    );
+    let mut run = berth(&project.master.dir, "run --snapshot -w project -- true");
+    let ran = run.env("PATH", project.path.with_file_name("bin")).output().unwrap();
+    assert_eq!(ran.status.signal(), Some(libc::SIGTERM), "{ran:?}");
+    assert_eq!(project.master.json("ps --all --json"), serde_json::json!([]));
 }
 
 #[test]
@@ -130,11 +162,18 @@ fn a_refusal_says_why_and_leaves_neither_a_job_nor_a_copy() {
 
 #[test]
 fn a_snapshot_of_a_snapshot_links_to_the_first_originals() {
-    let project = Project::new("echo .env >.gitignore; echo kept >.env");
+    let project = Project::new(
+        "echo data >.gitignore; mkdir data; echo kept >data/set; git add .; git commit -qm one",
+    );
     let store = project.path.with_file_name("store");
     let first = project.workdir_of(project.submit("", "").env("BERTH_SNAPSHOT_DIR", &store));
     let mut from_a_job = project.submit(first.to_str().unwrap(), "");
     let second = project.workdir_of(from_a_job.env("BERTH_SNAPSHOT_DIR", &store));
+    // Only the first snapshot has this commit.
+    shell(&first, "git commit -q --allow-empty -m two");
+    let third = project.workdir_of(&mut from_a_job);
+    assert_eq!(shell(&third, "git log --format=%s"), "two\none\n");
     fs::remove_dir_all(first).unwrap();
-    assert_eq!(shell(&second, "cat .env .gitignore"), "kept\n.env\n");
+    assert_eq!(shell(&second, "cat data/set .gitignore"), "kept\ndata\n");
+    assert_eq!(shell(&second, "git log --format=%s 2>&1"), "one\n");
 }

@@ -9,6 +9,7 @@ crate::tests![
     ROOT_CGROUPS_NETNS_AJobRunsInItsSnapshotWhileTheOriginalIsEdited,
     ROOT_CGROUPS_IMAGES_ATaskInAnImageStartsInItsSnapshot,
     ROOT_CGROUPS_FAKETIME_AnExpiredSnapshotLosesOnlyWhatBerthCopied,
+    ROOT_CGROUPS_FAKETIME_ASlowSnapshotRemovalDoesNotHoldUpASubmission,
 ];
 
 fn make_project(s: &Sandbox) {
@@ -97,4 +98,16 @@ fn ROOT_CGROUPS_FAKETIME_AnExpiredSnapshotLosesOnlyWhatBerthCopied(s: &Sandbox) 
     for kept in [reused, waiting, unknown, s.path("project")] {
         assert!(["lib/code", "data/set", "notes"].iter().all(|name| kept.join(name).exists()));
     }
+}
+
+fn ROOT_CGROUPS_FAKETIME_ASlowSnapshotRemovalDoesNotHoldUpASubmission(s: &Sandbox) {
+    let _up = s.up("");
+    make_project(s);
+    in_project(s, "", "run", "true").succeeds();
+    // Reading this manifest never ends.
+    let script = "rm .git/berth-manifest; mkfifo .git/berth-manifest";
+    s.shell(ANA, script).current_dir(workdir(s, 1)).succeeds();
+    let mut submit = s.with_own_clock(in_project(s, "", "submit --gpus 99", "true"));
+    s.set_clock("+15d");
+    assert_eq!(submit.succeeds(), "2\n");
 }

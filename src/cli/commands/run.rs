@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 
-use super::{dry_run, submit::submit, wait};
+use super::{dry_run, submit, wait};
 use crate::{
     cli::{
         attach::{
@@ -102,11 +102,13 @@ impl Foreground {
     async fn submit_and_follow(&mut self, client: Client, spec: JobSpec) -> Result<u8> {
         let takes_input = spec.task.takes_input;
         let has_terminal = spec.task.terminal.is_some();
-        // Signals are caught before the job exists, so that an early Ctrl-C cannot leave it running.
+        let prepared = submit::prepare(&client, spec).await?;
+        // Signals are caught just before the job exists. So Ctrl-C interrupts the making of a
+        // snapshot, and cannot leave the job running.
         let mut signals = Signals::new(self.is_local || has_terminal)?;
         let shows_slow_launches = !self.is_quiet;
         let pb::SubmitJobResponse { job, message, fits_no_agent, waiting, .. } =
-            submit(&client, spec).await?;
+            submit::send(&client, prepared).await?;
         if fits_no_agent && self.is_local {
             let help = if waiting.is_some_and(|waiting| waiting.resource == GPUS) {
                 "\n  help: on a host without GPUs, try --simulate-gpus"

@@ -74,12 +74,28 @@ pub async fn submit_and_print(client: &Client, submission: Submission, json: boo
     Ok(0)
 }
 
-/// Retries are safe: the master knows a repeated request by its id, and makes no second job.
-pub async fn submit(client: &Client, mut spec: JobSpec) -> Result<pb::SubmitJobResponse> {
+pub async fn submit(client: &Client, spec: JobSpec) -> Result<pb::SubmitJobResponse> {
+    send(client, prepare(client, spec).await?).await
+}
+
+/// A job that is ready to be sent to the master.
+pub struct Prepared {
+    spec: JobSpec,
+    snapshot: Option<Snapshot>,
+}
+
+/// This may take long, and stores no job.
+pub async fn prepare(client: &Client, mut spec: JobSpec) -> Result<Prepared> {
     if spec.needs_newer_master() {
         master_revision::require_current(client, "one of this job's flags").await?;
     }
     let snapshot = Snapshot::take_if_wanted(&mut spec).await?;
+    Ok(Prepared { spec, snapshot })
+}
+
+/// Retries are safe: the master knows a repeated request by its id, and makes no second job.
+pub async fn send(client: &Client, prepared: Prepared) -> Result<pb::SubmitJobResponse> {
+    let Prepared { spec, snapshot } = prepared;
     let grace = spec.task.grace;
     let request =
         &pb::SubmitJobRequest { request_id: uuid::Uuid::new_v4().to_string(), ..spec.into() };

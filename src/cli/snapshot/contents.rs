@@ -3,16 +3,21 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs::{self, File, Permissions},
+    io,
     os::unix::fs::PermissionsExt,
     path::{Component, Path, PathBuf},
 };
 
 use anyhow::{Result, bail, ensure};
+use rustix::fs::{Access, access};
 
 use super::git;
+use crate::{cli::output::print::say, os::if_present};
 
 /// Each costs a round trip on a network file system, and an inode of the user's quota.
 const MAX_ENTRIES: usize = 100_000;
+/// An ignored file up to this size is copied, since a job that writes to a link changes the original.
+const MAX_IGNORED_COPY_BYTES: u64 = 8 << 20;
 /// Files that only make git keep a folder, such as `data/` or `checkpoints/`.
 const PLACEHOLDERS: [&str; 3] = [".gitignore", ".gitkeep", ".keep"];
 /// The snapshot has its own of these. Its Python must not share compiled code with edited sources.
@@ -28,6 +33,8 @@ pub struct Contents {
     work_tree: PathBuf,
     /// By their paths in the work tree, so a folder comes before what is in it.
     entries: BTreeMap<PathBuf, Entry>,
+    /// The entries that git ignores, and that are files or lead to one.
+    ignored_files: BTreeSet<PathBuf>,
 }
 
 impl Contents {
@@ -41,6 +48,7 @@ impl Contents {
 
         // This walks what is there, and follows no link, since git's list may be out of date.
         let mut entries = BTreeMap::new();
+        let mut ignored_files = BTreeSet::new();
         let mut unread = vec![PathBuf::new()];
         while let Some(folder) = unread.pop() {
             for found in fs_err::read_dir(work_tree.join(&folder))? {
@@ -60,6 +68,7 @@ impl Contents {
                 } else if found.path() == store || NEVER_LINKED.iter().any(|n| path.ends_with(n)) {
                     continue;
                 } else {
+                    ignored_files.extend(found.path().is_file().then(|| path.clone()));
                     // The work tree may itself be a snapshot, whose links can expire before ours.
                     let target = found.path().read_link().ok().filter(|to| to.is_absolute());
                     Entry::Link { target: target.unwrap_or_else(|| found.path()) }
@@ -73,10 +82,11 @@ impl Contents {
                 );
             }
         }
-        Ok(Self { work_tree: work_tree.to_owned(), entries })
+        Ok(Self { work_tree: work_tree.to_owned(), entries, ignored_files })
     }
 
-    pub fn check_size(&self, max_bytes: u64) -> Result<()> {
+    /// Fails if the files that git lists take more. Any room that is left goes to ignored files.
+    pub fn fit_into(&mut self, max_bytes: u64) -> Result<()> {
         let mut by_top_level: BTreeMap<Component<'_>, u64> = BTreeMap::new();
         for (path, entry) in &self.entries {
             if let (Some(top), Entry::File { bytes }) = (path.components().next(), entry) {
@@ -96,7 +106,43 @@ impl Contents {
                 size(bytes),
             );
         }
+        self.copy_small_ignored_files(max_bytes.saturating_sub(total));
         Ok(())
+    }
+
+    fn copy_small_ignored_files(&mut self, mut room: u64) {
+        let size_if_small = |path: &Path| {
+            let original = self.work_tree.join(path);
+            access(&original, Access::READ_OK).ok()?;
+            let found = original.symlink_metadata().ok().filter(|found| found.is_file())?;
+            Some(found.len()).filter(|&bytes| bytes <= MAX_IGNORED_COPY_BYTES)
+        };
+        let smallest_first: BTreeSet<(u64, &PathBuf)> = self
+            .ignored_files
+            .iter()
+            .filter_map(|path| Some((size_if_small(path)?, path)))
+            .collect();
+        for (bytes, path) in smallest_first {
+            let Some(left) = room.checked_sub(bytes) else { break };
+            room = left;
+            self.entries.insert(path.clone(), Entry::File { bytes });
+        }
+    }
+
+    pub fn warn_of_linked_files(&self) {
+        let is_linked =
+            |path: &&PathBuf| matches!(self.entries.get(*path), Some(Entry::Link { .. }));
+        let mut linked = self.ignored_files.iter().filter(is_linked);
+        let Some(first) = linked.next().map(|path| path.display()) else { return };
+        match linked.count() {
+            0 => say(format_args!(
+                "warning: {first} is linked, not copied, so writing to it changes the original"
+            )),
+            more => say(format_args!(
+                "warning: {first} and {more} more are linked, not copied, so writing to them \
+                 changes the originals"
+            )),
+        }
     }
 
     /// Whether the snapshot has its own version of this file or folder of the work tree.
@@ -112,6 +158,10 @@ impl Contents {
             let to = copy.join(path);
             match entry {
                 Entry::Folder => fs_err::create_dir(to)?,
+                // An editor's swap file may be gone by now.
+                Entry::File { .. } if self.ignored_files.contains(path) => {
+                    if_present(copy_file(&self.work_tree.join(path), &to))?;
+                }
                 Entry::File { .. } => copy_file(&self.work_tree.join(path), &to)?,
                 Entry::Link { target } => fs_err::os::unix::fs::symlink(target, to)?,
             }
@@ -151,11 +201,11 @@ fn leaves_tree(folder: &Path, target: &Path) -> bool {
 }
 
 /// Keeps the time of the last change, so that `make` rebuilds nothing, and drops set-id bits.
-fn copy_file(from: &Path, to: &Path) -> Result<()> {
+fn copy_file(from: &Path, to: &Path) -> io::Result<()> {
     let original = fs_err::metadata(from)?;
     fs_err::copy(from, to)?;
     fs::set_permissions(to, Permissions::from_mode(original.permissions().mode() & 0o777))?;
-    Ok(File::open(to)?.set_modified(original.modified()?)?)
+    File::open(to)?.set_modified(original.modified()?)
 }
 
 fn size(bytes: u64) -> String {

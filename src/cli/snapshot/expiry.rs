@@ -5,11 +5,11 @@ use std::{
     fs::File,
     os::unix::{ffi::OsStrExt, fs::MetadataExt},
     path::{Path, PathBuf},
-    time::{Duration, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
 use anyhow::Result;
-use tokio::task::spawn_blocking;
+use tokio::{task::spawn_blocking, time::timeout_at};
 
 use super::manifest;
 use crate::{
@@ -27,15 +27,29 @@ pub const PARTIAL_SUFFIX: &str = ".berth-partial";
 const PARTIAL_LIFETIME: Duration = Duration::from_secs(86_400);
 /// How soon the master is asked again about an old snapshot that had to stay.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(86_400);
+/// How long a submission waits for the removal. The next submission takes up what is left.
+const TIME_LIMIT: Duration = Duration::from_secs(3);
 
 /// `own_job` is any job of this user's, which shows by what name the master knows them.
 pub async fn remove_expired(
+    client: Client,
+    own_job: JobId,
+    store: PathBuf,
+    keep: Duration,
+) -> Result<()> {
+    let deadline = Instant::now() + TIME_LIMIT;
+    let removal = remove_until(deadline, client, own_job, store, keep);
+    timeout_at(deadline.into(), removal).await.unwrap_or(Ok(()))
+}
+
+async fn remove_until(
+    deadline: Instant,
     mut client: Client,
     own_job: JobId,
     store: PathBuf,
     keep: Duration,
 ) -> Result<()> {
-    let old = spawn_blocking(move || find_old(&store, keep)).await??;
+    let mut old = spawn_blocking(move || find_old(&store, keep)).await??;
     if old.is_empty() {
         return Ok(());
     }
@@ -43,8 +57,10 @@ pub async fn remove_expired(
     let user = own_job.unwrap_or_default().user;
     let request = pb::ListJobsRequest { all: true, user, ..Default::default() };
     let jobs = collect(client.list_jobs(request).await).await?;
+    // One that always takes too long must not keep the others from their turn.
+    fastrand::shuffle(&mut old);
     spawn_blocking(move || {
-        for snapshot in old {
+        for snapshot in old.into_iter().take_while(|_| Instant::now() < deadline) {
             if let Err(error) = remove_if_expired(&snapshot, &jobs, keep) {
                 say(format_args!("warning: cannot remove an old snapshot: {error:#}"));
             }

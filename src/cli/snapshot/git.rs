@@ -10,6 +10,10 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::manifest;
+
+/// Lists the folders from which a repository borrows objects.
+const ALTERNATES: &str = ".git/objects/info/alternates";
 /// In a git hook, these would make every call act on the hook's repository.
 const REPOSITORY_VARIABLES: [&str; 5] =
     ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY"];
@@ -34,9 +38,15 @@ pub fn init_borrowing(copy: &Path, work_tree: &Path) -> Result<()> {
     run(copy, &["init", "--quiet", "--template=", &format])?;
     // This fails in a repository that has no commit yet.
     let Ok(commit) = rev_parse(work_tree, &["--verify", "--quiet", "HEAD"]) else { return Ok(()) };
-    let objects = work_tree.join(path_of(&rev_parse(work_tree, &["--git-path", "objects"])?));
-    fs_err::write(copy.join(".git/objects/info/alternates"), quoted(&objects))?;
     let commit = String::from_utf8_lossy(&commit);
+    // A snapshot can expire before its copy, so the copy borrows from the same place if it can.
+    let borrows_from_original = manifest::path(work_tree).exists()
+        && fs_err::copy(work_tree.join(ALTERNATES), copy.join(ALTERNATES)).is_ok()
+        && run(copy, &["cat-file", "-e", &commit]).is_ok();
+    if !borrows_from_original {
+        let objects = work_tree.join(path_of(&rev_parse(work_tree, &["--git-path", "objects"])?));
+        fs_err::write(copy.join(ALTERNATES), quoted(&objects))?;
+    }
     run(copy, &["update-ref", "--no-deref", "HEAD", &commit])?;
     run(copy, &["read-tree", "HEAD"]).map(drop)
 }

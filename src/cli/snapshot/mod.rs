@@ -4,7 +4,7 @@
 //! WORK_TREE/.berth-snapshots/        or BERTH_SNAPSHOT_DIR
 //!   .gitignore                       so that git does not see the folder
 //!   NAME.berth-partial/              a copy that is being made, and that no job knows of
-//!   NAME/                            the copied files, and a link for each ignored one
+//!   NAME/                            the copied files, and links to ignored folders and large files
 //!     .git/                          a repository that borrows the work tree's objects
 //!       berth-manifest               what Berth put here, and so may remove
 //! ```

@@ -65,8 +65,8 @@ impl Snapshot {
             true => store.clone(),
             false => work_tree.join(DEFAULT_STORE),
         };
-        let contents = Contents::of(&work_tree, workdir, &left_out)?;
-        contents.check_size(settings.max_bytes)?;
+        let mut contents = Contents::of(&work_tree, workdir, &left_out)?;
+        contents.fit_into(settings.max_bytes)?;
 
         let name = new_name();
         let partial = make_partial(&store, &name).map_err(|error| {
@@ -80,6 +80,7 @@ impl Snapshot {
         let path = store.join(name);
         fs_err::rename(partial.path(), &path)?;
         drop(partial.keep());
+        contents.warn_of_linked_files();
         Redirection { work_tree: &work_tree, workdir, snapshot: &path, contents: &contents }
             .apply(task);
         Ok(Self { path, store, keep: settings.keep })
