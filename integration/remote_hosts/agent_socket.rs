@@ -79,8 +79,12 @@ fn ROOT_CGROUPS_NETNS_NoAgentVouchesForRootTheMastersUserOrAnotherUid(s: &Sandbo
         (64_000, "knows ana as uid 61000, and not as 64000"),
         (ANA, "has no user eve"),
         (65_000, "has no user 65000"),
+        (1000, "has no user 1000"),
     ] {
         via_agent(s, uid, "submit -- true").fails(1, complaint);
+    }
+    for uid in [1, 999, 65_534] {
+        via_agent(s, uid, "submit -- true").fails(1, "a system account").exits(1, "berth login");
     }
     assert_eq!(s.berth("ps --all --json").json(), json!([]));
 }

@@ -15,6 +15,10 @@ use crate::{
     },
 };
 
+/// `UID_MIN` of login.defs(5). The accounts below it belong to services, such as etcd.
+const FIRST_ORDINARY_UID: u32 = 1000;
+const NOBODY_UID: u32 = 65_534;
+
 /// Learns from `peer` whom it forwards. Gives `None` if it has told the peer that it refuses.
 pub async fn identify(
     stream: &mut impl Duplex,
@@ -34,6 +38,10 @@ pub async fn identify(
     let Vouch { name, uid } = vouching::receive(stream).await?;
     if is_operator(uid) {
         return refuse(stream, "no agent may speak for root or for the master's user", true).await;
+    }
+    if uid < FIRST_ORDINARY_UID || uid == NOBODY_UID {
+        let why = format!("no agent may speak for uid {uid}, which is a system account");
+        return refuse(stream, &why, true).await;
     }
     tracing::debug!("agent {agent} vouches for {}", printable(&name));
     match Identity::Vouched(Account { name, uid }).checked_against_accounts().await? {
