@@ -10,6 +10,7 @@ use crate::support::{ANA, BEN, Background, CommandExt, Network, Sandbox};
 
 crate::tests![
     ROOT_CGROUPS_NETNS_ForwardCarriesConnectionsBetweenHosts,
+    ROOT_CGROUPS_NETNS_ForwardBeginsOnceItsTaskLeavesThisHost,
     ROOT_CGROUPS_NETNS_PYTHON_ForwardServesNoOtherUserAndConnectsAsTheOwner,
     ROOT_CGROUPS_NETNS_ForwardSaysWhatIsWrongAndOutlivesARestart,
 ];
@@ -57,6 +58,31 @@ fn ROOT_CGROUPS_NETNS_ForwardCarriesConnectionsBetweenHosts(s: &Sandbox) {
         client.shutdown(Shutdown::Write).unwrap();
         assert!(read_all(&client) == Ok(bytes));
         echo.join().unwrap().unwrap();
+        finish(s, forward, "");
+    });
+}
+
+fn ROOT_CGROUPS_NETNS_ForwardBeginsOnceItsTaskLeavesThisHost(s: &Sandbox) {
+    let network = Network::new(s, 3);
+    let address = "10.0.0.1:7070";
+    let _master = s.master(&format!("--listen {address}"));
+    let start_agent = |host, name| {
+        let mut agent = s.remote_agent(name, address, &format!("--join {}", s.token("")));
+        network.spawn_on(host, &mut agent).ready("registered with the master")
+    };
+    let _near = start_agent(2, "near");
+    start_sleeper(s);
+    let _far = start_agent(3, "far");
+    let server = network.on(3, || TcpListener::bind("127.0.0.1:8888").unwrap());
+    network.on(2, || {
+        let mut forward = s.berth_as(ANA, "forward 1 8888").start();
+        assert!(forward.line().contains("needs no forwarding"));
+        s.berth("agents drain near").succeeds();
+        s.berth("requeue 1").succeeds();
+        assert_eq!(forward.line(), "localhost:8888 reaches port 8888 of task 1.0");
+        let client = TcpStream::connect("127.0.0.1:8888").unwrap();
+        server.accept().unwrap().0.write_all(b"moved").unwrap();
+        assert_eq!(read_all(&client), Ok(b"moved".into()));
         finish(s, forward, "");
     });
 }

@@ -23,13 +23,17 @@ use tonic::{Code, Status};
 use super::wait;
 use crate::{
     cli::{
-        attach::tunnel::Tunnel,
-        client::{Client, MasterFlag, failure},
+        attach::{follow::ends, tunnel::Tunnel},
+        client::{Client, EventFeed, MasterFlag, Waiting, failure},
         output::print::{print_line, say},
     },
     model::{Target, TaskId},
     os::{self, tcp_peer, tcp_relay},
-    rpc::{pb, transport},
+    rpc::{
+        pb::{self, event::Change},
+        transport,
+        tunnel::{TASK_ENDED, WRONG_TASK_STATE},
+    },
 };
 
 const FORWARD: &str = "/berth.v1.TaskService/Forward";
@@ -72,37 +76,23 @@ pub async fn run(Args { task, ports, master }: Args) -> Result<u8> {
         listener_network: os::network_id()?,
         ..Default::default()
     };
-    let forwarder = Forwarder { client: client.clone(), task, opening };
-    let mut listeners = StreamMap::new();
-    match forwarder.check().await {
-        Ok(()) => {
-            let (port, bound) = listen(ports).await?;
-            listeners.extend(bound.into_iter().map(TcpListenerStream::new).enumerate());
+    let forwarder = Forwarder { client, task, opening };
+    let is_needed = match forwarder.check().await {
+        Ok(()) => true,
+        Err(status) if status.code() == Code::AlreadyExists => {
             print_line(format_args!(
-                "localhost:{port} reaches port {} of task {task}",
-                ports.remote
+                "localhost:{} needs no forwarding: task {task} runs on this host",
+                ports.local
             ))?;
+            forwarder.until_task_moves().await?
         }
-        Err(status) if status.code() == Code::AlreadyExists => print_line(format_args!(
-            "localhost:{} needs no forwarding: task {task} runs on this host",
-            ports.local
-        ))?,
         Err(status) => return Err(failure(status)),
+    };
+    if is_needed {
+        forwarder.until_task_ends(ports).await?;
     }
-    let mut connections = pin!(transport::accepted(listeners.map(|(_, accepted)| accepted)));
-    let mut end = pin!(wait::until_end(client, Target { job: task.job, index: Some(task.index) }));
-    loop {
-        tokio::select! {
-            Some(connection) = connections.next() => {
-                tokio::spawn(forwarder.clone().serve(connection));
-            }
-            ended = &mut end => {
-                ended?;
-                say(format_args!("berth: task {task} has ended"));
-                return Ok(0);
-            }
-        }
-    }
+    say(format_args!("berth: task {task} has ended"));
+    Ok(0)
 }
 
 /// Takes the port on both addresses of `localhost`. Another user who listened on one of them would
@@ -134,6 +124,58 @@ struct Forwarder {
 impl Forwarder {
     fn tunnel(&self) -> Tunnel {
         Tunnel::to_running_task(self.client.clone(), self.task, FORWARD)
+    }
+
+    fn target(&self) -> Target {
+        Target { job: self.task.job, index: Some(self.task.index) }
+    }
+
+    /// Waits for an attempt on another host. Returns false if the task ends first.
+    async fn until_task_moves(&self) -> Result<bool> {
+        let mut events = EventFeed::of_job(self.client.clone(), self.task.job);
+        loop {
+            let event = events.next_of_job().await?;
+            if ends(&event, self.target()) {
+                return Ok(false);
+            } else if let Some(Change::Task(task)) = event.change
+                && task.index == self.task.index
+                && task.state() == pb::TaskState::TaskRunning
+                && self.runs_elsewhere().await?
+            {
+                return Ok(true);
+            }
+        }
+    }
+
+    async fn runs_elsewhere(&self) -> Result<bool> {
+        let mut waiting = Waiting::new();
+        while let Err(status) = self.check().await {
+            match status.code() {
+                Code::AlreadyExists | TASK_ENDED | WRONG_TASK_STATE => return Ok(false),
+                _ if transport::is_transient(&status) => waiting.pause(status).await,
+                _ => return Err(failure(status)),
+            }
+        }
+        Ok(true)
+    }
+
+    /// Listens, and serves each connection.
+    async fn until_task_ends(&self, ports: Ports) -> Result<()> {
+        let (port, bound) = listen(ports).await?;
+        let task = self.task;
+        print_line(format_args!("localhost:{port} reaches port {} of task {task}", ports.remote))?;
+        let listeners: StreamMap<_, _> =
+            bound.into_iter().map(TcpListenerStream::new).enumerate().collect();
+        let mut connections = pin!(transport::accepted(listeners.map(|(_, accepted)| accepted)));
+        let mut end = pin!(wait::until_end(self.client.clone(), self.target()));
+        loop {
+            tokio::select! {
+                Some(connection) = connections.next() => {
+                    tokio::spawn(self.clone().serve(connection));
+                }
+                ended = &mut end => return ended.map(drop),
+            }
+        }
     }
 
     /// Whether a connection would be let through. The server need not listen yet.
