@@ -2,7 +2,7 @@
 
 use prost::Message;
 use rustix::process::{Pid, Signal, kill_process_group};
-use tokio_stream::{StreamExt, once, pending};
+use tokio_stream::{StreamExt, iter, pending};
 use tonic::{Code, Status};
 
 use crate::{
@@ -24,6 +24,10 @@ crate::tests![
     ROOT_CGROUPS_AStepEndsIfItsClientIsKilledWhileTheMasterIsAway,
     ROOT_CGROUPS_AStepInsideItsJobSurvivesRestartsAndLosesNothing,
     ROOT_CGROUPS_AStepsRankRunsOnceAndEndsWhenAbandoned,
+    ROOT_CGROUPS_AStepsRankRefusesOversizedRequests,
+    ROOT_CGROUPS_AStepThatCannotHaveAllItsStreamsFails,
+    ROOT_CGROUPS_AStepsRankEndsAfterItsClientsTaskHasDied,
+    ROOT_CGROUPS_NETNS_AStepGivesUpOnAnAgentThatIsAwayOrRemoved,
     ROOT_CGROUPS_NETNS_AStepRunsAcrossHostsForItsOwnerAlone,
     ROOT_CGROUPS_NETNS_AStepSurvivesTheAgentThroughWhichItsClientCalls,
 ];
@@ -222,16 +226,24 @@ fn ROOT_CGROUPS_AStepInsideItsJobSurvivesRestartsAndLosesNothing(s: &Sandbox) {
 
 /// Makes one call to task 1.0 as Ana, and leaves it at its first output.
 fn first_output(s: &Sandbox, request: &pb::StepRequest) -> Result<String, Code> {
+    first_output_after(s, std::slice::from_ref(request))
+}
+
+fn first_output_after(s: &Sandbox, requests: &[pb::StepRequest]) -> Result<String, Code> {
     let target = pb::TunnelTarget {
         task: Some(pb::TaskId { job: 1, index: 0 }),
         method: "/berth.v1.TaskService/Step".into(),
         ..Default::default()
     };
-    let frame = pb::TunnelFrame { message: Some(request.encode_to_vec().into()), is_last: false };
-    let opening = pb::TunnelRequest { target: Some(target), frame: Some(frame) };
+    let wrap = |request: &pb::StepRequest| {
+        let message = Some(request.encode_to_vec().into());
+        let frame = pb::TunnelFrame { message, is_last: false };
+        pb::TunnelRequest { target: Some(target.clone()), frame: Some(frame) }
+    };
+    let requests: Vec<_> = requests.iter().map(wrap).collect();
     let call = async {
         let mut master = ClientServiceClient::new(grpc::connect(s.path("master.sock"), ANA).await);
-        let mut replies = master.tunnel(once(opening).chain(pending())).await?.into_inner();
+        let mut replies = master.tunnel(iter(requests).chain(pending())).await?.into_inner();
         while let Some(reply) = replies.message().await? {
             if let Some(output) = pb::StepReply::decode(reply.message).unwrap().output {
                 return Ok(String::from_utf8(output.stdout).unwrap());
@@ -267,6 +279,101 @@ fn ROOT_CGROUPS_AStepsRankRunsOnceAndEndsWhenAbandoned(s: &Sandbox) {
     assert_eq!(first_output(s, &impatient), Err(Code::NotFound));
     assert_eq!(first_output(s, &pb::StepRequest::default()), Err(Code::InvalidArgument));
     kill_job(s);
+}
+
+fn ROOT_CGROUPS_AStepsRankRefusesOversizedRequests(s: &Sandbox) {
+    let _up = s.up("");
+    start_gang(s, "");
+    s.wait("1.0 --state TASK_RUNNING");
+    let new_rank = |script: &str, signals: usize, bytes: usize| pb::StepRequest {
+        rank_id: uuid::Uuid::new_v4().to_string(),
+        start: Some(pb::ExecStart {
+            command: ["sh", "-c", script].map(Into::into).into(),
+            ..Default::default()
+        }),
+        reconnect_timeout_ms: Some(1000),
+        signals: vec![0; signals],
+        input: Some(pb::InputChunk { data: vec![0; bytes].into(), ..Default::default() }),
+        ..Default::default()
+    };
+    assert_eq!(first_output(s, &new_rank("echo", 1024, 256 << 10)), Ok("\n".into()));
+    for oversized in [new_rank("echo", 1025, 0), new_rank("echo", 0, (256 << 10) + 1)] {
+        assert_eq!(first_output(s, &oversized), Err(Code::InvalidArgument));
+        let as_second = [new_rank("exec sleep 601", 0, 0), oversized];
+        assert_eq!(first_output_after(s, &as_second), Err(Code::InvalidArgument));
+    }
+    kill_job(s);
+}
+
+fn ROOT_CGROUPS_AStepThatCannotHaveAllItsStreamsFails(s: &Sandbox) {
+    let _up = s.up("");
+    start_gang(s, "");
+    s.wait("1.0 --state TASK_RUNNING");
+    s.wait("1.1 --state TASK_RUNNING");
+    grpc::block_on(async {
+        let mut master = ClientServiceClient::new(grpc::connect(s.path("master.sock"), ANA).await);
+        let request = pb::WatchEventsRequest { job: Some(1), after: None, follow: true };
+        let mut all_but_one = Vec::new();
+        for _ in 0..2047 {
+            let mut events = master.watch_events(request).await.unwrap().into_inner();
+            events.message().await.unwrap();
+            all_but_one.push(events);
+        }
+        let mut step = s.berth_as(ANA, "exec --all 1 -- sleep 601");
+        let ran = tokio::task::spawn_blocking(move || step.run()).await.unwrap();
+        ran.exits(125, "cannot start: one user may have 2048 streams open");
+    });
+    assert!(s.processes("sleep 601").iter().all(|rank| rank.exits()));
+    kill_job(s);
+}
+
+/// This takes the minute for which a rank waits.
+fn ROOT_CGROUPS_AStepsRankEndsAfterItsClientsTaskHasDied(s: &Sandbox) {
+    let _up = s.up("");
+    s.make_gate("begin");
+    s.make_gate("started");
+    let script = "[ $BERTH_TASK_INDEX = 1 ] && exec sleep 600; read x <begin
+        berth exec --all 1.1 -- sh -c 'trap \"\" TERM; echo $$ >started; exec sleep 601'";
+    s.job(ANA, "submit --tasks 2", script).succeeds();
+    s.wait("1.0 1.1 --state RUNNING");
+    s.open_gate("begin");
+    let pid = s.read("started");
+    s.berth("kill --grace 0s 1.0").succeeds();
+    s.berth_as(ANA, &format!("exec 1.1 -- tail -f /dev/null --pid {pid}")).succeeds();
+    kill_job(s);
+}
+
+/// This takes the minute for which a client waits.
+fn ROOT_CGROUPS_NETNS_AStepGivesUpOnAnAgentThatIsAwayOrRemoved(s: &Sandbox) {
+    let network = Network::new(s, 3);
+    let address = "10.0.0.1:7070";
+    let _master = s.master(&format!("--listen {address}"));
+    let join = |host, name| {
+        let mut agent = s.remote_agent(name, address, &format!("--join {}", s.token("")));
+        network.spawn_on(host, &mut agent).ready("registered with the master")
+    };
+    let _first = join(2, "a");
+    s.berth_as(ANA, "submit --tasks 2 --gpus 1 --no-requeue -- sleep 600").succeeds();
+    s.wait("1.0 --state RUNNING");
+    let second = join(3, "b");
+    s.wait("1.1 --state RUNNING");
+    let mut step = s.job(ANA, "exec --all --per-task 2 1", "echo; exec sleep 601").start();
+    for _rank in 0..4 {
+        step.line();
+    }
+    second.crash();
+    step.process.signal(Signal::TERM);
+    let ran = step.finish().exits(143, "rank 3: gave up on task 1.1");
+    assert_eq!(ran.stderr.matches("waiting for task 1.1").count(), 1, "{ran:?}");
+
+    let mut step = s.job(ANA, "exec --all 1", "echo; read x; echo $x").start();
+    step.line();
+    s.berth("agents remove b").succeeds();
+    step.send("still here");
+    assert_eq!(step.finish().exits(125, "rank 1: task 1.1 has ended").stdout(), "still here\n");
+    network.spawn_on(3, &mut s.remote_agent("b", address, "")).wait();
+    s.berth("kill 1").succeeds();
+    s.wait("1.0 --state KILLED");
 }
 
 fn ROOT_CGROUPS_NETNS_AStepRunsAcrossHostsForItsOwnerAlone(s: &Sandbox) {

@@ -26,7 +26,7 @@ pub const ELECTION_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long a command waits for its host's agent. systemd restarts one after 5 seconds.
 const AGENT_RESTART_TIMEOUT: Duration = Duration::from_secs(20);
 /// Retries that succeed within this time are not reported to the user.
-const RETRY_NOTICE_DELAY: Duration = Duration::from_secs(1);
+pub const RETRY_NOTICE_DELAY: Duration = Duration::from_secs(1);
 
 pub type Client = ClientServiceClient<Channel>;
 

@@ -10,7 +10,10 @@ use tokio::{
 use tonic::{Status, Streaming};
 
 use super::exec_process::{ExecProcess, Init};
-use crate::rpc::pb;
+use crate::rpc::{
+    pb,
+    tunnel::{MAX_INPUT_CHUNK_BYTES, MAX_RANK_SIGNALS},
+};
 
 /// With this much output unacknowledged, the command's writes block. It is the executor's memory,
 /// which no limit of the task's covers.
@@ -60,6 +63,19 @@ impl State {
     }
 }
 
+/// A rank keeps its signals and its next input in the executor's memory.
+pub fn check_limits(request: &pb::StepRequest) -> Result<(), Status> {
+    let input_bytes = request.input.as_ref().map_or(0, |chunk| chunk.data.len());
+    let problem = if request.signals.len() > MAX_RANK_SIGNALS {
+        format!("a rank takes {MAX_RANK_SIGNALS} signals at most\n  help: start another step")
+    } else if input_bytes > MAX_INPUT_CHUNK_BYTES {
+        format!("a chunk of input has over {MAX_INPUT_CHUNK_BYTES} bytes\n  help: split it")
+    } else {
+        return Ok(());
+    };
+    Err(Status::invalid_argument(problem))
+}
+
 fn size_in_memory(output: &pb::ExecOutput) -> usize {
     size_of_val(output) + output.stdout.len() + output.stderr.len()
 }
@@ -102,20 +118,22 @@ impl Rank {
         });
         let receive = async {
             while let Ok(Some(request)) = rest.message().await {
+                check_limits(&request)?;
                 self.0.send_modify(|state| state.on_request(request));
             }
+            Ok::<(), Status>(())
         };
-        tokio::select! {
+        let refusal = tokio::select! {
             biased;
-            () = self.until(|state| state.is_released) => {}
-            () = receive => {}
-            () = self.send_replies(next_output, client) => {}
-            () = client.closed() => {}
-        }
+            () = self.until(|state| state.is_released) => None,
+            received = receive => received.err(),
+            () = self.send_replies(next_output, client) => None,
+            () = client.closed() => None,
+        };
         self.0.send_modify(|state| state.calls -= 1);
         match self.0.borrow().is_released {
             true => Ok(()),
-            false => Err(Status::unavailable("the connection broke")),
+            false => Err(refusal.unwrap_or_else(|| Status::unavailable("the connection broke"))),
         }
     }
 

@@ -12,7 +12,7 @@ use uuid::Uuid;
 
 use super::{
     exec_process::Init,
-    rank::{Client, Rank},
+    rank::{Client, Rank, check_limits},
 };
 use crate::{model::units::MAX_DURATION, rpc::pb};
 
@@ -51,6 +51,7 @@ impl Steps {
     ) -> Result<(), Status> {
         let broken = || Status::unavailable("the connection broke");
         let mut first = requests.message().await.ok().flatten().ok_or_else(broken)?;
+        check_limits(&first)?;
         let id = first.rank_id.parse();
         let id = id.map_err(|_| Status::invalid_argument("a rank's id must be a UUID"))?;
         let live = self.0.borrow().live.get(&id).cloned();
@@ -68,7 +69,7 @@ impl Steps {
             (None, _) => {
                 return Err(Status::not_found(
                     "it was killed, because its client was cut off for too long\n  \
-                     help: start the step from inside the job, where it waits for its client",
+                     help: start the step from inside the same task or gang, where it waits for its client",
                 ));
             }
         };

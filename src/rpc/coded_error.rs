@@ -90,6 +90,7 @@ mod tests {
             ErrorCode::EtcdUnavailable,
             ErrorCode::UnknownCertificate,
             ErrorCode::LoginRequired,
+            ErrorCode::TooManyStreams,
         ];
         for code in codes {
             for message in ["", "reworded", "this master does not lead: it cannot use etcd"] {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{non_empty, pb};
+use super::{caller_limits::PER_USER, non_empty, pb};
 
 /// `errors.proto` says what a caller should do about each.
 #[derive(Clone, Debug, PartialEq)]
@@ -17,6 +17,8 @@ pub enum ErrorCode {
     UnknownCertificate,
     /// The master does not take an agent's word for who the caller is.
     LoginRequired,
+    /// The caller has as many streams open as one user may.
+    TooManyStreams,
 }
 
 impl ErrorCode {
@@ -32,9 +34,10 @@ impl ErrorCode {
 
     pub(super) fn grpc_code(&self) -> tonic::Code {
         match self {
-            Self::Electing | Self::Standby { .. } | Self::EtcdUnavailable => {
-                tonic::Code::Unavailable
-            }
+            Self::Electing
+            | Self::Standby { .. }
+            | Self::EtcdUnavailable
+            | Self::TooManyStreams => tonic::Code::Unavailable,
             Self::UnknownCertificate | Self::LoginRequired => tonic::Code::PermissionDenied,
         }
     }
@@ -46,6 +49,7 @@ impl ErrorCode {
             Self::EtcdUnavailable => (pb::ErrorCode::EtcdUnavailable, None),
             Self::UnknownCertificate => (pb::ErrorCode::UnknownCertificate, None),
             Self::LoginRequired => (pb::ErrorCode::LoginRequired, None),
+            Self::TooManyStreams => (pb::ErrorCode::TooManyStreams, None),
         };
         pb::ErrorInfo { code: code.into(), leader_address: leader_address.unwrap_or_default() }
     }
@@ -61,6 +65,7 @@ impl ErrorCode {
             pb::ErrorCode::EtcdUnavailable => Some(Self::EtcdUnavailable),
             pb::ErrorCode::UnknownCertificate => Some(Self::UnknownCertificate),
             pb::ErrorCode::LoginRequired => Some(Self::LoginRequired),
+            pb::ErrorCode::TooManyStreams => Some(Self::TooManyStreams),
         }
     }
 }
@@ -79,6 +84,7 @@ impl fmt::Display for ErrorCode {
             }
             Self::EtcdUnavailable => write!(f, "it cannot use etcd"),
             Self::LoginRequired => write!(f, "you are not logged in"),
+            Self::TooManyStreams => write!(f, "one user may have {PER_USER} streams open"),
             Self::UnknownCertificate => write!(
                 f,
                 "this certificate has been revoked, or is newer than the backup that the master \

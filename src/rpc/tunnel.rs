@@ -20,6 +20,11 @@ pub const EXEC: &str = "/berth.v1.TaskService/Exec";
 pub const CALLER_UID: &str = "berth-caller-uid";
 /// The code of a call to `TaskService` whose executor has exited.
 pub const TASK_ENDED: Code = Code::Aborted;
+
+/// The most input that a client sends at once. A rank's executor refuses more.
+pub const MAX_INPUT_CHUNK_BYTES: usize = 256 << 10;
+/// How many signals a rank takes in all. Each request repeats the list, and the executor keeps it.
+pub const MAX_RANK_SIGNALS: usize = 1024;
 /// The code of a tunnel to an attempt that has not started, or that must be running and is not.
 pub const WRONG_TASK_STATE: Code = Code::FailedPrecondition;
 /// Comes before the cause, in the error for output that cannot be read.

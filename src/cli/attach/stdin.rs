@@ -29,11 +29,9 @@ use crate::{
     model::TaskId,
     rpc::{
         Backoff, pb, transport,
-        tunnel::{FEED_INPUT, TASK_ENDED},
+        tunnel::{FEED_INPUT, MAX_INPUT_CHUNK_BYTES, TASK_ENDED},
     },
 };
-
-const CHUNK_BYTES: usize = 256 << 10;
 
 /// False if standard input is `/dev/null`, which then need not be forwarded.
 pub fn may_have_data() -> bool {
@@ -89,7 +87,7 @@ fn read_in_background() -> mpsc::Receiver<Bytes> {
     std::thread::spawn(move || {
         // A background job that reads its terminal then gets an error, and is not suspended.
         SigSet::from(Signal::SIGTTIN).thread_block().ok();
-        let mut buffer = vec![0; CHUNK_BYTES];
+        let mut buffer = vec![0; MAX_INPUT_CHUNK_BYTES];
         loop {
             match io::stdin().read(&mut buffer) {
                 Ok(0) => break,

@@ -8,12 +8,12 @@ use crate::{
     cli::{
         attach::{
             exec,
-            step::{self, MAX_RANKS, Rank, Step},
+            step::{self, MAX_RANKS, Rank, RunningTask, Step},
         },
         client::MasterFlag,
         output::tty::TerminalFlags,
     },
-    model::{Target, TaskId},
+    model::Target,
     rpc::pb,
 };
 
@@ -57,7 +57,6 @@ pub async fn run(args: Args) -> Result<u8> {
         client,
         master: master.address()?,
         ranks: lay_out_ranks(&tasks, args.per_task.unwrap_or(1).into(), &command)?,
-        is_inside_job: step::is_inside(target.job),
         label: args.label,
         kills_on_bad_exit: args.kill_on_bad_exit,
     };
@@ -65,11 +64,7 @@ pub async fn run(args: Args) -> Result<u8> {
 }
 
 /// Numbers the ranks task by task, with the variables that `torchrun` would give them.
-fn lay_out_ranks(
-    tasks: &[(TaskId, u32)],
-    per_task: usize,
-    command: &[Vec<u8>],
-) -> Result<Vec<Rank>> {
+fn lay_out_ranks(tasks: &[RunningTask], per_task: usize, command: &[Vec<u8>]) -> Result<Vec<Rank>> {
     let world_size = tasks.len() * per_task;
     ensure!(
         world_size <= MAX_RANKS,
@@ -77,7 +72,7 @@ fn lay_out_ranks(
          help: start one launcher in each task, such as torchrun"
     );
     let rank = |number: usize| {
-        let (task, attempt) = tasks[number / per_task];
+        let task = tasks[number / per_task];
         let environment = [
             format!("RANK={number}"),
             format!("LOCAL_RANK={}", number % per_task),
@@ -86,7 +81,7 @@ fn lay_out_ranks(
         ];
         let environment = environment.map(String::into_bytes).into();
         let start = pb::ExecStart { command: command.to_vec(), environment, ..Default::default() };
-        Rank { task, attempt, start }
+        Rank { task, start }
     };
     Ok((0..world_size).map(rank).collect())
 }

@@ -5,7 +5,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Response, Status};
 
 use super::{Answer, Master, Sender};
-use crate::rpc::{caller_limits::PER_USER, transport::Replies};
+use crate::rpc::{CodedError, ErrorCode, transport::Replies};
 
 impl Master {
     /// Streams what `produce` sends, and then its error if it has one.
@@ -18,7 +18,7 @@ impl Master {
         T: Send + 'static,
         F: Future<Output = Result<(), Status>> + Send + 'static,
     {
-        let too_many = || Status::unavailable(format!("one user may have {PER_USER} streams open"));
+        let too_many = || CodedError::from(ErrorCode::TooManyStreams);
         let permit = uid.and_then(|uid| self.streams.take(uid)).ok_or_else(too_many)?;
         let (client, replies) = mpsc::channel(4);
         let work = produce(client.clone());

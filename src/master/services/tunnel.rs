@@ -19,7 +19,7 @@ use crate::{
     rpc::{
         WireError, pb,
         transport::Replies,
-        tunnel::{READ_OUTPUT, Reply, WRONG_TASK_STATE, task_method_name},
+        tunnel::{READ_OUTPUT, Reply, TASK_ENDED, WRONG_TASK_STATE, task_method_name},
     },
 };
 
@@ -141,6 +141,8 @@ impl AuthorizedCall {
         let first = only_request.is_none().then_some(first);
         let mut pending = master.tunnels.add();
         let to_close = first.is_some().then(|| (agent.clone(), pending.id.clone()));
+        let is_for_task = task_method_name(&method).is_some();
+        let no_agent = move |error| no_agent(error, is_for_task);
         let open = OpenTunnel { id: pending.id.clone(), attempt, method, caller_uid, only_request };
         let ask = move |Core { cluster, .. }: &mut Core| {
             cluster.open_tunnel(&agent, open).map_err(no_agent)?;
@@ -217,9 +219,13 @@ pub fn no_answer() -> Status {
     Status::unavailable("the agent does not answer")
 }
 
-fn no_agent(error: AgentError) -> Status {
+fn no_agent(error: AgentError, is_for_task: bool) -> Status {
     match error {
         AgentError::Away(_) => Status::unavailable(error.to_string()),
+        AgentError::Unknown(name) if is_for_task => Status::new(
+            TASK_ENDED,
+            format!("the task was on agent {name}, which has been removed or set up anew"),
+        ),
         AgentError::Unknown(name) => Status::not_found(format!(
             "the output was on agent {name}, which has been removed or set up anew"
         )),

@@ -4,6 +4,7 @@
 //! from a daemon that restarts. So the ranks of a killed client are ended by its `shepherd`.
 
 mod rank;
+mod reconnection;
 mod running_tasks;
 pub mod shepherd;
 
@@ -18,9 +19,10 @@ use tokio::{
 use tokio_stream::{Stream, StreamExt};
 use uuid::Uuid;
 
-pub use self::running_tasks::{connect, is_inside, running_tasks};
+pub use self::running_tasks::{RunningTask, connect, running_tasks};
 use self::{
     rank::{RankAddress, RankClient},
+    reconnection::{Reconnection, WaitNotice},
     shepherd::Shepherd,
 };
 use super::{signals::Signals, stdin};
@@ -30,15 +32,16 @@ use crate::{
         exit::code_of_command,
         output::{lines::LineFlags, print::say},
     },
-    model::TaskId,
-    rpc::{Address, pb},
+    rpc::{Address, pb, tunnel::MAX_RANK_SIGNALS},
 };
 
 /// Each rank takes one of the 2,048 streams that its user may have open to the master.
 pub const MAX_RANKS: usize = 2000;
-/// How long the ranks wait for a client outside their job, whose host may be gone for good. It is
+/// How long a rank and its client wait for each other, since either may be gone for good. It is
 /// longer than a daemon's restart, and than the election of a new master.
 const RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
+/// The rest of a rank's signals are kept for those that end it.
+const MAX_USER_SIGNALS: usize = 1000;
 
 pub struct Step {
     pub client: Client,
@@ -46,17 +49,20 @@ pub struct Step {
     pub master: Address,
     /// A rank's number is its place in here.
     pub ranks: Vec<Rank>,
-    /// This process runs in the ranks' job, so they wait for it as long as their tasks run.
-    pub is_inside_job: bool,
     /// Print whole lines, each behind its rank's number.
     pub label: bool,
     pub kills_on_bad_exit: bool,
 }
 
 pub struct Rank {
-    pub task: TaskId,
-    pub attempt: u32,
+    pub task: RunningTask,
     pub start: pb::ExecStart,
+}
+
+impl Rank {
+    fn reconnect_timeout(&self) -> Option<Duration> {
+        (!self.task.ends_with_client).then_some(RECONNECT_TIMEOUT)
+    }
 }
 
 impl Step {
@@ -64,16 +70,18 @@ impl Step {
     /// highest exit code. After an error, the ranks are killed.
     pub async fn run(self) -> Result<u8> {
         ensure!(self.ranks.len() <= MAX_RANKS, "a step may have {MAX_RANKS} ranks");
-        let reconnect_timeout = (!self.is_inside_job).then_some(RECONNECT_TIMEOUT);
+        let all_time_out = self.ranks.iter().all(|rank| rank.reconnect_timeout().is_some());
         let address_of = |rank: &Rank| RankAddress {
-            task: rank.task,
-            attempt: rank.attempt,
+            task: rank.task.id,
+            attempt: rank.task.attempt,
             id: Uuid::new_v4(),
         };
         let addresses: Vec<RankAddress> = self.ranks.iter().map(address_of).collect();
-        let shepherd = Shepherd::spawn(&self.master, addresses.clone(), reconnect_timeout)?;
+        let longest_timeout = all_time_out.then_some(RECONNECT_TIMEOUT);
+        let shepherd = Shepherd::spawn(&self.master, addresses.clone(), longest_timeout)?;
 
         let signals = watch::Sender::new(Vec::new());
+        let notice = WaitNotice::default();
         let mut running = JoinSet::new();
         let mut inputs = Vec::new();
         for (number, (rank, address)) in self.ranks.into_iter().zip(addresses).enumerate() {
@@ -83,8 +91,8 @@ impl Step {
                 client: self.client.clone(),
                 number,
                 address,
+                reconnection: Reconnection::new(rank.reconnect_timeout(), notice.clone()),
                 start: Some(rank.start),
-                reconnect_timeout,
                 signals: signals.subscribe(),
                 lines: LineFlags { label: self.label, timestamps: false }.formatters(number),
             };
@@ -145,8 +153,18 @@ async fn forward_signals(signals: &watch::Sender<Vec<i32>>) -> Result<u8> {
         if number == libc::SIGINT && signals.borrow().contains(&number) {
             return Ok(128 + libc::SIGINT as u8);
         }
-        signals.send_modify(|signals| signals.push(number));
+        if !signals.send_if_modified(|signals| add_signal(signals, number)) {
+            say(format_args!("warning: signal {number} is dropped: the step has had too many"));
+        }
     }
+}
+
+/// Returns false if there is no room. The last place is for the SIGKILL of `--kill-on-bad-exit`.
+fn add_signal(signals: &mut Vec<i32>, number: i32) -> bool {
+    let is_users = [libc::SIGUSR1, libc::SIGUSR2].contains(&number);
+    let has_room = signals.len() < if is_users { MAX_USER_SIGNALS } else { MAX_RANK_SIGNALS - 1 };
+    signals.extend(has_room.then_some(number));
+    has_room
 }
 
 /// Goes at the pace of the slowest rank that still takes input.
@@ -162,5 +180,19 @@ async fn broadcast_input(
             rank.send(pb::InputChunk { offset, ..chunk.clone() }).await.ok();
         }
         offset += chunk.data.len() as u64;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_step_that_has_had_many_signals_can_still_be_ended() {
+        let mut signals = Vec::new();
+        while add_signal(&mut signals, libc::SIGUSR1) {}
+        assert!(add_signal(&mut signals, libc::SIGINT));
+        while add_signal(&mut signals, libc::SIGTERM) {}
+        assert!(signals.len() < MAX_RANK_SIGNALS);
     }
 }

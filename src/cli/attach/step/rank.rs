@@ -1,22 +1,21 @@
 //! The client's side of one rank: a call to `TaskService.Step`, made again whenever it breaks.
 
-use std::time::Duration;
-
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, watch};
 use tokio_stream::{StreamExt, wrappers::WatchStream};
 use tonic::Status;
 use uuid::Uuid;
 
+use super::reconnection::Reconnection;
 use crate::{
     cli::{
         attach::tunnel::Tunnel,
-        client::{Client, Waiting, failure},
+        client::{Client, failure},
         output::lines::{LineFormatter, write_lines},
     },
     model::{Stream, TaskId},
-    rpc::{pb, transport, tunnel::TASK_ENDED},
+    rpc::{CodedError, ErrorCode, pb, transport, tunnel::TASK_ENDED},
 };
 
 const STEP: &str = "/berth.v1.TaskService/Step";
@@ -34,8 +33,8 @@ impl RankAddress {
     }
 
     /// Kills the rank if it runs, and has its executor forget it. It waits for a daemon that is
-    /// away. Any other error means that there is no such rank.
-    pub async fn release(self, client: Client) {
+    /// away, until the executor has done that itself. Any other error means that there is no such rank.
+    pub async fn release(self, client: Client, mut reconnection: Reconnection) {
         let request =
             pb::StepRequest { rank_id: self.id.to_string(), release: true, ..Default::default() };
         let call = || async {
@@ -43,12 +42,10 @@ impl RankAddress {
             while replies.message().await?.is_some() {}
             Ok(())
         };
-        let mut waiting = Waiting::new().quietly(true);
         while let Err(status) = call().await
             && transport::is_transient(&status)
-        {
-            waiting.pause(status).await;
-        }
+            && reconnection.pause(self.task, status).await.is_ok()
+        {}
     }
 }
 
@@ -58,7 +55,7 @@ pub struct RankClient {
     pub address: RankAddress,
     /// `None` once the executor has answered.
     pub start: Option<pb::ExecStart>,
-    pub reconnect_timeout: Option<Duration>,
+    pub reconnection: Reconnection,
     /// Every signal so far.
     pub signals: watch::Receiver<Vec<i32>>,
     /// By stream, if the output is printed as whole lines.
@@ -89,19 +86,26 @@ impl RankClient {
         for (stream, lines) in Stream::BOTH.into_iter().zip(self.lines.iter_mut().flatten()) {
             write_lines(stream, lines.flush()).await?;
         }
-        self.address.release(self.client).await;
+        // If the wait for the rank has run out, this makes one try.
+        self.address.release(self.client, self.reconnection).await;
         Ok((self.number, end))
     }
 
     async fn until_end(&mut self, progress: &Progress) -> Result<pb::ExecEnd> {
-        let mut waiting = None;
         loop {
-            match self.call(progress, &mut waiting).await? {
+            match self.call(progress).await? {
                 Ok(end) => return Ok(end),
+                // Two steps that had each started in part would wait for each other's streams.
+                Err(status) if self.start.is_some() && is_stream_limit(&status) => bail!(
+                    "rank {} cannot start: {}, and each rank takes one\n  \
+                     help: start fewer ranks, or wait for another step to end",
+                    self.number,
+                    failure(status)
+                ),
                 Err(status) if transport::is_transient(&status) => {
-                    // One rank's word is enough for all.
-                    let new = || Waiting::new().quietly(self.number > 0);
-                    waiting.get_or_insert_with(new).pause(status).await;
+                    if let Err(error) = self.reconnection.pause(self.address.task, status).await {
+                        return Ok(pb::ExecEnd { error: error.to_string(), ..Default::default() });
+                    }
                 }
                 // The other tasks of the job may well go on, and so do their ranks.
                 Err(status) if status.code() == TASK_ENDED => {
@@ -117,15 +121,11 @@ impl RankClient {
     }
 
     /// The outer error is a failure to print, and the inner one the failure of the call.
-    async fn call(
-        &mut self,
-        progress: &Progress,
-        waiting: &mut Option<Waiting>,
-    ) -> Result<Result<pb::ExecEnd, Status>> {
+    async fn call(&mut self, progress: &Progress) -> Result<Result<pb::ExecEnd, Status>> {
         let first = pb::StepRequest {
             rank_id: self.address.id.to_string(),
             start: self.start.clone(),
-            reconnect_timeout_ms: self.reconnect_timeout.map(|limit| limit.as_millis() as u64),
+            reconnect_timeout_ms: self.reconnection.timeout.map(|limit| limit.as_millis() as u64),
             acknowledged: *progress.printed.borrow(),
             ..Default::default()
         };
@@ -148,7 +148,7 @@ impl RankClient {
                 Err(status) => return Ok(Err(status)),
             };
             self.start = None;
-            *waiting = None;
+            self.reconnection.on_reply();
             progress.receipt.send_replace(receipt.unwrap_or_default());
             let Some(pb::ExecOutput { stdout, stderr, end }) = output else { continue };
             self.print(Stream::Stdout, stdout).await?;
@@ -167,6 +167,10 @@ impl RankClient {
         };
         Ok(write_lines(stream, bytes).await?)
     }
+}
+
+fn is_stream_limit(status: &Status) -> bool {
+    CodedError::in_status(status).is_some_and(|error| error.code == ErrorCode::TooManyStreams)
 }
 
 /// Offers one chunk at a time, until the rank has it. Never returns.

@@ -13,7 +13,10 @@ use nix::sys::signal::SigSet;
 use serde::{Deserialize, Serialize};
 use tokio::{task::JoinSet, time::timeout};
 
-use super::rank::RankAddress;
+use super::{
+    rank::RankAddress,
+    reconnection::{Reconnection, WaitNotice},
+};
 use crate::{
     cli::{client::MasterFlag, runtime::block_on},
     model::units::MAX_DURATION,
@@ -24,7 +27,7 @@ use crate::{
 #[derive(Serialize, Deserialize)]
 struct Config {
     ranks: Vec<RankAddress>,
-    /// After this long, the executors have killed the ranks themselves.
+    /// After this long, the executors have killed all the ranks themselves.
     reconnect_timeout: Option<Duration>,
 }
 
@@ -68,7 +71,8 @@ pub fn serve(master: MasterFlag) -> Result<u8> {
                 Err(_) => backoff.pause().await,
             }
         };
-        let releases = ranks.into_iter().map(|rank| rank.release(client.clone()));
+        let reconnection = || Reconnection::new(None, WaitNotice::default());
+        let releases = ranks.into_iter().map(|rank| rank.release(client.clone(), reconnection()));
         releases.collect::<JoinSet<()>>().join_all().await;
         0
     };
