@@ -1,10 +1,9 @@
 """Trains across time limits and preemptions, to the same result as an unbroken run.
 
-berth submit --time 4h --warn USR1@5m --resume 20 -- torchrun examples/resume.py STEPS
+berth submit --time 4h --warn USR1@5m --resume 20 -- torchrun examples/resume.py STEPS CHECKPOINT
 """
 
 import hashlib
-import os
 import signal
 import sys
 import threading
@@ -21,7 +20,7 @@ dist.init_process_group("gloo")
 torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.Tanh(), torch.nn.Linear(64, 1))
 optimizer = torch.optim.Adam(model.parameters())
-checkpoint = Path(f"checkpoint-{os.environ.get('BERTH_JOB')}.pt")
+checkpoint = Path(sys.argv[2])
 first_step = 0
 if checkpoint.exists():
     first_step, weights, moments = torch.load(checkpoint)

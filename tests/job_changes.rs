@@ -25,7 +25,7 @@ fn a_jobs_spec_is_a_job_file_that_has_every_flag_and_gives_the_same_job() {
     for flags in [
         "--gpus 2 --gpu-model h100 --gpu-mem 40G --cpus 2 --cpu-limit 1.5 --pin-cpus --mem 1.5G --ports 1 \
          --resources licences:2 --name null --workdir /a --output o.%j --error e --nodes 2 --allocate \
-         --gang-timeout 1d1s --priority -3 --exclude a,b --feature x --exclusive --hold --begin +1h \
+         --gang-timeout 1d1s --priority -3 --exclude a,b --feature x --hold --begin +1h \
          --after 1 --after-any 1 --after-failure 1 --time 1h0.5s --warn usr1@5m --resume 2 --grace 1s \
          --stop all --retries 1 --no-requeue --nested --shm-size 1M -- echo ~ [a] {b} - --c=d",
         "--gpu-share 0.5 --each lines --max-running 1 --on a --image example.test/a:1 --pull --entrypoint= -v /a:/b:ro",
@@ -42,6 +42,14 @@ fn a_jobs_spec_is_a_job_file_that_has_every_flag_and_gives_the_same_job() {
         keys.extend(spec.lines().map(|line| line.split(':').next().unwrap().to_owned()));
     }
     assert_eq!(master.json("show --json 5")["tasks"][1]["item"], "- \"c\" #\x1b");
+    // This one needs an agent, so the root suite looks for its key.
+    keys.push("exclusive".to_owned());
+    assert_exits(&mut berth(&master.dir, "submit --exclusive true"), 1, "no registered agent");
+    assert_exits(
+        &mut berth(&master.dir, "submit --exclusive --gpu-share 0.1 true"),
+        2,
+        "whole GPUs",
+    );
     let help = master.succeeds("submit -h");
     let options =
         help.lines().filter(|line| line.starts_with("  -") || line.starts_with("      --"));
@@ -151,4 +159,20 @@ fn a_dry_run_stores_nothing() {
     assert_exits(&mut berth(&master.dir, "submit --dry-run --queue none true"), 1, "no queue");
     assert_eq!(master.succeeds("events"), "");
     assert_eq!(master.succeeds("submit true"), "1\n");
+}
+
+#[test]
+fn a_likely_mistake_is_pointed_out() {
+    let master = master();
+    let says = |words: &str, code, text: &str| {
+        assert_exits(&mut berth(&master.dir, words), code, text);
+    };
+    fs::write(master.dir.path().join("lines"), "a\n").unwrap();
+    says("submit --each lines --output out-{} true", 0, "use %t");
+    says("submit --after 1 4 -- true", 0, "the command is a number");
+    says("retry 1", 1, "end it with `berth kill 1`");
+    master.succeeds("kill 1");
+    says("submit --after 1 true", 0, "job 3 will not run: it comes after job 1");
+    says("retry 3", 0, "job 3 came after job 1, and this one waits for none");
+    says("retry 1 3", 2, "one job at a time");
 }

@@ -90,9 +90,13 @@ def estimates() -> None:
             began = time.perf_counter()
             with subprocess.Popen(master.command("wait", str(jobs // 2))) as half_way:
                 while half_way.poll() is None:
-                    waiting = json.loads(output_of(master.command("show", "--json", job)))["waiting"]
-                    if (waiting["no_estimate"] is None) != (job == held):
-                        raise RuntimeError(f"job {job} is not the case that it should be: {waiting}")
+                    waiting = json.loads(output_of(master.command("show", "--json", job)))[
+                        "waiting"
+                    ]
+                    if ("no_estimate" in waiting) == (job == held):
+                        raise RuntimeError(
+                            f"job {job} is not the case that it should be: {waiting}"
+                        )
                     time.sleep(0.1)
             took = time.perf_counter() - began
         shutil.rmtree(folder)

@@ -44,6 +44,7 @@ fn ROOT_CGROUPS_AJobGetsTheHostsThatItAsksFor(s: &Sandbox) {
     let job = s.show(whole);
     assert_eq!(job["message"], "waiting for a whole host: fast runs other tasks");
     assert_eq!(job["resources"], json!({"cpus": 4, "gpus": 2}));
+    assert!(s.berth(&format!("show --spec {whole}")).succeeds().contains("exclusive: true"));
     s.open_gate("gate");
     s.wait(&format!("{beside} {whole}"));
     assert_eq!(s.berth(&format!("logs {whole}")).succeeds(), "0,1 4\n");

@@ -17,6 +17,7 @@ fn ROOT_CGROUPS_ATaskIsResumedAtItsLimitAndUsesNoRetry(s: &Sandbox) {
     submit(s, "--time 200ms --resume 2 --retries 5", "exec sleep 600");
     s.berth("wait 1").fails(1, "reached its time limit");
     assert_eq!(ends(&s.show(1)["tasks"][0]), "TIME_LIMIT TIME_LIMIT TIME_LIMIT");
+    assert!(s.berth("show 1").succeeds().contains("2 of 2 used"));
 }
 
 fn ROOT_CGROUPS_AGangThatGivesUpOnItsWarningIsResumed(s: &Sandbox) {

@@ -114,7 +114,7 @@ pub async fn supervise(
                 false
             }
             () = until_deadline(&mut task.time.warn_at) => {
-                task.time.has_warned = true;
+                task.time.on_warned();
                 task.warn_at = Some(Instant::now());
                 false
             }
@@ -301,7 +301,7 @@ impl<'a> Supervisor<'a> {
     fn on_command_ended(&mut self, exit_code: Option<i32>, signal: Option<i32>) {
         let grace = self.config.spec().grace;
         // A command may answer its warning by saving its work and giving up, or may die of it.
-        if self.time.has_warned && exit_code != Some(0) && self.observed.stop_reason.is_none() {
+        if self.time.is_warned() && exit_code != Some(0) && self.observed.stop_reason.is_none() {
             self.observed.has_ended_on_warning = true;
             self.stop(Reason::TimeLimit, grace);
         }

@@ -11,7 +11,9 @@ pub struct TimeLimit {
     pub warn_at: Option<Instant>,
     pub expire_at: Option<Instant>,
     /// The command has been warned of the limit as it stands.
-    pub has_warned: bool,
+    has_warned: bool,
+    /// The limit that it was last warned of. More time does not undo what it has begun for that.
+    warned_until: Option<Instant>,
     warn_before: Option<Duration>,
     /// Set while the command runs and is not being stopped.
     started: Option<Instant>,
@@ -24,6 +26,7 @@ impl TimeLimit {
             warn_at: None,
             expire_at: None,
             has_warned: false,
+            warned_until: None,
             warn_before: spec.warning.map(|warning| warning.before),
             started: None,
         }
@@ -32,6 +35,16 @@ impl TimeLimit {
     pub fn start(&mut self) {
         self.started = Some(Instant::now());
         self.set_deadlines();
+    }
+
+    pub fn on_warned(&mut self) {
+        self.has_warned = true;
+        self.warned_until = self.expire_at;
+    }
+
+    /// Whether a command that gives up now may do so because of its warning.
+    pub fn is_warned(&self) -> bool {
+        self.has_warned || self.warned_until.is_some_and(|until| Instant::now() <= until)
     }
 
     /// Once the task is ending, it is neither warned nor stopped again.
@@ -78,11 +91,14 @@ mod tests {
         assert_eq!(deadlines(&time), [Some(50), Some(60)]);
 
         tokio::time::advance(seconds(55)).await;
-        time.has_warned = true;
+        time.on_warned();
         time.change(seconds(62));
         assert_eq!((deadlines(&time), time.has_warned), ([None, Some(62)], true));
         time.change(seconds(100));
         assert_eq!((deadlines(&time), time.has_warned), ([Some(90), Some(100)], false));
+        assert!(time.is_warned());
+        tokio::time::advance(seconds(6)).await;
+        assert!(!time.is_warned());
         time.cancel();
         time.change(seconds(200));
         assert_eq!(deadlines(&time), [None, None]);

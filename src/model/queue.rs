@@ -144,6 +144,11 @@ pub enum Refusal {
          help: ask for less, or choose another queue"
     )]
     TooLarge { queue: String, kind: &'static str, needed: String, limit: String },
+    #[error(
+        "--exclusive takes the size of a host, and no registered agent could run this job\n  \
+         help: see `berth agents`"
+    )]
+    NoWholeHost,
 }
 
 pub fn full_queue_name(name: &str) -> String {

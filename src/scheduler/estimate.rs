@@ -19,6 +19,8 @@ pub struct Lifetime {
     pub resumes: u32,
     /// Whether it starts again after a preemption.
     pub requeues: bool,
+    /// Nobody can tell when its tasks that wait will start, and so when it will end.
+    pub is_held: bool,
 }
 
 /// Tasks that the master has yet to give to the scheduler.
@@ -118,7 +120,7 @@ impl Estimator {
         }
         for (task, since, is_stopping) in placed {
             if is_stopping {
-                self.scheduler.release(task);
+                self.end(task);
             } else {
                 self.plan_end(task, since);
             }
@@ -143,11 +145,12 @@ impl Estimator {
 
     /// Queues the deferred tasks that are due, and runs a pass.
     fn schedule(&mut self) {
-        let Self { scheduler, deferred, now, .. } = self;
+        let Self { scheduler, deferred, lifetimes, now, .. } = self;
         let not_ended: BTreeSet<JobId> = deferred.iter().map(|tasks| tasks.job).collect();
         let has_ended = |id: &JobId| {
             let job = scheduler.jobs.get(id).filter(|_| !not_ended.contains(id));
             job.is_some_and(|job| job.pending.is_empty() && job.placed.is_empty())
+                && !lifetimes[id].is_held
         };
         let is_due =
             |tasks: &mut Deferred| tasks.not_before <= *now && tasks.after.iter().all(has_ended);
@@ -215,7 +218,7 @@ impl Estimator {
 
     /// Ends a task that was evicted or has reached its limit.
     fn end(&mut self, task: TaskId) {
-        let Lifetime { resumes, requeues, .. } = self.lifetimes[&task.job];
+        let Lifetime { resumes, requeues, is_held, .. } = self.lifetimes[&task.job];
         let starts_again = if self.scheduler.jobs[&task.job].stopping.contains(&task.index) {
             requeues
         } else {
@@ -224,7 +227,7 @@ impl Estimator {
             *used <= resumes
         };
         self.scheduler.release(task);
-        if starts_again {
+        if starts_again && !is_held {
             self.scheduler.enqueue(task, self.now);
         }
     }

@@ -87,6 +87,7 @@ impl Scheduler {
         let shape = job.shape();
         let mut offers: Vec<_> =
             self.nodes.allowed(job).map(|(_, node)| &node.registered).collect();
+        offers.retain(|offer| !(job.takes_host_without_gpus() && offer.has_gpus()));
         if offers.is_empty() {
             return Some(Obstacle::NoAgentRegistered { name: shape.on.clone() });
         }

@@ -12,12 +12,16 @@ use super::{
 };
 use crate::model::{JobId, MonotonicTime};
 
+/// Of each user's line, so many jobs may take the place of one that was passed and has gone.
+const SUCCESSORS_PER_USER: usize = 4;
+const MAX_SUCCESSORS: usize = 64;
+
 /// A waiting job that a longer time limit would delay.
 #[derive(Debug, PartialEq)]
 pub struct Delay {
     pub job: JobId,
-    /// How much the limit could grow without that.
-    pub spare: Duration,
+    /// How much the limit could grow without that. Unknown while an agent of the job is closed.
+    pub spare: Option<Duration>,
 }
 
 impl Scheduler {
@@ -28,19 +32,33 @@ impl Scheduler {
         request: JobRequest,
         now: MonotonicTime,
     ) -> Option<Delay> {
-        let job = self.jobs.get(&id)?;
+        let job = self.jobs.get(&id).filter(|job| request.shape.span > job.shape().span)?;
         let old_request = job.request.clone();
         let mut passed = BTreeSet::new();
         let mut last_deadline = now;
-        for placed in job.placed.values().filter(|placed| !placed.passed.is_empty()) {
+        let backfilled = job.placed.values().filter(|placed| !placed.passed.is_empty());
+        let mut successors = None;
+        for placed in backfilled {
             last_deadline = last_deadline.max(job.deadline_from(placed.since)?);
             // The placement that it passed is over if that job has been given room since.
-            let still_waits = |other: &&Job| {
-                other.needs_placement()
-                    && other.placed.values().all(|its| its.since <= placed.since)
+            let still_waiting = |others: &[JobId]| -> Vec<JobId> {
+                let still_waits = |other: &&Job| {
+                    other.needs_placement()
+                        && other.placed.values().all(|its| its.since <= placed.since)
+                };
+                let others = others.iter().filter_map(|other| self.jobs.get(other));
+                others.filter(still_waits).map(|other| other.id).collect()
             };
-            let others = placed.passed.iter().filter_map(|other| self.jobs.get(other));
-            passed.extend(others.filter(still_waits).map(|other| other.id));
+            let mut waiting = still_waiting(&placed.passed);
+            if waiting.is_empty() {
+                waiting = still_waiting(successors.get_or_insert_with(|| self.next_in_line(job)));
+            }
+            if let Some(&job) = waiting.first()
+                && self.nodes.get(&placed.agent).is_none_or(|node| !node.is_open)
+            {
+                return Some(Delay { job, spare: None });
+            }
+            passed.extend(waiting);
         }
         let starts = |scheduler: &Self| -> Vec<MonotonicTime> {
             passed
@@ -55,7 +73,17 @@ impl Scheduler {
 
         let delayed = passed.into_iter().zip(before).zip(after).filter(|((_, old), new)| new > old);
         let (job, start) = delayed.map(|(delayed, _)| delayed).min_by_key(|(_, start)| *start)?;
-        Some(Delay { job, spare: start.since(last_deadline) })
+        Some(Delay { job, spare: Some(start.since(last_deadline)) })
+    }
+
+    /// Earlier jobs of at least its priority. Only the first job that waits for a resource has a
+    /// hold, so a backfilled task has passed these too, without a record of it.
+    fn next_in_line(&self, job: &Job) -> Vec<JobId> {
+        let lines = self.tree.queues.iter().flat_map(|queue| queue.user_queues.values());
+        let first = lines.flat_map(|line| line.first_jobs(SUCCESSORS_PER_USER)).map(|(.., id)| id);
+        let is_ahead =
+            |id: &JobId| *id < job.id && self.jobs[id].request.priority >= job.request.priority;
+        first.filter(is_ahead).take(MAX_SUCCESSORS).collect()
     }
 
     /// When the job's next placement is sure to have room, if no other job takes that.

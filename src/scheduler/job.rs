@@ -8,7 +8,8 @@ use std::{
 };
 
 use crate::model::{
-    Capabilities, GpuGrant, GpuRequest, JobId, MonotonicTime, PORTS, Quantities, Scalar, TASK_SLOTS,
+    Capabilities, GPUS, GpuGrant, GpuRequest, JobId, MonotonicTime, PORTS, Quantities, Scalar,
+    TASK_SLOTS,
 };
 
 pub type AgentName = Arc<str>;
@@ -144,6 +145,10 @@ impl Job {
             backfill_agents: Vec::new(),
             failed_on: BTreeMap::new(),
         }
+    }
+
+    pub fn takes_host_without_gpus(&self) -> bool {
+        self.shape().is_exclusive && self.footprint.get(GPUS) == Scalar::ZERO
     }
 
     pub fn shape(&self) -> &Shape {

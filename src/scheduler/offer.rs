@@ -103,6 +103,10 @@ impl Offer {
         self.kinds.keys()
     }
 
+    pub fn has_gpus(&self) -> bool {
+        self.pools.iter().any(|pool| pool.amounts.get(GPUS) > Scalar::ZERO)
+    }
+
     pub fn empty_load(&self) -> Load {
         Load { pools: vec![Quantities::default(); self.pools.len()], gpus: GpuUsage::default() }
     }
@@ -290,6 +294,8 @@ impl Offer {
     pub fn tasks_that_fit(&self, room: &Room, job: &Job) -> u32 {
         match &room.pools[..] {
             _ if !self.capabilities.cover(&job.shape().needs) => 0,
+            // It would keep GPUs from everyone, and be charged for none.
+            _ if job.takes_host_without_gpus() && self.has_gpus() => 0,
             // The common case needs no sum.
             [only] if job.shape().gpu == GpuRequest::default() => job.tasks_that_fit(only),
             _ => job.tasks_that_fit(&self.usable_by(room, job)),

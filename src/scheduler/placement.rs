@@ -62,7 +62,8 @@ impl Scheduler {
     }
 
     /// The CPUs and GPUs of the smallest registered agent that could run such a task.
-    pub fn smallest_host_for(&self, request: JobRequest) -> Option<Quantities> {
+    pub fn smallest_host_for(&self, mut request: JobRequest) -> Option<Quantities> {
+        std::sync::Arc::make_mut(&mut request.shape).is_exclusive = false;
         let job = Job::new(0, request, ROOT);
         let offers = self.nodes.allowed(&job).map(|(_, node)| &node.registered);
         let large_enough = offers.filter(|offer| offer.tasks_that_fit_when_idle(&job) > 0);

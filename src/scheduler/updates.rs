@@ -65,6 +65,7 @@ impl Scheduler {
         Arc::make_mut(&mut request.shape).excluded = job.shape().excluded.clone();
         if request.queue != job.request.queue || request.shape.resources != job.shape().resources {
             self.cancel_promises_to(id);
+            self.end_protection(id);
         }
         let leaf = self.tree.leaf_for(&request.queue);
         let Some(job) = self.jobs.get_mut(&id) else { return };
@@ -79,6 +80,15 @@ impl Scheduler {
             self.tree.add_deadline(job, index, placed);
         }
         self.tree.sync_user_queue(job);
+    }
+
+    /// The job loses what it has earned by waiting.
+    pub fn end_protection(&mut self, id: JobId) {
+        if let Some(job) = self.jobs.get_mut(&id) {
+            job.protection_order = None;
+            job.backfill_agents = Vec::new();
+            job.search_backoff = Duration::ZERO;
+        }
     }
 
     /// Turns a gang into an ordinary job, whose tasks are placed one by one.
@@ -229,10 +239,8 @@ impl Scheduler {
     /// Records that the job was placed or promised room. Its queues and its user then lose ties to
     /// those that were served earlier, and the job loses what it had earned by waiting.
     pub(super) fn record_served(&mut self, id: JobId) {
-        let Some(job) = self.jobs.get_mut(&id) else { return };
-        job.protection_order = None;
-        job.backfill_agents = Vec::new();
-        job.search_backoff = Duration::ZERO;
+        self.end_protection(id);
+        let Some(job) = self.jobs.get(&id) else { return };
         self.sequence += 1;
         self.tree.edit_accounts(job, |account| account.last_served = self.sequence);
     }

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     master::cluster::Effects,
-    model::{JobState, Quantities, Subject, Task, TaskId, TaskState},
+    model::{JobState, Quantities, Reason, Subject, Task, TaskId, TaskState},
 };
 
 impl World {
@@ -211,6 +211,14 @@ impl World {
                     _ if *state == TaskState::Gone => {}
                     // For a kill, the master stores its own reason and not the executor's.
                     Some(end) if end.state == TaskState::Killed => assert_eq!(*state, end.state),
+                    // In a gang, one task's time limit counts for the others that fail then.
+                    Some(end)
+                        if end.outcome.reason == Some(Reason::ExitCode)
+                            && outcome.reason == Some(Reason::TimeLimit) =>
+                    {
+                        let spec = &self.store.jobs[&task.id.job].spec;
+                        assert!(spec.placement.gang.is_some() && spec.task.time_limit.is_some());
+                    }
                     Some(end) => {
                         // In a fleet, the master adds on which agent a launch has failed.
                         let added = format!("on {}, ", attempt.agent);

@@ -65,7 +65,7 @@ pub fn job(random: &mut fastrand::Rng, store: &Store, now: Time, has_old_agent: 
         after_any: earlier_jobs(40),
         after_failure: earlier_jobs(60),
         ports: random.u16(..2),
-        is_exclusive: gang.is_none() && random.u32(..20) == 0,
+        is_exclusive: gang.is_none() && gpus > 0 && random.u32(..20) == 0,
         hold: random.u32(..20) == 0,
         begin: (random.u32(..20) == 0).then(|| now.plus(Duration::from_secs(5))),
         ..Placement::default()

@@ -65,6 +65,7 @@ fn row(job: json::Job) -> [String; 9] {
     let id = job.id.to_string();
     let tasks = job.task_count.to_string();
     let notes = [
+        (job.held && job.ended.is_none() && job.waiting.is_none()).then(|| "held".to_owned()),
         progress::task_counts(&job),
         progress::estimate(&job),
         progress::time_left(&job),

@@ -58,6 +58,13 @@ pub async fn run(Args { earlier: id, all, json, master, changes }: Args) -> Resu
     let indexes =
         if has_same_tasks && spec.task_count != task_count { indexes } else { Vec::new() };
     new.retry_of = Some(RetryOf { job: id, indexes, task_count, reuses_environment });
+    let came_after = spec.placement.dependencies().next();
+    if let Some(other) = came_after.filter(|_| new.placement.dependencies().next().is_none()) {
+        say(format_args!(
+            "warning: job {id} came after job {other}, and this one waits for none; \
+             to keep an order, give --after"
+        ));
+    }
     if !reuses_environment {
         let now = if new.task.image.is_some() { "the image's" } else { "this shell's" };
         let why =
@@ -81,7 +88,7 @@ fn choose_tasks(spec: &JobSpec, earlier: &pb::GetJobResponse, all: bool) -> Resu
     let failed: Vec<u32> = failed.collect();
     ensure!(
         job.ended_ms.is_some() || !(all || is_gang || failed.is_empty()),
-        "job {id} has not ended\n  help: wait for it, or start it afresh with `berth requeue {id}`"
+        "job {id} has not ended\n  help: wait for it, or end it with `berth kill {id}`"
     );
     let has_succeeded = job.state() == pb::JobState::Completed || failed.is_empty();
     ensure!(

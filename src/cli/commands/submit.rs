@@ -16,7 +16,7 @@ use crate::{
         },
         snapshot::Snapshot,
     },
-    model::{DEFAULT_GRACE, JobSpec, units::format_duration},
+    model::{DEFAULT_GRACE, JobId, JobSpec, units::format_duration},
     rpc::{CodedError, ErrorCode, non_empty, pb, transport},
 };
 
@@ -63,6 +63,7 @@ pub async fn submit_and_print(client: &Client, submission: Submission, json: boo
     if submission.is_dry_run {
         return dry_run::check(client.clone(), submission.spec, json).await;
     }
+    let has_dependencies = submission.spec.placement.dependencies().next().is_some();
     let response = submit(client, submission.spec).await?;
     match json {
         true => print_json(&Submitted::from(response.clone()))?,
@@ -70,8 +71,18 @@ pub async fn submit_and_print(client: &Client, submission: Submission, json: boo
     }
     if response.fits_no_agent {
         say(format_args!("warning: job {} will wait: {}", response.job, response.message));
+    } else if has_dependencies && response.message.is_empty() {
+        warn_of_failed_dependency(client.clone(), response.job).await;
     }
     Ok(0)
+}
+
+/// The job is stored by now, so no error here fails the command.
+async fn warn_of_failed_dependency(mut client: Client, id: JobId) {
+    let job = answer(client.get_job(pb::GetJobRequest { job: id }).await).ok().and_then(|r| r.job);
+    if let Some(job) = job.filter(|job| job.reason() == pb::Reason::DependencyFailed) {
+        say(format_args!("warning: job {id} will not run: {}", job.message));
+    }
 }
 
 pub async fn submit(client: &Client, spec: JobSpec) -> Result<pb::SubmitJobResponse> {

@@ -235,6 +235,7 @@ pub struct Task {
     pub index: u32,
     /// Null for anyone but the owner and root.
     pub item: Option<String>,
+    pub resumes_used: u32,
     pub address: Option<String>,
     pub attempts: Vec<Attempt>,
 }
@@ -310,6 +311,7 @@ impl JobDetail {
                 usage: task.sample.unwrap_or_default().into(),
                 index: task.reported_index.unwrap_or(task.id.unwrap_or_default().index),
                 item: non_empty(text(&task.item)),
+                resumes_used: task.resumes_used,
                 address: non_empty(task.address),
                 attempts: task.attempts.into_iter().map(Into::into).collect(),
             }

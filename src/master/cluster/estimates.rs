@@ -39,7 +39,7 @@ impl Cluster {
             }
         }
         let lifetime_of =
-            |id| self.job(id).map(|job| lifetime(&job.spec, self.tasks(id))).unwrap_or_default();
+            |id| self.job(id).map(|job| lifetime(job, self.tasks(id))).unwrap_or_default();
         Estimator::new(&self.scheduler, self.now.monotonic, deferred, lifetime_of)
     }
 
@@ -59,7 +59,7 @@ impl Cluster {
         let mut estimator = self.estimator();
         if let Some(tasks) = self.deferred(&job, &tasks.collect::<Vec<_>>()) {
             let request = scheduler_request(&job.user, &job.spec, &job.status);
-            estimator.add_trial(request, lifetime(&job.spec, &[]), tasks);
+            estimator.add_trial(request, lifetime(&job, &[]), tasks);
         }
         Ok(Trial { waiting: self.wait_to_be_ready(&job), job, estimator })
     }
@@ -80,12 +80,13 @@ impl Cluster {
     }
 }
 
-fn lifetime(spec: &JobSpec, tasks: &[Task]) -> Lifetime {
+fn lifetime(Job { spec, status, .. }: &Job, tasks: &[Task]) -> Lifetime {
     let resumes_used =
         tasks.iter().filter(|_| spec.resumes > 0).map(|task| task.resumes_used).min();
     Lifetime {
         time_limit: spec.task.time_limit,
         resumes: spec.resumes.saturating_sub(resumes_used.unwrap_or(0)),
-        requeues: spec.requeue,
+        requeues: spec.requeue && !matches!(status.state, JobState::Killing | JobState::Failing),
+        is_held: status.hold.is_some() && tasks.iter().any(|task| task.state == TaskState::Pending),
     }
 }

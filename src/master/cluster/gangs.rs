@@ -61,6 +61,23 @@ impl Cluster {
         }
     }
 
+    /// Another task of the gang that had reached its time limit, or the warning of it, when this one
+    /// ended. Each counts from its own start, so a later one may fail only because its peer is going.
+    pub(super) fn gang_member_out_of_time(&self, id: TaskId) -> Option<TaskId> {
+        let job = self.job(id.job).filter(|job| job.is_gang() && is_intact(job))?;
+        let warning = job.spec.task.warning.map_or(Duration::ZERO, |warning| warning.before);
+        let undisturbed = job.spec.task.time_limit?.saturating_sub(warning);
+        let ended = self.task(id)?.ended?;
+        let is_out_of_time = |peer: &&Task| {
+            let is_due = peer.started.is_some_and(|started| started.plus(undisturbed) <= ended);
+            peer.id != id
+                && peer.state.is_placed()
+                && !job.spec.is_idle(peer.id.index)
+                && (is_due || peer.outcome.reason == Some(Reason::TimeLimit))
+        };
+        self.tasks(id.job).iter().find(is_out_of_time).map(|peer| peer.id)
+    }
+
     /// Marks a gang that must stop: to start again if there is a `restart`, and otherwise as ending.
     fn restart_or_end_gang(&mut self, id: JobId, restart: Option<Restart>) {
         let Some(status) = self.status_mut(id) else { return };

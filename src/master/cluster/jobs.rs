@@ -70,24 +70,21 @@ impl Cluster {
     /// Checks a job against its queue, and fills in what the queue and `--exclusive` add.
     pub fn admit(&self, user: &User, mut spec: JobSpec) -> Result<JobSpec, Refusal> {
         if spec.placement.is_exclusive {
-            self.grow_to_whole_host(user, &mut spec);
+            self.grow_to_whole_host(user, &mut spec)?;
         }
         self.settings.queues.admit(user, spec)
     }
 
     /// What nobody else can use is the job's to use, and counts against its queue.
-    fn grow_to_whole_host(&self, user: &User, spec: &mut JobSpec) {
+    fn grow_to_whole_host(&self, user: &User, spec: &mut JobSpec) -> Result<(), Refusal> {
         spec.queue = full_queue_name(&spec.queue);
         let request = scheduler_request(user, spec, &self.first_status(spec));
-        let Some(host) = self.scheduler.smallest_host_for(request) else { return };
-        let task = &mut spec.task;
-        let has_part_of_gpu =
-            task.gpu.is_share || task.gpu_units().is_some_and(|(name, _)| name != GPUS);
-        if !has_part_of_gpu {
-            task.resources.set(GPUS, host.get(GPUS));
+        let host = self.scheduler.smallest_host_for(request).ok_or(Refusal::NoWholeHost)?;
+        for resource in [CPUS, GPUS] {
+            spec.task.resources.set(resource, host.get(resource));
         }
-        task.resources.set(CPUS, host.get(CPUS));
         spec.has_default_cpus = false;
+        Ok(())
     }
 
     /// Live jobs are kept in memory, so each user but root may have only so much of them.

@@ -130,6 +130,7 @@ impl Cluster {
         for task in self.tasks_where(id, |task| task.state == TaskState::Pending) {
             self.withdraw(task);
         }
+        self.scheduler.end_protection(id);
         self.batch.needs_scheduling = true;
     }
 

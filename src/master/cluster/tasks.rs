@@ -120,6 +120,13 @@ impl Cluster {
         {
             *message = format!("on {agent}, {message}");
         }
+        if matches!(outcome.reason, Some(Reason::ExitCode | Reason::Signal))
+            && let Some(peer) = self.gang_member_out_of_time(id)
+        {
+            outcome.reason = Some(Reason::TimeLimit);
+            let how = outcome.message.unwrap_or_else(|| "failed".to_owned());
+            outcome.message = Some(format!("{how}, when the time of task {peer} was up"));
+        }
         let failure = outcome.reason.filter(|_| state != TaskState::Finished);
         if failure == Some(Reason::LaunchFailed) {
             self.on_launch_failed(id, &outcome);
@@ -161,6 +168,7 @@ impl Cluster {
                 && self.agents.values().all(|agent| agent.record.info.passes_late_input)
         };
         let would_lose_input = spec.task.takes_input && task.attempt == 1 && !can_input_wait();
+        let is_requeued = task.kill.is_some_and(|kill| kill.reason == Reason::Requeued);
         if task.kill.is_some_and(|kill| !kill.reason.is_eviction()) {
             None
         } else if reason == Reason::HostFault && !would_lose_input {
@@ -170,11 +178,13 @@ impl Cluster {
             && self.may_try_another_host(job, task)
         {
             Some(Restart::OnAnotherHost)
-        } else if reason == Reason::TimeLimit {
+        } else if reason == Reason::TimeLimit && !is_requeued {
             (task.resumes_used < spec.resumes).then_some(Restart::Resume)
         } else if reason == Reason::GpuFault {
             (spec.requeue && !task.has_had_fault).then_some(Restart::AfterFault)
-        } else if reason == Reason::GpuBusy || (spec.requeue && reason.calls_for_requeue()) {
+        } else if reason == Reason::GpuBusy
+            || (spec.requeue && (reason.calls_for_requeue() || reason == Reason::TimeLimit))
+        {
             Some(Restart::Requeue)
         } else {
             (task.retries_used < spec.retries && reason.allows_retry()).then_some(Restart::Retry)

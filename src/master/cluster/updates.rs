@@ -35,7 +35,7 @@ pub enum ChangeError {
     #[error("task {0} is already being stopped, so more time cannot reach it")]
     Stopping(TaskId),
     #[error(
-        "it started ahead of job {} because it would end in time, and would now delay that\n  help: {}",
+        "it started ahead of job {} because it would end in time, and could now delay that\n  help: {}",
         .0.job, spare_time(.0.spare)
     )]
     Delays(Delay),
@@ -55,10 +55,11 @@ pub enum ChangeError {
     Spec(#[from] JobSpecError),
 }
 
-fn spare_time(spare: Duration) -> String {
-    match Duration::from_secs(spare.as_secs()) {
-        Duration::ZERO => "ask root".to_owned(),
-        spare => format!("add {} at most, or ask root", format_duration(spare)),
+fn spare_time(spare: Option<Duration>) -> String {
+    match spare.map(|spare| Duration::from_secs(spare.as_secs())) {
+        None => "its agent is away or drained; try again when that is back, or ask root".to_owned(),
+        Some(Duration::ZERO) => "ask root".to_owned(),
+        Some(spare) => format!("add {} at most, or ask root", format_duration(spare)),
     }
 }
 

@@ -21,11 +21,14 @@ const REST_FACTOR: u32 = 30;
 const MAX_DEBT: Duration = Duration::from_secs(5);
 /// One run gives up after this long, since a client waits for it.
 const MAX_RUN_TIME: Duration = Duration::from_millis(250);
+/// Older estimates are made again, even if trials have used up the time.
+const MAX_AGE: Duration = Duration::from_secs(60);
 
 /// Estimates, with the clocks as they stood when the scheduler was copied.
 pub struct Forecast {
     pub estimates: Estimates,
     now: Now,
+    made: Instant,
 }
 
 /// What a client is told of one job.
@@ -65,7 +68,8 @@ impl EstimateCache {
     /// `None` if the engine does not answer, so that a listing still succeeds.
     pub async fn get(&self, engine: &Handle) -> Option<Arc<Forecast>> {
         let mut state = self.0.lock().await;
-        if state.time_to_rest().is_zero() {
+        let is_stale = state.latest.as_ref().is_none_or(|latest| latest.made.elapsed() > MAX_AGE);
+        if is_stale || state.time_to_rest().is_zero() {
             let copy = |core: &mut Core| Ok(((), core.cluster.estimator()));
             state.latest = state.run(engine, copy).await.ok().map(|((), new)| Arc::new(new));
         }
@@ -120,7 +124,7 @@ impl State {
             let began = Instant::now();
             let result = prepared.map(|(value, estimator)| {
                 let estimates = estimator.run(|| began.elapsed() < MAX_RUN_TIME);
-                (value, Forecast { estimates, now })
+                (value, Forecast { estimates, now, made: began })
             });
             (result, began.elapsed())
         });

@@ -185,6 +185,7 @@ pub(super) fn task(
         attempts: task.attempts.iter().map(attempt).collect(),
         address: live.address,
         reported_index: Some(job.spec.reported_index(task.id.index).0),
+        resumes_used: task.resumes_used,
         item: item.map(|item| item.0.clone()).unwrap_or_default(),
         sample: sample.map(Into::into),
         id: Some(task.id.into()),

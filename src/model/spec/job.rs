@@ -70,6 +70,8 @@ pub enum JobSpecError {
     Terminal,
     #[error("the tasks of a gang cannot share GPUs")]
     SharingGang,
+    #[error("--exclusive takes a host's whole GPUs, and cannot go with --gpu-share or --mig")]
+    ExclusivePart,
     #[error("a job has 1 to {MAX_TASKS} tasks, not {0}\n  help: split it into several jobs")]
     TaskCount(u32),
     #[error("a task may be retried {MAX_RETRIES} times at most")]
@@ -273,6 +275,11 @@ impl JobSpec {
             Err(JobSpecError::Place(name.as_str().into()))
         } else if gang.is_some() && self.task.gpu.is_share {
             Err(JobSpecError::SharingGang)
+        } else if self.placement.is_exclusive
+            && (self.task.gpu.is_share
+                || self.task.gpu_units().is_some_and(|(name, _)| name != crate::model::GPUS))
+        {
+            Err(JobSpecError::ExclusivePart)
         } else if gang.is_some() && is_throttled {
             Err(JobSpecError::ThrottledGang)
         } else if needs_several_hosts && on.is_some() {

@@ -6,8 +6,12 @@ impl TestCluster {
     /// Such as `2@60 3?1`, in the order of position: job 2 starts in 60 s, and job 3 awaits job 1,
     /// which has no time limit.
     fn estimates_with(&self, deferred: Vec<Deferred>, resumes: u32) -> String {
-        let lifetime =
-            |job| Lifetime { time_limit: self.request_of(job).shape.span, resumes, requeues: true };
+        let lifetime = |job| Lifetime {
+            time_limit: self.request_of(job).shape.span,
+            resumes,
+            requeues: true,
+            is_held: false,
+        };
         let estimates = Estimator::new(&self.scheduler, self.now, deferred, lifetime).run(|| true);
         let mut by_position: Vec<_> = estimates.by_job.into_iter().collect();
         by_position.sort_by_key(|(_, estimate)| estimate.position);

@@ -22,6 +22,7 @@ pub fn print(detail: &JobDetail, resources: &Quantities) -> Result<()> {
         .command
         .as_ref()
         .map(|command| command.iter().map(|a| quoted(a)).collect::<Vec<_>>().join(" "));
+    let resumes_used = detail.tasks.iter().map(|task| task.resumes_used).max().unwrap_or(0);
     let fields = [
         ("job", Some(job.id.to_string())),
         ("name", Some(job.name.clone())),
@@ -45,7 +46,7 @@ pub fn print(detail: &JobDetail, resources: &Quantities) -> Result<()> {
         ("features", list(&job.features)),
         ("only on", job.on.clone()),
         ("time", list(&limit_and_rest)),
-        ("resumes", (job.resumes > 0).then(|| format!("up to {}", job.resumes))),
+        ("resumes", (job.resumes > 0).then(|| format!("{resumes_used} of {} used", job.resumes))),
         ("grace", job.grace_ms.map(|ms| format_duration(decode_duration(ms)))),
         ("submitted", time(Some(job.submitted))),
         ("begin", time(job.begin)),

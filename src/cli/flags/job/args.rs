@@ -1,6 +1,6 @@
 //! The job's part of `berth run`, `submit` and `retry`: flags, laid over a job file if there is one.
 
-use std::path::Path;
+use std::{ffi::OsString, path::Path};
 
 use anyhow::{Result, ensure};
 use clap::{ArgMatches, Args, Command, FromArgMatches};
@@ -9,11 +9,13 @@ use super::{
     file,
     flags::{BuildError, JobFlags},
     keys::Keys,
+    likely_mistakes,
     submitter::Submitter,
 };
 use crate::{
     cli::exit::usage_error,
-    model::{JobSpec, OsText},
+    cli::output::print::say,
+    model::{JobId, JobSpec, OsText},
 };
 
 /// It keeps the parser's matches, because only they say which flags were given.
@@ -34,6 +36,11 @@ impl JobArgs {
     /// the master can add that job's variables. The result says whether it is to, in which case the
     /// spec has only those that replace some.
     pub fn retry(self, earlier: &JobSpec, has_environment: bool) -> Result<(Submission, bool)> {
+        let given = JobFlags::from_arg_matches(&self.0)?.command;
+        let is_job_id = |word: &OsString| word.to_string_lossy().parse::<JobId>().is_ok();
+        if given.first().is_some_and(is_job_id) {
+            usage_error("retry", "it takes one job at a time");
+        }
         let mut base = flags_to_repeat(earlier)?;
         let old_workdir = base.workdir.take();
         let mut flags = self.laid_over(base)?;
@@ -96,10 +103,14 @@ fn flags_to_repeat(spec: &JobSpec) -> Result<JobFlags> {
 
 fn build(flags: JobFlags, subcommand: &str) -> Result<Submission> {
     let is_dry_run = flags.dry_run;
-    match flags.into_spec(&Submitter::current()?) {
+    let spec = match flags.into_spec(&Submitter::current()?) {
         Err(BuildError::Usage(problem)) => usage_error(subcommand, problem),
-        built => Ok(Submission { spec: built?, is_dry_run }),
+        built => built?,
+    };
+    for mistake in likely_mistakes::in_spec(&spec) {
+        say(format_args!("warning: {mistake}"));
     }
+    Ok(Submission { spec, is_dry_run })
 }
 
 impl FromArgMatches for JobArgs {

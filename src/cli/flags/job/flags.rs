@@ -103,7 +103,7 @@ pub struct JobFlags {
     /// A hard gang of N tasks, one to a host
     #[arg(long, value_name = "N", value_parser = values::count)]
     pub(super) nodes: Option<NonZeroU32>,
-    /// With --nodes: only task 0 runs the command, and the others hold their room for its steps
+    /// With --nodes or --gang hard: only task 0 runs the command, and the others hold their room for its steps
     #[arg(long)]
     allocate: bool,
     /// The queue, with or without `root.` [default: root.default]
@@ -424,7 +424,7 @@ fn is_wrong_usage(error: &JobSpecError) -> bool {
         Job::Name | Job::Place(_) | Job::OnExcludedAgent => true,
         Job::ThrottledGang | Job::GangOnOneAgent | Job::SharingGang => true,
         Job::TaskCount(_) | Job::Retries | Job::Dependencies | Job::Excluded | Job::Ports => false,
-        Job::Allocation | Job::Features => true,
+        Job::Allocation | Job::Features | Job::ExclusivePart => true,
         Job::Terminal | Job::SharedInput => false,
         Job::Resumes | Job::ListLength { .. } | Job::ItemsTooLarge => false,
     }

@@ -5,6 +5,7 @@ mod file;
 mod file_search;
 mod flags;
 mod keys;
+mod likely_mistakes;
 mod overlay;
 mod registry_login;
 mod stale_variables;

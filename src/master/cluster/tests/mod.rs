@@ -1,5 +1,6 @@
 mod clocks;
 mod deferral;
+mod job_changes;
 mod launch_failures;
 mod ledger;
 mod sharing;
