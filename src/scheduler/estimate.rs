@@ -137,6 +137,7 @@ impl Estimator {
                 self.estimates.is_cut_short = true;
                 return self.estimates;
             } else if self.waiting.is_empty() || !self.advance() {
+                self.estimates.is_cut_short = !self.truncated.is_empty();
                 return self.estimates;
             }
             self.schedule();

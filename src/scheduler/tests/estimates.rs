@@ -101,6 +101,15 @@ fn a_job_that_awaits_a_time_or_other_jobs_has_an_estimate_too() {
 }
 
 #[test]
+fn a_long_line_of_jobs_with_several_tasks_is_known_to_be_cut_short() {
+    let mut cluster = four_gpus([]);
+    for _ in 0..2001 {
+        cluster.submit_tasks(gpus(4).with_time_limit(1), 2);
+    }
+    assert!(cluster.estimates().ends_with("2000@3998 ..."));
+}
+
+#[test]
 fn only_the_front_of_a_long_line_is_estimated() {
     let mut cluster = four_gpus([]);
     for _ in 0..2100 {
