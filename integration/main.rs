@@ -47,6 +47,7 @@ mod release;
 mod remote_hosts;
 mod resource_limits;
 mod run_local;
+mod slurm;
 mod soak;
 mod ssh;
 mod stalls;
@@ -102,6 +103,7 @@ fn main() -> std::process::ExitCode {
         remote_hosts::tests(),
         resource_limits::tests(),
         run_local::tests(),
+        slurm::tests(),
         soak::tests(),
         ssh::tests(),
         stalls::tests(),

@@ -14,10 +14,11 @@ mod rpc;
 mod scheduler;
 #[cfg(test)]
 mod simulation;
+mod slurm;
 mod spool;
 mod sys;
 
 /// Runs the `berth` command with this process's arguments. It is the only public item.
 pub fn main() -> std::process::ExitCode {
-    cli::main()
+    slurm::main().unwrap_or_else(cli::main)
 }

@@ -24,7 +24,7 @@ fn a_jobs_spec_is_a_job_file_that_has_every_flag_and_gives_the_same_job() {
     let mut keys = Vec::new();
     for flags in [
         "--gpus 2 --gpu-model h100 --gpu-mem 40G --cpus 2 --cpu-limit 1.5 --pin-cpus --mem 1.5G --ports 1 \
-         --resources licences:2 --name null --workdir /a --output o.%j --error e --nodes 2 --allocate \
+         --resources licences:2 --name null --tag a=b:c --workdir /a --output o.%j --error e --nodes 2 --allocate \
          --gang-timeout 1d1s --priority -3 --exclude a,b --feature x --hold --begin +1h \
          --after 1 --after-any 1 --after-failure 1 --time 1h0.5s --warn usr1@5m --resume 2 --grace 1s \
          --stop all --retries 1 --no-requeue --nested --shm-size 1M -- echo ~ [a] {b} - --c=d",

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use tonic::{Response, Status, Streaming, transport::Channel};
 
 use super::{output::print::say, saved_login};
@@ -39,6 +39,12 @@ pub struct MasterFlag {
 }
 
 impl MasterFlag {
+    /// For a command that has no such flag.
+    pub fn from_environment() -> Result<Self> {
+        let master = env::var("BERTH_MASTER").ok().map(|text| text.parse()).transpose();
+        Ok(Self { master: master.context("BERTH_MASTER is wrong")? })
+    }
+
     pub fn address(&self) -> Result<Address> {
         let agents_socket = env::var_os(AGENT_SOCKET_VARIABLE).filter(|path| !path.is_empty());
         if let Some(given) = &self.master

@@ -1,15 +1,15 @@
 //! The command line: flags in, text or JSON out.
 
-mod attach;
-mod client;
+pub mod attach;
+pub mod client;
 mod combined_daemon;
-mod commands;
-mod exit;
-mod flags;
+pub mod commands;
+pub mod exit;
+pub mod flags;
 mod local;
-mod master_revision;
-mod output;
-mod runtime;
+pub mod master_revision;
+pub mod output;
+pub mod runtime;
 mod saved_login;
 mod snapshot;
 

@@ -21,16 +21,12 @@ use crate::{
 pub async fn run(
     client: Client,
     task: TaskId,
-    command: Vec<Vec<u8>>,
+    mut start: pb::ExecStart,
     has_terminal: bool,
 ) -> Result<u8> {
     let mut signals = Signals::new(true)?;
-    let start = pb::ExecStart {
-        task: None,
-        command,
-        environment: has_terminal.then(|| tty::term_variable().0).into_iter().collect(),
-        terminal: has_terminal.then(|| tty::size().into()),
-    };
+    start.environment.extend(has_terminal.then(|| tty::term_variable().0));
+    start.terminal = has_terminal.then(|| tty::size().into());
     let _raw_mode = if has_terminal { tty::Raw::enter()? } else { None };
     let rest = stdin::chunks(has_terminal)?.map(|pb::InputChunk { data, last, resize, .. }| {
         pb::ExecInput { start: None, data, last, resize }

@@ -49,7 +49,8 @@ pub async fn run(args: Args) -> Result<u8> {
     let command: Vec<Vec<u8>> = args.command.into_iter().map(OsString::into_vec).collect();
     if !args.all {
         let client = master.connect().await?;
-        return exec::run(client, target.first_task(), command, args.terminal.tty).await;
+        let start = pb::ExecStart { command, ..Default::default() };
+        return exec::run(client, target.first_task(), start, args.terminal.tty).await;
     }
     let client = step::connect(&master, target.job).await?;
     let tasks = step::running_tasks(&client, target).await?;

@@ -36,7 +36,7 @@ use clap::{CommandFactory, Parser};
 
 use super::{attach::step::shepherd, client::MasterFlag, local, runtime::block_on};
 
-const AFTER_HELP: &str = "With the Debian package, the units are berth, berth-master and berth-agent, their \
+const AFTER_HELP: &str = "For Slurm's commands, see `berth slurm --help`.\n\nWith the Debian package, the units are berth, berth-master and berth-agent, their \
                     flags are in /etc/default/berth, and the manual is in /usr/share/doc/berth.";
 
 /// Share NVIDIA GPUs: a job waits its turn, and gets GPUs that no other job can open.

@@ -69,7 +69,7 @@ async fn running_tasks(client: &mut Client, target: Target) -> Result<Vec<TaskId
     Ok(tasks.iter().map(|task| task.id.unwrap_or_default().into()).collect())
 }
 
-async fn send(client: Client, task: TaskId, request: pb::SignalRequest) -> Result<()> {
+pub async fn send(client: Client, task: TaskId, request: pb::SignalRequest) -> Result<()> {
     let call = async {
         let mut replies = Tunnel::to_running_task(client, task, SIGNAL).call(request).await?;
         let reply: Option<pb::SignalResponse> = replies.message().await?;

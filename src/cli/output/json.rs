@@ -134,6 +134,7 @@ pub struct Job {
     pub held: bool,
     pub begin: Option<Time>,
     pub resumes: u32,
+    pub tags: std::collections::BTreeMap<String, String>,
     pub retry_of: Option<u64>,
     pub deadline: Option<Time>,
     pub task_counts: Option<TaskCounts>,
@@ -194,6 +195,7 @@ impl From<pb::Job> for Job {
             held: job.held,
             begin: placement.begin_ms.map(Time::new),
             resumes: job.resumes,
+            tags: job.tags.into_iter().collect(),
             retry_of: job.retry_of,
             deadline: job.deadline_ms.map(Time::new),
             task_counts: job.task_counts.map(

@@ -145,6 +145,7 @@ pub fn job(
         deadline_ms: running.map(|(start, limit)| start.plus(limit).0),
         held: status.hold.is_some() && !status.state.has_ended(),
         resumes: spec.resumes,
+        tags: spec.tags.clone().into_iter().collect(),
         retry_of: spec.retry_of.as_ref().map(|of| of.job),
         ..pb::Job::default()
     };

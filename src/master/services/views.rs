@@ -20,6 +20,7 @@ pub fn queue(QueueUse { queue, takes_jobs, is_removed, used, pending }: QueueUse
         weight: queue.weight.thousandths(),
         takes_jobs,
         removed: is_removed,
+        max_time_ms: queue.rules.max_time.map(|time| time.as_millis() as u64),
     }
 }
 

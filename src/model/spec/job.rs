@@ -1,6 +1,6 @@
 //! A job's spec: the task that it runs, how many times, and where.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +19,8 @@ const MAX_EXCLUDED: usize = 1000;
 const MAX_FEATURES: usize = 32;
 const MAX_PORTS: u16 = 100;
 const MAX_NAME_BYTES: usize = 256;
+const MAX_TAGS: usize = 32;
+const MAX_TAG_BYTES: usize = 1024;
 
 /// A stored spec that lacks a field gets its default, so a new field needs no migration.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,6 +51,8 @@ pub struct JobSpec {
     pub allocates: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retry_of: Option<RetryOf>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub tags: BTreeMap<String, String>,
 }
 
 /// Set for a job from `berth retry`.
@@ -93,6 +97,11 @@ pub enum JobSpecError {
     Features,
     #[error("a job's name has {MAX_NAME_BYTES} bytes at most, and no control characters")]
     Name,
+    #[error(
+        "a job may have {MAX_TAGS} tags, named with letters, digits, `.`, `-` and `_`, each with \
+         {MAX_TAG_BYTES} bytes at most and no control characters"
+    )]
+    Tags,
     #[error("only a job of one task can take standard input")]
     SharedInput,
     #[error("a job may come after {MAX_DEPENDENCIES} others at most")]
@@ -135,12 +144,15 @@ impl JobSpec {
             items: Vec::new(),
             allocates: false,
             retry_of: None,
+            tags: BTreeMap::new(),
         }
     }
 
     /// What counts against its user's limit on live jobs.
     pub fn text_bytes(&self) -> usize {
-        self.task.text_bytes() + self.items.iter().map(OsText::execve_bytes).sum::<usize>()
+        let tags = self.tags.iter().map(|(name, value)| name.len() + value.len());
+        self.task.text_bytes()
+            + self.items.iter().map(OsText::execve_bytes).chain(tags).sum::<usize>()
     }
 
     /// The task's `BERTH_TASK_INDEX` and `BERTH_TASK_COUNT`.
@@ -193,6 +205,7 @@ impl JobSpec {
             || self.resumes > 0
             || !self.items.is_empty()
             || self.retry_of.is_some()
+            || !self.tags.is_empty()
             || !placement.exclude.is_empty()
             || !placement.after_any.is_empty()
             || !placement.after_failure.is_empty()
@@ -222,6 +235,8 @@ impl JobSpec {
             Err(JobSpecError::Resumes)
         } else if self.name.len() > MAX_NAME_BYTES || self.name.chars().any(char::is_control) {
             Err(JobSpecError::Name)
+        } else if self.tags.len() > MAX_TAGS || !self.tags.iter().all(is_tag) {
+            Err(JobSpecError::Tags)
         } else if self.task.terminal.is_some() && !(self.task.takes_input && runs_once) {
             Err(JobSpecError::Terminal)
         } else if self.task.takes_input && self.task_count > 1 {
@@ -290,6 +305,10 @@ impl JobSpec {
     }
 }
 
+fn is_tag((name, value): (&String, &String)) -> bool {
+    is_identifier(name) && value.len() <= MAX_TAG_BYTES && !value.chars().any(char::is_control)
+}
+
 /// Replaces each `{}` in the argument. One in the item itself stays.
 fn with_item(argument: &OsText, item: &OsText) -> OsText {
     let mut filled = Vec::new();
@@ -320,6 +339,7 @@ impl From<JobSpec> for pb::SubmitJobRequest {
             resumes: spec.resumes,
             items: spec.items.into_iter().map(|item| item.0).collect(),
             allocates: spec.allocates,
+            tags: spec.tags.into_iter().collect(),
             retry_of: spec.retry_of.map(
                 |RetryOf { job, indexes, task_count, reuses_environment }| pb::RetryOf {
                     job,
@@ -351,6 +371,7 @@ impl TryFrom<pb::SubmitJobRequest> for JobSpec {
             resumes: request.resumes,
             items: request.items.into_iter().map(OsText).collect(),
             allocates: request.allocates,
+            tags: request.tags.into_iter().collect(),
             retry_of: request.retry_of.map(
                 |pb::RetryOf { job, indexes, task_count, reuses_environment }| RetryOf {
                     job,

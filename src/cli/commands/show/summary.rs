@@ -29,6 +29,7 @@ pub fn print(detail: &JobDetail, resources: &Quantities) -> Result<()> {
         ("user", Some(job.user.clone())),
         ("queue", Some(job.queue.clone())),
         ("priority", (job.priority != 0).then(|| job.priority.to_string())),
+        ("tags", list(&job.tags.iter().map(|(k, v)| format!("{k}={v}")).collect::<Vec<_>>())),
         ("gang", job.gang.map(str::to_owned)),
         ("retry of", job.retry_of.map(|id| id.to_string())),
         ("state", Some(job.state.clone() + if job.held { ", held" } else { "" })),

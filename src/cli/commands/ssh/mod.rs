@@ -101,5 +101,6 @@ pub async fn proxy(ProxyArgs { master, key, host }: ProxyArgs) -> Result<u8> {
     key::create_if_missing(&key)?;
     let shell = ["/bin/sh", "-c", include_str!("sshd.sh"), "berth-sshd"].map(Vec::from);
     let command = shell.into_iter().chain([key::public_key(&key)?]).collect();
-    exec::run(master.connect().await?, host.first_task(), command, false).await
+    let start = crate::rpc::pb::ExecStart { command, ..Default::default() };
+    exec::run(master.connect().await?, host.first_task(), start, false).await
 }

@@ -2,7 +2,7 @@
 
 use std::{ffi::OsString, path::Path};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 
 use super::{
@@ -89,13 +89,26 @@ impl JobArgs {
     }
 }
 
+/// The job that `berth submit` would make of these words.
+pub fn spec_of_words(words: Vec<OsString>) -> Result<JobSpec> {
+    Ok(flags_of_words(words)?.into_spec(&Submitter::current()?)?)
+}
+
+fn flags_of_words(words: Vec<OsString>) -> Result<JobFlags> {
+    let parser = JobFlags::augment_args(Command::new("job").no_binary_name(true));
+    let matches = parser.try_get_matches_from(words).map_err(|error| {
+        let text = error.to_string();
+        anyhow!("{}", text.lines().next().unwrap_or_default().trim_start_matches("error: "))
+    });
+    Ok(JobFlags::from_arg_matches(&matches?)?)
+}
+
 /// All of a job's flags but those that only made it wait.
 fn flags_to_repeat(spec: &JobSpec) -> Result<JobFlags> {
     let keys = Keys::of(spec).without(&["hold", "begin", "after", "after-any", "after-failure"]);
     // A flag cannot hold the lines of --each, nor every path of a volume.
     let words = keys.without(&[file::EACH, "volume"]).into_words();
-    let parser = JobFlags::augment_args(Command::new("job").no_binary_name(true));
-    let mut flags = JobFlags::from_arg_matches(&parser.try_get_matches_from(words)?)?;
+    let mut flags = flags_of_words(words)?;
     flags.items = Some(spec.items.clone()).filter(|items| !items.is_empty());
     flags.volume = spec.task.volumes.clone();
     Ok(flags)

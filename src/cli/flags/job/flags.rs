@@ -69,6 +69,9 @@ pub struct JobFlags {
     /// A name that everyone can see [default: the program's]
     #[arg(long)]
     name: Option<String>,
+    /// A note that everyone can see, and that has no effect; may be repeated
+    #[arg(long, value_name = "K=V", value_parser = values::tag)]
+    tag: Vec<(String, String)>,
     /// Set a variable; may be repeated
     #[arg(short, long, value_name = "K=V", value_parser = OsStringValueParser::new().try_map(values::variable))]
     pub(super) env: Vec<OsText>,
@@ -256,6 +259,7 @@ impl JobFlags {
             resumes: self.resume.unwrap_or(0),
             allocates: self.allocate,
             retry_of: None,
+            tags: self.tag.into_iter().collect(),
             default_resources: Default::default(),
             retries: self.retries.unwrap_or(0),
             requeue: !self.no_requeue,
@@ -421,7 +425,7 @@ fn is_wrong_usage(error: &JobSpecError) -> bool {
                 | Task::Model
                 | Task::ModelWithoutGpus
         ),
-        Job::Name | Job::Place(_) | Job::OnExcludedAgent => true,
+        Job::Name | Job::Tags | Job::Place(_) | Job::OnExcludedAgent => true,
         Job::ThrottledGang | Job::GangOnOneAgent | Job::SharingGang => true,
         Job::TaskCount(_) | Job::Retries | Job::Dependencies | Job::Excluded | Job::Ports => false,
         Job::Allocation | Job::Features | Job::ExclusivePart => true,

@@ -27,6 +27,7 @@ impl Keys {
     pub fn of(spec: &JobSpec) -> Self {
         let mut keys = Self::default();
         keys.set("name", Some(&spec.name));
+        keys.list("tag", spec.tags.iter().map(|(name, value)| text(format!("{name}={value}"))));
         keys.add_resources(spec);
         keys.add_tasks(spec);
         keys.add_placement(spec);

@@ -12,6 +12,6 @@ mod stale_variables;
 mod submitter;
 pub mod values;
 
-pub use args::{JobArgs, Submission};
+pub use args::{JobArgs, Submission, spec_of_words};
 pub use keys::Keys;
 pub use submitter::escape_percent;

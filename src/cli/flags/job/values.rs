@@ -60,6 +60,11 @@ pub fn resources(text: &str) -> Result<ResourceList> {
     Ok(resources.scalars().map(|(name, _, amount)| (name.to_owned(), amount)).collect())
 }
 
+pub fn tag(text: &str) -> Result<(String, String)> {
+    let (name, value) = text.split_once('=').context("expected NAME=VALUE")?;
+    Ok((name.to_owned(), value.to_owned()))
+}
+
 pub fn variable(text: OsString) -> Result<OsText> {
     Some(OsText(text.into_vec()))
         .filter(|entry| entry.as_variable().is_some())

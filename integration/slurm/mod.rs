@@ -1,0 +1,116 @@
+//! Slurm's commands. Each script in `cases/` must print what it prints on real Slurm, which is in
+//! the `.out` file beside it. `scripts/compare-slurm` checks those files against a real Slurm.
+
+use std::process::Command;
+
+use crate::support::{ANA, CommandExt, Daemon, ROOT, Sandbox, Terminal};
+
+crate::tests![
+    ROOT_CGROUPS_SlurmsHeadersAreReadAsSlurmReadsThem,
+    ROOT_CGROUPS_SlurmsVariablesAreSetWhenSlurmSetsThem,
+    ROOT_CGROUPS_SlurmsFilesAndExitCodesAreTheSame,
+    ROOT_CGROUPS_SlurmsStepsRunWhereSlurmRunsThem,
+    ROOT_CGROUPS_SlurmsQueueCommandsPrintTheSame,
+    ROOT_CGROUPS_SlurmsArraysAndAccountingAreTheSame,
+    ROOT_CGROUPS_SlurmsInteractiveJobsAreTheSame,
+    ROOT_CGROUPS_SlurmsPtyIsATerminal,
+    ROOT_CGROUPS_MPI_SlurmsAllocationIsUsedByMpirun,
+    ROOT_CGROUPS_SlurmsOptionsAreNeverIgnoredInSilence,
+    ROOT_CGROUPS_SlurmsSignalReachesTheStepsAndNotTheScript,
+];
+
+/// The cluster that `scripts/compare-slurm` describes.
+fn start_cluster(s: &Sandbox) -> [Daemon; 3] {
+    s.write("queues", "queues: [{name: default}, {name: gpu}]");
+    s.berth("slurm link links").succeeds();
+    s.shell(ANA, "mkdir work").succeeds();
+    let agent = |name: &str| {
+        s.agent(&format!(
+            "--name {name} --state-dir {name} --simulate-gpus 4 --resources cpus:8;mem:8192"
+        ))
+    };
+    [s.master("--queues queues"), agent("node1"), agent("node2")]
+}
+
+fn shell(s: &Sandbox, script: &str) -> Command {
+    s.shell(ANA, &format!("PATH=$PWD/links:$PATH; cd work\n{script}"))
+}
+
+/// Waits until no job is live.
+fn finish(s: &Sandbox) {
+    s.until("ps", |jobs| jobs[0].is_null());
+}
+
+macro_rules! same_as_slurm {
+    ($test:ident, $case:literal) => {
+        fn $test(s: &Sandbox) {
+            let _daemons = start_cluster(s);
+            let ran = shell(s, include_str!(concat!("cases/", $case, ".sh"))).run();
+            let expected = include_str!(concat!("cases/", $case, ".out"));
+            let stdout = ran.stdout();
+            let differing =
+                stdout.lines().zip(expected.lines()).find(|(ours, slurms)| ours != slurms);
+            assert!(stdout == expected, "{differing:?} in:\n{stdout}\n{}", ran.stderr);
+            finish(s);
+        }
+    };
+}
+
+same_as_slurm!(ROOT_CGROUPS_SlurmsHeadersAreReadAsSlurmReadsThem, "header");
+same_as_slurm!(ROOT_CGROUPS_SlurmsVariablesAreSetWhenSlurmSetsThem, "variables");
+same_as_slurm!(ROOT_CGROUPS_SlurmsFilesAndExitCodesAreTheSame, "files");
+same_as_slurm!(ROOT_CGROUPS_SlurmsStepsRunWhereSlurmRunsThem, "steps");
+same_as_slurm!(ROOT_CGROUPS_SlurmsQueueCommandsPrintTheSame, "queue");
+same_as_slurm!(ROOT_CGROUPS_SlurmsArraysAndAccountingAreTheSame, "arrays");
+same_as_slurm!(ROOT_CGROUPS_SlurmsInteractiveJobsAreTheSame, "interactive");
+
+fn ROOT_CGROUPS_SlurmsOptionsAreNeverIgnoredInSilence(s: &Sandbox) {
+    let _daemons = start_cluster(s);
+    let sbatch = |header: &str| {
+        s.write("work/job.sh", &format!("#!/bin/sh\n#SBATCH -H\n{header}\n"));
+        shell(s, "sbatch job.sh")
+    };
+    sbatch("#SBATCH -A lab --qos high --mail-type END\n#SBATCH --hint=x")
+        .fails(0, "Berth ignores --hint (line 4), --mail-type (line 3)\n");
+    assert_eq!(s.show(1)["tags"], serde_json::json!({"account": "lab", "qos": "high"}));
+    shell(s, "berth submit --hold sh job.sh").fails(0, "only sbatch reads");
+    sbatch("#SBATCH --licenses x").fails(1, "does not support --licenses (line 3)");
+    sbatch("#SBATCH -C a|b").fails(255, "--constraint (line 3)");
+    sbatch("\r").fails(1, "DOS line breaks");
+    sbatch("true\n#SBATCH -c2").fails(0, "line 4 is only a comment");
+    sbatch("#SBATCH -n10 --test-only").fails(0, "has no estimate");
+    shell(s, "sbatch -n10 --test-only --wrap true").fails(0, "using 10 processors");
+    shell(s, "srun -n2 --pty true").fails(1, "add -n1");
+    s.berth("slurm link links").succeeds();
+    s.shell(ROOT, "touch sbatch; berth slurm link .").fails(1, "exists already");
+    shell(s, "scancel --me").succeeds();
+    finish(s);
+}
+
+fn ROOT_CGROUPS_SlurmsSignalReachesTheStepsAndNotTheScript(s: &Sandbox) {
+    let _daemons = start_cluster(s);
+    let step = r#"srun sh -c "trap \"echo warned; exit\" USR1; sleep 600 & wait"; echo goes on"#;
+    let script =
+        format!("sbatch -Q -W -N2 -t1 --signal USR1@50 -o new/out --wrap '{step}'; cat new/out");
+    assert_eq!(shell(s, &script).succeeds(), "warned\nwarned\ngoes on\n");
+}
+
+fn ROOT_CGROUPS_SlurmsPtyIsATerminal(s: &Sandbox) {
+    let _daemons = start_cluster(s);
+    let mut terminal = Terminal::run(shell(s, "exec srun --gres gpu:1 --pty sh"));
+    terminal.sees("$ ");
+    terminal.press("echo $SLURM_GPUS_ON_NODE $(stty size </dev/tty); exit 5\r");
+    terminal.sees("1 30 100\r\n");
+    assert_eq!(terminal.ends_restored(), Some(5));
+    assert_eq!(s.show(1)["tasks"][0]["exit_code"], 5);
+}
+
+fn ROOT_CGROUPS_MPI_SlurmsAllocationIsUsedByMpirun(s: &Sandbox) {
+    let _daemons = start_cluster(s);
+    // The flags keep Open MPI's own traffic on loopback.
+    let script = "#!/bin/sh\n#SBATCH -N2 --ntasks-per-node 2 -o out\n\
+                  HOME=$PWD mpirun --mca oob_tcp_if_include lo --bind-to none printenv BERTH_AGENT";
+    s.write("work/job.sh", script);
+    let printed = shell(s, "sbatch -Q -W job.sh; sort out").succeeds();
+    assert_eq!(printed, "node1\nnode1\nnode2\nnode2\n");
+}

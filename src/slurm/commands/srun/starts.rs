@@ -1,0 +1,129 @@
+//! What each rank of a step is started with: its variables, its GPUs and its files.
+
+use std::{
+    env,
+    os::unix::ffi::OsStringExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Result, ensure};
+
+use super::placement::Part;
+use crate::{
+    cli::attach::step::MAX_RANKS,
+    model::OsText,
+    rpc::pb,
+    slurm::{
+        allocation::{Allocation, RANK_VARIABLE},
+        commands::rank::Launch,
+        file_pattern::Files,
+        hostlist,
+        job_options::JobOptions,
+        translation,
+        variables::{self, Variables},
+    },
+};
+
+pub struct Starts<'a> {
+    pub options: &'a JobOptions,
+    pub job: &'a Allocation,
+    pub added: &'a Variables,
+    pub id: u64,
+    pub parts: &'a [Part],
+    pub command: &'a [String],
+}
+
+impl Starts<'_> {
+    /// Each with the index of its node.
+    pub fn for_each_rank(&self, gpus_per_rank: u32) -> Result<Vec<(usize, pb::ExecStart)>> {
+        let total: u32 = self.parts.iter().map(|part| part.ranks).sum();
+        ensure!(total as usize <= MAX_RANKS, "a step may have {MAX_RANKS} tasks");
+        let dir = env::current_dir()?.join(self.options.text("chdir").unwrap_or(""));
+        let mut files = self.files(&dir)?.into_iter();
+        let (inherited, kept) = self.environment();
+        let mut command = vec![env::current_exe()?.into_os_string().into_vec()];
+        let words = ["slurm", "rank"].into_iter().chain(self.command.iter().map(String::as_str));
+        command.extend(words.map(Vec::from));
+
+        let mut starts = Vec::new();
+        for (index, part) in self.parts.iter().enumerate() {
+            let first = starts.len() as u32;
+            for local in 0..part.ranks {
+                let mut own = self.node_variables(index, part, first);
+                own.set("SLURM_NTASKS SLURM_NPROCS SLURM_STEP_NUM_TASKS", total);
+                own.set("SLURM_PROCID", first + local);
+                own.set("SLURM_LOCALID", local);
+                let gpus = part.gpus.as_ref().map(|gpus| match gpus_per_rank as usize {
+                    0 => variables::list(gpus),
+                    each => variables::list(gpus.iter().skip(local as usize * each).take(each)),
+                });
+                let files = files.next().unwrap_or_default();
+                let launch = Launch { dir: dir.clone(), files, gpus, kept: kept.clone() };
+                own.set(RANK_VARIABLE, serde_json::to_string(&launch)?);
+                let environment =
+                    inherited.iter().cloned().chain(own.entries()).map(|e| e.0).collect();
+                let start =
+                    pb::ExecStart { command: command.clone(), environment, ..Default::default() };
+                starts.push((part.node, start));
+            }
+        }
+        Ok(starts)
+    }
+
+    /// The files that each rank opens. If all would open the same, this process does so itself.
+    fn files(&self, dir: &Path) -> Result<Vec<Files>> {
+        let patterns = translation::files(self.options, None)?;
+        let nodes = self.parts.iter().flat_map(|part| (0..part.ranks).map(|_| part.node));
+        let of_rank = |(rank, node)| patterns.of(&self.job.writer(Some(self.id), node, rank));
+        let mut files: Vec<Files> = nodes.enumerate().map(of_rank).collect();
+        if files.iter().all(|other| *other == files[0]) {
+            files.iter().take(1).try_for_each(|shared| shared.redirect(dir))?;
+            return Ok(Vec::new());
+        }
+        // Ranks may share a file, so it is emptied before any of them writes.
+        for own in files.iter_mut().filter(|own| !own.appends) {
+            let paths: Vec<PathBuf> =
+                own.output.iter().chain(&own.error).map(|p| dir.join(p)).collect();
+            paths
+                .iter()
+                .filter(|path| path.is_file())
+                .try_for_each(|path| fs_err::write(path, ""))?;
+            own.appends = true;
+        }
+        Ok(files)
+    }
+
+    /// The variables that go to every rank, and the names of those that each takes from its own task.
+    fn environment(&self) -> (Vec<OsText>, Vec<String>) {
+        let entry = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
+            OsText([name.into_vec(), value.into_vec()].join(&b'='))
+        };
+        let mut all: Vec<OsText> = env::vars_os().map(entry).chain(self.added.entries()).collect();
+        variables::export(&mut all, self.options.text("export").unwrap_or("ALL"));
+        let name = |entry: &OsText| String::from_utf8_lossy(variables::name_of(entry)).into_owned();
+        let kept = all.iter().map(name).collect();
+        all.retain(|entry| entry.as_variable().is_some() && !variables::is_of_task(&name(entry)));
+        (all, kept)
+    }
+
+    fn node_variables(&self, index: usize, part: &Part, first_rank: u32) -> Variables {
+        let (name, share) = &self.job.nodes[part.node];
+        let names: Vec<String> =
+            self.parts.iter().map(|p| self.job.nodes[p.node].0.clone()).collect();
+        let gpus = part.gpus.as_ref().map_or(share.gpus, |gpus| gpus.len() as u32);
+        let mut all = Variables::default();
+        all.set("SLURM_STEP_ID SLURM_STEPID", self.id);
+        all.set("SLURM_STEP_NODELIST", hostlist::compress(&names));
+        all.set("SLURM_STEP_NUM_NODES SLURM_NNODES", names.len());
+        let counts = variables::counts(self.parts.iter().map(|part| part.ranks));
+        all.set("SLURM_STEP_TASKS_PER_NODE SLURM_TASKS_PER_NODE", counts);
+        all.set("SLURMD_NODENAME", name);
+        all.set("SLURM_NODEID", index);
+        all.set("SLURM_CPUS_ON_NODE", share.cpus);
+        all.set("SLURM_GTIDS", variables::list(first_rank..first_rank + part.ranks));
+        all.set_some("SLURM_GPUS_ON_NODE", (gpus > 0).then_some(gpus));
+        all.set_some("SLURM_CPUS_PER_TASK", self.options.text("cpus-per-task"));
+        all.set_some("SLURM_JOB_NAME", self.options.text("job-name"));
+        all
+    }
+}

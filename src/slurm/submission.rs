@@ -1,0 +1,88 @@
+//! Makes the spec of a job from the options of `sbatch`, `salloc` or `srun`.
+
+use std::{env, ffi::OsString};
+
+use anyhow::Result;
+
+use super::{
+    allocation::Batch,
+    job_list::{self, partition},
+    job_options::JobOptions,
+    translation::{Cluster, Translation},
+    values,
+    variables::{self, PREFIX, RENDEZVOUS, Variables},
+};
+use crate::{
+    cli::{
+        client::{Client, collect},
+        flags::job::spec_of_words,
+        master_revision,
+    },
+    model::{JobId, JobSpec, Resources},
+    rpc::pb,
+};
+
+pub struct Submission {
+    /// Its environment lacks `variables`.
+    pub spec: JobSpec,
+    pub variables: Variables,
+    pub batch: Batch,
+}
+
+impl Submission {
+    pub async fn of(
+        client: &mut Client,
+        options: &JobOptions,
+        default_name: &str,
+        command: Vec<OsString>,
+    ) -> Result<Self> {
+        let name = options.text("job-name").unwrap_or(default_name);
+        let cluster = describe_cluster(client, name, options).await?;
+        let Translation { flags, mut variables, mut batch } =
+            Translation::of(options, name, &cluster)?;
+        let words = flags.iter().map(Into::into).chain(["--".into()]).chain(command);
+        let mut spec = spec_of_words(words.collect())?;
+
+        let environment = &mut spec.task.environment;
+        environment.retain(|entry| !entry.0.starts_with(PREFIX.as_bytes()));
+        variables::export(environment, options.text("export").unwrap_or("ALL"));
+        for entry in environment.iter().map(|entry| String::from_utf8_lossy(&entry.0)) {
+            if let Some((name, value)) = entry.split_once('=')
+                && RENDEZVOUS.contains(&name)
+            {
+                batch.rendezvous.insert(name.to_owned(), value.to_owned());
+            }
+        }
+        variables.set("SLURM_SUBMIT_DIR", env::current_dir()?.display());
+        variables.set("SLURM_SUBMIT_HOST", nix::unistd::gethostname()?.display());
+        variables.set("SLURM_JOB_PARTITION", partition(&spec.queue));
+        Ok(Self { spec, variables, batch })
+    }
+}
+
+async fn describe_cluster(
+    client: &mut Client,
+    name: &str,
+    options: &JobOptions,
+) -> Result<Cluster> {
+    let user = master_revision::require_current(client, "Slurm's commands").await?;
+    let mut agents = Vec::new();
+    for agent in collect(client.list_agents(pb::ListAgentsRequest::default()).await).await? {
+        agents.push((agent.name, Resources::try_from(&agent.resources[..])?.total()));
+    }
+    let wanted = options.value("dependency", values::dependencies)?.unwrap_or_default();
+    let mut dependencies: Vec<(&str, JobId)> = Vec::new();
+    for (flag, id) in wanted.jobs {
+        let jobs = job_list::named(client, &[id]).await?;
+        anyhow::ensure!(!jobs.is_empty(), "Job dependency problem: there is no job {id}");
+        dependencies.extend(jobs.iter().map(|job| (flag, job.id)));
+    }
+    if wanted.is_singleton {
+        let jobs =
+            collect(client.list_jobs(pb::ListJobsRequest { user, ..Default::default() }).await)
+                .await?;
+        dependencies
+            .extend(jobs.iter().filter(|job| job.name == name).map(|job| ("after-any", job.id)));
+    }
+    Ok(Cluster { agents, dependencies })
+}
