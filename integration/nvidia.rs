@@ -95,6 +95,8 @@ fn ROOT_CGROUPS_IMAGES_NvidiaSmiListsExactlyTheGrantedGpus(s: &Sandbox) {
 }
 
 fn ROOT_CGROUPS_MemoryUtilizationAndProcessesComeFromNvml(s: &Sandbox) {
+    // Doctor's trial task claims GPU 0. An agent that saw the claim would give the share another.
+    assert!(driver_check(s).starts_with("ok: 4 x NVIDIA H100 80GB HBM3; driver 5"));
     s.tell_driver(0, "use", "42 1000");
     let _up = s.up(FAST_SAMPLING);
     let gpus = s.until("gpus", |gpus| gpus[0]["utilization"] == 42);
@@ -103,7 +105,6 @@ fn ROOT_CGROUPS_MemoryUtilizationAndProcessesComeFromNvml(s: &Sandbox) {
         assert_eq!(json!(facts), json!([index, minor, uuid, "NVIDIA H100 80GB HBM3", 81559]));
     }
     assert_eq!(json!([gpus[0]["memory_used_mib"], gpus[1]["utilization"]]), json!([1000, 0]));
-    assert!(driver_check(s).starts_with("ok: 4 x NVIDIA H100 80GB HBM3; driver 5"));
 
     let mut share = s.job(ANA, "run --gpu-share 0.5", "echo; read stop").start();
     share.line();
