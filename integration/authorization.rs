@@ -83,7 +83,7 @@ fn ROOT_CGROUPS_EachCallIsTriedAsEachKindOfCaller(s: &Sandbox) {
         task,
         chunk: Some(pb::InputChunk { last: true, ..Default::default() }),
     };
-    let resume = pb::ChangeAgentRequest { name: "node1".into(), change: 2 };
+    let resume = pb::ChangeAgentRequest { name: "node1".into(), change: 2, ..Default::default() };
     try_call!("/berth.v1.ClientService/SubmitJob", submit.clone(), anyone);
     try_call!("/berth.v1.ClientService/ListJobs", (), anyone);
     try_call!("/berth.v1.ClientService/GetJob", pb::GetJobRequest { job: 1 }, anyone);

@@ -10,7 +10,7 @@ crate::tests![
     ROOT_CGROUPS_ATaskHasATemporaryFolderOfItsOwn,
 ];
 
-const ALLREDUCE: &str = r#"
+pub const ALLREDUCE: &str = r#"
 #define _GNU_SOURCE
 #include <mpi.h>
 #include <sched.h>

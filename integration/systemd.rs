@@ -15,6 +15,7 @@ crate::tests![
     ROOT_TESTHOST_SystemdRestartsAndUpgradesLeaveATaskUnchanged,
     ROOT_TESTHOST_ThePackageTakesJobsFencesLoginsAndPurgesClean,
     ROOT_TESTHOST_ThePackageInstallsWhileMaskedAndKeepsWhatItNeeds,
+    ROOT_TESTHOST_TheSlurmPackageRunsAScriptAndConflictsWithSlurms,
     ROOT_TESTHOST_BerthWorksFromARootLogin,
     ROOT_TESTHOST_WithoutSystemdTheAgentNeedsACgroupThatCanDelegate,
 ];
@@ -40,7 +41,7 @@ impl Drop for Host {
         if std::thread::panicking() {
             eprintln!("{}", sh("journalctl --no-pager -n 40").run().stdout());
         }
-        sh("set +e; dpkg --purge berth; systemctl unmask berth; loginctl terminate-user ana; rm -f /dev/nvidia* /usr/local/bin/berth").run();
+        sh("set +e; dpkg --purge berth-slurm slurm-client berth; systemctl unmask berth; loginctl terminate-user ana; rm -f /dev/nvidia* /usr/local/bin/berth").run();
     }
 }
 
@@ -230,6 +231,18 @@ fn ROOT_TESTHOST_ThePackageInstallsWhileMaskedAndKeepsWhatItNeeds(_: &Sandbox) {
     install(2);
     sh("dpkg --purge berth; systemctl unmask berth").succeeds();
     assert_no_units_or_cgroups();
+}
+
+fn ROOT_TESTHOST_TheSlurmPackageRunsAScriptAndConflictsWithSlurms(_: &Sandbox) {
+    let _host = Host::take();
+    install(1);
+    sh("dpkg --install /job/packages/slurm-1.deb").succeeds();
+    let job = "sbatch --quiet --wait --output out --wrap 'srun id -un'; cat out";
+    assert_eq!(login("ana", job).succeeds(), "ana\n");
+    let control = "Package: slurm-client\\nVersion: 1\\nArchitecture: all\\n";
+    let build = format!("cd $(mktemp -d); mkdir -p p/DEBIAN; printf '{control}' >p/DEBIAN/control");
+    sh(&format!("{build}; dpkg-deb --build p; dpkg --install p.deb"))
+        .fails(1, "berth-slurm conflicts with slurm-client");
 }
 
 fn assert_no_units_or_cgroups() {

@@ -9,6 +9,7 @@ crate::tests![
     ROOT_CGROUPS_AHeldJobStartsNoMoreTasksAndReservesNothing,
     ROOT_CGROUPS_AJobBeginsAtItsTime,
     ROOT_CGROUPS_CleanUpRunsOnlyAfterAFailure,
+    ROOT_CGROUPS_AThrottleLetsTheNextJobRunWhenAnyEnds,
     ROOT_CGROUPS_AJobMovesOnlyWhileItWaitsAndKeepsItsPastCharges,
     ROOT_CGROUPS_FirstPassesOnlyItsOwnersJobs,
     ROOT_CGROUPS_ASignalReachesTheCommandOrEveryProcess,
@@ -68,6 +69,24 @@ fn ROOT_CGROUPS_CleanUpRunsOnlyAfterAFailure(s: &Sandbox) {
     s.berth("wait 3").fails(1, "it was to run after a failure, and there was none");
     s.job(ANA, "run --after-failure 1", "true").fails(125, "DEPENDENCY_FAILED");
     s.job(ANA, "run --dry-run --after 2", "true").fails(125, "it would fail at once");
+}
+
+fn ROOT_CGROUPS_AThrottleLetsTheNextJobRunWhenAnyEnds(s: &Sandbox) {
+    let _up = s.up("--resources cpus:8");
+    for _ in 0..5 {
+        submit(s, "--throttle sweep=2", "exec sleep 600");
+    }
+    s.berth("run --throttle sweep=2 -- true").succeeds();
+    s.berth_as(ANA, "kill 3").succeeds();
+    assert_eq!(s.show(4)["waiting"]["reason"], "USER_LIMIT");
+    s.berth_as(ANA, "kill 2").succeeds();
+    s.berth("wait --state RUNNING 1 4").succeeds();
+    assert!(s.show(5)["message"].as_str().unwrap().contains("throttle sweep lets only 2"));
+    s.berth_as(ANA, "update 5 --throttle 3").succeeds();
+    s.berth("wait --state RUNNING 5").succeeds();
+    s.berth_as(ANA, "submit --throttle a/b=1 -- true").fails(2, "a throttle is named");
+    s.berth_as(ANA, "kill 1 4 5").succeeds();
+    s.until("ps", |jobs| jobs[0].is_null());
 }
 
 fn ROOT_CGROUPS_AJobMovesOnlyWhileItWaitsAndKeepsItsPastCharges(s: &Sandbox) {

@@ -3,7 +3,10 @@
 
 use std::process::Command;
 
-use crate::support::{ANA, CommandExt, Daemon, ROOT, Sandbox, Terminal};
+use crate::{
+    collisions::ALLREDUCE,
+    support::{ANA, CommandExt, Daemon, ROOT, Sandbox, Terminal, python_with},
+};
 
 crate::tests![
     ROOT_CGROUPS_SlurmsHeadersAreReadAsSlurmReadsThem,
@@ -13,7 +16,11 @@ crate::tests![
     ROOT_CGROUPS_SlurmsQueueCommandsPrintTheSame,
     ROOT_CGROUPS_SlurmsArraysAndAccountingAreTheSame,
     ROOT_CGROUPS_SlurmsInteractiveJobsAreTheSame,
+    ROOT_CGROUPS_SlurmsListingsAreTheSame,
+    ROOT_CGROUPS_SlurmsRanksAreLaidOutAndSignalledTheSame,
+    ROOT_CGROUPS_SlurmsDrainKeepsItsReason,
     ROOT_CGROUPS_SlurmsPtyIsATerminal,
+    ROOT_CGROUPS_SUBMITIT_SlurmsSubmititRunsArraysNodesAndARequeue,
     ROOT_CGROUPS_MPI_SlurmsAllocationIsUsedByMpirun,
     ROOT_CGROUPS_SlurmsOptionsAreNeverIgnoredInSilence,
     ROOT_CGROUPS_SlurmsSignalReachesTheStepsAndNotTheScript,
@@ -63,6 +70,18 @@ same_as_slurm!(ROOT_CGROUPS_SlurmsStepsRunWhereSlurmRunsThem, "steps");
 same_as_slurm!(ROOT_CGROUPS_SlurmsQueueCommandsPrintTheSame, "queue");
 same_as_slurm!(ROOT_CGROUPS_SlurmsArraysAndAccountingAreTheSame, "arrays");
 same_as_slurm!(ROOT_CGROUPS_SlurmsInteractiveJobsAreTheSame, "interactive");
+same_as_slurm!(ROOT_CGROUPS_SlurmsListingsAreTheSame, "listings");
+same_as_slurm!(ROOT_CGROUPS_SlurmsRanksAreLaidOutAndSignalledTheSame, "ranks");
+
+fn ROOT_CGROUPS_SlurmsDrainKeepsItsReason(s: &Sandbox) {
+    let _daemons = start_cluster(s);
+    let drain = "links/scontrol update NodeName=node[1-2] State=DRAIN Reason='a fan'";
+    s.shell(ANA, drain).fails(1, "only root");
+    s.shell(ROOT, &format!("{drain}; links/scontrol update nodename=node1 state=resume"))
+        .succeeds();
+    assert_eq!(shell(s, "sinfo -h -R -o '%N %T %E'").succeeds(), "node2 drained a fan\n");
+    assert!(s.berth("agents").succeeds().contains("a fan"));
+}
 
 fn ROOT_CGROUPS_SlurmsOptionsAreNeverIgnoredInSilence(s: &Sandbox) {
     let _daemons = start_cluster(s);
@@ -89,7 +108,7 @@ fn ROOT_CGROUPS_SlurmsOptionsAreNeverIgnoredInSilence(s: &Sandbox) {
 
 fn ROOT_CGROUPS_SlurmsSignalReachesTheStepsAndNotTheScript(s: &Sandbox) {
     let _daemons = start_cluster(s);
-    let step = r#"srun sh -c "trap \"echo warned; exit\" USR1; sleep 600 & wait"; echo goes on"#;
+    let step = r#"srun sh -c "trap \"echo warned; exit 0\" USR1; sleep 600 & wait"; echo goes on"#;
     let script =
         format!("sbatch -Q -W -N2 -t1 --signal USR1@50 -o new/out --wrap '{step}'; cat new/out");
     assert_eq!(shell(s, &script).succeeds(), "warned\nwarned\ngoes on\n");
@@ -107,10 +126,25 @@ fn ROOT_CGROUPS_SlurmsPtyIsATerminal(s: &Sandbox) {
 
 fn ROOT_CGROUPS_MPI_SlurmsAllocationIsUsedByMpirun(s: &Sandbox) {
     let _daemons = start_cluster(s);
-    // The flags keep Open MPI's own traffic on loopback.
-    let script = "#!/bin/sh\n#SBATCH -N2 --ntasks-per-node 2 -o out\n\
-                  HOME=$PWD mpirun --mca oob_tcp_if_include lo --bind-to none printenv BERTH_AGENT";
+    s.write("allreduce.c", ALLREDUCE);
+    s.shell(ROOT, "mpicc -o allreduce allreduce.c").succeeds();
+    // The flags keep Open MPI's traffic on loopback.
+    let script = "#!/bin/sh\n#SBATCH -N2 --ntasks-per-node 2 -o out -e errors\n\
+                  HOME=$PWD mpirun --mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo \
+                  --mca oob_tcp_if_include lo sh -c '../allreduce | cut -d, -f1; echo $BERTH_AGENT'";
     s.write("work/job.sh", script);
-    let printed = shell(s, "sbatch -Q -W job.sh; sort out").succeeds();
-    assert_eq!(printed, "node1\nnode1\nnode2\nnode2\n");
+    let printed = shell(s, "sbatch -Q -W job.sh; cat errors >&2; sort out").succeeds();
+    assert_eq!(printed, "4 ranks\n".repeat(4) + "node1\nnode1\nnode2\nnode2\n");
+}
+
+fn ROOT_CGROUPS_SUBMITIT_SlurmsSubmititRunsArraysNodesAndARequeue(s: &Sandbox) {
+    let _daemons = start_cluster(s);
+    s.write("work/jobs.py", include_str!("with_submitit.py"));
+    let python = python_with("submitit").unwrap();
+    let run = format!("PATH=$PWD/links:$PATH; cd work; {} jobs.py", python.display());
+    let printed = s.shell(ROOT, &run).succeeds();
+    let ranks =
+        "[(0, 'node1', '0,1'), (1, 'node1', '0,1'), (2, 'node2', '0,1'), (3, 'node2', '0,1')]";
+    assert_eq!(printed, format!("[4, 9, 16] 2_2\n{ranks}\n('resumed', '1')\n"));
+    finish(s);
 }

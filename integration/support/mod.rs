@@ -27,7 +27,7 @@ pub use self::{
     daemon::Daemon,
     driver::{GPUS, has_real_driver},
     images::{Layer, REGISTRY},
-    needs::{grpc_python, released_binary, unpacked},
+    needs::{grpc_python, python_with, released_binary, unpacked},
     network::{Network, USERS},
     process::{Background, CommandExt, Process},
     proxy::{PROXY, Proxy, Reply},

@@ -35,6 +35,7 @@ fn unmet(need: &str) -> Option<&'static str> {
         "GRPCIO" => {
             (grpc_python().is_some(), "grpcio and grpcio-tools, which scripts/test installs")
         }
+        "SUBMITIT" => (python_with("submitit").is_some(), "submitit, which scripts/test installs"),
         "v1" => (cgroups::own_directory("devices").is_some(), "the v1 devices controller"),
         "TESTHOST" => {
             (std::env::var_os("BERTH_TEST_HOST").is_some(), "the host that scripts/test-host boots")
@@ -106,11 +107,15 @@ pub fn released_binary() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("target/ceba611/berth")
 }
 
-/// A Python that can import grpcio and grpcio-tools.
 pub fn grpc_python() -> Option<PathBuf> {
+    python_with("grpc, grpc_tools")
+}
+
+/// A Python that can import those modules.
+pub fn python_with(modules: &str) -> Option<PathBuf> {
     let venv = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/venv/bin/python");
     [venv, "/usr/bin/python3".into()].into_iter().find(|python| {
-        let imported = Command::new(python).args(["-c", "import grpc, grpc_tools"]).output();
+        let imported = Command::new(python).args(["-c", &format!("import {modules}")]).output();
         imported.is_ok_and(|output| output.status.success())
     })
 }

@@ -33,8 +33,10 @@ struct State {
     /// The chunk to write next.
     input: Option<pb::InputChunk>,
     receipt: pb::InputReceipt,
-    /// Every signal that the client has asked for.
-    signals: Vec<i32>,
+    /// How many signals the client has asked for.
+    signal_count: usize,
+    /// The signals that have yet to be sent, also those of `TaskService.Signal`.
+    due_signals: VecDeque<i32>,
     /// A broken call may still count when its successor arrives.
     calls: usize,
     is_released: bool,
@@ -56,9 +58,8 @@ impl State {
         if request.input.is_some() {
             self.input = request.input;
         }
-        if request.signals.len() > self.signals.len() {
-            self.signals = request.signals;
-        }
+        self.due_signals.extend(request.signals.iter().skip(self.signal_count));
+        self.signal_count = self.signal_count.max(request.signals.len());
         self.is_released |= request.release;
     }
 }
@@ -102,6 +103,13 @@ impl Rank {
             () = self.until_abandoned(reconnect_timeout) => {}
             () = run => {}
         }
+    }
+
+    /// As in the kernel, a signal that is still due is not queued again.
+    pub fn signal(&self, number: i32) {
+        self.0.send_modify(|State { due_signals, .. }| {
+            due_signals.extend((!due_signals.contains(&number)).then_some(number))
+        });
     }
 
     /// Serves one call, and returns `Ok` once the rank has been released.
@@ -183,11 +191,11 @@ impl Rank {
 
     /// Never returns.
     async fn deliver_signals<T>(&self, process: &ExecProcess) -> T {
-        let mut delivered = 0;
         loop {
-            self.until(|state| state.signals.len() > delivered).await;
-            process.signal(self.0.borrow().signals[delivered]);
-            delivered += 1;
+            self.until(|state| !state.due_signals.is_empty()).await;
+            self.0.send_modify(|state| {
+                state.due_signals.pop_front().into_iter().for_each(|number| process.signal(number))
+            });
             // A long list must not keep the executor from its other work.
             tokio::task::yield_now().await;
         }

@@ -76,6 +76,10 @@ impl Steps {
         rank.serve(first, requests, client).await
     }
 
+    pub fn signal(&self, number: i32) {
+        self.0.borrow().live.values().for_each(|rank| rank.signal(number));
+    }
+
     /// Waits until every rank's client has all its output.
     pub async fn until_all_ended(&self) {
         self.0.subscribe().wait_for(|ranks| ranks.live.is_empty()).await.ok();

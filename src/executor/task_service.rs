@@ -71,9 +71,12 @@ impl TaskService for TaskHandlers {
         &self,
         request: Request<pb::SignalRequest>,
     ) -> Result<Response<pb::SignalResponse>, Status> {
-        let pb::SignalRequest { signal, to_all } = request.into_inner();
+        let pb::SignalRequest { signal, to_all, to_steps } = request.into_inner();
         if nix::sys::signal::Signal::try_from(signal).is_err() {
             return Err(Status::invalid_argument(format!("there is no signal {signal}")));
+        } else if to_steps {
+            self.steps.signal(signal);
+            return Ok(Response::new(pb::SignalResponse {}));
         }
         let order = Order::Signal { signal, to_everyone: to_all };
         match self.init.get().map(|init| init.send(&order, None)) {

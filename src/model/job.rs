@@ -60,6 +60,9 @@ pub struct JobStatus {
     /// Its `--begin`, until that time has come.
     #[serde(default, skip_serializing_if = "is_default")]
     pub begin: Option<Time>,
+    /// Its throttle has yet to let it through.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_throttled: bool,
     /// Of one user's jobs in a queue, a higher number goes first. `update --first` sets it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub precedence: u64,
@@ -115,7 +118,7 @@ impl TaskCounts {
 impl JobStatus {
     /// Whether its pending tasks may go to the scheduler.
     pub fn is_ready(&self) -> bool {
-        self.awaits.is_empty() && self.hold.is_none() && self.begin.is_none()
+        self.awaits.is_empty() && self.hold.is_none() && self.begin.is_none() && !self.is_throttled
     }
 
     pub fn accepted(now: Time, awaits: BTreeSet<JobId>) -> Self {
@@ -133,6 +136,7 @@ impl JobStatus {
             has_seen_failure: false,
             hold: None,
             begin: None,
+            is_throttled: false,
             precedence: 0,
             was_updated: false,
             is_completing: false,

@@ -54,7 +54,7 @@ pub use spec::NewTime;
 pub use spec::{
     DEFAULT_GRACE, DEFAULT_QUEUE, DEFAULTS_VARIABLE, Environment, Gang, JobSpec, JobSpecError,
     JobUpdate, OpenFiles, Placement, Rendezvous, RetryOf, Secrets, SoftLimit, StopOrder, TaskSpec,
-    TaskSpecError, Warning, WindowSize,
+    TaskSpecError, Throttle, Warning, WindowSize,
 };
 pub use state::{JobState, Reason, TaskState};
 pub use tail::TailScanner;

@@ -4,7 +4,7 @@
 use std::{fmt, time::Duration};
 
 use super::{
-    GpuKind, GpuRequest, Hold, JobId, Scalar, TASK_SLOTS, TaskId, printable,
+    GpuKind, GpuRequest, Hold, JobId, Scalar, TASK_SLOTS, TaskId, Throttle, printable,
     units::{format_amount, format_duration},
 };
 
@@ -51,6 +51,7 @@ pub enum Waiting {
         must_complete: bool,
     },
     Held(Hold),
+    Throttled(Throttle),
     BeginTime {
         left: Duration,
     },
@@ -180,6 +181,7 @@ impl Waiting {
             Self::Unplaced { why, .. } => Some(why.obstacle.reason()),
             Self::Dependencies { .. } => Some(WaitReason::Dependency),
             Self::Held(_) => Some(WaitReason::Held),
+            Self::Throttled(_) => Some(WaitReason::UserLimit),
             Self::BeginTime { .. } => Some(WaitReason::BeginTime),
             Self::RetryPause { .. } | Self::GangRestart => Some(WaitReason::RetryPause),
             Self::Starting { has_image, .. } => has_image.then_some(WaitReason::Image),
@@ -239,6 +241,9 @@ impl fmt::Display for Waiting {
             }
             Self::Held(Hold::Owner) => f.write_str("it is held until `berth release`"),
             Self::Held(Hold::Root) => f.write_str("it is held until root releases it"),
+            Self::Throttled(Throttle { name, limit }) => {
+                write!(f, "its throttle {name} lets only {limit} of its owner's jobs run at once")
+            }
             Self::BeginTime { left } => write!(f, "it may begin in {}", format_duration(*left)),
             Self::RetryPause { task, left } => {
                 write!(f, "task {task} is retried in {}", format_duration(*left))

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use super::{
     host::{BROKEN, NO_DIRECTORY},
-    workload::MAX_GPUS_OF_B,
+    workload::{MAX_GPUS_OF_B, THROTTLE_LIMIT},
     world::World,
 };
 use crate::{
@@ -19,6 +19,7 @@ impl World {
         self.check_kills();
         self.check_time_limits();
         self.check_sharing();
+        self.check_throttle();
         for (id, name) in &self.acknowledged {
             assert!(
                 self.store.jobs.get(id).is_some_and(|job| job.spec.name == *name),
@@ -62,6 +63,14 @@ impl World {
             }
         }
         assert!(gpus_of_b <= MAX_GPUS_OF_B, "a max is passed");
+    }
+
+    /// The first live jobs of the throttle are let through, and no others.
+    fn check_throttle(&self) {
+        let live = self.store.jobs.values().filter(|job| !job.status.state.has_ended());
+        for (job, place) in live.filter(|job| job.spec.placement.throttle.is_some()).zip(1..) {
+            assert_eq!(job.status.is_throttled, place > THROTTLE_LIMIT.get(), "job {}", job.id);
+        }
     }
 
     /// A kill that an agent has received reaches the executor, even if it came during the launch.

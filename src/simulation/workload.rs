@@ -1,12 +1,12 @@
 //! The size of the simulated cluster, its queues, and the jobs that users submit to them.
 
-use std::time::Duration;
+use std::{num::NonZeroU32, time::Duration};
 
 use super::store::Store;
 use crate::{
     files::{queues, yaml},
     master::cluster::Settings,
-    model::{Gang, JobSpec, Placement, Resources, TaskSpec, Time, User, Warning},
+    model::{Gang, JobSpec, Placement, Resources, TaskSpec, Throttle, Time, User, Warning},
 };
 
 pub const AGENTS: usize = 2;
@@ -27,6 +27,8 @@ pub fn settings() -> Settings {
         queues: queues::interpret(&yaml::parse(&file).unwrap()).unwrap().into(),
     }
 }
+
+pub const THROTTLE_LIMIT: NonZeroU32 = NonZeroU32::new(2).unwrap();
 
 /// The owner of every job.
 pub fn user() -> User {
@@ -68,6 +70,8 @@ pub fn job(random: &mut fastrand::Rng, store: &Store, now: Time, has_old_agent: 
         is_exclusive: gang.is_none() && gpus > 0 && random.u32(..20) == 0,
         hold: random.u32(..20) == 0,
         begin: (random.u32(..20) == 0).then(|| now.plus(Duration::from_secs(5))),
+        throttle: (random.u32(..5) == 0)
+            .then(|| Throttle { name: "shared".into(), limit: THROTTLE_LIMIT }),
         ..Placement::default()
     };
     JobSpec {

@@ -536,8 +536,11 @@ impl World {
     }
 
     fn drain(&mut self, n: usize) {
-        let change =
-            if self.random.u32(..3) == 0 { AgentChange::Drain } else { AgentChange::Resume };
+        let change = if self.random.u32(..3) == 0 {
+            AgentChange::Drain { reason: None }
+        } else {
+            AgentChange::Resume
+        };
         self.change_agent(n, change);
     }
 

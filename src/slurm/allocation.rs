@@ -12,9 +12,10 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
     array::Element,
-    file_pattern::{Files, Writer},
+    file_pattern::Writer,
     hostlist,
     layout::Share,
+    values::CLUSTER,
     variables::{self, PREFIX, Variables},
 };
 
@@ -32,7 +33,6 @@ pub fn script_variable(piece: usize) -> String {
 #[serde(default)]
 pub struct Batch {
     pub name: String,
-    pub files: Files,
     pub shares: Vec<Share>,
     pub has_rank_count: bool,
     pub cpus_per_rank: Option<u32>,
@@ -109,7 +109,7 @@ impl Allocation {
         let (names, shares): (Vec<_>, Vec<_>) = self.nodes.iter().cloned().unzip();
         let mut all = Variables::default();
         all.set(ALLOCATION_VARIABLE, serde_json::to_string(self)?);
-        all.set("SLURM_CLUSTER_NAME", "berth");
+        all.set("SLURM_CLUSTER_NAME", CLUSTER);
         all.set("SLURM_JOB_ID SLURM_JOBID", self.job);
         all.set("SLURM_JOB_USER", &self.user);
         all.set("SLURM_JOB_UID", getuid());

@@ -10,15 +10,15 @@ use super::{
     values,
     variables::Variables,
 };
-use crate::model::JobId;
+use crate::model::{JobId, Throttle};
 
 /// As many jobs as one can come after.
-const MAX_ELEMENTS: usize = 1000;
+pub const MAX_ELEMENTS: usize = 1000;
 
 /// `--array`.
 pub struct Array {
     pub indexes: BTreeSet<u32>,
-    pub max_running: Option<u32>,
+    max_running: Option<u32>,
     step: u32,
 }
 
@@ -51,6 +51,12 @@ impl FromStr for Array {
 }
 
 impl Array {
+    /// For `%N`. Each call gives a new one.
+    pub fn throttle(&self) -> Option<Throttle> {
+        let name = format!("array-{}", uuid::Uuid::new_v4().simple());
+        Some(Throttle { name, limit: self.max_running?.try_into().ok()? })
+    }
+
     pub fn set_variables(&self, variables: &mut Variables) {
         variables.set("SLURM_ARRAY_TASK_COUNT", self.indexes.len());
         variables.set("SLURM_ARRAY_TASK_STEP", self.step);

@@ -5,8 +5,11 @@ use std::{env, ffi::OsString, io, path::Path, process::ExitCode};
 use anyhow::{Result, anyhow, bail};
 
 use super::{
-    commands::{batch, rank, sacct, salloc, sbatch, scancel, scontrol, sinfo, squeue, srun},
+    commands::{
+        batch, rank, sacct, sacctmgr, salloc, sbatch, scancel, scontrol, sinfo, squeue, srun,
+    },
     getopt::BadOption,
+    values::SLURM_VERSION,
 };
 use crate::cli::{
     exit::BROKEN_PIPE,
@@ -14,10 +17,12 @@ use crate::cli::{
     runtime::block_on,
 };
 
-const COMMANDS: [&str; 8] =
-    ["sbatch", "srun", "salloc", "squeue", "sacct", "sinfo", "scancel", "scontrol"];
+const COMMANDS: [&str; 10] = [
+    "sbatch", "srun", "salloc", "squeue", "sacct", "sinfo", "scancel", "scontrol", "sacctmgr",
+    "sshare",
+];
 const USAGE: &str =
-    "Usage: berth slurm sbatch|srun|salloc|squeue|sacct|sinfo|scancel|scontrol [ARGUMENT...]
+    "Usage: berth slurm sbatch|srun|salloc|squeue|sacct|sinfo|scancel|scontrol|sacctmgr|sshare [ARGUMENT...]
        berth slurm link DIR    make a link in DIR for each of those commands
 
 The manual's page \"Coming from Slurm\" says what each of them takes.";
@@ -60,7 +65,7 @@ fn run(name: &str, words: Vec<OsString>) -> Result<u8> {
         "--help" | "-h" => print_line(USAGE)?,
         _ if is_public && ["--help", "--usage"].contains(&first) => print_line(USAGE)?,
         _ if is_public && ["--version", "-V"].contains(&first) => {
-            print_line(format_args!("slurm 22.05.8 (Berth {})", env!("CARGO_PKG_VERSION")))?
+            print_line(format_args!("slurm {SLURM_VERSION} (Berth {})", env!("CARGO_PKG_VERSION")))?
         }
         "sbatch" => return block_on(sbatch::run(&words)),
         "srun" => return block_on(srun::run(&words)),
@@ -70,6 +75,8 @@ fn run(name: &str, words: Vec<OsString>) -> Result<u8> {
         "salloc" => return block_on(salloc::run(&words)),
         "sacct" => return block_on(sacct::run(&words)),
         "sinfo" => return block_on(sinfo::run(&words)),
+        "sacctmgr" => return sacctmgr::sacctmgr(&words),
+        "sshare" => return sacctmgr::sshare(&words),
         "batch" => return batch::run(&words),
         "rank" => return rank::run(&words),
         "link" if words.len() == 1 => link(Path::new(first))?,

@@ -23,6 +23,26 @@ pub struct BadOption(pub String);
 /// An option by its full name. The value is empty if it has none.
 pub type Found = (&'static str, String);
 
+/// The options of a command line, in their order.
+#[derive(Clone, Default)]
+pub struct Options(pub Vec<Found>);
+
+impl Options {
+    pub fn last(&self, wanted: &str) -> Option<&str> {
+        self.0.iter().rfind(|(name, _)| *name == wanted).map(|(_, value)| value.as_str())
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.last(name).is_some()
+    }
+
+    /// The values of an option that may be repeated, as one list.
+    pub fn joined(&self, wanted: &str) -> Option<String> {
+        let given = self.0.iter().filter(|(name, _)| *name == wanted);
+        self.has(wanted).then(|| given.map(|(_, value)| &**value).collect::<Vec<_>>().join(","))
+    }
+}
+
 /// Reads a list such as `hold,H time,t= nice?`. `=` marks a required value, and `?` an optional one.
 pub fn specs(list: &'static str) -> impl Iterator<Item = Spec> {
     list.split_whitespace().map(|entry| {
@@ -87,17 +107,18 @@ pub fn leading<'a>(
 
 /// The same, for a command whose options may also follow its other words.
 pub fn anywhere(
-    specs: &[Spec],
+    lists: &[&'static str],
     mut words: &[String],
-) -> Result<(Vec<Found>, Vec<String>), BadOption> {
+) -> Result<(Options, Vec<String>), BadOption> {
+    let specs: Vec<Spec> = lists.iter().copied().flat_map(specs).collect();
     let (mut options, mut others) = (Vec::new(), Vec::new());
     while !words.is_empty() {
-        let (found, rest) = leading(specs, words)?;
+        let (found, rest) = leading(&specs, words)?;
         options.extend(found);
         others.extend(rest.first().cloned());
         words = rest.get(1..).unwrap_or_default();
     }
-    Ok((options, others))
+    Ok((Options(options), others))
 }
 
 fn by_prefix<'a>(specs: &'a [Spec], prefix: &str) -> Result<&'a Spec, BadOption> {

@@ -5,14 +5,19 @@ use anyhow::{Context, Result, ensure};
 const MAX_HOSTS: usize = 65_536;
 const MAX_NAME_BYTES: usize = 255;
 
-pub fn expand(list: &str) -> Result<Vec<String>> {
+/// Splits at the commas and spaces that are not in brackets.
+pub fn entries(list: &str) -> impl Iterator<Item = &str> {
     let mut is_in_brackets = false;
-    let ends_entry = |c: char| {
+    let ends_entry = move |c: char| {
         is_in_brackets = c == '[' || (is_in_brackets && c != ']');
         !is_in_brackets && (c == ',' || c.is_whitespace())
     };
+    list.split(ends_entry).filter(|entry| !entry.is_empty())
+}
+
+pub fn expand(list: &str) -> Result<Vec<String>> {
     let mut hosts = Vec::new();
-    for entry in list.split(ends_entry).filter(|entry| !entry.is_empty()) {
+    for entry in entries(list) {
         hosts.extend(expand_entry(entry)?);
         ensure!(hosts.len() <= MAX_HOSTS, "a list may have {MAX_HOSTS} hosts");
     }
@@ -52,6 +57,12 @@ fn numbers(ranges: &str) -> Result<Vec<String>> {
         numbers.extend((from..=to).map(|number| format!("{number:0width$}", width = first.len())));
     }
     Ok(numbers)
+}
+
+/// So that `node2` comes before `node10`.
+pub fn natural_order(name: &str) -> (String, usize, String) {
+    let prefix = name.trim_end_matches(|c: char| c.is_ascii_digit());
+    (prefix.to_owned(), name.len(), name.to_owned())
 }
 
 /// Keeps the order, because scripts take the first node for the one that they run on.

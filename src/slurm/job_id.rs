@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 
 use crate::{cli::flags::job::values::job_id, model::JobId, rpc::pb};
 
@@ -11,7 +11,7 @@ pub const ARRAY_TAG: &str = "array";
 pub const INDEX_TAG: &str = "array-index";
 
 /// `42`, which is a job or all of an array, or `42_3`.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SlurmId {
     pub job: JobId,
     pub index: Option<u32>,
@@ -24,13 +24,10 @@ impl SlurmId {
         Self { job: array.and_then(|id| id.parse().ok()).unwrap_or(job.id), index }
     }
 
-    pub fn list(text: &str) -> Result<Vec<Self>> {
-        text.split(',').filter(|id| !id.is_empty()).map(str::parse).collect()
-    }
-
-    pub fn names(self, job: &pb::Job) -> bool {
-        let other = Self::of(job);
-        self == other || (self.index.is_none() && [job.id, other.job].contains(&self.job))
+    /// Each id that names the job.
+    pub fn all_of(job: &pb::Job) -> [Self; 3] {
+        let own = Self::of(job);
+        [own, Self { index: None, ..own }, Self { job: job.id, index: None }]
     }
 }
 
@@ -38,8 +35,14 @@ impl FromStr for SlurmId {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
+        ensure!(
+            !text.contains('.'),
+            "{text} is a step, and Berth's steps have no ids outside their job"
+        );
         let (job, index) = text.split_once('_').map_or((text, None), |(j, i)| (j, Some(i)));
-        Ok(Self { job: job_id(job)?, index: index.map(str::parse).transpose()? })
+        let invalid = || format!("Invalid job id {text}");
+        let index = index.filter(|index| *index != "*").map(str::parse).transpose();
+        Ok(Self { job: job_id(job).with_context(invalid)?, index: index.with_context(invalid)? })
     }
 }
 

@@ -1,119 +1,60 @@
-//! Berth's jobs in Slurm's words, and the filters that `squeue` and `scancel` share.
+//! Finds the jobs that a command's ids and filters mean.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, btree_map::Entry};
 
-use anyhow::{Context, Result};
-use jiff::{Timestamp, tz::TimeZone};
+use anyhow::Result;
+use tokio::task::JoinSet;
 
-use super::{getopt::Found, job_id::SlurmId};
+use super::{
+    array::Array,
+    getopt::Options,
+    hostlist,
+    job_id::SlurmId,
+    job_row::{JobRow, partition, state_named},
+    values,
+};
 use crate::{
     cli::{
         client::{Client, answer, collect},
         master_revision,
     },
-    rpc::pb::{self, JobState, Reason, WaitReason},
+    model::Time,
+    rpc::pb,
 };
 
-pub const FILTER_OPTIONS: &str = "account,A= me name,n= partition,p= qos,q= states,t= user,u=";
-const STATES: [(&str, &str); 11] = [
-    ("PENDING", "PD"),
-    ("RUNNING", "R"),
-    ("SUSPENDED", "S"),
-    ("CONFIGURING", "CF"),
-    ("COMPLETING", "CG"),
-    ("COMPLETED", "CD"),
-    ("CANCELLED", "CA"),
-    ("FAILED", "F"),
-    ("TIMEOUT", "TO"),
-    ("OUT_OF_MEMORY", "OOM"),
-    ("NODE_FAIL", "NF"),
-];
+pub const FILTER_OPTIONS: &str =
+    "account,A= me name,n= nodelist,w= partition,p= qos,q= states,t= user,u=";
 /// How long a job that has ended is still listed, as with Slurm's default `MinJobAge`.
-const ENDED_JOB_AGE_MS: i64 = 300_000;
+pub const ENDED_JOB_AGE_MS: i64 = 300_000;
+const CALLS_AT_ONCE: usize = 32;
 
-pub fn partition(queue: &str) -> &str {
-    queue.strip_prefix("root.").unwrap_or(queue)
-}
-
-pub fn timestamp(millis: i64) -> Option<String> {
-    let time = TimeZone::system().to_datetime(Timestamp::from_millisecond(millis).ok()?);
-    Some(time.strftime("%Y-%m-%dT%H:%M:%S").to_string())
-}
-
-pub fn state(job: &pb::Job) -> &'static str {
-    let is_placed = job.task_counts.is_some_and(|counts| counts.running > 0);
-    match (job.state(), job.reason()) {
-        (JobState::Accepted, _) if is_placed => "RUNNING",
-        (JobState::Accepted | JobState::Unspecified, _) => "PENDING",
-        (JobState::Running, _) => "RUNNING",
-        (JobState::Failing | JobState::Killing, _) => "COMPLETING",
-        (JobState::Completed, _) => "COMPLETED",
-        (JobState::Killed, _) | (_, Reason::DependencyFailed) => "CANCELLED",
-        (_, Reason::TimeLimit) => "TIMEOUT",
-        (_, Reason::MemoryLimit) => "OUT_OF_MEMORY",
-        (_, Reason::AgentRebooted | Reason::AgentRemoved) => "NODE_FAIL",
-        (JobState::Failed, _) => "FAILED",
+/// Such as `41,42_[1-3,7]`.
+pub fn ids(text: &str) -> Result<Vec<SlurmId>> {
+    let mut ids = Vec::new();
+    for entry in hostlist::entries(text) {
+        match entry.split_once("_[") {
+            Some((job, indexes)) => {
+                let (job, array) =
+                    (job.parse::<SlurmId>()?.job, indexes.trim_end_matches(']').parse::<Array>()?);
+                ids.extend(
+                    array.indexes.into_iter().map(|index| SlurmId { job, index: Some(index) }),
+                );
+            }
+            None => ids.push(entry.parse()?),
+        }
     }
-}
-
-pub fn short_state(job: &pb::Job) -> &'static str {
-    STATES.iter().find(|(long, _)| *long == state(job)).map_or("?", |(_, short)| short)
-}
-
-pub fn reason(job: &pb::Job) -> &'static str {
-    match job.waiting.as_ref().map(pb::Waiting::reason) {
-        Some(WaitReason::Resources) => "Resources",
-        Some(WaitReason::Priority) => "Priority",
-        Some(WaitReason::QueueLimit) => "AssocGrpTRES",
-        Some(WaitReason::UserLimit) => "QOSMaxTRESPerUser",
-        Some(WaitReason::Dependency) => "Dependency",
-        Some(WaitReason::Held) => "JobHeldUser",
-        Some(WaitReason::BeginTime | WaitReason::RetryPause) => "BeginTime",
-        Some(WaitReason::NoAgentFits) => "PartitionConfig",
-        Some(WaitReason::Image | WaitReason::Unspecified) | None => "None",
-    }
-}
-
-/// The sum over its nodes, in whole units.
-pub fn total(job: &pb::Job, resource: &str) -> u64 {
-    let each = job.resources.get(resource).copied().unwrap_or(0).div_ceil(1000);
-    each.saturating_mul(job.task_count.into())
-}
-
-pub fn nodes(tasks: &[pb::Task]) -> Vec<String> {
-    let mut seen = BTreeSet::from([""]);
-    tasks.iter().filter(|task| seen.insert(&task.agent)).map(|task| task.agent.clone()).collect()
-}
-
-pub fn run_time_ms(job: &pb::Job) -> i64 {
-    let until = job.ended_ms.unwrap_or(Timestamp::now().as_millisecond());
-    job.started_ms
-        .filter(|_| state(job) != "PENDING")
-        .map_or(0, |started| until.saturating_sub(started))
-}
-
-/// `[D-]HH:MM:SS`.
-pub fn clock_time(millis: i64) -> String {
-    let all = millis.max(0) / 1000;
-    let days = if all < 86_400 { String::new() } else { format!("{}-", all / 86_400) };
-    format!("{days}{:02}:{:02}:{:02}", all / 3600 % 24, all / 60 % 60, all % 60)
-}
-
-/// The same without leading zeros, down to `M:SS`.
-pub fn duration(millis: i64) -> String {
-    let full = clock_time(millis);
-    let shorter = full.strip_prefix("00:").unwrap_or(&full);
-    shorter.strip_prefix('0').unwrap_or(shorter).to_owned()
+    Ok(ids)
 }
 
 /// The live jobs, and those that have ended since that time, if there is one.
-pub async fn since(client: &mut Client, since_ms: Option<i64>) -> Result<Vec<pb::Job>> {
+pub async fn since(client: &mut Client, since_ms: Option<i64>) -> Result<Vec<JobRow>> {
     let request = pb::ListJobsRequest { all: since_ms.is_some(), since_ms, ..Default::default() };
-    collect(client.list_jobs(request).await).await
+    Ok(collect(client.list_jobs(request).await).await?.into_iter().map(Into::into).collect())
 }
 
 /// The jobs that those ids name, by their own ids. An unknown id names none.
-pub async fn named(client: &mut Client, ids: &[SlurmId]) -> Result<Vec<pb::Job>> {
+pub async fn named(client: &mut Client, ids: &[SlurmId]) -> Result<Vec<JobRow>> {
+    let ids: BTreeSet<SlurmId> = ids.iter().copied().collect();
     let mut found = BTreeMap::new();
     for job in ids.iter().map(|id| id.job).collect::<BTreeSet<_>>() {
         let first = match client.get_job(pb::GetJobRequest { job }).await {
@@ -131,7 +72,8 @@ pub async fn named(client: &mut Client, ids: &[SlurmId]) -> Result<Vec<pb::Job>>
         }
         found.insert(first.id, first);
     }
-    Ok(found.into_values().filter(|job| ids.iter().any(|id| id.names(job))).collect())
+    let is_named = |job: &pb::Job| SlurmId::all_of(job).iter().any(|id| ids.contains(id));
+    Ok(found.into_values().filter(is_named).map(Into::into).collect())
 }
 
 /// The live jobs of `ids`, or of all if there are none, that pass the filters among `options`. With
@@ -139,45 +81,88 @@ pub async fn named(client: &mut Client, ids: &[SlurmId]) -> Result<Vec<pb::Job>>
 pub async fn matching(
     client: &mut Client,
     ids: &[SlurmId],
-    options: &[Found],
-) -> Result<Vec<pb::Job>> {
-    let has_states = options.iter().any(|(name, _)| *name == "states");
-    let since_ms = has_states.then(|| Timestamp::now().as_millisecond() - ENDED_JOB_AGE_MS);
-    let mut jobs =
+    options: &Options,
+) -> Result<Vec<JobRow>> {
+    let since_ms = options.has("states").then(|| Time::now().0 - ENDED_JOB_AGE_MS);
+    let mut rows =
         if ids.is_empty() { since(client, since_ms).await? } else { named(client, ids).await? };
-    jobs.retain(|job| {
-        job.ended_ms.is_none_or(|ended| since_ms.is_some_and(|since| ended >= since))
+    rows.retain(|row| {
+        row.job.ended_ms.is_none_or(|ended| since_ms.is_some_and(|since| ended >= since))
     });
-    filter(client, &mut jobs, options).await?;
-    Ok(jobs)
+    filter(client, &mut rows, options).await?;
+    Ok(rows)
 }
 
 /// Options that are no filter are passed over.
-pub async fn filter(client: &Client, jobs: &mut Vec<pb::Job>, options: &[Found]) -> Result<()> {
+pub async fn filter(client: &Client, rows: &mut Vec<JobRow>, options: &Options) -> Result<()> {
     let caller = master_revision::require_current(client, "Slurm's commands").await?;
-    for (name, list) in options {
+    for (name, list) in &options.0 {
         let is_listed = |value: &str| list.split(',').any(|listed| listed == value);
         match *name {
-            "me" => jobs.retain(|job| job.user == caller),
-            "user" => jobs.retain(|job| is_listed(&job.user)),
-            "name" => jobs.retain(|job| is_listed(&job.name)),
-            "partition" => jobs.retain(|job| is_listed(partition(&job.queue))),
-            "account" | "qos" => {
-                jobs.retain(|job| job.tags.get(*name).is_some_and(|tag| is_listed(tag)))
+            "me" => rows.retain(|row| row.job.user == caller),
+            "user" => {
+                let names: Vec<String> = list.split(',').map(user_name).collect();
+                rows.retain(|row| names.contains(&row.job.user));
             }
-            "states" if !list.eq_ignore_ascii_case("all") => {
+            "name" | "jobname" => rows.retain(|row| is_listed(&row.job.name)),
+            "partition" => rows.retain(|row| is_listed(partition(&row.job.queue))),
+            "account" | "accounts" => rows.retain(|row| is_listed(&row.tag("account"))),
+            "qos" => rows.retain(|row| is_listed(&row.tag("qos"))),
+            "states" | "state" if !list.eq_ignore_ascii_case("all") => {
                 let wanted: Vec<&str> = list.split(',').map(state_named).collect::<Result<_>>()?;
-                jobs.retain(|job| wanted.contains(&state(job)));
+                rows.retain(|row| wanted.contains(&row.state()));
             }
+            "nodelist" => {
+                let wanted: BTreeSet<String> = hostlist::expand(list)?.into_iter().collect();
+                add_tasks(client, rows).await?;
+                rows.retain(|row| row.nodes().iter().any(|node| wanted.contains(node)));
+            }
+            "clusters" => values::clusters(list)?,
             _ => {}
         }
     }
     Ok(())
 }
 
-fn state_named(name: &str) -> Result<&'static str> {
-    let found = STATES
-        .iter()
-        .find(|(long, short)| [long, short].iter().any(|s| s.eq_ignore_ascii_case(name)));
-    Ok(found.with_context(|| format!("Invalid job state specified: {name}"))?.0)
+fn user_name(name_or_uid: &str) -> String {
+    let by_uid = |uid| nix::unistd::User::from_uid(nix::unistd::Uid::from_raw(uid)).ok()?;
+    name_or_uid.parse().ok().and_then(by_uid).map_or(name_or_uid.to_owned(), |user| user.name)
+}
+
+/// Fills in the tasks of the jobs that do not wait.
+pub async fn add_tasks(client: &Client, rows: &mut [JobRow]) -> Result<()> {
+    let mut lacking: Vec<&mut JobRow> =
+        rows.iter_mut().filter(|row| !row.is_pending() && row.tasks.is_empty()).collect();
+    for batch in lacking.chunks_mut(CALLS_AT_ONCE) {
+        let get = |(place, row): (usize, &&mut JobRow)| {
+            let (mut client, request) = (client.clone(), pb::GetJobRequest { job: row.job.id });
+            async move { (place, client.get_job(request).await) }
+        };
+        for (place, response) in
+            batch.iter().enumerate().map(get).collect::<JoinSet<_>>().join_all().await
+        {
+            batch[place].tasks = answer(response)?.tasks;
+        }
+    }
+    Ok(())
+}
+
+/// Gives the elements of an array that have yet to start one row, or two if some are held.
+pub fn merge_arrays(rows: Vec<JobRow>) -> Vec<JobRow> {
+    let mut merged: Vec<JobRow> = Vec::new();
+    let mut places: BTreeMap<_, usize> = BTreeMap::new();
+    for row in rows {
+        if row.indexes.is_empty() || !row.is_pending() || row.job.started_ms.is_some() {
+            merged.push(row);
+            continue;
+        }
+        match places.entry((row.job.user.clone(), SlurmId::of(&row.job).job, row.job.held)) {
+            Entry::Occupied(place) => merged[*place.get()].indexes.extend(row.indexes),
+            Entry::Vacant(place) => {
+                place.insert(merged.len());
+                merged.push(row);
+            }
+        }
+    }
+    merged
 }

@@ -19,21 +19,23 @@ pub struct Table {
 
 const HONOURED: &str = "chdir,D= cpus-per-task,c= error,e= export= gpus,G= gpus-per-node= \
     gpus-per-task= gres= input,i= job-name,J= nodelist,w= nodes,N= ntasks,n= ntasks-per-node= \
-    tasks-per-node= open-mode= output,o= quiet,Q exclude,x= exclusive?";
+    tasks-per-node= open-mode= output,o= quiet,Q exclude,x= exclusive? clusters,M= \
+    distribution,m= gpu-bind= ntasks-per-gpu= overcommit,O";
 const HARMLESS: &str = "acctg-freq= contiguous cores-per-socket= cpu-freq= delay-boot= gres-flags= \
     hint= mail-type= mail-user= mem-bind= network= no-kill,k? ntasks-per-core= ntasks-per-socket= \
     oversubscribe,s profile= propagate? sockets-per-node= spread-job switches= threads-per-core= \
-    time-min= tmp= use-min-nodes verbose,v prefer= extra-node-info,B= distribution,m=";
-const REFUSED: &str = "bb= bbf= cluster-constraint= clusters,M= container= core-spec,S= deadline= \
-    gid= gpu-bind= gpu-freq= gpus-per-socket= licenses,L= mcs-label= mincpus= nodefile,F= \
-    ntasks-per-gpu= overcommit,O power= priority= reboot reservation= thread-spec= uid=";
+    time-min= tmp= use-min-nodes verbose,v prefer= extra-node-info,B=";
+const REFUSED: &str = "bb= bbf= cluster-constraint= container= core-spec,S= deadline= \
+    gid= gpu-freq= gpus-per-socket= licenses,L= mcs-label= mincpus= nodefile,F= \
+    power= priority= reboot reservation= thread-spec= uid=";
 
 /// These describe a job, and so mean nothing to a step.
 const OF_JOB: &str = "account,A= begin,b= comment= constraint,C= cpus-per-gpu= dependency,d= hold,H \
     mem= mem-per-cpu= mem-per-gpu= nice? partition,p= qos,q= time,t= wckey=";
-const OF_STEP: &str = "exact jobid= kill-on-bad-exit,K? label,l mpi= overlap pty unbuffered,u";
+const OF_STEP: &str =
+    "exact jobid= kill-on-bad-exit,K? label,l mpi= overlap pty unbuffered,u wait,W=";
 const HARMLESS_TO_STEP: &str =
-    "accel-bind= cpu-bind= cpu_bind= disable-status,X preserve-env,E quit-on-interrupt wait,W=";
+    "accel-bind= cpu-bind= cpu_bind= disable-status,X preserve-env,E quit-on-interrupt";
 const REFUSED_TO_STEP: &str = "bcast? epilog= het-group= immediate,I? multi-prog prolog= relative,r= \
     signal= task-epilog= task-prolog= test-only x11?";
 

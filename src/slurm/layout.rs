@@ -1,6 +1,6 @@
 //! How many nodes a job takes, and what it needs on each. Slurm's "task" is called a rank here.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -18,6 +18,12 @@ pub struct Request {
     pub gpus: Option<Gpus>,
     pub gpus_per_node: Option<Gpus>,
     pub gpus_per_rank: Option<Gpus>,
+    pub ranks_per_gpu: Option<u32>,
+    /// The ranks of a node share the CPUs of one.
+    pub overcommits: bool,
+    pub is_cyclic: bool,
+    /// Each rank sees all of its step's GPUs on its node.
+    pub is_unbound: bool,
 }
 
 /// What one node of a job has.
@@ -31,7 +37,7 @@ pub struct Share {
 impl Request {
     pub fn of(options: &JobOptions) -> Result<Self> {
         let per_node = options.value("gpus-per-node", values::gpus)?;
-        Ok(Self {
+        let mut request = Self {
             nodes: options.value("nodes", values::node_count)?,
             ranks: options.value("ntasks", values::count)?,
             ranks_per_node: options.value("ntasks-per-node", values::count)?,
@@ -40,7 +46,31 @@ impl Request {
             gpus: options.value("gpus", values::gpus)?,
             gpus_per_node: per_node.or(options.value("gres", values::gres)?),
             gpus_per_rank: options.value("gpus-per-task", values::gpus)?,
-        })
+            ranks_per_gpu: options.value("ntasks-per-gpu", values::count)?,
+            overcommits: options.has("overcommit"),
+            is_cyclic: options.value("distribution", values::is_cyclic)?.unwrap_or(false),
+            is_unbound: options.value("gpu-bind", values::is_unbound)?.unwrap_or(false),
+        };
+        if let Some(each) = request.ranks_per_gpu {
+            request.apply_ranks_per_gpu(each)?;
+        }
+        Ok(request)
+    }
+
+    /// The number of GPUs gives that of the ranks, or the other way round.
+    fn apply_ranks_per_gpu(&mut self, each: u32) -> Result<()> {
+        ensure!(self.gpus_per_rank.is_none(), "--ntasks-per-gpu cannot go with --gpus-per-task");
+        match (&self.gpus, &self.gpus_per_node, self.ranks) {
+            (Some(all), _, _) => self.ranks = Some(all.count.saturating_mul(each).max(1)),
+            (_, Some(per_node), _) => {
+                self.ranks_per_node = Some(per_node.count.saturating_mul(each).max(1))
+            }
+            (_, _, Some(ranks)) => {
+                self.gpus = Some(Gpus { model: None, count: ranks.div_ceil(each) })
+            }
+            _ => bail!("--ntasks-per-gpu needs --gpus, --gres or --ntasks"),
+        }
+        Ok(())
     }
 
     pub fn gpu_model(&self) -> Option<&str> {
@@ -64,6 +94,10 @@ impl Request {
         self.ranks.or(self.ranks_per_node.map(|each| each.saturating_mul(nodes))).or(for_gpus)
     }
 
+    pub fn cpus_for(&self, ranks: u32) -> u32 {
+        self.cpus_per_rank.unwrap_or(1).saturating_mul(if self.overcommits { 1 } else { ranks })
+    }
+
     /// Spreads the request evenly. What does not divide goes to the first nodes.
     pub fn shares(&self, nodes: u32) -> Result<Vec<Share>> {
         let ranks = self.rank_count(nodes).unwrap_or(nodes).max(nodes);
@@ -80,7 +114,7 @@ impl Request {
                 .max(count(&self.gpus_per_node))
                 .max(count(&self.gpus_per_rank).saturating_mul(ranks));
             let for_gpus = self.cpus_per_gpu.unwrap_or(0).saturating_mul(gpus);
-            let cpus = self.cpus_per_rank.unwrap_or(1).saturating_mul(ranks).max(for_gpus);
+            let cpus = self.cpus_for(ranks).max(for_gpus);
             Share { ranks, cpus, gpus }
         };
         Ok((0..nodes).map(share).collect())

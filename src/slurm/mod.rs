@@ -6,10 +6,10 @@
 
 mod allocation;
 mod array;
+mod batch_command;
 mod commands;
 mod dispatch;
 mod file_pattern;
-mod format;
 mod getopt;
 mod header;
 mod hostlist;
@@ -17,7 +17,10 @@ mod interactive;
 mod job_id;
 mod job_list;
 mod job_options;
+mod job_row;
 mod layout;
+mod node;
+mod output;
 mod slots;
 mod submission;
 mod translation;

@@ -6,8 +6,10 @@ use anyhow::Result;
 
 use super::{
     allocation::Batch,
-    job_list::{self, partition},
+    job_list,
     job_options::JobOptions,
+    job_row::partition,
+    node,
     translation::{Cluster, Translation},
     values,
     variables::{self, PREFIX, RENDEZVOUS, Variables},
@@ -18,7 +20,7 @@ use crate::{
         flags::job::spec_of_words,
         master_revision,
     },
-    model::{JobId, JobSpec, Resources},
+    model::{JobId, JobSpec},
     rpc::pb,
 };
 
@@ -66,16 +68,13 @@ async fn describe_cluster(
     options: &JobOptions,
 ) -> Result<Cluster> {
     let user = master_revision::require_current(client, "Slurm's commands").await?;
-    let mut agents = Vec::new();
-    for agent in collect(client.list_agents(pb::ListAgentsRequest::default()).await).await? {
-        agents.push((agent.name, Resources::try_from(&agent.resources[..])?.total()));
-    }
+    let nodes = node::nodes(client).await?;
     let wanted = options.value("dependency", values::dependencies)?.unwrap_or_default();
     let mut dependencies: Vec<(&str, JobId)> = Vec::new();
     for (flag, id) in wanted.jobs {
         let jobs = job_list::named(client, &[id]).await?;
         anyhow::ensure!(!jobs.is_empty(), "Job dependency problem: there is no job {id}");
-        dependencies.extend(jobs.iter().map(|job| (flag, job.id)));
+        dependencies.extend(jobs.iter().map(|row| (flag, row.job.id)));
     }
     if wanted.is_singleton {
         let jobs =
@@ -84,5 +83,5 @@ async fn describe_cluster(
         dependencies
             .extend(jobs.iter().filter(|job| job.name == name).map(|job| ("after-any", job.id)));
     }
-    Ok(Cluster { agents, dependencies })
+    Ok(Cluster { nodes, dependencies })
 }

@@ -1,6 +1,6 @@
 //! Turns the options of `sbatch` into the flags of `berth submit`, and into the job's variables.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::{
     allocation::{Batch, StepSignal},
@@ -8,12 +8,13 @@ use super::{
     hostlist,
     job_options::JobOptions,
     layout::{Request, Share},
+    node::Node,
     values,
     variables::Variables,
 };
 use crate::{
     cli::output::print::say,
-    model::{CPUS, GPUS, JobId, MEM, Quantities, Scalar},
+    model::{DEFAULT_QUEUE, JobId, MEM, full_queue_name},
 };
 
 /// They only label a job, and become its tags.
@@ -24,7 +25,7 @@ const MEMORY_OPTIONS: [(&str, &str); 3] = [
     ("mem-per-gpu", "SLURM_MEM_PER_GPU"),
 ];
 /// Each is set, to the option's own text, only if that was given.
-const ECHOED_OPTIONS: [(&str, &str); 10] = [
+const ECHOED_OPTIONS: [(&str, &str); 13] = [
     ("account", "SLURM_JOB_ACCOUNT"),
     ("qos", "SLURM_JOB_QOS"),
     ("cpus-per-task", "SLURM_CPUS_PER_TASK"),
@@ -33,14 +34,16 @@ const ECHOED_OPTIONS: [(&str, &str); 10] = [
     ("gpus", "SLURM_GPUS"),
     ("gpus-per-node", "SLURM_GPUS_PER_NODE"),
     ("gpus-per-task", "SLURM_GPUS_PER_TASK"),
+    ("ntasks-per-gpu", "SLURM_NTASKS_PER_GPU"),
+    ("gpu-bind", "SLURM_GPU_BIND"),
+    ("distribution", "SLURM_DISTRIBUTION"),
     ("export", "SLURM_EXPORT_ENV"),
     ("dependency", "SLURM_JOB_DEPENDENCY"),
 ];
 
 /// What the master has said.
 pub struct Cluster {
-    /// Each with all that it offers.
-    pub agents: Vec<(String, Quantities)>,
+    pub nodes: Vec<Node>,
     /// The jobs that `--dependency` means, each with the flag that waits for it.
     pub dependencies: Vec<(&'static str, JobId)>,
 }
@@ -66,8 +69,8 @@ impl Translation {
         }
         job.variables.set("SLURM_JOB_NAME", name);
         job.batch.name = name.to_owned();
-        let output = if options.has("array") { "slurm-%A_%a.out" } else { "slurm-%j.out" };
-        job.batch.files = files(options, Some(output))?;
+        options.value("clusters", values::clusters)?;
+        job.variables.set_some("SLURM_OVERCOMMIT", options.has("overcommit").then_some(1));
         job.add_resources(options, cluster)?;
         job.add_start(options, cluster)?;
         job.add_end(options)?;
@@ -84,7 +87,7 @@ impl Translation {
 
     fn add_resources(&mut self, options: &JobOptions, cluster: &Cluster) -> Result<()> {
         let mut request = Request::of(options)?;
-        let named = self.add_nodes(options, cluster)?;
+        let (named, candidates) = self.add_nodes(options, cluster)?;
         ensure!(
             named <= 1 || request.nodes.is_none_or(|nodes| nodes <= named),
             "Berth cannot add other nodes to those of --nodelist"
@@ -93,7 +96,7 @@ impl Translation {
         let memory = Memory::of(options, &mut self.variables)?;
         let nodes = match request.node_count() {
             Some(nodes) => nodes,
-            None => fewest_nodes(&request, &memory, cluster)?,
+            None => fewest_nodes(&request, &memory, &candidates)?,
         };
         if let Some(asked) = request.nodes.filter(|&asked| asked > nodes) {
             say(format_args!(
@@ -108,10 +111,11 @@ impl Translation {
         self.flag("cpus", sets_cpus.then_some(largest.cpus));
         self.flag("gpus", (largest.gpus > 0).then_some(largest.gpus));
         self.flag("gpu-model", request.gpu_model().filter(|_| largest.gpus > 0));
-        self.flag(
-            "mem",
-            Some(memory.mib(largest)).filter(|&mib| mib > 0).map(|mib| format!("{mib}M")),
-        );
+        let mib = match options.value("mem", values::memory)? {
+            Some(0) => whole_memory(&candidates, largest, options.text("partition")),
+            _ => memory.mib(largest),
+        };
+        self.flag("mem", (mib > 0).then(|| format!("{mib}M")));
         self.flag("nodes", (nodes > 1).then_some(nodes));
         self.switch("allocate", nodes > 1);
         let whole_host = |scope: &str| {
@@ -127,11 +131,16 @@ impl Translation {
         Ok(())
     }
 
-    /// Returns how many nodes `--nodelist` names.
-    fn add_nodes(&mut self, options: &JobOptions, cluster: &Cluster) -> Result<u32> {
+    /// Returns how many nodes `--nodelist` names, and those that the job may run on.
+    fn add_nodes<'a>(
+        &mut self,
+        options: &JobOptions,
+        cluster: &'a Cluster,
+    ) -> Result<(u32, Vec<&'a Node>)> {
         let known_hosts = |list: &str| {
             let hosts = hostlist::expand(list)?;
-            let is_known = |host: &&String| cluster.agents.iter().any(|(name, _)| name == *host);
+            let is_known =
+                |host: &&String| cluster.nodes.iter().any(|node| node.agent.name == **host);
             match hosts.iter().find(|host| !is_known(host)) {
                 Some(host) => anyhow::bail!("there is no agent {host}; see `berth agents`"),
                 None => Ok(hosts),
@@ -143,26 +152,25 @@ impl Translation {
             [] => {}
             [only] => self.flag("on", Some(only)),
             _ => {
-                let agents = cluster.agents.iter().map(|(name, _)| name);
+                let agents = cluster.nodes.iter().map(|node| &node.agent.name);
                 excluded.extend(agents.filter(|name| !named.contains(name)).cloned());
             }
         }
         excluded.iter().for_each(|name| self.flag("exclude", Some(name)));
-        self.flag(
-            "feature",
-            options.value("constraint", values::features)?.filter(|f| !f.is_empty()),
-        );
-        Ok(named.len() as u32)
+        let features = options.value("constraint", values::features)?.unwrap_or_default();
+        features.iter().for_each(|name| self.flag("feature", Some(name)));
+        let is_candidate = |Node { agent, .. }: &&Node| {
+            (named.is_empty() || named.contains(&agent.name))
+                && !excluded.contains(&agent.name)
+                && features.iter().all(|name| agent.features.contains(name))
+        };
+        Ok((named.len() as u32, cluster.nodes.iter().filter(is_candidate).collect()))
     }
 
     fn add_start(&mut self, options: &JobOptions, cluster: &Cluster) -> Result<()> {
         self.switch("hold", options.has("hold"));
         self.flag("begin", options.value("begin", values::begin)?);
-        let priority = |nice: &str| {
-            let nice: i32 = if nice.is_empty() { 100 } else { nice.parse()? };
-            nice.checked_neg().context("it is too low")
-        };
-        self.flag("priority", options.value("nice", priority)?);
+        self.flag("priority", options.value("nice", values::priority)?);
         cluster.dependencies.iter().for_each(|(flag, id)| self.flag(flag, Some(id)));
         Ok(())
     }
@@ -218,20 +226,32 @@ impl Memory {
     }
 }
 
-/// The fewest of the registered hosts that could hold the job. If none could, it waits for one host.
-fn fewest_nodes(request: &Request, memory: &Memory, cluster: &Cluster) -> Result<u32> {
+fn could_hold(node: &Node, share: Share, mib: u64) -> bool {
+    let has = node.has();
+    has.cpus >= share.cpus.into() && has.gpus >= share.gpus.into() && has.mib >= mib
+}
+
+/// The fewest of `candidates` that could hold the job. If none could, it waits for one host.
+fn fewest_nodes(request: &Request, memory: &Memory, candidates: &[&Node]) -> Result<u32> {
     let gpus = request.gpus.as_ref().map(|gpus| gpus.count);
-    let most = request.ranks.or(gpus).unwrap_or(1).min(cluster.agents.len() as u32);
+    let most = request.ranks.or(gpus).unwrap_or(1).min(candidates.len() as u32);
     for nodes in 1..=most {
         let share = request.shares(nodes)?[0];
-        let needs =
-            [(CPUS, share.cpus.into()), (GPUS, share.gpus.into()), (MEM, memory.mib(share))];
-        let has =
-            |offer: &Quantities, name| offer.get(name).thousandths() / Scalar::ONE.thousandths();
-        let fits = |offer: &Quantities| needs.iter().all(|&(name, need)| has(offer, name) >= need);
-        if cluster.agents.iter().filter(|(_, offer)| fits(offer)).count() >= nodes as usize {
+        let fitting = candidates.iter().filter(|node| could_hold(node, share, memory.mib(share)));
+        if fitting.count() >= nodes as usize {
             return Ok(nodes);
         }
     }
     Ok(1)
+}
+
+/// For `--mem=0`: all that the partition can use of the smallest node that could hold `share`.
+fn whole_memory(candidates: &[&Node], share: Share, partition: Option<&str>) -> u64 {
+    let queue = partition.map_or(DEFAULT_QUEUE.to_owned(), full_queue_name);
+    let usable = |node: &&Node| {
+        let amounts =
+            node.offer.scalars().filter(|(name, role, _)| *name == MEM && role.admits(&queue));
+        amounts.map(|(_, _, amount)| amount.thousandths()).sum::<u64>() / 1000
+    };
+    candidates.iter().filter(|node| could_hold(node, share, 0)).map(usable).min().unwrap_or(0)
 }

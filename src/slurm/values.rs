@@ -3,11 +3,15 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use jiff::{Timestamp, civil, tz::TimeZone};
 use nix::sys::signal::Signal;
 
 use super::job_id::SlurmId;
 use crate::cli::flags::job::values as berth;
 
+pub const CLUSTER: &str = "berth";
+/// The release whose behaviour the commands follow.
+pub const SLURM_VERSION: &str = "22.05.8";
 /// No host or job has more of anything that is counted here.
 const MAX_COUNT: u32 = 1_000_000;
 
@@ -109,7 +113,7 @@ pub fn end_signal(text: &str) -> Result<EndSignal> {
 pub fn begin(text: &str) -> Result<String> {
     let lower = text.to_ascii_lowercase();
     let time = match (&*lower, lower.strip_prefix("now+")) {
-        ("midnight", _) => "00:00".to_owned(),
+        ("midnight" | "tomorrow", _) => "00:00".to_owned(),
         ("noon", _) => "12:00".to_owned(),
         (_, Some(delay)) => format!("+{}s", seconds_with_unit(delay)?),
         _ => text.to_owned(),
@@ -118,8 +122,53 @@ pub fn begin(text: &str) -> Result<String> {
     Ok(time)
 }
 
+/// A time for `sacct`, in milliseconds since 1970. What it leaves out is today's.
+pub fn moment(text: &str) -> Result<i64> {
+    let now = Timestamp::now();
+    if let Some(shift) = text.strip_prefix("now") {
+        let sign = if shift.starts_with('-') { -1000 } else { 1000 };
+        let seconds = shift.strip_prefix(['-', '+']).map(seconds_with_unit).transpose()?;
+        ensure!(seconds.is_some() || shift.is_empty(), "expected a time such as now-2days");
+        return Ok(now.as_millisecond() + seconds.unwrap_or(0) as i64 * sign);
+    }
+    let zone = TimeZone::system();
+    let today = zone.to_datetime(now).date();
+    let in_this_year = format!("{text} {}", today.year());
+    let dates = [
+        (text, "%F"),
+        (text, "%m/%d/%y"),
+        (&in_this_year, "%m/%d %Y"),
+        (&in_this_year, "%m%d %Y"),
+        (text, "%m%d%y"),
+    ];
+    let local = match text {
+        "midnight" | "today" => Some(today.into()),
+        _ if text.contains('T') => text.parse().ok(),
+        _ if text.contains(':') => text.parse().ok().map(|time| today.to_datetime(time)),
+        _ => dates
+            .iter()
+            .find_map(|(text, form)| civil::Date::strptime(form, text).ok())
+            .map(Into::into),
+    };
+    let invalid =
+        || format!("Invalid time specification `{text}`: expected YYYY-MM-DD[THH:MM[:SS]]");
+    Ok(zone.to_timestamp(local.with_context(invalid)?)?.as_millisecond())
+}
+
+/// The priority that `--nice` means.
+pub fn priority(nice: &str) -> Result<i32> {
+    let nice: i32 = if nice.is_empty() { 100 } else { nice.parse()? };
+    nice.checked_neg().context("it is too low")
+}
+
+pub fn clusters(list: &str) -> Result<()> {
+    let is_this = list.split(',').any(|name| [CLUSTER, "all"].contains(&name));
+    ensure!(is_this, "the only cluster is `{CLUSTER}`");
+    Ok(())
+}
+
 /// Such as `90` or `2hours`.
-pub fn seconds_with_unit(text: &str) -> Result<u64> {
+fn seconds_with_unit(text: &str) -> Result<u64> {
     let unit = text.trim_start_matches(|c: char| c.is_ascii_digit());
     let number: u32 = text[..text.len() - unit.len()].parse()?;
     let seconds = match unit.trim_end_matches('s') {
@@ -164,12 +213,34 @@ pub fn dependencies(text: &str) -> Result<Dependencies> {
     Ok(found)
 }
 
-pub fn features(text: &str) -> Result<String> {
+pub fn features(text: &str) -> Result<Vec<String>> {
     ensure!(
         !text.contains(['|', '*', '[', '(']),
         "Berth takes only features that every node must have, as in a&b"
     );
-    Ok(text.replace('&', ","))
+    Ok(text
+        .split(['&', ','])
+        .filter(|name| !name.is_empty())
+        .map(str::to_ascii_lowercase)
+        .collect())
+}
+
+/// Whether `--gpu-bind` lets each task of a step see all the step's GPUs on its node.
+pub fn is_unbound(text: &str) -> Result<bool> {
+    let binding = text.strip_prefix("verbose,").unwrap_or(text);
+    ensure!(
+        ["none", "closest"].contains(&binding),
+        "Berth has `none` and `closest`; use --gpus-per-task to give each task its own"
+    );
+    Ok(binding == "none")
+}
+
+/// Whether `--distribution` deals tasks out to the nodes in turn. Its parts for sockets and cores mean
+/// nothing, since no task is bound to any.
+pub fn is_cyclic(text: &str) -> Result<bool> {
+    let over_nodes = text.split([':', ',']).next().unwrap_or_default();
+    ensure!(["block", "*", "cyclic"].contains(&over_nodes), "Berth has `block` and `cyclic`");
+    Ok(over_nodes == "cyclic")
 }
 
 /// Whether output is appended to a file that exists.

@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, env, fmt::Display};
 
-use crate::model::OsText;
+use crate::{
+    cli::flags::job::is_default,
+    model::{DEFAULTS_VARIABLE, OsText},
+};
 
 /// All of this folder's variables begin with it.
 pub const PREFIX: &str = "BERTH_SLURM_";
@@ -69,9 +72,8 @@ pub fn export(environment: &mut Vec<OsText>, option: &str) {
 
 /// Whether it describes the task that this process runs in, and so is not for another host.
 pub fn is_of_task(name: &str) -> bool {
-    let is_default = env::var(crate::model::DEFAULTS_VARIABLE).ok().zip(env::var(name).ok());
-    is_default
-        .is_some_and(|(list, value)| format!(";{list}").contains(&format!(";{name}={value};")))
+    let values = env::var_os(name).zip(env::var_os(DEFAULTS_VARIABLE));
+    values.is_some_and(|(value, defaults)| is_default(name, &value, &defaults))
         || (name.starts_with("BERTH_") && !name.starts_with(PREFIX))
         || ["CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"].contains(&name)
 }

@@ -5,6 +5,7 @@ use anyhow::Result;
 use crate::{
     cli::{
         client::{Client, EventFeed, MasterFlag, answer, collect, persist},
+        master_revision,
         output::{
             json,
             print::{headline, print_json, print_table, say},
@@ -29,29 +30,43 @@ pub struct Args {
 enum Action {
     /// Give an agent no new tasks until it is resumed; evicts nothing, and lasts through a reboot
     Drain {
-        name: String,
+        #[arg(value_name = "NAME", required = true)]
+        names: Vec<String>,
+        /// Why, for everyone who looks at the agent
+        #[arg(long, value_name = "TEXT")]
+        reason: Option<String>,
         /// Return only once its tasks have ended
         #[arg(long)]
         wait: bool,
     },
     /// Give a drained agent tasks again
-    Resume { name: String },
+    Resume {
+        #[arg(value_name = "NAME", required = true)]
+        names: Vec<String>,
+    },
     /// Forget an agent and requeue its tasks; if it is still alive, it kills them and exits
     Remove { name: String },
 }
 
 pub async fn run(args: Args) -> Result<u8> {
     let mut client = args.master.connect().await?;
-    let (name, change, wait) = match args.action {
+    let (names, change, reason, wait) = match args.action {
         None => return list(&mut client, args.json).await,
-        Some(Action::Drain { name, wait }) => (name, Change::Drain, wait),
-        Some(Action::Resume { name }) => (name, Change::Resume, false),
-        Some(Action::Remove { name }) => (name, Change::Remove, false),
+        Some(Action::Drain { names, reason, wait }) => (names, Change::Drain, reason, wait),
+        Some(Action::Resume { names }) => (names, Change::Resume, None, false),
+        Some(Action::Remove { name }) => (vec![name], Change::Remove, None, false),
     };
-    let request = pb::ChangeAgentRequest { name: name.clone(), change: change.into() };
-    let last_seq = answer(client.change_agent(request).await)?.last_seq;
-    if wait {
-        until_idle(client, &name, last_seq).await?;
+    if reason.is_some() {
+        master_revision::require_current(&client, "--reason").await?;
+    }
+    let (change, reason) = (change.into(), reason.unwrap_or_default());
+    let mut last_seq = 0;
+    for name in &names {
+        let request = pb::ChangeAgentRequest { name: name.clone(), change, reason: reason.clone() };
+        last_seq = answer(client.change_agent(request).await)?.last_seq;
+    }
+    for name in names.iter().filter(|_| wait) {
+        until_idle(client.clone(), name, last_seq).await?;
     }
     Ok(0)
 }

@@ -8,7 +8,7 @@ use crate::{
     cli::{
         attach::{
             exec,
-            step::{self, MAX_RANKS, Rank, RunningTask, Step},
+            step::{self, Ending, MAX_RANKS, Rank, RunningTask, Step},
         },
         client::MasterFlag,
         output::tty::TerminalFlags,
@@ -59,7 +59,7 @@ pub async fn run(args: Args) -> Result<u8> {
         master: master.address()?,
         ranks: lay_out_ranks(&tasks, args.per_task.unwrap_or(1).into(), &command)?,
         label: args.label,
-        kills_on_bad_exit: args.kill_on_bad_exit,
+        ending: Ending { kills_on_bad_exit: args.kill_on_bad_exit, ..Ending::default() },
     };
     step.run().await
 }

@@ -25,6 +25,9 @@ pub struct Args {
     /// To every process of the task, and not to its command alone
     #[arg(long)]
     all: bool,
+    /// To the ranks of its steps, and to nothing else
+    #[arg(long, conflicts_with = "all")]
+    steps: bool,
     /// Such as USR1, SIGINT or 10
     #[arg(value_name = "SIG", value_parser = values::signal)]
     signal: Signal,
@@ -36,7 +39,7 @@ pub struct Args {
 }
 
 /// If one task cannot be reached, the others still are.
-pub async fn run(Args { all, signal, targets, master }: Args) -> Result<u8> {
+pub async fn run(Args { all, steps, signal, targets, master }: Args) -> Result<u8> {
     let mut client = master.connect().await?;
     master_revision::require_current(&client, "`berth signal`").await?;
     let mut errors = Vec::new();
@@ -47,7 +50,7 @@ pub async fn run(Args { all, signal, targets, master }: Args) -> Result<u8> {
             Err(error) => errors.push(error),
         }
     }
-    let request = pb::SignalRequest { signal: signal as i32, to_all: all };
+    let request = pb::SignalRequest { signal: signal as i32, to_all: all, to_steps: steps };
     for batch in tasks.chunks(TUNNELS_AT_ONCE) {
         let calls: JoinSet<_> =
             batch.iter().map(|&task| send(client.clone(), task, request)).collect();

@@ -44,6 +44,9 @@ struct Changes {
     /// How many of its tasks may run at once
     #[arg(long, value_name = "N", value_parser = values::count)]
     max_running: Option<NonZeroU32>,
+    /// A new limit for its --throttle
+    #[arg(long, value_name = "N", value_parser = values::count)]
+    throttle: Option<NonZeroU32>,
     /// Start no more tasks before this time; `now` lifts that
     #[arg(long, value_name = "TIME", value_parser = values::time)]
     begin: Option<Time>,
@@ -69,8 +72,19 @@ fn new_time(text: &str) -> Result<NewTime> {
 }
 
 pub async fn run(Args { job, changes, master }: Args) -> Result<u8> {
-    let Changes { time, priority, first, name, max_running, begin, queue, gpus, cpus, mem } =
-        changes;
+    let Changes {
+        time,
+        priority,
+        first,
+        name,
+        max_running,
+        throttle,
+        begin,
+        queue,
+        gpus,
+        cpus,
+        mem,
+    } = changes;
     let given =
         |(name, amount): (&str, Option<Scalar>)| Some((name.to_owned(), amount?.thousandths()));
     let request = pb::UpdateJobRequest {
@@ -79,6 +93,7 @@ pub async fn run(Args { job, changes, master }: Args) -> Result<u8> {
         priority,
         name,
         max_running: max_running.map(Into::into),
+        throttle_limit: throttle.map_or(0, Into::into),
         queue,
         resources: [(GPUS, gpus), (CPUS, cpus), (MEM, mem)].into_iter().filter_map(given).collect(),
         first,

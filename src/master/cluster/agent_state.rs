@@ -20,6 +20,8 @@ const RECENT_SAMPLES: usize = 36;
 pub struct AgentRecord {
     pub info: AgentInfo,
     pub draining: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub drain_reason: Option<String>,
     pub unreachable: bool,
 }
 

@@ -8,9 +8,9 @@ use crate::model::{
     printable, units::format_duration,
 };
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum AgentChange {
-    Drain,
+    Drain { reason: Option<String> },
     Resume,
     Remove,
 }
@@ -152,9 +152,14 @@ impl Cluster {
         let agent =
             self.agents.get_mut(name).ok_or_else(|| AgentError::Unknown(name.to_owned()))?;
         if change != AgentChange::Remove {
-            agent.record.draining = change == AgentChange::Drain;
+            let is_draining = change != AgentChange::Resume;
+            agent.record.draining = is_draining;
+            agent.record.drain_reason = match change {
+                AgentChange::Drain { reason } => reason.or(agent.record.drain_reason.take()),
+                _ => None,
+            };
             self.batch.effects.changes.push(Change::Agent(agent.record.clone()));
-            self.send(name, MasterMessage::Drain(change == AgentChange::Drain));
+            self.send(name, MasterMessage::Drain(is_draining));
             self.update_offer(name);
             return Ok(());
         }

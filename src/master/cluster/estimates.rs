@@ -51,7 +51,7 @@ impl Cluster {
         ended: &[(JobId, JobState)],
     ) -> Result<Trial, String> {
         let id = self.head.last_job + 1;
-        let status = self.first_status(&spec);
+        let status = self.first_status(&user, &spec);
         let mut job =
             Job { id, request_id: None, user, spec: Arc::new(spec), partial_spec: None, status };
         count_ended(&mut job, ended)?;
@@ -69,14 +69,16 @@ impl Cluster {
         let needs_failure = !spec.placement.after_failure.is_empty() && !status.has_seen_failure;
         let pending = tasks.iter().filter(|task| task.state == TaskState::Pending);
         let tasks: Vec<u32> = pending.map(|task| task.id.index).collect();
-        (status.hold.is_none() && !needs_failure && !tasks.is_empty()).then(|| Deferred {
-            job: *id,
-            tasks,
-            not_before: status
-                .begin
-                .map_or(self.now.monotonic, |begin| self.now.to_monotonic(begin)),
-            after: status.awaits.clone(),
-        })
+        (status.hold.is_none() && !status.is_throttled && !needs_failure && !tasks.is_empty()).then(
+            || Deferred {
+                job: *id,
+                tasks,
+                not_before: status
+                    .begin
+                    .map_or(self.now.monotonic, |begin| self.now.to_monotonic(begin)),
+                after: status.awaits.clone(),
+            },
+        )
     }
 }
 
@@ -87,6 +89,7 @@ fn lifetime(Job { spec, status, .. }: &Job, tasks: &[Task]) -> Lifetime {
         time_limit: spec.task.time_limit,
         resumes: spec.resumes.saturating_sub(resumes_used.unwrap_or(0)),
         requeues: spec.requeue && !matches!(status.state, JobState::Killing | JobState::Failing),
-        is_held: status.hold.is_some() && tasks.iter().any(|task| task.state == TaskState::Pending),
+        is_held: (status.hold.is_some() || status.is_throttled)
+            && tasks.iter().any(|task| task.state == TaskState::Pending),
     }
 }

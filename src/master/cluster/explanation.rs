@@ -96,6 +96,8 @@ impl Cluster {
     pub(super) fn wait_to_be_ready(&self, Job { spec, status, .. }: &Job) -> Option<Waiting> {
         if let Some(hold) = status.hold {
             return Some(Waiting::Held(hold));
+        } else if status.awaits.is_empty() && status.is_throttled {
+            return spec.placement.throttle.clone().map(Waiting::Throttled);
         } else if status.awaits.is_empty() {
             let seconds = status.begin?.since(self.now.wall).as_millis().div_ceil(1000);
             return Some(Waiting::BeginTime { left: Duration::from_secs(seconds as u64) });

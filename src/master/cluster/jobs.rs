@@ -37,7 +37,7 @@ impl Cluster {
         }
         self.store(Change::Secrets(id, Some(secrets.clone())));
 
-        let status = self.first_status(&spec);
+        let status = self.first_status(&user, &spec);
         let task_ids = (0..spec.task_count).map(|index| TaskId { job: id, index });
         self.batch.changed_jobs.insert(id);
         self.add_job(LiveJob {
@@ -57,12 +57,13 @@ impl Cluster {
         id
     }
 
-    pub(super) fn first_status(&self, spec: &JobSpec) -> JobStatus {
+    pub(super) fn first_status(&self, user: &User, spec: &JobSpec) -> JobStatus {
         let placement = &spec.placement;
         let awaits = placement.dependencies().filter(|id| self.jobs.contains_key(id)).collect();
         JobStatus {
             hold: placement.hold.then_some(Hold::Owner),
             begin: placement.begin.filter(|&begin| begin > self.now.wall),
+            is_throttled: self.is_throttled(user, spec),
             ..JobStatus::accepted(self.record_time, awaits)
         }
     }
@@ -78,7 +79,7 @@ impl Cluster {
     /// What nobody else can use is the job's to use, and counts against its queue.
     fn grow_to_whole_host(&self, user: &User, spec: &mut JobSpec) -> Result<(), Refusal> {
         spec.queue = full_queue_name(&spec.queue);
-        let request = scheduler_request(user, spec, &self.first_status(spec));
+        let request = scheduler_request(user, spec, &self.first_status(user, spec));
         let host = self.scheduler.smallest_host_for(request).ok_or(Refusal::NoWholeHost)?;
         for resource in [CPUS, GPUS] {
             spec.task.resources.set(resource, host.get(resource));
@@ -105,6 +106,7 @@ impl Cluster {
         self.scheduler.add_job(id, scheduler_request(user, spec, status));
         self.begin_times.extend(status.begin.map(|begin| (begin, id)));
         self.dependents.extend(live.job.status.awaits.iter().map(|&awaited| (awaited, id)));
+        self.join_throttle(&live.job);
         self.jobs.insert(id, live);
     }
 
@@ -203,6 +205,7 @@ impl Cluster {
         }
         self.record_event(id, Subject::Job(state), outcome);
         if state.has_ended() {
+            self.update_throttle(id);
             self.on_dependency_ended(id, state);
         }
     }

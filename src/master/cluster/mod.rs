@@ -28,6 +28,7 @@ mod registration;
 mod restore;
 mod state;
 mod tasks;
+mod throttles;
 mod updates;
 
 pub use self::{

@@ -34,7 +34,8 @@ impl Cluster {
         }
 
         let draining = stored.as_ref().is_some_and(|stored| stored.draining);
-        let record = AgentRecord { info, draining, unreachable: false };
+        let drain_reason = stored.as_ref().and_then(|stored| stored.drain_reason.clone());
+        let record = AgentRecord { info, draining, drain_reason, unreachable: false };
         // Nothing is written for an agent that has not changed, so it can return on a full disk.
         if stored.as_ref() != Some(&record) {
             self.store(Change::Agent(record.clone()));

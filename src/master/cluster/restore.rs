@@ -34,6 +34,7 @@ impl Cluster {
             backlogs: BTreeMap::new(),
             ledger: snapshot.ledger,
             dependents: BTreeSet::new(),
+            throttles: BTreeMap::new(),
             avoidances: BTreeMap::new(),
             gang_deadlines: BTreeSet::new(),
             retry_timers: BTreeSet::new(),

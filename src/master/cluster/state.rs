@@ -54,6 +54,7 @@ pub struct Cluster {
     pub(super) scheduler: Scheduler,
     /// Pairs of a job and another that comes after it.
     pub(super) dependents: BTreeSet<(JobId, JobId)>,
+    pub(super) throttles: BTreeMap<ThrottleId, ThrottledJobs>,
     /// The live jobs whose launch has failed on some agent.
     pub(super) avoidances: BTreeMap<JobId, Avoidance>,
     /// When each gang that has yet to start times out.
@@ -113,6 +114,16 @@ pub(super) struct Batch {
     pub stale_exclusions: BTreeSet<JobId>,
     pub have_agents_changed: bool,
     pub needs_scheduling: bool,
+}
+
+/// The owner's uid, and the throttle's name.
+pub(super) type ThrottleId = (u32, String);
+
+/// The live jobs of one throttle.
+#[derive(Default)]
+pub(super) struct ThrottledJobs {
+    pub admitted: BTreeSet<JobId>,
+    pub waiting: BTreeSet<JobId>,
 }
 
 impl Cluster {

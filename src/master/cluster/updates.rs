@@ -95,6 +95,7 @@ impl Cluster {
             self.keep_charges_of_past_attempts(&job);
         }
         self.replace_spec(id, spec, update.first);
+        self.update_throttle(id);
         if let Some(begin) = update.begin {
             self.set_begin(id, begin);
         }

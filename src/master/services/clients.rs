@@ -231,7 +231,7 @@ impl ClientService for Master {
     ) -> Answer<pb::ChangeAgentResponse> {
         let request = request.into_inner();
         let change = match request.change() {
-            Change::Drain => AgentChange::Drain,
+            Change::Drain => AgentChange::Drain { reason: reason(&request.reason)? },
             Change::Resume => AgentChange::Resume,
             Change::Remove => AgentChange::Remove,
             Change::Unspecified => return Err(WireError::Missing("change").into()),
@@ -243,4 +243,12 @@ impl ClientService for Master {
         };
         self.engine.change(apply).await
     }
+}
+
+/// An operator's reason for taking something out of service.
+fn reason(text: &str) -> Result<Option<String>, Status> {
+    if text.len() > 1024 || text.contains(char::is_control) {
+        return Err(Status::invalid_argument("a reason is one line of 1,024 bytes at most"));
+    }
+    Ok((!text.is_empty()).then(|| text.to_owned()))
 }

@@ -41,6 +41,7 @@ impl LiveStatus {
         use WaitReason::*;
         let reason = self.waiting.as_ref().and_then(Waiting::reason);
         !matches!(reason, None | Some(Held | Image | NoAgentFits))
+            && !matches!(self.waiting, Some(Waiting::Throttled(_)))
     }
 }
 

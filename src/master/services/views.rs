@@ -65,7 +65,8 @@ pub fn agent(cluster: &Cluster, agent: &Agent) -> pb::Agent {
         (false, true) => pb::AgentState::Draining,
         (false, false) => pb::AgentState::Active,
     };
-    let problems = agent.host_problem.iter().chain(&info.gpu_problem);
+    let problems =
+        agent.host_problem.iter().chain(&agent.record.drain_reason).chain(&info.gpu_problem);
     pb::Agent {
         name: info.name.clone(),
         state: state.into(),
@@ -76,6 +77,8 @@ pub fn agent(cluster: &Cluster, agent: &Agent) -> pb::Agent {
         used: encode_quantities(&agent.used),
         message: problems.map(String::as_str).collect::<Vec<_>>().join("\n"),
         has_host_fault: agent.host_problem.is_some(),
+        features: info.capabilities.features.iter().cloned().collect(),
+        drain_reason: agent.record.drain_reason.clone().unwrap_or_default(),
         live_tasks: agent.attempts.len() as u32,
         gpus: info.gpus.iter().map(|gpu| gpu_use(cluster, agent, gpu)).collect(),
     }

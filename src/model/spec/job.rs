@@ -95,6 +95,8 @@ pub enum JobSpecError {
         "a job may ask for {MAX_FEATURES} features at most, named with letters, digits, `.`, `-` and `_`"
     )]
     Features,
+    #[error("a throttle is named with letters, digits, `.`, `-` and `_`")]
+    Throttle,
     #[error("a job's name has {MAX_NAME_BYTES} bytes at most, and no control characters")]
     Name,
     #[error(
@@ -212,6 +214,7 @@ impl JobSpec {
             || placement.is_exclusive
             || placement.hold
             || placement.begin.is_some()
+            || placement.throttle.is_some()
     }
 
     /// Takes out the resources that its queue has filled in, so that they can be worked out again.
@@ -278,6 +281,8 @@ impl JobSpec {
             Err(JobSpecError::Dependencies)
         } else if features.len() > MAX_FEATURES || !features.iter().all(|f| is_identifier(f)) {
             Err(JobSpecError::Features)
+        } else if self.placement.throttle.as_ref().is_some_and(|t| !is_identifier(&t.name)) {
+            Err(JobSpecError::Throttle)
         } else if *ports > MAX_PORTS {
             Err(JobSpecError::Ports)
         } else if exclude.len() > MAX_EXCLUDED {

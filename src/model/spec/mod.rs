@@ -9,7 +9,7 @@ mod warning;
 
 pub use self::{
     job::{DEFAULT_QUEUE, JobSpec, JobSpecError, RetryOf},
-    placement::{Gang, Placement, Rendezvous},
+    placement::{Gang, Placement, Rendezvous, Throttle},
     secrets::{Environment, Secrets},
     task::{
         DEFAULT_GRACE, DEFAULTS_VARIABLE, OpenFiles, SoftLimit, StopOrder, TaskSpec, TaskSpecError,

@@ -1,6 +1,6 @@
 //! What a job says about when and where its tasks may start.
 
-use std::{collections::BTreeSet, num::NonZeroU32, time::Duration};
+use std::{collections::BTreeSet, fmt, num::NonZeroU32, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -34,12 +34,27 @@ pub struct Placement {
     /// It was submitted as held.
     pub hold: bool,
     pub begin: Option<Time>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub throttle: Option<Throttle>,
 }
 
 impl Placement {
     /// Every job that this one comes after. One may come twice.
     pub fn dependencies(&self) -> impl Iterator<Item = JobId> {
         self.after.iter().chain(&self.after_any).chain(&self.after_failure).copied()
+    }
+}
+
+/// Of one user's live jobs with this name, only the first `limit` may start.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Throttle {
+    pub name: String,
+    pub limit: NonZeroU32,
+}
+
+impl fmt::Display for Throttle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}={}", self.name, self.limit)
     }
 }
 
@@ -81,6 +96,9 @@ impl From<Placement> for pb::Placement {
             exclusive: placement.is_exclusive,
             hold: placement.hold,
             begin_ms: placement.begin.map(|time| time.0),
+            throttle: placement
+                .throttle
+                .map(|Throttle { name, limit }| pb::Throttle { name, limit: limit.into() }),
         }
     }
 }
@@ -106,6 +124,9 @@ impl From<pb::Placement> for Placement {
             is_exclusive: placement.exclusive,
             hold: placement.hold,
             begin: placement.begin_ms.map(Time),
+            throttle: placement.throttle.and_then(|pb::Throttle { name, limit }| {
+                Some(Throttle { name, limit: NonZeroU32::new(limit)? })
+            }),
         }
     }
 }

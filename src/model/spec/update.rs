@@ -17,6 +17,7 @@ pub struct JobUpdate {
     pub priority: Option<i32>,
     pub name: Option<String>,
     pub max_running: Option<Option<NonZeroU32>>,
+    pub throttle_limit: Option<NonZeroU32>,
     pub queue: Option<String>,
     pub resources: BTreeMap<String, Scalar>,
     pub begin: Option<Time>,
@@ -57,6 +58,9 @@ impl JobUpdate {
         placement.priority = self.priority.unwrap_or(placement.priority);
         placement.max_running = self.max_running.unwrap_or(placement.max_running);
         placement.begin = self.begin.or(placement.begin);
+        if let Some(throttle) = &mut placement.throttle {
+            throttle.limit = self.throttle_limit.unwrap_or(throttle.limit);
+        }
         Some(spec)
     }
 
@@ -72,6 +76,7 @@ impl JobUpdate {
                 ("queue", Some(spec.queue.clone())),
                 ("name", Some(spec.name.clone())),
                 ("max-running", placement.max_running.map(|most| most.to_string())),
+                ("throttle", placement.throttle.as_ref().map(ToString::to_string)),
                 ("resources", Some(spec.task.resources.to_string())),
                 ("begin", begin.map(|at| at.to_string())),
             ]
@@ -101,6 +106,7 @@ impl TryFrom<pb::UpdateJobRequest> for JobUpdate {
             priority: request.priority,
             name: request.name,
             max_running: request.max_running.map(NonZeroU32::new),
+            throttle_limit: NonZeroU32::new(request.throttle_limit),
             queue: request.queue,
             resources: request
                 .resources

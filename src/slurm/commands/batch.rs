@@ -26,6 +26,7 @@ use crate::{
     rpc::pb,
     slurm::{
         allocation::{Allocation, BATCH_VARIABLE, Batch, Granted, from_variable, script_variable},
+        batch_command::BatchCommand,
         variables::{self, PREFIX, RENDEZVOUS, Variables},
     },
 };
@@ -33,7 +34,8 @@ use crate::{
 /// Each attempt has a `/dev/shm` of its own, which goes with it.
 const JOB_DIR: &str = "/dev/shm/slurm-job";
 
-pub fn run(arguments: &[String]) -> Result<u8> {
+pub fn run(words: &[String]) -> Result<u8> {
+    let BatchCommand { files, arguments, .. } = BatchCommand::parse(words)?;
     let batch: Batch = from_variable(BATCH_VARIABLE)?;
     let allocation = allocation(&batch)?;
     let pieces = (0..).map_while(|number| env::var_os(script_variable(number)));
@@ -51,7 +53,7 @@ pub fn run(arguments: &[String]) -> Result<u8> {
         command.env_remove(name);
     }
     command.arg(path).args(arguments).envs(&batch.rendezvous).envs(job_variables(&allocation)?.0);
-    batch.files.of(&allocation.writer(None, 0, 0)).redirect(Path::new(""))?;
+    files.of(&allocation.writer(None, 0, 0)).redirect(Path::new(""))?;
     let error = command.exec();
     Err(error).with_context(|| format!("cannot run {}", command.get_program().display()))
 }

@@ -3,6 +3,7 @@
 pub mod batch;
 pub mod rank;
 pub mod sacct;
+pub mod sacctmgr;
 pub mod salloc;
 pub mod sbatch;
 pub mod scancel;

@@ -1,181 +1,165 @@
 //! `sacct`: lists jobs, also those that have ended.
 
-use anyhow::{Context, Result, bail, ensure};
-use jiff::{Timestamp, civil, tz::TimeZone};
+use anyhow::{Result, ensure};
 
 use crate::{
     cli::{
-        client::{MasterFlag, answer},
+        client::{Client, MasterFlag},
         output::print::print_line,
     },
-    model::{CPUS, printable},
     rpc::pb,
     slurm::{
-        getopt, hostlist,
-        job_id::SlurmId,
-        job_list::{self, partition, state, timestamp},
+        getopt::{self, Options},
+        hostlist, job_list,
+        job_row::{JobRow, partition},
+        output::{
+            record::memory,
+            table::{Column, Table},
+            times::{clock_time, limit, timestamp_or},
+        },
+        values::{self, CLUSTER},
     },
 };
 
-const OPTIONS: &str = "accounts,A= allocations,X allusers,a clusters,M= delimiter= endtime,E= \
-    format,o= jobs,j= name= noheader,n parsable,p parsable2,P partition,r= qos,q= starttime,S= \
-    state,s= user,u=";
+const OPTIONS: &str = "accounts,A= allclusters,L allocations,X allusers,a array brief,b clusters,M= \
+    delimiter= duplicates,D endtime,E= fields= format,o= helpformat,e jobs,j= local name= noconvert \
+    nodelist,N= noheader,n parsable,p parsable2,P partition,r= qos,q= starttime,S= state,s= user,u=";
 const DEFAULT_FORMAT: &str = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode";
-/// Each with its width. A negative one aligns it to the left.
-const FIELDS: [(&str, i16); 19] = [
-    ("JobID", -12),
-    ("JobIDRaw", -12),
-    ("JobName", 10),
-    ("Partition", 10),
-    ("Account", 10),
-    ("AllocCPUS", 10),
-    ("NCPUS", 10),
-    ("NNodes", 8),
-    ("NodeList", 15),
-    ("State", 10),
-    ("ExitCode", 8),
-    ("User", 9),
-    ("QOS", 10),
-    ("Comment", 14),
-    ("Elapsed", 10),
-    ("Timelimit", 10),
-    ("Submit", 19),
-    ("Start", 19),
-    ("End", 19),
+const BRIEF_FORMAT: &str = "JobID,State,ExitCode";
+#[rustfmt::skip]
+const FIELDS: [Column; 38] = [
+    ("Account", 10), ("AllocCPUS", 10), ("AllocNodes", 10), ("AllocTRES", 10), ("Cluster", 10),
+    ("Comment", 14), ("Constraints", 19), ("CPUTime", 10), ("CPUTimeRAW", 10), ("Elapsed", 10),
+    ("ElapsedRaw", 10), ("End", 19), ("ExitCode", 8), ("JobID", -12), ("JobIDRaw", -12),
+    ("JobName", 10), ("MaxRSS", 10), ("NCPUS", 10), ("NNodes", 8), ("NodeList", 15),
+    ("Partition", 10), ("Priority", 10), ("QOS", 10), ("Reason", 22), ("ReqCPUS", 8),
+    ("ReqMem", 10), ("ReqNodes", 8), ("ReqTRES", 10), ("Start", 19), ("State", 10),
+    ("Submit", 19), ("Timelimit", 10), ("TimelimitRaw", 10), ("TotalCPU", 10), ("User", 9),
+    ("WCKey", 10), ("WorkDir", 20), ("Reservation", 20),
+];
+/// The line of a job's script leaves these empty.
+const ONLY_OF_JOB: [&str; 10] = [
+    "Partition",
+    "User",
+    "QOS",
+    "Timelimit",
+    "TimelimitRaw",
+    "Reason",
+    "ReqMem",
+    "ReqTRES",
+    "Comment",
+    "WorkDir",
 ];
 
 pub async fn run(words: &[String]) -> Result<u8> {
-    let (options, operands) = getopt::anywhere(&getopt::specs(OPTIONS).collect::<Vec<_>>(), words)?;
+    let (options, operands) = getopt::anywhere(&[OPTIONS], words)?;
     ensure!(operands.is_empty(), "Unknown arguments: {}", operands.join(" "));
-    let all_of = |wanted: &str| -> Vec<&str> {
-        options.iter().filter(|(name, _)| *name == wanted).map(|(_, value)| &**value).collect()
-    };
-    let has = |name: &str| !all_of(name).is_empty();
-    let format = if has("format") { all_of("format").join(",") } else { DEFAULT_FORMAT.to_owned() };
-    let columns = format.split(',').filter(|name| !name.is_empty()).map(column);
-    let columns: Vec<(&str, i16)> = columns.collect::<Result<_>>()?;
+    if options.has("helpformat") {
+        print_line(FIELDS.map(|(name, _)| name).join("\n"))?;
+        return Ok(0);
+    }
+    let default = if options.has("brief") { BRIEF_FORMAT } else { DEFAULT_FORMAT };
+    let format = options.joined("format").or(options.joined("fields"));
+    let format = format.or(std::env::var("SACCT_FORMAT").ok());
+    let table = Table::new(format.as_deref().unwrap_or(default), &FIELDS, &options)?;
 
     let mut client = MasterFlag::from_environment()?.connect().await?;
-    let mut filters = options.clone();
-    for (name, _) in &mut filters {
-        *name = match *name {
-            "accounts" => "account",
-            "state" => "states",
-            other => other,
-        };
+    let mut rows = chosen_jobs(&mut client, options.clone()).await?;
+    if !options.has("array") {
+        rows = job_list::merge_arrays(rows);
     }
-    let mut jobs = if has("jobs") {
-        job_list::named(&mut client, &SlurmId::list(&all_of("jobs").join(","))?).await?
-    } else {
-        if !has("user") && !has("allusers") && !nix::unistd::getuid().is_root() {
-            filters.push(("me", String::new()));
+    job_list::add_tasks(&client, &mut rows).await?;
+    table.print_header()?;
+    for row in &rows {
+        table.print_row(|name| value(row, name))?;
+        if !options.has("allocations") && row.start_ms().is_some() && row.batch().is_some() {
+            table.print_row(|name| value_of_script(row, name))?;
         }
-        let since = moment(all_of("starttime").last().unwrap_or(&"midnight"))?;
-        job_list::since(&mut client, Some(since)).await?
-    };
-    job_list::filter(&client, &mut jobs, &filters).await?;
-    if let Some(until) = all_of("endtime").last().copied().map(moment).transpose()? {
-        jobs.retain(|job| job.submitted_ms <= until);
-    }
-
-    let delimiter = all_of("delimiter").last().copied().unwrap_or("|");
-    let is_parsable = has("parsable") || has("parsable2");
-    let print = |value_of: &dyn Fn(&str, i16) -> String| {
-        let cells = columns
-            .iter()
-            .map(|&(name, width)| (printable(&value_of(name, width)).into_owned(), width));
-        let cells: Vec<String> =
-            cells.map(|(text, width)| if is_parsable { text } else { fit(&text, width) }).collect();
-        let separator = if is_parsable { delimiter } else { " " };
-        print_line(cells.join(separator) + if has("parsable2") { "" } else { separator })
-    };
-    if !has("noheader") {
-        let fitted =
-            |width: i16| if is_parsable { usize::MAX } else { width.unsigned_abs().into() };
-        print(&|name, width| name.chars().take(fitted(width)).collect())?;
-        if !is_parsable {
-            print(&|_, width| "-".repeat(width.unsigned_abs().into()))?;
-        }
-    }
-    let needs_tasks = columns.iter().any(|(name, _)| ["NodeList", "ExitCode"].contains(name));
-    for job in jobs {
-        let mut tasks = Vec::new();
-        if needs_tasks && state(&job) != "PENDING" {
-            tasks = answer(client.get_job(pb::GetJobRequest { job: job.id }).await)?.tasks;
-        }
-        print(&|name, _| value(&job, &tasks, name))?;
     }
     Ok(0)
 }
 
-/// `NAME` or `NAME%WIDTH`.
-fn column(text: &str) -> Result<(&'static str, i16)> {
-    let (name, width) = text.split_once('%').map_or((text, None), |(n, w)| (n, Some(w)));
-    let field = FIELDS.iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
-    let &(name, default) =
-        field.with_context(|| format!("Berth does not have the field {name}"))?;
-    Ok((
-        name,
-        width.map_or(Ok(default), str::parse).with_context(|| format!("{text} has no width"))?,
-    ))
-}
-
-fn fit(text: &str, width: i16) -> String {
-    let size = usize::from(width.unsigned_abs());
-    match (text.chars().count() > size, width < 0) {
-        (true, _) => format!("{text:.*}+", size.saturating_sub(1)),
-        (_, true) => format!("{text:size$}"),
-        _ => format!("{text:>size$}"),
-    }
-}
-
-/// In milliseconds since 1970.
-fn moment(text: &str) -> Result<i64> {
-    let (now, zone) = (Timestamp::now(), TimeZone::system());
-    if let Some(ago) = text.strip_prefix("now") {
-        let seconds = match ago.strip_prefix('-') {
-            Some(ago) => crate::slurm::values::seconds_with_unit(ago)?,
-            None if ago.is_empty() => 0,
-            None => bail!("expected a time such as now-2days"),
-        };
-        return Ok(now.as_millisecond() - seconds as i64 * 1000);
-    }
-    let local: civil::DateTime = match text {
-        "midnight" | "today" => zone.to_datetime(now).date().into(),
-        _ if text.contains('T') => text.parse()?,
-        _ => text.parse::<civil::Date>()?.into(),
+async fn chosen_jobs(client: &mut Client, mut options: Options) -> Result<Vec<JobRow>> {
+    let mut rows = if let Some(list) = options.joined("jobs") {
+        // As in Slurm, the id of a step also shows its job.
+        let jobs = hostlist::entries(&list).filter_map(|id| id.split('.').next());
+        job_list::named(client, &job_list::ids(&jobs.collect::<Vec<_>>().join(","))?).await?
+    } else {
+        if !options.has("user") && !options.has("allusers") && !nix::unistd::getuid().is_root() {
+            options.0.push(("me", String::new()));
+        }
+        let since = values::moment(options.last("starttime").unwrap_or("midnight"))?;
+        job_list::since(client, Some(since)).await?
     };
-    Ok(zone.to_timestamp(local)?.as_millisecond())
+    job_list::filter(client, &mut rows, &options).await?;
+    if let Some(until) = options.last("endtime").map(values::moment).transpose()? {
+        rows.retain(|row| row.job.submitted_ms <= until);
+    }
+    Ok(rows)
 }
 
-fn value(job: &pb::Job, tasks: &[pb::Task], field: &str) -> String {
-    let tag = |name: &str| job.tags.get(name).cloned().unwrap_or_default();
-    let time = |millis: Option<i64>| millis.and_then(timestamp).unwrap_or("Unknown".to_owned());
-    let nodes = job_list::nodes(tasks);
-    let first = tasks.first().cloned().unwrap_or_default();
+fn usages(row: &JobRow) -> impl Iterator<Item = pb::Usage> {
+    row.tasks.iter().filter_map(|task| task.attempts.last()?.usage)
+}
+
+fn value(row: &JobRow, field: &str) -> String {
+    let (job, total) = (&row.job, row.total());
+    let has_run = !row.nodes().is_empty();
+    let cpu_time_ms = (row.run_time_ms() / 1000 * 1000).saturating_mul(total.cpus);
     match field {
-        "JobID" => SlurmId::of(job).to_string(),
-        "JobIDRaw" => job.id.to_string(),
+        "JobID" => row.id(),
+        "JobIDRaw" => row.raw_id().to_string(),
         "JobName" => job.name.clone(),
         "Partition" => partition(&job.queue).to_owned(),
-        "Account" => tag("account"),
-        "QOS" => tag("qos"),
-        "Comment" => tag("comment"),
-        "AllocCPUS" | "NCPUS" => job_list::total(job, CPUS).to_string(),
-        "NNodes" => job.task_count.to_string(),
-        "NodeList" if nodes.is_empty() => "None assigned".to_owned(),
-        "NodeList" => hostlist::compress(&nodes),
-        "State" if job.state() == pb::JobState::Killing => "CANCELLED".to_owned(),
-        "State" if state(job) == "COMPLETING" => "RUNNING".to_owned(),
-        "State" => state(job).to_owned(),
-        "ExitCode" => format!("{}:{}", first.exit_code(), first.signal()),
-        "User" => job.user.clone(),
-        "Elapsed" => job_list::clock_time(job_list::run_time_ms(job)),
-        "Timelimit" => {
-            job.time_limit_ms.map_or("UNLIMITED".to_owned(), |ms| job_list::clock_time(ms as i64))
+        "Cluster" => CLUSTER.to_owned(),
+        "Account" | "QOS" | "Comment" | "WCKey" => row.tag(&field.to_ascii_lowercase()),
+        "AllocCPUS" | "NCPUS" | "ReqCPUS" => total.cpus.to_string(),
+        "AllocNodes" if !has_run => "0".to_owned(),
+        "AllocNodes" | "NNodes" | "ReqNodes" => job.task_count.to_string(),
+        "AllocTRES" if !has_run => String::new(),
+        "AllocTRES" | "ReqTRES" => {
+            let mut parts = total.parts();
+            parts.sort();
+            parts.join(",")
         }
-        "Submit" => time(Some(job.submitted_ms)),
-        "Start" => time(job.started_ms),
-        _ => time(job.ended_ms),
+        "ReqMem" => memory(total.mib),
+        "Constraints" => row.placement().features.join("&"),
+        "Priority" => row.placement().priority.to_string(),
+        "NodeList" if !has_run => "None assigned".to_owned(),
+        "NodeList" => row.node_list(),
+        "State" if job.state() == pb::JobState::Killing => "CANCELLED".to_owned(),
+        "State" if row.state() == "COMPLETING" => "RUNNING".to_owned(),
+        "State" => row.state().to_owned(),
+        "Reason" => row.reason().to_owned(),
+        "ExitCode" => row.exit_code(),
+        "User" => job.user.clone(),
+        "WorkDir" => row.workdir(),
+        "Elapsed" => clock_time(row.run_time_ms()),
+        "ElapsedRaw" => (row.run_time_ms() / 1000).to_string(),
+        "CPUTime" => clock_time(cpu_time_ms),
+        "CPUTimeRAW" => (cpu_time_ms / 1000).to_string(),
+        "TotalCPU" => {
+            clock_time(usages(row).map(|usage| usage.cpu_ms()).fold(0, u64::saturating_add))
+        }
+        "Timelimit" => limit(job.time_limit_ms, clock_time),
+        "TimelimitRaw" => limit(job.time_limit_ms, |ms| ms.div_ceil(60_000).to_string()),
+        "Submit" => timestamp_or(Some(job.submitted_ms), "Unknown"),
+        "Start" => timestamp_or(row.start_ms(), "Unknown"),
+        "End" => timestamp_or(job.ended_ms, "Unknown"),
+        _ => String::new(),
+    }
+}
+
+/// The line `JOB.batch`. What it has used counts the job's steps too.
+fn value_of_script(row: &JobRow, field: &str) -> String {
+    match field {
+        "JobID" | "JobIDRaw" => value(row, field) + ".batch",
+        "JobName" => "batch".to_owned(),
+        "MaxRSS" => {
+            let peak = usages(row).filter_map(|usage| usage.peak_memory_bytes).max();
+            peak.map(|bytes| format!("{}K", bytes / 1024)).unwrap_or_default()
+        }
+        _ if ONLY_OF_JOB.contains(&field) => String::new(),
+        _ => value(row, field),
     }
 }

@@ -1,10 +1,8 @@
 //! `sbatch`: submits a script.
 
 use std::{
-    env,
-    ffi::OsString,
     io::{self, Read},
-    path::Path,
+    path::{self, Path},
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -15,16 +13,19 @@ use crate::{
         commands::{submit::submit, wait::until_end},
         output::print::{print_line, say},
     },
-    model::{CPUS, JobId, JobSpec, OsText, Target},
+    model::{JobId, JobSpec, OsText, Target},
     rpc::pb,
     slurm::{
         allocation::{BATCH_VARIABLE, script_variable},
         array::{Array, Element},
+        batch_command::BatchCommand,
         getopt::BadOption,
         header,
-        job_list::{partition, timestamp, total},
         job_options::{JobOptions, SBATCH},
+        job_row::{JobRow, partition},
+        output::times::timestamp,
         submission::Submission,
+        translation,
     },
 };
 
@@ -36,6 +37,7 @@ const OPTION_VARIABLES: &str = "SBATCH_ACCOUNT=account SBATCH_ARRAY_INX=array \
     SBATCH_CLUSTERS=clusters SBATCH_CONSTRAINT=constraint SBATCH_CPUS_PER_GPU=cpus-per-gpu \
     SBATCH_ERROR=error SBATCH_EXCLUSIVE=exclusive SBATCH_EXPORT=export SBATCH_GPUS=gpus \
     SBATCH_GPUS_PER_NODE=gpus-per-node SBATCH_GPUS_PER_TASK=gpus-per-task SBATCH_GRES=gres \
+    SBATCH_GPU_BIND=gpu-bind SBATCH_DISTRIBUTION=distribution SBATCH_OVERCOMMIT=overcommit \
     SBATCH_INPUT=input SBATCH_JOB_NAME=job-name SBATCH_MEM_PER_CPU=mem-per-cpu \
     SBATCH_MEM_PER_GPU=mem-per-gpu SBATCH_MEM_PER_NODE=mem SBATCH_NO_REQUEUE=no-requeue \
     SBATCH_OPEN_MODE=open-mode SBATCH_OUTPUT=output SBATCH_PARTITION=partition SBATCH_QOS=qos \
@@ -53,11 +55,15 @@ pub async fn run(words: &[String]) -> Result<u8> {
     options.check_support()?;
 
     let mut client = MasterFlag::from_environment()?.connect().await?;
-    let mut command: Vec<OsString> =
-        vec![env::current_exe()?.into(), "slurm".into(), "batch".into()];
-    command.extend(operands.iter().skip(1).map(Into::into));
     let array: Option<Array> = options.value("array", str::parse)?;
-    let mut job = Submission::of(&mut client, &options, &default_name, command).await?;
+    let output = if array.is_some() { "slurm-%A_%a.out" } else { "slurm-%j.out" };
+    let command = BatchCommand {
+        script: operands.first().map(path::absolute).transpose()?.map(|p| p.display().to_string()),
+        files: translation::files(&options, Some(output))?,
+        arguments: operands.iter().skip(1).cloned().collect(),
+    };
+    let mut job = Submission::of(&mut client, &options, &default_name, command.words()?).await?;
+    job.spec.placement.throttle = array.as_ref().and_then(Array::throttle);
     array.iter().for_each(|array| array.set_variables(&mut job.variables));
     for (number, piece) in script.chunks(SCRIPT_PIECE_BYTES).enumerate() {
         job.spec
@@ -70,8 +76,14 @@ pub async fn run(words: &[String]) -> Result<u8> {
     }
     let mut ids = Vec::new();
     if let Err(error) = submit_each(&client, job, array, &mut ids).await {
+        let first = ids.first().copied().unwrap_or_default();
         for job in ids.into_iter().rev() {
-            client.kill_job(pb::KillJobRequest { job, ..Default::default() }).await.ok();
+            if client.kill_job(pb::KillJobRequest { job, ..Default::default() }).await.is_err() {
+                say(format_args!(
+                    "sbatch: error: a part of the array is left: run `scancel {first}`"
+                ));
+                break;
+            }
         }
         return Err(error.context("Batch job submission failed"));
     }
@@ -97,14 +109,10 @@ async fn submit_each(
     array: Option<Array>,
     ids: &mut Vec<JobId>,
 ) -> Result<()> {
-    let max_running = array.as_ref().and_then(|array| array.max_running);
     let indexes = array.map_or(vec![None], |array| array.indexes.into_iter().map(Some).collect());
     for index in indexes {
-        let mut spec =
+        let spec =
             spec(&mut job, index.map(|index| Element { array: ids.first().copied(), index }))?;
-        // With `%N`, each element takes over from the one that is N places before it.
-        let predecessor = max_running.and_then(|most| ids.len().checked_sub(most as usize));
-        spec.placement.after_any.extend(predecessor.map(|place| ids[place]));
         let stored = submit(client, spec).await?;
         if stored.fits_no_agent && ids.is_empty() {
             say(format_args!("sbatch: warning: job {} will wait: {}", stored.job, stored.message));
@@ -169,7 +177,7 @@ async fn test(mut client: Client, spec: JobSpec) -> Result<u8> {
     let job =
         answer(client.check_job(pb::SubmitJobRequest::from(spec)).await)?.job.unwrap_or_default();
     let start = job.waiting.as_ref().map_or(Some(job.submitted_ms), |wait| wait.expected_start_ms);
-    let cpus = total(&job, CPUS);
+    let cpus = JobRow::from(job.clone()).total().cpus;
     let partition = partition(&job.queue);
     match start.and_then(timestamp) {
         Some(start) => say(format_args!(

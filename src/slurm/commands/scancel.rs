@@ -5,56 +5,69 @@ use anyhow::{Result, ensure};
 use crate::{
     cli::{
         attach::step,
-        client::{MasterFlag, answer},
+        client::{Client, MasterFlag, answer},
         commands::signal,
         flags::job::values,
         output::print::say,
     },
-    model::Target,
+    model::{JobId, Target},
     rpc::pb,
     slurm::{
         getopt,
-        job_id::SlurmId,
         job_list::{self, FILTER_OPTIONS},
     },
 };
 
-const OPTIONS: &str = "batch,b full,f quiet,Q signal,s=";
+const OPTIONS: &str = "batch,b clusters,M= full,f quiet,Q signal,s= verbose,v";
+const OWN_FILTER_OPTIONS: &str = "jobname=";
 
 /// If one job cannot be reached, the others still are.
 pub async fn run(words: &[String]) -> Result<u8> {
-    let specs: Vec<_> = [OPTIONS, FILTER_OPTIONS].into_iter().flat_map(getopt::specs).collect();
-    let (options, operands) = getopt::anywhere(&specs, words)?;
-    let given = |wanted: &str| options.iter().rfind(|(name, _)| *name == wanted).map(|(_, v)| v);
-    let ids = SlurmId::list(&operands.join(","))?;
-    let has_filter = getopt::specs(FILTER_OPTIONS).any(|spec| given(spec.name).is_some());
+    let (options, operands) =
+        getopt::anywhere(&[OPTIONS, FILTER_OPTIONS, OWN_FILTER_OPTIONS], words)?;
+    let ids = job_list::ids(&operands.join(","))?;
+    let mut filters = [FILTER_OPTIONS, OWN_FILTER_OPTIONS].into_iter().flat_map(getopt::specs);
+    let has_filter = filters.any(|spec| options.has(spec.name));
     ensure!(has_filter || !ids.is_empty(), "No job identification provided");
-    let signal = given("signal").map(|name| values::signal(name)).transpose()?;
-    let signal = signal.filter(|signal| *signal as i32 != libc::SIGKILL);
-    let to_all = given("full").is_some();
-    ensure!(
-        signal.is_none() || to_all || given("batch").is_some(),
-        "Berth cannot signal a job's steps alone\n  help: add --batch for its script, or --full"
-    );
+    let signal = options.last("signal").map(values::signal).transpose()?;
+    let signal = signal.map(|signal| signal as i32).filter(|&signal| signal != libc::SIGKILL);
+    let (to_all, to_script) = (options.has("full"), options.has("batch"));
 
     let mut client = MasterFlag::from_environment()?.connect().await?;
-    let mut jobs = job_list::matching(&mut client, &ids, &options).await?;
-    jobs.retain(|job| job.ended_ms.is_none());
-    let mut errors = Vec::new();
+    let mut rows = job_list::matching(&mut client, &ids, &options).await?;
+    rows.retain(|row| row.job.ended_ms.is_none());
+    if ids.is_empty() && !options.has("user") && !nix::unistd::getuid().is_root() {
+        job_list::filter(&client, &mut rows, &getopt::Options(vec![("me", String::new())])).await?;
+    }
+    let mut has_failed = false;
     // Later jobs go first, or the end of one that they wait for would let them start.
-    for job in jobs.into_iter().rev() {
-        let Some(signal) = signal else {
-            let request = pb::KillJobRequest { job: job.id, ..Default::default() };
-            errors.extend(answer(client.kill_job(request).await).err());
-            continue;
+    for row in rows.iter().rev() {
+        let job = row.job.id;
+        if options.has("verbose") {
+            let action = if signal.is_some() { "Signalling" } else { "Terminating" };
+            say(format_args!("scancel: {action} job {}", row.id()));
+        }
+        let result = match signal {
+            Some(signal) => {
+                let request = pb::SignalRequest { signal, to_all, to_steps: !to_all && !to_script };
+                send(&client, job, request).await
+            }
+            None => answer(client.kill_job(pb::KillJobRequest { job, ..Default::default() }).await)
+                .map(drop),
         };
-        let request = pb::SignalRequest { signal: signal as i32, to_all };
-        let target = Target { job: job.id, index: (!to_all).then_some(0) };
-        let tasks = step::running_tasks(&client, target).await;
-        for task in tasks.map_err(|error| errors.push(error)).unwrap_or_default() {
-            errors.extend(signal::send(client.clone(), task.id, request).await.err());
+        if let Err(error) = result {
+            has_failed = true;
+            say(format_args!("scancel: error: {error:#}"));
         }
     }
-    errors.iter().for_each(|error| say(format_args!("scancel: error: {error:#}")));
-    Ok(u8::from(!errors.is_empty()))
+    Ok(has_failed.into())
+}
+
+async fn send(client: &Client, job: JobId, request: pb::SignalRequest) -> Result<()> {
+    let target = Target { job, index: (!request.to_all && !request.to_steps).then_some(0) };
+    let mut result = Ok(());
+    for task in step::running_tasks(client, target).await? {
+        result = result.and(signal::send(client.clone(), task.id, request).await);
+    }
+    result
 }

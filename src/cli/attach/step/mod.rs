@@ -15,6 +15,7 @@ use tokio::{
     signal::unix::{SignalKind, signal},
     sync::{mpsc, watch},
     task::JoinSet,
+    time::{Instant, timeout_at},
 };
 use tokio_stream::{Stream, StreamExt};
 use uuid::Uuid;
@@ -51,8 +52,20 @@ pub struct Step {
     pub ranks: Vec<Rank>,
     /// Print whole lines, each behind its rank's number.
     pub label: bool,
-    pub kills_on_bad_exit: bool,
+    pub ending: Ending,
 }
+
+/// What happens when a rank ends.
+#[derive(Default)]
+pub struct Ending {
+    pub kills_on_bad_exit: bool,
+    /// The other ranks are killed this long after the first has ended.
+    pub wait: Option<Duration>,
+    pub report: Option<Report>,
+}
+
+/// Gets the number of each rank that ends.
+pub type Report = Box<dyn Fn(usize, &pb::ExecEnd)>;
 
 pub struct Rank {
     pub task: RunningTask,
@@ -104,7 +117,7 @@ impl Step {
             // Signals are caught before any rank starts.
             biased;
             interrupted = forward_signals(&signals) => interrupted,
-            code = highest_code(running, self.kills_on_bad_exit, &signals) => {
+            code = highest_code(running, self.ending, &signals) => {
                 let code = code?;
                 shepherd.dismiss();
                 Ok(code)
@@ -115,13 +128,27 @@ impl Step {
 
 async fn highest_code(
     mut running: JoinSet<Result<(usize, pb::ExecEnd)>>,
-    kills_on_bad_exit: bool,
+    Ending { kills_on_bad_exit, wait, report }: Ending,
     signals: &watch::Sender<Vec<i32>>,
 ) -> Result<u8> {
     let mut highest = 0;
     let mut has_killed = false;
-    while let Some(ended) = running.join_next().await {
+    let mut deadline = None;
+    loop {
+        let next = match deadline.filter(|_| !has_killed) {
+            Some(deadline) => timeout_at(deadline, running.join_next()).await,
+            None => Ok(running.join_next().await),
+        };
+        let Ok(next) = next else {
+            (has_killed, highest) = (true, highest.max(128 + libc::SIGKILL as u8));
+            say("berth: the first rank has ended, and the wait is over; killing the others");
+            signals.send_modify(|signals| signals.push(libc::SIGKILL));
+            continue;
+        };
+        let Some(ended) = next else { return Ok(highest) };
         let (number, end) = ended??;
+        deadline = deadline.or(wait.map(|wait| Instant::now() + wait));
+        report.iter().for_each(|report| report(number, &end));
         if !end.error.is_empty() {
             say(format_args!("error: rank {number}: {}", end.error));
         }
@@ -136,7 +163,6 @@ async fn highest_code(
             signals.send_modify(|signals| signals.push(libc::SIGKILL));
         }
     }
-    Ok(highest)
 }
 
 /// Returns an exit code at the second Ctrl-C.

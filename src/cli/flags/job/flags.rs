@@ -20,7 +20,7 @@ use crate::cli::flags::values::feature;
 use crate::model::{
     CPUS, DEFAULT_GRACE, DEFAULT_QUEUE, GPUS, Gang, GpuRequest, Image, ImageSource, JobId, JobSpec,
     JobSpecError, MEM, OsText, Placement, Quantities, Scalar, StopOrder, TaskSpec, TaskSpecError,
-    Time, Volume, Warning, mig_resource, printable,
+    Throttle, Time, Volume, Warning, mig_resource, printable,
     units::{parse_bytes, parse_duration},
 };
 
@@ -142,6 +142,9 @@ pub struct JobFlags {
     /// Start once these jobs have ended, if one of them did not complete
     #[arg(long, value_name = "JOB", value_delimiter = ',', value_parser = values::job_id)]
     after_failure: Vec<JobId>,
+    /// Run only N of your jobs with this NAME at once, in the order of their submission
+    #[arg(long, value_name = "NAME=N", value_parser = values::throttle)]
+    throttle: Option<Throttle>,
     /// End each task after this long, as in 90s, 2h30m or 3d
     #[arg(long, value_name = "DUR", value_parser = parse_duration)]
     time: Option<Duration>,
@@ -313,6 +316,7 @@ impl JobFlags {
             is_exclusive: self.exclusive,
             hold: self.hold,
             begin: self.begin,
+            throttle: self.throttle.clone(),
         })
     }
 
@@ -428,7 +432,7 @@ fn is_wrong_usage(error: &JobSpecError) -> bool {
         Job::Name | Job::Tags | Job::Place(_) | Job::OnExcludedAgent => true,
         Job::ThrottledGang | Job::GangOnOneAgent | Job::SharingGang => true,
         Job::TaskCount(_) | Job::Retries | Job::Dependencies | Job::Excluded | Job::Ports => false,
-        Job::Allocation | Job::Features | Job::ExclusivePart => true,
+        Job::Allocation | Job::Features | Job::Throttle | Job::ExclusivePart => true,
         Job::Terminal | Job::SharedInput => false,
         Job::Resumes | Job::ListLength { .. } | Job::ItemsTooLarge => false,
     }

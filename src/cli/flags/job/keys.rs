@@ -81,6 +81,7 @@ impl Keys {
         self.list("after", placement.after.iter().map(text));
         self.list("after-any", placement.after_any.iter().map(text));
         self.list("after-failure", placement.after_failure.iter().map(text));
+        self.set("throttle", placement.throttle.as_ref());
     }
 
     fn add_limits(&mut self, spec @ JobSpec { task, .. }: &JobSpec) {

@@ -14,4 +14,5 @@ pub mod values;
 
 pub use args::{JobArgs, Submission, spec_of_words};
 pub use keys::Keys;
+pub use stale_variables::is_default;
 pub use submitter::escape_percent;

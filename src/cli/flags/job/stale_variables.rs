@@ -82,13 +82,14 @@ pub fn is_stale(name: &OsStr, value: &OsStr, variables: &[(OsString, OsString)])
     let matches = |pattern: &&str| {
         if pattern.ends_with('_') { name.starts_with(pattern) } else { name == *pattern }
     };
-    // A default that the user has changed since is theirs.
-    let is_berths_default = get(DEFAULTS_VARIABLE)
-        .and_then(|list| list.to_str())
-        .is_some_and(|list| format!(";{list}").contains(&format!(";{name}={};", value.display())));
-    is_berths_default
+    get(DEFAULTS_VARIABLE).is_some_and(|list| is_default(name, value, list))
         || OF_SESSION.iter().any(matches)
         || OF_LAUNCHERS.iter().any(|(mark, stale)| stale.iter().any(matches) && get(mark).is_some())
+}
+
+/// `defaults` is the value of `DEFAULTS_VARIABLE`. A default that the user has changed is theirs.
+pub fn is_default(name: &str, value: &OsStr, defaults: &OsStr) -> bool {
+    format!(";{}", defaults.display()).contains(&format!(";{name}={};", value.display()))
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use jiff::{Timestamp, civil, tz::TimeZone};
 use nix::sys::signal::Signal;
 
 use crate::model::{
-    ImageSource, JobId, OsText, Resources, Scalar, Time, Volume, Warning,
+    ImageSource, JobId, OsText, Resources, Scalar, Throttle, Time, Volume, Warning,
     units::{parse_duration, parse_size},
 };
 
@@ -63,6 +63,11 @@ pub fn resources(text: &str) -> Result<ResourceList> {
 pub fn tag(text: &str) -> Result<(String, String)> {
     let (name, value) = text.split_once('=').context("expected NAME=VALUE")?;
     Ok((name.to_owned(), value.to_owned()))
+}
+
+pub fn throttle(text: &str) -> Result<Throttle> {
+    let (name, limit) = text.split_once('=').context("expected NAME=N, such as sweep=4")?;
+    Ok(Throttle { name: name.to_owned(), limit: count(limit)? })
 }
 
 pub fn variable(text: OsString) -> Result<OsText> {

@@ -327,7 +327,7 @@ fn a_reboot_requeues_without_using_a_retry_and_a_drain_lasts_through_it() {
         [(true, "TASK_GONE TASK_PENDING ACCEPTED"), (false, "TASK_GONE FAILING FAILED")]
     {
         let (mut cluster, _) = running(JobSpec { requeue, ..job("cpus:1", 1) });
-        cluster.change_agent("a", AgentChange::Drain).unwrap();
+        cluster.change_agent("a", AgentChange::Drain { reason: None }).unwrap();
         let rebooted = pb::Register { boot_id: "next".into(), ..registration("a", "cpus:1") };
         assert_eq!(states(&register(&mut cluster, 2, rebooted)), expected);
     }

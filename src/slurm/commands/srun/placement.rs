@@ -5,7 +5,7 @@ use std::{env, time::Duration};
 use anyhow::{Result, ensure};
 
 use crate::{
-    cli::output::print::say,
+    cli::{attach::step::MAX_RANKS, output::print::say},
     slurm::{
         allocation::Allocation,
         hostlist,
@@ -33,7 +33,7 @@ struct Room {
 }
 
 pub struct Needs {
-    request: Request,
+    pub request: Request,
     /// The nodes that `--nodelist` and `--exclude` leave.
     candidates: Vec<usize>,
     nodes: u32,
@@ -44,6 +44,10 @@ pub struct Needs {
 impl Needs {
     pub fn of(options: &JobOptions, job: &Allocation) -> Result<Self> {
         let mut request = Request::of(options)?;
+        // The job's own --ntasks-per-gpu has settled its tasks already, and here only binds them.
+        let of_job = env::var("SLURM_NTASKS_PER_GPU").ok().and_then(|count| count.parse().ok());
+        request.ranks_per_gpu =
+            request.ranks_per_gpu.or(of_job.filter(|_| request.gpus_per_rank.is_none()));
         let named = options.value("nodelist", hostlist::expand)?;
         let excluded = options.value("exclude", hostlist::expand)?.unwrap_or_default();
         let is_candidate = |name: &String| {
@@ -65,6 +69,7 @@ impl Needs {
             .or(request.rank_count(asked))
             .unwrap_or(asked)
             .max(1);
+        ensure!(ranks as usize <= MAX_RANKS, "a step may have {MAX_RANKS} tasks");
         let nodes = asked.min(ranks);
         if let Some(all) = request.gpus.take().filter(|_| request.gpus_per_node.is_none()) {
             let count = all.count.div_ceil(nodes);
@@ -73,7 +78,7 @@ impl Needs {
         Ok(Self { request, candidates, nodes, ranks, overlaps: options.has("overlap") })
     }
 
-    pub fn gpus_per_rank(&self) -> u32 {
+    fn gpus_per_rank(&self) -> u32 {
         self.request.gpus_per_rank.as_ref().map_or(0, |gpus| gpus.count)
     }
 
@@ -132,10 +137,10 @@ impl Needs {
             let (cpus, gpus) = (room.cpus.len() as u32, room.gpus.len() as u32);
             let by_gpus = gpus.checked_div(self.gpus_per_rank()).unwrap_or(u32::MAX);
             let most = self.request.ranks_per_node.unwrap_or(u32::MAX);
-            if gpus_per_node > Some(gpus) {
-                0
-            } else {
-                (cpus / cpus_per_rank).min(by_gpus).min(most)
+            match cpus / cpus_per_rank {
+                _ if gpus_per_node > Some(gpus) => 0,
+                1.. if self.request.overcommits => by_gpus.min(most),
+                by_cpus => by_cpus.min(by_gpus).min(most),
             }
         };
         rooms.retain(|room| capacity(room) > 0);
@@ -150,7 +155,7 @@ impl Needs {
             let for_ranks = Some(ranks * self.gpus_per_rank()).filter(|&count| count > 0);
             let gpus =
                 for_ranks.max(gpus_per_node).map(|count| room.gpus[..count as usize].to_vec());
-            let cpus = room.cpus[..(ranks * cpus_per_rank) as usize].to_vec();
+            let cpus = room.cpus[..self.request.cpus_for(ranks) as usize].to_vec();
             (Part { node: room.node, ranks, gpus }, cpus)
         };
         Some(rooms.iter().zip(counts).map(part).collect())

@@ -6,11 +6,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use super::placement::Part;
 use crate::{
-    cli::attach::step::MAX_RANKS,
     model::OsText,
     rpc::pb,
     slurm::{
@@ -19,61 +18,88 @@ use crate::{
         file_pattern::Files,
         hostlist,
         job_options::JobOptions,
+        layout::Request,
         translation,
         variables::{self, Variables},
     },
 };
+
+type Place = (usize, u32);
 
 pub struct Starts<'a> {
     pub options: &'a JobOptions,
     pub job: &'a Allocation,
     pub added: &'a Variables,
     pub id: u64,
+    pub request: &'a Request,
     pub parts: &'a [Part],
     pub command: &'a [String],
 }
 
 impl Starts<'_> {
     /// Each with the index of its node.
-    pub fn for_each_rank(&self, gpus_per_rank: u32) -> Result<Vec<(usize, pb::ExecStart)>> {
-        let total: u32 = self.parts.iter().map(|part| part.ranks).sum();
-        ensure!(total as usize <= MAX_RANKS, "a step may have {MAX_RANKS} tasks");
+    pub fn for_each_rank(&self) -> Result<Vec<(usize, pb::ExecStart)>> {
+        let places = self.places();
         let dir = env::current_dir()?.join(self.options.text("chdir").unwrap_or(""));
-        let mut files = self.files(&dir)?.into_iter();
+        let mut files = self.files(&dir, &places)?.into_iter();
         let (inherited, kept) = self.environment();
         let mut command = vec![env::current_exe()?.into_os_string().into_vec()];
         let words = ["slurm", "rank"].into_iter().chain(self.command.iter().map(String::as_str));
         command.extend(words.map(Vec::from));
 
         let mut starts = Vec::new();
-        for (index, part) in self.parts.iter().enumerate() {
-            let first = starts.len() as u32;
-            for local in 0..part.ranks {
-                let mut own = self.node_variables(index, part, first);
-                own.set("SLURM_NTASKS SLURM_NPROCS SLURM_STEP_NUM_TASKS", total);
-                own.set("SLURM_PROCID", first + local);
-                own.set("SLURM_LOCALID", local);
-                let gpus = part.gpus.as_ref().map(|gpus| match gpus_per_rank as usize {
-                    0 => variables::list(gpus),
-                    each => variables::list(gpus.iter().skip(local as usize * each).take(each)),
-                });
-                let files = files.next().unwrap_or_default();
-                let launch = Launch { dir: dir.clone(), files, gpus, kept: kept.clone() };
-                own.set(RANK_VARIABLE, serde_json::to_string(&launch)?);
-                let environment =
-                    inherited.iter().cloned().chain(own.entries()).map(|e| e.0).collect();
-                let start =
-                    pb::ExecStart { command: command.clone(), environment, ..Default::default() };
-                starts.push((part.node, start));
-            }
+        for (rank, &(index, local)) in places.iter().enumerate() {
+            let part = &self.parts[index];
+            let mut own = self.node_variables(index, &places);
+            own.set("SLURM_NTASKS SLURM_NPROCS SLURM_STEP_NUM_TASKS", places.len());
+            own.set("SLURM_PROCID", rank);
+            own.set("SLURM_LOCALID", local);
+            let files = files.next().unwrap_or_default();
+            let launch = Launch {
+                dir: dir.clone(),
+                files,
+                gpus: self.gpus(part, local),
+                kept: kept.clone(),
+            };
+            own.set(RANK_VARIABLE, serde_json::to_string(&launch)?);
+            let environment = inherited.iter().cloned().chain(own.entries()).map(|e| e.0).collect();
+            let start =
+                pb::ExecStart { command: command.clone(), environment, ..Default::default() };
+            starts.push((part.node, start));
         }
         Ok(starts)
     }
 
+    /// For each rank, the index of its part, and its number within that.
+    fn places(&self) -> Vec<Place> {
+        let of_part =
+            |(index, part): (usize, &Part)| (0..part.ranks).map(move |local| (index, local));
+        let mut places: Vec<Place> = self.parts.iter().enumerate().flat_map(of_part).collect();
+        if self.request.is_cyclic {
+            places.sort_by_key(|&(_, local)| local);
+        }
+        places
+    }
+
+    /// The rank's `CUDA_VISIBLE_DEVICES`, unless that is its task's.
+    fn gpus(&self, part: &Part, local: u32) -> Option<String> {
+        let Request { gpus_per_rank, ranks_per_gpu, is_unbound, .. } = self.request;
+        let of_job = || (0..self.job.nodes[part.node].1.gpus).collect();
+        let gpus: Vec<u32> = part.gpus.clone().or(ranks_per_gpu.map(|_| of_job()))?;
+        let (first, count) = match (gpus_per_rank, ranks_per_gpu) {
+            (Some(each), _) if !is_unbound && each.count > 0 => (local * each.count, each.count),
+            (_, Some(each)) if !is_unbound => {
+                ((local / (*each).max(1)).checked_rem(gpus.len() as u32)?, 1)
+            }
+            _ => (0, u32::MAX),
+        };
+        Some(variables::list(gpus.iter().skip(first as usize).take(count as usize)))
+    }
+
     /// The files that each rank opens. If all would open the same, this process does so itself.
-    fn files(&self, dir: &Path) -> Result<Vec<Files>> {
+    fn files(&self, dir: &Path, places: &[Place]) -> Result<Vec<Files>> {
         let patterns = translation::files(self.options, None)?;
-        let nodes = self.parts.iter().flat_map(|part| (0..part.ranks).map(|_| part.node));
+        let nodes = places.iter().map(|&(index, _)| self.parts[index].node);
         let of_rank = |(rank, node)| patterns.of(&self.job.writer(Some(self.id), node, rank));
         let mut files: Vec<Files> = nodes.enumerate().map(of_rank).collect();
         if files.iter().all(|other| *other == files[0]) {
@@ -106,7 +132,8 @@ impl Starts<'_> {
         (all, kept)
     }
 
-    fn node_variables(&self, index: usize, part: &Part, first_rank: u32) -> Variables {
+    fn node_variables(&self, index: usize, places: &[Place]) -> Variables {
+        let part = &self.parts[index];
         let (name, share) = &self.job.nodes[part.node];
         let names: Vec<String> =
             self.parts.iter().map(|p| self.job.nodes[p.node].0.clone()).collect();
@@ -120,7 +147,10 @@ impl Starts<'_> {
         all.set("SLURMD_NODENAME", name);
         all.set("SLURM_NODEID", index);
         all.set("SLURM_CPUS_ON_NODE", share.cpus);
-        all.set("SLURM_GTIDS", variables::list(first_rank..first_rank + part.ranks));
+        all.set(
+            "SLURM_GTIDS",
+            variables::list((0..places.len()).filter(|&rank| places[rank].0 == index)),
+        );
         all.set_some("SLURM_GPUS_ON_NODE", (gpus > 0).then_some(gpus));
         all.set_some("SLURM_CPUS_PER_TASK", self.options.text("cpus-per-task"));
         all.set_some("SLURM_JOB_NAME", self.options.text("job-name"));
