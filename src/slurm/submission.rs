@@ -2,7 +2,7 @@
 
 use std::{env, ffi::OsString};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::{
     allocation::Batch,
@@ -20,7 +20,7 @@ use crate::{
         flags::job::spec_of_words,
         master_revision,
     },
-    model::{JobId, JobSpec},
+    model::{JobId, JobSpec, full_queue_name},
     rpc::pb,
 };
 
@@ -69,6 +69,12 @@ async fn describe_cluster(
 ) -> Result<Cluster> {
     let user = master_revision::require_current(client, "Slurm's commands").await?;
     let nodes = node::nodes(client).await?;
+    let queues = node::partitions(client).await?;
+    let partition = options.value("partition", |list| {
+        let is_known = |name: &str| queues.iter().any(|queue| queue.name == full_queue_name(name));
+        let first = list.split(',').find(|name| is_known(name));
+        Ok(first.context("there is no such partition; see `sinfo`")?.to_owned())
+    })?;
     let wanted = options.value("dependency", values::dependencies)?.unwrap_or_default();
     let mut dependencies: Vec<(&str, JobId)> = Vec::new();
     for (flag, id) in wanted.jobs {
@@ -83,5 +89,5 @@ async fn describe_cluster(
         dependencies
             .extend(jobs.iter().filter(|job| job.name == name).map(|job| ("after-any", job.id)));
     }
-    Ok(Cluster { nodes, dependencies })
+    Ok(Cluster { nodes, partition, dependencies })
 }

@@ -44,6 +44,8 @@ const ECHOED_OPTIONS: [(&str, &str); 13] = [
 /// What the master has said.
 pub struct Cluster {
     pub nodes: Vec<Node>,
+    /// The first of those that `--partition` lists.
+    pub partition: Option<String>,
     /// The jobs that `--dependency` means, each with the flag that waits for it.
     pub dependencies: Vec<(&'static str, JobId)>,
 }
@@ -59,7 +61,7 @@ impl Translation {
     pub fn of(options: &JobOptions, name: &str, cluster: &Cluster) -> Result<Self> {
         let mut job = Self::default();
         job.flag("name", Some(name));
-        job.flag("queue", options.text("partition"));
+        job.flag("queue", cluster.partition.as_ref());
         job.flag("workdir", options.text("chdir"));
         for label in LABELS {
             job.flag("tag", options.text(label).map(|value| format!("{label}={value}")));
@@ -112,7 +114,7 @@ impl Translation {
         self.flag("gpus", (largest.gpus > 0).then_some(largest.gpus));
         self.flag("gpu-model", request.gpu_model().filter(|_| largest.gpus > 0));
         let mib = match options.value("mem", values::memory)? {
-            Some(0) => whole_memory(&candidates, largest, options.text("partition")),
+            Some(0) => whole_memory(&candidates, largest, cluster.partition.as_deref()),
             _ => memory.mib(largest),
         };
         self.flag("mem", (mib > 0).then(|| format!("{mib}M")));
