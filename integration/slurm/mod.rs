@@ -95,7 +95,7 @@ fn ROOT_CGROUPS_SlurmsOptionsAreNeverIgnoredInSilence(s: &Sandbox) {
     shell(s, "berth submit --hold sh job.sh").fails(0, "only sbatch reads");
     sbatch("#SBATCH --licenses x").fails(1, "does not support --licenses (line 3)");
     sbatch("#SBATCH -C a|b").fails(255, "--constraint (line 3)");
-    sbatch("#SBATCH -p none").fails(255, "--partition (line 3) specification `none`");
+    sbatch("#SBATCH -p none").fails(1, "--partition (line 3) specification `none`");
     sbatch("#SBATCH -m arbitrary").fails(255, "--distribution (line 3)");
     sbatch("\r").fails(1, "DOS line breaks");
     sbatch("true\n#SBATCH -c2").fails(0, "line 4 is only a comment");

@@ -71,10 +71,14 @@ async fn describe_cluster(
     let nodes = node::nodes(client).await?;
     let queues = node::partitions(client).await?;
     let partition = options.value("partition", |list| {
-        let is_known = |name: &str| queues.iter().any(|queue| queue.name == full_queue_name(name));
+        let is_known = |name: &str| {
+            queues.iter().any(|queue| queue.name.eq_ignore_ascii_case(&full_queue_name(name)))
+        };
         let first = list.split(',').find(|name| is_known(name));
         Ok(first.context("there is no such partition; see `sinfo`")?.to_owned())
-    })?;
+    });
+    // To Slurm this is no bad option, so it has another exit code.
+    let partition = partition.map_err(|error| anyhow::anyhow!("{error:#}"))?;
     let wanted = options.value("dependency", values::dependencies)?.unwrap_or_default();
     let mut dependencies: Vec<(&str, JobId)> = Vec::new();
     for (flag, id) in wanted.jobs {

@@ -38,5 +38,5 @@ short=$(sbatch --parsable -W -p gpu -J short -w node1 -c2 --gres gpu:1 --mem 1G 
 # Slurm's accounting lags behind.
 until [ "$(sacct -n -j "$short" | grep -cE '(short|batch) .*FAILED')" = 2 ]; do :; done
 sacct -P -j "$short" -o jobid,jobname,partition,state,exitcode,reqmem,timelimitraw,ncpus,nodel | sed "s/^$short/SHORT/"
-sacct -X -n -M all -N node1 -S 00:00 -j "$short" -o 'alloctres%-50,workdir%-200' | sed "s|$PWD *|DIR|"
+sacct -X -n -j "$short" -o 'alloctres%-50,workdir%-200' | sed "s|$PWD *|DIR|"
 sacctmgr -n -s list user nobody format=account%25; echo "accounts: $?"
