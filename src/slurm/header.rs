@@ -28,6 +28,10 @@ pub fn read(script: &[u8]) -> Result<Header> {
         !text.contains("\r\n"),
         "Batch script contains DOS line breaks (\\r\\n, CRLF)\n  help: convert it with `dos2unix`"
     );
+    ensure!(
+        !text.lines().next().is_some_and(|line| line.contains('\r')),
+        "the script's lines end with CR alone\n  help: convert it with `mac2unix`"
+    );
     let mut header = Header::default();
     let mut has_command = false;
     for (line, number) in text.lines().zip(1..) {
@@ -79,6 +83,12 @@ mod tests {
         let script = "#!/bin/sh\n#SBATCH -J a#b\n\n  # c\n #SBATCH -c2\n##SBATCH -c3\n#SBATCH-H\n:\n#SBATCH -c4";
         let lines = vec![(2, vec!["-J".to_owned(), "a".to_owned()]), (7, vec!["-H".to_owned()])];
         assert_eq!(read(script.as_bytes()).unwrap(), Header { lines, first_ignored: Some(5) });
+    }
+
+    #[test]
+    fn line_ends_that_would_hide_the_header_are_named() {
+        let error = read(b"#!/bin/sh\r#SBATCH -N2\rtrue\r").unwrap_err();
+        assert!(error.to_string().contains("CR alone"));
     }
 
     #[test]
