@@ -19,6 +19,8 @@ crate::tests![
     ROOT_CGROUPS_SlurmsListingsAreTheSame,
     ROOT_CGROUPS_SlurmsRanksAreLaidOutAndSignalledTheSame,
     ROOT_CGROUPS_SlurmsDrainKeepsItsReason,
+    ROOT_CGROUPS_SlurmsAllocationEndsWithItsClientAndNotWithTheMaster,
+    ROOT_CGROUPS_SlurmsIdsMeanOnlyTheirOwnJobs,
     ROOT_CGROUPS_SlurmsPtyIsATerminal,
     ROOT_CGROUPS_SUBMITIT_SlurmsSubmititRunsArraysNodesAndARequeue,
     ROOT_CGROUPS_MPI_SlurmsAllocationIsUsedByMpirun,
@@ -101,7 +103,11 @@ fn ROOT_CGROUPS_SlurmsOptionsAreNeverIgnoredInSilence(s: &Sandbox) {
     sbatch("true\n#SBATCH -c2").fails(0, "line 4 is only a comment");
     sbatch("#SBATCH -n10 --test-only").fails(0, "has no estimate");
     shell(s, "sbatch -n10 --test-only --wrap true").fails(0, "using 10 processors");
-    shell(s, "srun -n2 --pty true").fails(1, "add -n1");
+    shell(s, "sbatch --gres gpu:9 --test-only --wrap true").fails(1, "is not available");
+    sbatch("#SBATCH --kill-on-invalid-dep=no").fails(255, "--kill-on-invalid-dep (line 3)");
+    sbatch("#PBS -l nodes=2").fails(0, "such as line 3");
+    let untouched = "SCANCEL_PARTITION=gpu scancel -t PD; SQUEUE_STATES=PD squeue -h -j 1 -o %t";
+    assert_eq!(shell(s, untouched).succeeds(), "PD\n");
     s.berth("slurm link links").succeeds();
     s.shell(ROOT, "touch sbatch; berth slurm link .").fails(1, "exists already");
     shell(s, "scancel --me").succeeds();
@@ -116,9 +122,45 @@ fn ROOT_CGROUPS_SlurmsSignalReachesTheStepsAndNotTheScript(s: &Sandbox) {
     assert_eq!(shell(s, &script).succeeds(), "warned\nwarned\ngoes on\n");
 }
 
+fn ROOT_CGROUPS_SlurmsAllocationEndsWithItsClientAndNotWithTheMaster(s: &Sandbox) {
+    let [master, _agents @ ..] = start_cluster(s);
+    let mut outlasting =
+        shell(s, "exec salloc -Q sh -c 'srun echo ran </dev/null; read stop; srun echo again'")
+            .start();
+    assert_eq!(outlasting.line(), "ran");
+    drop(master);
+    let _master = s.master("--queues queues");
+    outlasting.send("");
+    assert_eq!(outlasting.line(), "again");
+    outlasting.finish();
+    s.wait("1");
+
+    shell(s, "salloc -Q --gres gpu:1 sh -c 'srun true; kill -9 $PPID'; true").succeeds();
+    s.wait("2 --state FAILED");
+    shell(s, "srun -N2 --gpus 3 sh -c 'rm -rf /dev/shm/*; exit 4'").fails(4, "exit code 4");
+    finish(s);
+}
+
+fn ROOT_CGROUPS_SlurmsIdsMeanOnlyTheirOwnJobs(s: &Sandbox) {
+    let _daemons = start_cluster(s);
+    let first_cancels_itself =
+        "[ $SLURM_ARRAY_TASK_ID = 1 ] || { scancel $SLURM_JOB_ID; sleep 600; }";
+    shell(s, &format!("sbatch -Q -W -a 0-1%1 --wrap '{first_cancels_itself}'; true")).succeeds();
+    assert_eq!(shell(s, "sacct -XnP -o state").succeeds(), "CANCELLED\nCOMPLETED\n");
+    s.submit("--hold --tag array=1 --tag array-index=1", "true");
+    assert_eq!(shell(s, "squeue -h -o %i").succeeds(), "3\n");
+    shell(s, "scontrol release Name=3").fails(1, "Invalid job id");
+    s.berth("kill 3").succeeds();
+
+    let alone =
+        "sbatch -Q -W -d singleton -a 0-2 --wrap 'mkdir running && srun true && rmdir running'";
+    shell(s, &format!("{alone} & {alone} && wait $!")).succeeds();
+    finish(s);
+}
+
 fn ROOT_CGROUPS_SlurmsPtyIsATerminal(s: &Sandbox) {
     let _daemons = start_cluster(s);
-    let mut terminal = Terminal::run(shell(s, "exec srun --gres gpu:1 --pty sh"));
+    let mut terminal = Terminal::run(shell(s, "exec srun -N2 --gres gpu:1 --pty sh"));
     terminal.sees("$ ");
     terminal.press("echo $SLURM_GPUS_ON_NODE $(stty size </dev/tty); exit 5\r");
     terminal.sees("1 30 100\r\n");

@@ -37,8 +37,6 @@ pub struct Batch {
     pub has_rank_count: bool,
     pub cpus_per_rank: Option<u32>,
     pub element: Option<Element>,
-    /// It has its hosts' CPUs and GPUs, whatever `shares` says.
-    pub is_exclusive: bool,
     /// The submitter's values of the variables that Berth sets for a gang.
     pub rendezvous: BTreeMap<String, String>,
     pub step_signal: Option<StepSignal>,
@@ -80,9 +78,7 @@ impl Allocation {
         for share in &mut shares {
             // Every node gets what the first needs, and a queue or --exclusive may have added to that.
             share.cpus += granted.cpus.saturating_sub(largest);
-            if batch.is_exclusive {
-                share.gpus = granted.gpus;
-            }
+            share.gpus = granted.gpus;
             if !batch.has_rank_count {
                 share.ranks = (share.cpus / batch.cpus_per_rank.unwrap_or(1).max(1)).max(1);
             }

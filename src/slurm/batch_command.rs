@@ -14,6 +14,8 @@ const SUBCOMMAND: [&str; 2] = ["slurm", "batch"];
 
 #[derive(Default)]
 pub struct BatchCommand {
+    /// For `%x`. A later change of the job's name leaves its files where they are.
+    pub name: String,
     /// Where the script was copied from.
     pub script: Option<String>,
     pub files: Files,
@@ -27,6 +29,7 @@ impl BatchCommand {
             [("script", &self.script), ("input", input), ("output", output), ("error", error)];
         let paths = paths.map(|(name, path)| Some(format!("--{name}={}", path.as_ref()?)));
         let options = paths.into_iter().flatten().chain(appends.then(|| "--append".to_owned()));
+        let options = [format!("--name={}", self.name)].into_iter().chain(options);
         let rest = options.chain(["--".to_owned()]).chain(self.arguments.iter().cloned());
         let program = [env::current_exe()?.into()].into_iter().chain(SUBCOMMAND.map(Into::into));
         Ok(program.chain(rest.map(Into::into)).collect())
@@ -34,13 +37,14 @@ impl BatchCommand {
 
     /// `words` are those after the subcommand.
     pub fn parse(words: &[String]) -> Result<Self> {
-        let specs: Vec<_> = getopt::specs("script= input= output= error= append").collect();
+        let specs: Vec<_> = getopt::specs("name= script= input= output= error= append").collect();
         let (found, arguments) = getopt::leading(&specs, words)?;
         let options = Options(found);
         let [script, input, output, error] = ["script", "input", "output", "error"]
             .map(|name| options.last(name).map(str::to_owned));
         let files = Files { input, output, error, appends: options.has("append") };
-        Ok(Self { script, files, arguments: arguments.to_vec() })
+        let name = options.last("name").unwrap_or_default().to_owned();
+        Ok(Self { name, script, files, arguments: arguments.to_vec() })
     }
 
     /// `None` for the command of any other job.

@@ -36,11 +36,32 @@ impl Options {
         self.last(name).is_some()
     }
 
+    /// Adds the options that `variables` stand for, unless the command line has them.
+    pub fn or_from_environment(mut self, variables: &'static str) -> Self {
+        let unset: Vec<Found> = from_environment(variables)
+            .map(|(_, found)| found)
+            .filter(|(name, _)| !self.has(name))
+            .collect();
+        self.0.extend(unset);
+        self
+    }
+
     /// The values of an option that may be repeated, as one list.
     pub fn joined(&self, wanted: &str) -> Option<String> {
         let given = self.0.iter().filter(|(name, _)| *name == wanted);
         self.has(wanted).then(|| given.map(|(_, value)| &**value).collect::<Vec<_>>().join(","))
     }
+}
+
+/// `variables` are pairs such as `SBATCH_TIMELIMIT=time`. Gives each that is set, with its option.
+pub fn from_environment(variables: &'static str) -> impl Iterator<Item = (&'static str, Found)> {
+    variables.split_whitespace().filter_map(|pair| {
+        let (variable, name) = pair.split_once('=')?;
+        let value = std::env::var(variable)
+            .ok()
+            .filter(|value| !value.is_empty() || name == "exclusive")?;
+        Some((variable, (name, value)))
+    })
 }
 
 /// Reads a list such as `hold,H time,t= nice?`. `=` marks a required value, and `?` an optional one.
@@ -125,7 +146,9 @@ fn by_prefix<'a>(specs: &'a [Spec], prefix: &str) -> Result<&'a Spec, BadOption>
     let matches: Vec<&Spec> = specs.iter().filter(|spec| spec.name.starts_with(prefix)).collect();
     match (matches.iter().find(|spec| spec.name == prefix), &matches[..]) {
         (Some(spec), _) | (None, [spec]) => Ok(spec),
-        (None, []) => Err(BadOption(format!("unrecognized option '--{prefix}'"))),
+        (None, []) => Err(BadOption(format!(
+            "unrecognized option '--{prefix}'\n  help: \"Coming from Slurm\", in the manual, lists those that Berth has"
+        ))),
         (None, _) => {
             let names: Vec<String> =
                 matches.iter().map(|spec| format!("--{}", spec.name)).collect();

@@ -11,6 +11,8 @@ pub struct Header {
     pub lines: Vec<(usize, Vec<String>)>,
     /// The first line that looks like one of them, but is indented or comes after a command.
     pub first_ignored: Option<usize>,
+    /// The first line for another scheduler, which Slurm would translate.
+    pub first_foreign: Option<usize>,
 }
 
 pub fn read(script: &[u8]) -> Result<Header> {
@@ -41,6 +43,8 @@ pub fn read(script: &[u8]) -> Result<Header> {
             let words =
                 words(options).with_context(|| format!("line {number} has an unmatched quote"))?;
             header.lines.push((number, words));
+        } else if !has_command && (line.starts_with("#PBS -") || line.starts_with("#BSUB -")) {
+            header.first_foreign.get_or_insert(number);
         } else if trimmed.starts_with("#SBATCH -") {
             header.first_ignored.get_or_insert(number);
         }
@@ -82,7 +86,10 @@ mod tests {
     fn only_lines_before_the_first_command_count() {
         let script = "#!/bin/sh\n#SBATCH -J a#b\n\n  # c\n #SBATCH -c2\n##SBATCH -c3\n#SBATCH-H\n:\n#SBATCH -c4";
         let lines = vec![(2, vec!["-J".to_owned(), "a".to_owned()]), (7, vec!["-H".to_owned()])];
-        assert_eq!(read(script.as_bytes()).unwrap(), Header { lines, first_ignored: Some(5) });
+        assert_eq!(
+            read(script.as_bytes()).unwrap(),
+            Header { lines, first_ignored: Some(5), first_foreign: None }
+        );
     }
 
     #[test]

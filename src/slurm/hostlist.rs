@@ -25,6 +25,7 @@ pub fn expand(list: &str) -> Result<Vec<String>> {
 }
 
 fn expand_entry(mut entry: &str) -> Result<Vec<String>> {
+    ensure!(!entry.contains("[]"), "a `[]` is empty");
     let mut names = vec![String::new()];
     while !entry.is_empty() {
         let (text, ranges) = entry.split_once('[').unwrap_or((entry, "]"));

@@ -1,47 +1,56 @@
 //! The job of `salloc`, or of an `srun` outside any job. Its command only waits for an exit code.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use tempfile::TempDir;
 
 use super::{
     allocation::{Allocation, Granted},
     job_options::JobOptions,
+    slots,
     submission::Submission,
     variables::Variables,
 };
 use crate::{
     cli::{
-        attach::{follow::ends, signals::Signals, tunnel::Tunnel},
-        client::{Client, EventFeed, MasterFlag, answer, failure, persist},
+        attach::{
+            follow::ends,
+            signals::Signals,
+            step::{self, Lease},
+        },
+        client::{Client, EventFeed, MasterFlag, persist},
         commands::{submit::submit, wait::until_end},
         output::print::say,
     },
-    model::{CPUS, GPUS, JobId, Target, TaskId},
-    rpc::{pb, tunnel::EXEC},
+    model::{CPUS, GPUS, JobId, Target},
+    rpc::pb,
 };
 
-/// Either script may come first, so both make the pipe.
-const HOLD: &str =
-    "mkfifo /dev/shm/slurm-end 2>/dev/null; read code </dev/shm/slurm-end; exit $code";
-const END: &str = "mkfifo /dev/shm/slurm-end 2>/dev/null; echo $0 >/dev/shm/slurm-end";
+/// The job's command reads its exit code from a pipe, whose other end a lease holds open. If the lease
+/// ends without a code, or has not come in ten minutes, the job fails. Either may make the pipe.
+const HOLD: &str = "trap '' USR1 USR2; end=/dev/shm/slurm-end; mkfifo $end 2>/dev/null; \
+    (sleep 600; [ -p $end ] && : >$end) & read code <$end; kill $!; exit ${code:-1}";
+const LEASE: &str = "trap '' USR1 USR2 TERM INT HUP; end=/dev/shm/slurm-end; mkfifo $end 2>/dev/null; \
+    exec >$end; rm -f $end; read code; echo $code";
 
 pub struct Interactive {
     client: Client,
     pub allocation: Allocation,
     /// Those that Slurm gives every process of the job.
     pub variables: Variables,
+    lease: Lease,
     _dir: TempDir,
 }
 
 impl Interactive {
     /// Waits until the job runs. A signal meanwhile kills it.
     pub async fn acquire(options: &JobOptions, default_name: &str) -> Result<Self> {
-        let mut client = MasterFlag::from_environment()?.connect().await?;
+        let master = MasterFlag::from_environment()?;
+        let mut client = master.connect().await?;
         let command = ["/bin/sh", "-c", HOLD].map(Into::into).into();
         let Submission { mut spec, mut variables, batch } =
             Submission::of(&mut client, options, default_name, command).await?;
         spec.requeue = false;
-        let dir = tempfile::Builder::new().prefix("berth-slurm-").tempdir()?;
+        let dir = slots::private_dir()?;
         let mut signals = Signals::new(true)?;
         let stored = submit(&client, spec).await?;
         let id = stored.job;
@@ -58,40 +67,41 @@ impl Interactive {
         };
         let allocation = granted.and_then(|granted| Allocation::new(&batch, granted, dir.path()));
         if allocation.is_err() {
-            kill(&mut client, id).await?;
+            kill(&client, id).await?;
         }
         let allocation = allocation?;
         variables.0.extend(allocation.variables()?.0);
-        Ok(Self { client, allocation, variables, _dir: dir })
+        let first = Target { job: id, index: Some(0) };
+        let task = step::running_tasks(&client, first).await?[0];
+        let command = ["/bin/sh", "-c", LEASE].map(Vec::from).into();
+        let start = pb::ExecStart { command, ..Default::default() };
+        let lease = Lease::start(client.clone(), &master.address()?, task, start)?;
+        Ok(Self { client, allocation, variables, lease, _dir: dir })
     }
 
     /// Ends the job, with `result` as its exit code, and returns that.
-    pub async fn release(mut self, result: Result<u8>) -> Result<u8> {
-        let job = self.allocation.job;
-        let code = result.as_ref().map_or(1, |&code| code).to_string();
-        let command = ["/bin/sh", "-c", END, &code].map(Vec::from).into();
-        let start = Some(pb::ExecStart { command, ..Default::default() });
-        let tunnel = Tunnel::to_running_task(self.client.clone(), TaskId { job, index: 0 }, EXEC);
+    pub async fn release(self, result: Result<u8>) -> Result<u8> {
+        let Self { client, allocation: Allocation { job, .. }, lease, .. } = self;
+        let code = result.as_ref().map_or(1, |&code| code);
         let end = async {
-            let input = pb::ExecInput { start, last: true, ..Default::default() };
-            // The executor kills a command whose caller has closed its side of the call.
-            let call = tunnel.call_streaming::<_, pb::ExecOutput>(input, tokio_stream::pending());
-            let mut outputs = call.await.map_err(failure)?;
-            while let Some(output) = outputs.message().await.map_err(failure)? {
-                ensure!(output.end.is_none_or(|end| end.error.is_empty()), "it has not run");
+            if lease.finish(format!("{code}\n").into()).await.is_err() {
+                kill(&client, job).await?;
             }
-            anyhow::Ok(())
+            until_end(client.clone(), Target { job, index: None }).await
         };
-        if end.await.is_err() {
-            kill(&mut self.client, job).await?;
+        let mut signals = Signals::new(true)?;
+        tokio::select! {
+            end = end => end.and(result),
+            _ = signals.next() => result,
         }
-        until_end(self.client, Target { job, index: None }).await?;
-        result
     }
 }
 
-async fn kill(client: &mut Client, job: JobId) -> Result<()> {
-    answer(client.kill_job(pb::KillJobRequest { job, ..Default::default() }).await).map(drop)
+async fn kill(client: &Client, job: JobId) -> Result<()> {
+    let request = pb::KillJobRequest { job, ..Default::default() };
+    persist(client, |mut client: Client| async move { client.kill_job(request).await })
+        .await
+        .map(drop)
 }
 
 async fn until_granted(client: &Client, job: JobId) -> Result<Granted> {

@@ -1,6 +1,9 @@
 //! Finds the jobs that a command's ids and filters mean.
 
-use std::collections::{BTreeMap, BTreeSet, btree_map::Entry};
+use std::{
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
+    env,
+};
 
 use anyhow::Result;
 use tokio::task::JoinSet;
@@ -9,7 +12,7 @@ use super::{
     array::Array,
     getopt::Options,
     hostlist,
-    job_id::SlurmId,
+    job_id::{INDEX_TAG, SlurmId},
     job_row::{JobRow, partition, state_named},
     values,
 };
@@ -18,7 +21,7 @@ use crate::{
         client::{Client, answer, collect},
         master_revision,
     },
-    model::Time,
+    model::{JobId, Time},
     rpc::pb,
 };
 
@@ -40,16 +43,52 @@ pub fn ids(text: &str) -> Result<Vec<SlurmId>> {
                     array.indexes.into_iter().map(|index| SlurmId { job, index: Some(index) }),
                 );
             }
-            None => ids.push(entry.parse()?),
+            None => ids.push(own_element(entry).map_or_else(|| entry.parse(), Ok)?),
         }
     }
     Ok(ids)
 }
 
+/// The first element has its array's id. When it names itself, it does not mean the others.
+fn own_element(id: &str) -> Option<SlurmId> {
+    let is_own = ["SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID"]
+        .iter()
+        .all(|name| env::var(name).is_ok_and(|own| own == id));
+    format!("{id}_{}", env::var("SLURM_ARRAY_TASK_ID").ok().filter(|_| is_own)?).parse().ok()
+}
+
+/// Anyone can set a tag. A job that claims to be in another user's array must not be listed by that id,
+/// which a script may go on to cancel.
+async fn checked_rows(client: &mut Client, jobs: Vec<pb::Job>) -> Result<Vec<JobRow>> {
+    let mut owners: BTreeMap<JobId, Option<String>> =
+        jobs.iter().map(|job| (job.id, Some(job.user.clone()))).collect();
+    let mut rows = Vec::new();
+    for mut job in jobs {
+        let array = SlurmId::of(&job).job;
+        let owner = match owners.entry(array) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(unknown) => unknown.insert(get(client, array).await?.map(|job| job.user)),
+        };
+        if array > job.id || owner.as_ref().is_some_and(|owner| *owner != job.user) {
+            job.tags.remove(INDEX_TAG);
+        }
+        rows.push(job.into());
+    }
+    Ok(rows)
+}
+
+async fn get(client: &mut Client, job: JobId) -> Result<Option<pb::Job>> {
+    match client.get_job(pb::GetJobRequest { job }).await {
+        Err(status) if status.code() == tonic::Code::NotFound => Ok(None),
+        response => Ok(answer(response)?.job),
+    }
+}
+
 /// The live jobs, and those that have ended since that time, if there is one.
 pub async fn since(client: &mut Client, since_ms: Option<i64>) -> Result<Vec<JobRow>> {
     let request = pb::ListJobsRequest { all: since_ms.is_some(), since_ms, ..Default::default() };
-    Ok(collect(client.list_jobs(request).await).await?.into_iter().map(Into::into).collect())
+    let jobs = collect(client.list_jobs(request).await).await?;
+    checked_rows(client, jobs).await
 }
 
 /// The jobs that those ids name, by their own ids. An unknown id names none.
@@ -57,12 +96,8 @@ pub async fn named(client: &mut Client, ids: &[SlurmId]) -> Result<Vec<JobRow>> 
     let ids: BTreeSet<SlurmId> = ids.iter().copied().collect();
     let mut found = BTreeMap::new();
     for job in ids.iter().map(|id| id.job).collect::<BTreeSet<_>>() {
-        let first = match client.get_job(pb::GetJobRequest { job }).await {
-            Err(status) if status.code() == tonic::Code::NotFound => continue,
-            response => answer(response)?.job.unwrap_or_default(),
-        };
+        let Some(first) = get(client, job).await? else { continue };
         let own = SlurmId::of(&first);
-        // Anyone can set a tag, so only its owner's jobs are an array's elements.
         if own.job == job && own.index.is_some() {
             let (user, since_ms) = (first.user.clone(), Some(first.submitted_ms));
             let request = pb::ListJobsRequest { all: true, user, since_ms, ..Default::default() };
@@ -73,7 +108,7 @@ pub async fn named(client: &mut Client, ids: &[SlurmId]) -> Result<Vec<JobRow>> 
         found.insert(first.id, first);
     }
     let is_named = |job: &pb::Job| SlurmId::all_of(job).iter().any(|id| ids.contains(id));
-    Ok(found.into_values().filter(is_named).map(Into::into).collect())
+    checked_rows(client, found.into_values().filter(is_named).collect()).await
 }
 
 /// The live jobs of `ids`, or of all if there are none, that pass the filters among `options`. With

@@ -17,10 +17,11 @@ pub struct Table {
     refused: &'static [&'static str],
 }
 
-const HONOURED: &str = "chdir,D= cpus-per-task,c= error,e= export= gpus,G= gpus-per-node= \
-    gpus-per-task= gres= input,i= job-name,J= nodelist,w= nodes,N= ntasks,n= ntasks-per-node= \
-    tasks-per-node= open-mode= output,o= quiet,Q exclude,x= exclusive? clusters,M= \
+const HONOURED: &str = "chdir,D= cpus-per-task,c= gpus,G= gpus-per-node= \
+    gpus-per-task= gres= job-name,J= nodelist,w= nodes,N= ntasks,n= ntasks-per-node= \
+    tasks-per-node= quiet,Q exclude,x= exclusive? clusters,M= \
     distribution,m= gpu-bind= ntasks-per-gpu= overcommit,O";
+const OF_STREAMS: &str = "error,e= export= input,i= open-mode= output,o=";
 const HARMLESS: &str = "acctg-freq= contiguous cores-per-socket= cpu-freq= delay-boot= gres-flags= \
     hint= mail-type= mail-user= mem-bind= network= no-kill,k? ntasks-per-core= ntasks-per-socket= \
     oversubscribe,s profile= propagate? sockets-per-node= spread-job switches= threads-per-core= \
@@ -28,6 +29,8 @@ const HARMLESS: &str = "acctg-freq= contiguous cores-per-socket= cpu-freq= delay
 const REFUSED: &str = "bb= bbf= cluster-constraint= container= core-spec,S= deadline= \
     gid= gpu-freq= gpus-per-socket= licenses,L= mcs-label= mincpus= nodefile,F= \
     power= priority= reboot reservation= thread-spec= uid=";
+
+const MEMORY: [&str; 3] = ["mem", "mem-per-cpu", "mem-per-gpu"];
 
 /// These describe a job, and so mean nothing to a step.
 const OF_JOB: &str = "account,A= begin,b= comment= constraint,C= cpus-per-gpu= dependency,d= hold,H \
@@ -43,10 +46,11 @@ pub const SBATCH: Table = Table {
     program: "sbatch",
     honoured: &[
         HONOURED,
+        OF_STREAMS,
         OF_JOB,
-        "array,a= no-requeue parsable requeue signal= test-only wait,W wrap=",
+        "array,a= kill-on-invalid-dep= no-requeue parsable requeue signal= test-only wait,W wrap=",
     ],
-    harmless: &[HARMLESS, "get-user-env? ignore-pbs kill-on-invalid-dep= wait-all-nodes="],
+    harmless: &[HARMLESS, "get-user-env? ignore-pbs wait-all-nodes="],
     refused: &[REFUSED, "batch= export-file="],
 };
 
@@ -59,20 +63,20 @@ pub const SALLOC: Table = Table {
 
 pub const SRUN_AS_JOB: Table = Table {
     program: "srun",
-    honoured: &[HONOURED, OF_JOB, OF_STEP],
+    honoured: &[HONOURED, OF_STREAMS, OF_JOB, OF_STEP],
     harmless: &[HARMLESS, HARMLESS_TO_STEP],
     refused: &[REFUSED, REFUSED_TO_STEP],
 };
 
 pub const SRUN_IN_JOB: Table = Table {
     program: "srun",
-    honoured: &[HONOURED, OF_STEP],
+    honoured: &[HONOURED, OF_STREAMS, OF_STEP, "time,t="],
     harmless: &[
         HARMLESS,
         HARMLESS_TO_STEP,
         "account,A= comment= cpus-per-gpu= mem= mem-per-cpu= mem-per-gpu= nice? partition,p= qos,q= wckey=",
     ],
-    refused: &[REFUSED, REFUSED_TO_STEP, "begin,b= constraint,C= dependency,d= hold,H time,t="],
+    refused: &[REFUSED, REFUSED_TO_STEP, "begin,b= constraint,C= dependency,d= hold,H"],
 };
 
 /// Where an option was given, as in `line 3`. Empty for the command line.
@@ -107,6 +111,12 @@ impl JobOptions {
     pub fn add(&mut self, found: Vec<Found>, origin: &str) {
         for (name, value) in found {
             let name = if name == "tasks-per-node" { "ntasks-per-node" } else { name };
+            // One way of asking for memory replaces another that a weaker source has given.
+            if MEMORY.contains(&name) && !origin.starts_with("line") {
+                self.given.retain(|other, (_, its_origin)| {
+                    !MEMORY.contains(other) || its_origin == origin
+                });
+            }
             match name {
                 "requeue" => self.given.remove("no-requeue"),
                 _ => self.given.insert(name, (value, origin.to_owned())),
@@ -114,13 +124,9 @@ impl JobOptions {
         }
     }
 
-    /// `variables` are pairs such as `SBATCH_TIMELIMIT=time`.
     pub fn add_from_environment(&mut self, variables: &'static str) {
-        for (variable, name) in variables.split_whitespace().filter_map(|pair| pair.split_once('='))
-        {
-            if let Ok(value) = std::env::var(variable) {
-                self.add(vec![(name, value)], variable);
-            }
+        for (variable, found) in getopt::from_environment(variables) {
+            self.add(vec![found], variable);
         }
     }
 
@@ -128,6 +134,8 @@ impl JobOptions {
     pub fn check_support(&self) -> Result<()> {
         let given_of = |list| -> Vec<String> {
             let given = lists(list).filter_map(|spec| self.given.get_key_value(spec.name));
+            // Steps share all of their job's memory, which is what 0 asks for.
+            let given = given.filter(|(name, (value, _))| (**name, &**value) != ("mem", "0"));
             given.map(|(name, (_, origin))| describe(name, origin)).collect()
         };
         let (refused, harmless) = (given_of(self.table.refused), given_of(self.table.harmless));

@@ -13,6 +13,8 @@ use crate::{
     rpc::pb::{self, JobState, Reason, WaitReason},
 };
 
+/// Begins the name of the throttle of `--dependency=singleton`.
+pub const SINGLETON_PREFIX: &str = "singleton-";
 const STATES: [(&str, &str); 16] = [
     ("PENDING", "PD"),
     ("RUNNING", "R"),
@@ -87,7 +89,14 @@ impl JobRow {
     }
 
     pub fn throttle(&self) -> Option<u32> {
-        Some(self.job.placement.as_ref()?.throttle.as_ref()?.limit)
+        let throttle = self.job.placement.as_ref()?.throttle.as_ref()?;
+        Some(throttle.limit).filter(|&limit| limit < u32::MAX && !self.is_singleton())
+    }
+
+    fn is_singleton(&self) -> bool {
+        self.placement()
+            .throttle
+            .is_some_and(|throttle| throttle.name.starts_with(SINGLETON_PREFIX))
     }
 
     pub fn placement(&self) -> pb::Placement {
@@ -121,10 +130,13 @@ impl JobRow {
 
     pub fn reason(&self) -> &'static str {
         match self.job.waiting.as_ref().map(pb::Waiting::reason) {
+            None if self.job.reason() == Reason::DependencyFailed => "DependencyNeverSatisfied",
+            None if self.job.reason() == Reason::LaunchFailed => "JobLaunchFailure",
             Some(WaitReason::Resources) => "Resources",
             Some(WaitReason::Priority) => "Priority",
             Some(WaitReason::QueueLimit) => "AssocGrpTRES",
             Some(WaitReason::UserLimit) if self.throttle().is_some() => "JobArrayTaskLimit",
+            Some(WaitReason::UserLimit) if self.is_singleton() => "Dependency",
             Some(WaitReason::UserLimit) => "QOSMaxTRESPerUser",
             Some(WaitReason::Dependency) => "Dependency",
             Some(WaitReason::Held) => "JobHeldUser",
@@ -194,7 +206,9 @@ impl JobRow {
     }
 
     pub fn run_time_ms(&self) -> u64 {
-        let until = self.job.ended_ms.unwrap_or(Time::now().0);
+        let last_run = self.tasks.first().and_then(|task| task.attempts.last());
+        let until =
+            last_run.and_then(|run| run.ended_ms).or(self.job.ended_ms).unwrap_or(Time::now().0);
         self.start_ms().map_or(0, |start| until.saturating_sub(start).max(0).unsigned_abs())
     }
 
@@ -224,10 +238,11 @@ impl JobRow {
     /// The paths of a batch job's input, output and errors.
     pub fn paths(&self) -> Option<[String; 3]> {
         let id = SlurmId::of(&self.job);
-        let files = self.batch()?.files.of(&Writer {
+        let batch = self.batch()?;
+        let files = batch.files.of(&Writer {
             job: self.raw_id(),
             element: id.index.filter(|_| self.indexes.len() == 1).map(|index| (id.job, index)),
-            name: &self.job.name,
+            name: &batch.name,
             user: &self.job.user,
             step: None,
             node: self.tasks.first().map_or("%N", |task| &task.agent),

@@ -37,6 +37,9 @@ pub struct Share {
 impl Request {
     pub fn of(options: &JobOptions) -> Result<Self> {
         let per_node = options.value("gpus-per-node", values::gpus)?;
+        let gres = options.value("gres", values::gres)?;
+        let agree = per_node.as_ref().zip(gres.as_ref()).is_none_or(|(a, b)| a.count == b.count);
+        ensure!(agree, "--gres and --gpus-per-node ask for different numbers of GPUs");
         let mut request = Self {
             nodes: options.value("nodes", values::node_count)?,
             ranks: options.value("ntasks", values::count)?,
@@ -44,7 +47,7 @@ impl Request {
             cpus_per_rank: options.value("cpus-per-task", values::count)?,
             cpus_per_gpu: options.value("cpus-per-gpu", values::count)?,
             gpus: options.value("gpus", values::gpus)?,
-            gpus_per_node: per_node.or(options.value("gres", values::gres)?),
+            gpus_per_node: per_node.or(gres),
             gpus_per_rank: options.value("gpus-per-task", values::gpus)?,
             ranks_per_gpu: options.value("ntasks-per-gpu", values::count)?,
             overcommits: options.has("overcommit"),

@@ -2,8 +2,9 @@
 //! file, which a step locks. So the kernel frees them however `srun` ends.
 
 use std::{
-    fs::File,
+    fs::{File, Permissions},
     io::{self, Seek, Write},
+    os::unix::fs::PermissionsExt,
     path::Path,
 };
 
@@ -11,6 +12,7 @@ use nix::{
     errno::Errno,
     fcntl::{FcntlArg, fcntl},
 };
+use tempfile::TempDir;
 
 #[derive(Clone, Copy)]
 pub enum Kind {
@@ -25,6 +27,14 @@ pub struct Slots {
 
 fn open(path: &Path) -> io::Result<File> {
     Ok(fs_err::OpenOptions::new().create(true).append(true).open(path)?.into())
+}
+
+/// Another user who could open its files could lock them too.
+pub fn private_dir() -> io::Result<TempDir> {
+    tempfile::Builder::new()
+        .prefix("berth-slurm-")
+        .permissions(Permissions::from_mode(0o700))
+        .tempdir()
 }
 
 /// Counts from 0.

@@ -1,6 +1,6 @@
 //! Makes the spec of a job from the options of `sbatch`, `salloc` or `srun`.
 
-use std::{env, ffi::OsString};
+use std::{env, ffi::OsString, num::NonZeroU32};
 
 use anyhow::{Context, Result};
 
@@ -8,7 +8,7 @@ use super::{
     allocation::Batch,
     job_list,
     job_options::JobOptions,
-    job_row::partition,
+    job_row::{SINGLETON_PREFIX, partition},
     node,
     translation::{Cluster, Translation},
     values,
@@ -20,7 +20,7 @@ use crate::{
         flags::job::spec_of_words,
         master_revision,
     },
-    model::{JobId, JobSpec, full_queue_name},
+    model::{JobId, JobSpec, Throttle, full_queue_name},
     rpc::pb,
 };
 
@@ -44,6 +44,15 @@ impl Submission {
             Translation::of(options, name, &cluster)?;
         let words = flags.iter().map(Into::into).chain(["--".into()]).chain(command);
         let mut spec = spec_of_words(words.collect())?;
+
+        // Its dependencies miss the jobs that are submitted at the same moment.
+        if options
+            .value("dependency", values::dependencies)?
+            .is_some_and(|wanted| wanted.is_singleton)
+        {
+            let name = format!("{SINGLETON_PREFIX}{:.200}", hex::encode(name));
+            spec.placement.throttle = Some(Throttle { name, limit: NonZeroU32::MIN });
+        }
 
         let environment = &mut spec.task.environment;
         environment.retain(|entry| !entry.0.starts_with(PREFIX.as_bytes()));

@@ -124,8 +124,7 @@ impl Translation {
             ensure!(scope.is_empty(), "Berth keeps a host for one job, not for a user or a class");
             Ok(())
         };
-        self.batch.is_exclusive = options.value("exclusive", whole_host)?.is_some();
-        self.switch("exclusive", self.batch.is_exclusive);
+        self.switch("exclusive", options.value("exclusive", whole_host)?.is_some());
         self.variables.set_some("SLURM_NTASKS SLURM_NPROCS", request.rank_count(nodes));
         self.batch.shares = shares;
         self.batch.has_rank_count = request.rank_count(nodes).is_some();
@@ -148,7 +147,9 @@ impl Translation {
                 None => Ok(hosts),
             }
         };
-        let named = options.value("nodelist", known_hosts)?.unwrap_or_default();
+        let mut named = options.value("nodelist", known_hosts)?.unwrap_or_default();
+        named.sort();
+        named.dedup();
         let mut excluded = options.value("exclude", known_hosts)?.unwrap_or_default();
         match &named[..] {
             [] => {}
@@ -170,6 +171,13 @@ impl Translation {
     }
 
     fn add_start(&mut self, options: &JobOptions, cluster: &Cluster) -> Result<()> {
+        options.value("kill-on-invalid-dep", |answer| {
+            ensure!(
+                answer.eq_ignore_ascii_case("yes"),
+                "Berth cancels a job whose dependency cannot be met"
+            );
+            Ok(())
+        })?;
         self.switch("hold", options.has("hold"));
         self.flag("begin", options.value("begin", values::begin)?);
         self.flag("priority", options.value("nice", values::priority)?);
@@ -182,7 +190,11 @@ impl Translation {
         self.flag("time", limit.map(|limit| format!("{}s", limit.as_secs())));
         self.switch("no-requeue", options.has("no-requeue"));
         let Some(end) = options.value("signal", values::end_signal)? else { return Ok(()) };
-        let values::EndSignal { signal, seconds_before, .. } = end;
+        let values::EndSignal { signal, mut seconds_before, .. } = end;
+        // Slurm then sends it early in the job. At the very start, no handler would be set yet.
+        if let Some(limit) = limit.filter(|limit| limit.as_secs() <= seconds_before.into()) {
+            seconds_before = (limit.as_secs() / 2) as u32;
+        }
         if end.is_for_script {
             self.flag("warn", Some(format!("{signal}@{seconds_before}s")));
         } else {

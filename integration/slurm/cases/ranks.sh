@@ -12,6 +12,8 @@ run -w node1 --mem 0 --wrap 'scontrol show node node1 | grep -o "AllocMem=[0-9]*
 run -N2 --wrap 'srun sh -c "exit \$((SLURM_PROCID * 3))"; srun -N1 -n1 -w node1 sh -c "kill -9 \$\$"; true'
 grep 'task .:' err
 run -N2 --wrap 'srun --wait 1 sh -c "[ \$SLURM_PROCID = 0 ] || exec sleep 600"; echo "the wait has ended"'
+run -n2 -N1 --gres gpu:2 --wrap 'for step in 1 2; do srun -t 5 -n1 --exclusive --mem 1 sh -c "mkdir alone && echo \$SLURM_CPUS_ON_NODE && rmdir alone" & done; wait'
+SLURM_PARTITION=gpu SLURM_GPUS=1 srun printenv SLURM_JOB_PARTITION SLURM_GPUS_ON_NODE
 
 mkfifo started signalled
 cat >script <<'END'

@@ -59,6 +59,7 @@ pub async fn run(args: Args) -> Result<u8> {
         master: master.address()?,
         ranks: lay_out_ranks(&tasks, args.per_task.unwrap_or(1).into(), &command)?,
         label: args.label,
+        has_terminal: false,
         ending: Ending { kills_on_bad_exit: args.kill_on_bad_exit, ..Ending::default() },
     };
     step.run().await

@@ -39,6 +39,8 @@ pub enum ChangeError {
         .0.job, spare_time(.0.spare)
     )]
     Delays(Delay),
+    #[error("job {0} was submitted without --throttle, and cannot get one")]
+    NoThrottle(JobId),
     #[error("{0} is not running")]
     NotRunning(Target),
     #[error(
@@ -124,6 +126,9 @@ impl Cluster {
         caller: &User,
     ) -> Result<JobSpec, ChangeError> {
         let mut spec = update.applied_to(&job.spec).ok_or(ChangeError::NoTimeLimit(job.id))?;
+        if update.throttle_limit.is_some() && spec.placement.throttle.is_none() {
+            return Err(ChangeError::NoThrottle(job.id));
+        }
         if update.needs_admission() {
             if self.tasks(job.id).iter().any(|task| task.state.is_placed()) {
                 return Err(ChangeError::Placed(job.id));

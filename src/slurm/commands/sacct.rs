@@ -22,12 +22,12 @@ use crate::{
 };
 
 const OPTIONS: &str = "accounts,A= allclusters,L allocations,X allusers,a array brief,b clusters,M= \
-    delimiter= duplicates,D endtime,E= fields= format,o= helpformat,e jobs,j= local name= noconvert \
+    delimiter= endtime,E= fields= format,o= helpformat,e jobs,j= local name= \
     nodelist,N= noheader,n parsable,p parsable2,P partition,r= qos,q= starttime,S= state,s= user,u=";
 const DEFAULT_FORMAT: &str = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode";
 const BRIEF_FORMAT: &str = "JobID,State,ExitCode";
 #[rustfmt::skip]
-const FIELDS: [Column; 38] = [
+const FIELDS: [Column; 47] = [
     ("Account", 10), ("AllocCPUS", 10), ("AllocNodes", 10), ("AllocTRES", 10), ("Cluster", 10),
     ("Comment", 14), ("Constraints", 19), ("CPUTime", 10), ("CPUTimeRAW", 10), ("Elapsed", 10),
     ("ElapsedRaw", 10), ("End", 19), ("ExitCode", 8), ("JobID", -12), ("JobIDRaw", -12),
@@ -36,6 +36,9 @@ const FIELDS: [Column; 38] = [
     ("ReqMem", 10), ("ReqNodes", 8), ("ReqTRES", 10), ("Start", 19), ("State", 10),
     ("Submit", 19), ("Timelimit", 10), ("TimelimitRaw", 10), ("TotalCPU", 10), ("User", 9),
     ("WCKey", 10), ("WorkDir", 20), ("Reservation", 20),
+    // Berth has no figure for these, and leaves them empty as Slurm does on a job's own line.
+    ("AveCPU", 10), ("AveRSS", 10), ("AveVMSize", 10), ("MaxDiskRead", 12), ("MaxDiskWrite", 12),
+    ("MaxVMSize", 10), ("NTasks", 8), ("SystemCPU", 10), ("UserCPU", 10),
 ];
 /// The line of a job's script leaves these empty.
 const ONLY_OF_JOB: [&str; 10] = [

@@ -3,12 +3,15 @@
 use std::{
     io::{self, Read},
     path::{self, Path},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use tokio::time::timeout;
 
 use crate::{
     cli::{
+        attach::signals::Signals,
         client::{Client, MasterFlag, answer},
         commands::{submit::submit, wait::until_end},
         output::print::{print_line, say},
@@ -58,12 +61,14 @@ pub async fn run(words: &[String]) -> Result<u8> {
     let array: Option<Array> = options.value("array", str::parse)?;
     let output = if array.is_some() { "slurm-%A_%a.out" } else { "slurm-%j.out" };
     let command = BatchCommand {
+        name: options.text("job-name").unwrap_or(&default_name).to_owned(),
         script: operands.first().map(path::absolute).transpose()?.map(|p| p.display().to_string()),
         files: translation::files(&options, Some(output))?,
         arguments: operands.iter().skip(1).cloned().collect(),
     };
     let mut job = Submission::of(&mut client, &options, &default_name, command.words()?).await?;
-    job.spec.placement.throttle = array.as_ref().and_then(Array::throttle);
+    let throttle = &mut job.spec.placement.throttle;
+    *throttle = throttle.take().or(array.as_ref().and_then(Array::throttle));
     array.iter().for_each(|array| array.set_variables(&mut job.variables));
     for (number, piece) in script.chunks(SCRIPT_PIECE_BYTES).enumerate() {
         job.spec
@@ -93,8 +98,12 @@ pub async fn run(words: &[String]) -> Result<u8> {
         print_line(format_args!("Submitted batch job {}", ids[0]))?;
     }
     let mut highest = 0;
+    let mut signals = Signals::new(true)?;
     for job in ids.into_iter().filter(|_| options.has("wait")) {
-        let end = until_end(client.clone(), Target { job, index: None }).await?;
+        let end = tokio::select! {
+            end = until_end(client.clone(), Target { job, index: None }) => end?,
+            number = signals.next() => return Ok(128 + number),
+        };
         if end.change != Some(pb::event::Change::JobState(pb::JobState::Completed as i32)) {
             highest = highest.max(u8::try_from(end.exit_code()).unwrap_or(1).max(1));
         }
@@ -110,7 +119,12 @@ async fn submit_each(
     ids: &mut Vec<JobId>,
 ) -> Result<()> {
     let indexes = array.map_or(vec![None], |array| array.indexes.into_iter().map(Some).collect());
+    let mut signals = (indexes.len() > 1).then(|| Signals::new(true)).transpose()?;
     for index in indexes {
+        // A signal is heeded only between two calls, so that `ids` has every job that was stored.
+        if let Some(signals) = &mut signals {
+            ensure!(timeout(Duration::ZERO, signals.next()).await.is_err(), "it was interrupted");
+        }
         let spec =
             spec(&mut job, index.map(|index| Element { array: ids.first().copied(), index }))?;
         let stored = submit(client, spec).await?;
@@ -163,7 +177,16 @@ fn add_header(options: &mut JobOptions, script: &[u8]) -> Result<()> {
         if let Some(word) = rest.first() {
             bail!(BadOption(format!("{origin}: Invalid directive found in batch script: {word}")));
         }
+        ensure!(
+            found.iter().all(|(name, _)| *name != "wrap"),
+            "{origin}: --wrap is only for the command line"
+        );
         options.add(found, &origin);
+    }
+    if let Some(number) = header.first_foreign {
+        say(format_args!(
+            "sbatch: warning: Berth ignores #PBS and #BSUB lines, such as line {number}"
+        ));
     }
     if let Some(number) = header.first_ignored {
         say(format_args!(
@@ -176,6 +199,8 @@ fn add_header(options: &mut JobOptions, script: &[u8]) -> Result<()> {
 async fn test(mut client: Client, spec: JobSpec) -> Result<u8> {
     let job =
         answer(client.check_job(pb::SubmitJobRequest::from(spec)).await)?.job.unwrap_or_default();
+    let fits = job.waiting.as_ref().is_none_or(|wait| wait.reason() != pb::WaitReason::NoAgentFits);
+    ensure!(fits, "Requested node configuration is not available: {}", job.message);
     let start = job.waiting.as_ref().map_or(Some(job.submitted_ms), |wait| wait.expected_start_ms);
     let cpus = JobRow::from(job.clone()).total().cpus;
     let partition = partition(&job.queue);

@@ -19,12 +19,15 @@ use crate::{
 };
 
 const OPTIONS: &str = "batch,b clusters,M= full,f quiet,Q signal,s= verbose,v";
+const OPTION_VARIABLES: &str = "SCANCEL_ACCOUNT=account SCANCEL_BATCH=batch SCANCEL_FULL=full \
+    SCANCEL_NAME=name SCANCEL_PARTITION=partition SCANCEL_QOS=qos SCANCEL_STATE=states SCANCEL_USER=user";
 const OWN_FILTER_OPTIONS: &str = "jobname=";
 
 /// If one job cannot be reached, the others still are.
 pub async fn run(words: &[String]) -> Result<u8> {
     let (options, operands) =
         getopt::anywhere(&[OPTIONS, FILTER_OPTIONS, OWN_FILTER_OPTIONS], words)?;
+    let options = options.or_from_environment(OPTION_VARIABLES);
     let ids = job_list::ids(&operands.join(","))?;
     let mut filters = [FILTER_OPTIONS, OWN_FILTER_OPTIONS].into_iter().flat_map(getopt::specs);
     let has_filter = filters.any(|spec| options.has(spec.name));

@@ -43,6 +43,7 @@ type Line<'a> = (&'a pb::Queue, Vec<&'a Node>);
 
 pub async fn run(words: &[String]) -> Result<u8> {
     let (options, operands) = getopt::anywhere(&[OPTIONS], words)?;
+    let options = options.or_from_environment("SINFO_PARTITION=partition SINFO_FORMAT=format");
     ensure!(operands.is_empty(), "Unknown arguments: {}", operands.join(" "));
     options.last("clusters").map(values::clusters).transpose()?;
     let mut client = MasterFlag::from_environment()?.connect().await?;
@@ -102,8 +103,7 @@ fn format(options: &Options, queues: &[pb::Queue], nodes: &[Node]) -> Result<For
         (false, true) => format!("%{p}P %.5a %.10l %.10s %.4r %.8h %.10g %.6D %.11T %N"),
         (false, false) => format!("%{p}P %.5a %.10l %.6D %.6t %N"),
     };
-    let saved = std::env::var("SINFO_FORMAT").ok();
-    Format::by_letters(options.last("format").or(saved.as_deref()).unwrap_or(&default), FIELDS)
+    Format::by_letters(options.last("format").unwrap_or(&default), FIELDS)
 }
 
 fn lines<'a>(

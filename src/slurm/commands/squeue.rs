@@ -23,6 +23,8 @@ use crate::{
 
 const OPTIONS: &str = "all,a array,r clusters,M= format,o= Format,O= jobs,j= local long,l \
     noheader,h sort,S= start";
+const OPTION_VARIABLES: &str = "SQUEUE_ACCOUNT=account SQUEUE_ARRAY=array SQUEUE_NAMES=name \
+    SQUEUE_PARTITION=partition SQUEUE_QOS=qos SQUEUE_SORT=sort SQUEUE_STATES=states SQUEUE_USERS=user";
 const FIELDS: Fields = Fields(
     "JobArrayID,i,JOBID JobID,A,JOBID ArrayJobID,F,ARRAY_JOB_ID ArrayTaskID,K,ARRAY_TASK_ID \
     Name,j,NAME UserName,u,USER Partition,P,PARTITION State,T,STATE StateCompact,t,ST \
@@ -53,6 +55,7 @@ const OF_TASKS: [&str; 8] = [
 
 pub async fn run(words: &[String]) -> Result<u8> {
     let (options, operands) = getopt::anywhere(&[OPTIONS, FILTER_OPTIONS], words)?;
+    let options = options.or_from_environment(OPTION_VARIABLES);
     ensure!(operands.is_empty(), "Unrecognized option: {}", operands.join(" "));
     let format = format(&options)?;
     let mut client = MasterFlag::from_environment()?.connect().await?;

@@ -3,6 +3,7 @@
 //! A rank survives a broken connection, because its executor cannot tell a client that was killed
 //! from a daemon that restarts. So the ranks of a killed client are ended by its `shepherd`.
 
+mod lease;
 mod rank;
 mod reconnection;
 mod running_tasks;
@@ -20,7 +21,10 @@ use tokio::{
 use tokio_stream::{Stream, StreamExt};
 use uuid::Uuid;
 
-pub use self::running_tasks::{RunningTask, connect, running_tasks};
+pub use self::{
+    lease::Lease,
+    running_tasks::{RunningTask, connect, running_tasks},
+};
 use self::{
     rank::{RankAddress, RankClient},
     reconnection::{Reconnection, WaitNotice},
@@ -31,7 +35,7 @@ use crate::{
     cli::{
         client::Client,
         exit::code_of_command,
-        output::{lines::LineFlags, print::say},
+        output::{lines::LineFlags, print::say, tty},
     },
     rpc::{Address, pb, tunnel::MAX_RANK_SIGNALS},
 };
@@ -52,6 +56,8 @@ pub struct Step {
     pub ranks: Vec<Rank>,
     /// Print whole lines, each behind its rank's number.
     pub label: bool,
+    /// The streams of the first rank are a terminal.
+    pub has_terminal: bool,
     pub ending: Ending,
 }
 
@@ -93,13 +99,18 @@ impl Step {
         let longest_timeout = all_time_out.then_some(RECONNECT_TIMEOUT);
         let shepherd = Shepherd::spawn(&self.master, addresses.clone(), longest_timeout)?;
 
+        let _raw_mode = if self.has_terminal { tty::Raw::enter()? } else { None };
         let signals = watch::Sender::new(Vec::new());
         let notice = WaitNotice::default();
         let mut running = JoinSet::new();
         let mut inputs = Vec::new();
-        for (number, (rank, address)) in self.ranks.into_iter().zip(addresses).enumerate() {
+        for (number, (mut rank, address)) in self.ranks.into_iter().zip(addresses).enumerate() {
             let (input, chunks) = mpsc::channel(1);
             inputs.push(input);
+            if self.has_terminal && number == 0 {
+                rank.start.environment.push(tty::term_variable().0);
+                rank.start.terminal = Some(tty::size().into());
+            }
             let rank = RankClient {
                 client: self.client.clone(),
                 number,
@@ -112,7 +123,7 @@ impl Step {
             running.spawn(rank.run(chunks));
         }
         let mut input_copier = JoinSet::new();
-        input_copier.spawn(broadcast_input(stdin::chunks(false)?, inputs));
+        input_copier.spawn(broadcast_input(stdin::chunks(self.has_terminal)?, inputs));
         tokio::select! {
             // Signals are caught before any rank starts.
             biased;

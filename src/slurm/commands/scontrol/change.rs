@@ -22,7 +22,7 @@ pub async fn act(mut client: Client, verb: &str, ids: &[SlurmId]) -> Result<()> 
     if verb.starts_with("requeue") && rows.iter().any(|row| !row.is_pending()) {
         rows.retain(|row| !row.is_pending());
     }
-    for job in rows.iter().map(|row| row.job.id) {
+    for_each(rows, async |&pb::Job { id: job, .. }: &pb::Job| {
         if verb == "top" {
             let request = pb::UpdateJobRequest { job, first: true, ..Default::default() };
             answer(client.update_job(request).await)?;
@@ -32,8 +32,27 @@ pub async fn act(mut client: Client, verb: &str, ids: &[SlurmId]) -> Result<()> 
         if verb.starts_with("requeue") {
             answer(client.requeue_job(pb::RequeueJobRequest { job, index: None }).await)?;
         }
+        Ok(())
+    })
+    .await
+}
+
+/// If one job cannot be changed, the others still are. The error is the first.
+async fn for_each(
+    rows: Vec<JobRow>,
+    mut change: impl AsyncFnMut(&pb::Job) -> Result<()>,
+) -> Result<()> {
+    let mut errors = Vec::new();
+    for row in &rows {
+        errors.extend(change(&row.job).await.err());
     }
-    Ok(())
+    let (failed, all) = (errors.len(), rows.len());
+    match errors.into_iter().next() {
+        Some(first) if all > 1 => {
+            Err(first.context(format!("{failed} of {all} jobs are unchanged")))
+        }
+        first => first.map_or(Ok(()), Err),
+    }
 }
 
 async fn live_jobs(client: &mut Client, ids: &[SlurmId]) -> Result<Vec<JobRow>> {
@@ -70,18 +89,20 @@ pub async fn update(client: Client, words: &[String]) -> Result<()> {
 
 async fn update_jobs(mut client: Client, ids: &[SlurmId], settings: &[Setting<'_>]) -> Result<()> {
     ensure!(!settings.is_empty(), "No changes specified");
-    for JobRow { job, .. } in live_jobs(&mut client, ids).await? {
+    let rows = live_jobs(&mut client, ids).await?;
+    for_each(rows, async |job: &pb::Job| {
         let mut request = pb::UpdateJobRequest { job: job.id, ..Default::default() };
         for (key, value) in settings {
-            set(&mut request, &job, key, value).with_context(|| format!("{key}={value}"))?;
+            set(&mut request, job, key, value).with_context(|| format!("{key}={value}"))?;
         }
         for agent in answer(client.update_job(request).await)?.unreached_agents {
             say(format_args!(
                 "scontrol: warning: {agent} is away, and keeps the old limit until it is back"
             ));
         }
-    }
-    Ok(())
+        Ok(())
+    })
+    .await
 }
 
 fn set(request: &mut pb::UpdateJobRequest, job: &pb::Job, key: &str, value: &str) -> Result<()> {

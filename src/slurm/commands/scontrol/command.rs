@@ -43,7 +43,10 @@ pub async fn run(words: &[String]) -> Result<u8> {
         "ping" => show::ping(connect().await?).await?,
         "update" => change::update(connect().await?, rest).await?,
         verb @ ("hold" | "uhold" | "release" | "requeue" | "requeuehold" | "top") => {
-            let lists = rest.iter().map(|word| word.rsplit('=').next().unwrap_or(word));
+            let lists = rest.iter().map(|word| match word.split_once('=') {
+                Some((key, ids)) if ["job", "jobid"].contains(&&*key.to_ascii_lowercase()) => ids,
+                _ => word,
+            });
             let ids = job_list::ids(&lists.collect::<Vec<_>>().join(","))?;
             change::act(connect().await?, verb, &ids).await?
         }

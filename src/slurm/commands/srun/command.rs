@@ -12,10 +12,7 @@ use nix::sys::signal::{Signal, kill};
 use super::{placement::Needs, starts::Starts};
 use crate::{
     cli::{
-        attach::{
-            exec,
-            step::{self, Ending, Rank, Step},
-        },
+        attach::step::{self, Ending, Rank, Step},
         client::MasterFlag,
         output::print::say,
     },
@@ -29,11 +26,18 @@ use crate::{
         job_list,
         job_options::{JobOptions, SRUN_AS_JOB, SRUN_IN_JOB},
         layout::Share,
-        slots,
+        slots, values,
         variables::Variables,
     },
 };
 
+/// Within a job these describe that, and are no options.
+const VARIABLES_OF_JOB: &str = "SLURM_ACCOUNT=account SLURM_CONSTRAINT=constraint \
+    SLURM_EXCLUSIVE=exclusive SLURM_GPUS=gpus SLURM_GPUS_PER_NODE=gpus-per-node SLURM_GRES=gres \
+    SLURM_JOB_NAME=job-name SLURM_MEM_PER_CPU=mem-per-cpu SLURM_MEM_PER_GPU=mem-per-gpu \
+    SLURM_MEM_PER_NODE=mem SLURM_NNODES=nodes SLURM_NTASKS=ntasks \
+    SLURM_NTASKS_PER_NODE=ntasks-per-node SLURM_PARTITION=partition SLURM_QOS=qos \
+    SLURM_RESERVATION=reservation SLURM_TIMELIMIT=time";
 const OPTION_VARIABLES: &str = "SRUN_CPUS_PER_TASK=cpus-per-task SLURM_GPUS_PER_TASK=gpus-per-task \
     SLURM_KILL_BAD_EXIT=kill-on-bad-exit SLURM_LABELIO=label SLURM_OVERLAP=overlap \
     SLURM_OVERCOMMIT=overcommit SLURM_GPU_BIND=gpu-bind SLURM_DISTRIBUTION=distribution SLURM_WAIT=wait";
@@ -43,10 +47,21 @@ pub async fn run(words: &[String]) -> Result<u8> {
     let (flags, command) = JobOptions::new(&SRUN_AS_JOB).parse(words)?;
     let wanted = Options(flags.clone()).last("jobid").map(str::to_owned).or(own_job.clone());
     let mut options = JobOptions::new(if wanted.is_some() { &SRUN_IN_JOB } else { &SRUN_AS_JOB });
+    if wanted.is_none() {
+        options.add_from_environment(VARIABLES_OF_JOB);
+    }
     options.add_from_environment(OPTION_VARIABLES);
     options.add(flags, "");
     options.check_support()?;
     options.value("mpi", check_mpi)?;
+    options.value("clusters", values::clusters)?;
+    options.value("input", |path| {
+        ensure!(
+            path.parse::<u32>().is_err(),
+            "Berth gives the input to every task, and not to one"
+        );
+        Ok(())
+    })?;
     let program = command.first().context("No command given to execute.")?;
     let Some(wanted) = wanted else {
         let name = program.rsplit('/').next().unwrap_or(program);
@@ -58,8 +73,15 @@ pub async fn run(words: &[String]) -> Result<u8> {
     let mut job: Allocation =
         if is_own { from_variable(ALLOCATION_VARIABLE)? } else { running_job(&wanted).await? };
     let added = if is_own { Variables::default() } else { job.variables()? };
+    if is_own
+        && env::var("BERTH_TASK").is_ok_and(|task| task == format!("{}.0", job.job))
+        && job.dir.starts_with("/dev/shm")
+    {
+        // The script may have cleared /dev/shm.
+        fs_err::create_dir_all(&job.dir)?;
+    }
     // Away from the job's script, the job's other steps cannot be seen, so this one overlaps them.
-    let own_dir = (!job.dir.exists()).then(tempfile::tempdir).transpose()?;
+    let own_dir = (!job.dir.exists()).then(slots::private_dir).transpose()?;
     job.dir = own_dir.as_ref().map_or(job.dir, |dir| dir.path().to_owned());
     run_step(&options, &job, &added, command).await
 }
@@ -89,7 +111,7 @@ async fn run_step(
     added: &Variables,
     command: &[String],
 ) -> Result<u8> {
-    let needs = Needs::of(options, job)?;
+    let needs = Needs::of(options, job, added)?;
     let (parts, _slots) = needs.place(job).await?;
     let id = slots::next_step_id(&job.dir)?;
     let starts =
@@ -105,16 +127,19 @@ async fn run_step(
         let task = tasks.iter().find(|task| task.id.index as usize == node);
         Ok(Rank { task: *task.context("the job is ending")?, start })
     };
-    let mut ranks: Vec<Rank> = starts.into_iter().map(rank).collect::<Result<_>>()?;
-    if options.has("pty") {
-        // In Slurm the other ranks would run with no input or output.
-        let only = ranks.pop().filter(|_| ranks.is_empty());
-        let Rank { task, start } = only.context("--pty is for one task\n  help: add -n1")?;
-        return exec::run(client, task.id, start, true).await;
-    }
-    let step =
-        Step { client, master: master.address()?, ranks, label: options.has("label"), ending };
+    let ranks: Vec<Rank> = starts.into_iter().map(rank).collect::<Result<_>>()?;
+    let step = Step {
+        client,
+        master: master.address()?,
+        ranks,
+        label: options.has("label"),
+        has_terminal: options.has("pty"),
+        ending,
+    };
     tokio::spawn(signal_before_deadline(job.step_signal));
+    if let Some(limit) = options.value("time", values::time_limit)?.flatten() {
+        tokio::spawn(signal_after(limit, libc::SIGTERM));
+    }
     step.run().await
 }
 
@@ -155,12 +180,16 @@ fn describe(signal: Signal) -> &'static str {
     }
 }
 
-/// Signals this process, which passes that on to its ranks.
 async fn signal_before_deadline(signal: Option<StepSignal>) -> Option<()> {
     let StepSignal { number, seconds_before } = signal?;
     let deadline: u32 = env::var("BERTH_DEADLINE").ok()?.parse().ok()?;
     let due = SystemTime::UNIX_EPOCH
         + Duration::from_secs(deadline.saturating_sub(seconds_before).into());
-    tokio::time::sleep(due.duration_since(SystemTime::now()).ok()?).await;
+    signal_after(due.duration_since(SystemTime::now()).ok()?, number).await
+}
+
+/// Signals this process, which passes that on to its ranks.
+async fn signal_after(delay: Duration, number: i32) -> Option<()> {
+    tokio::time::sleep(delay).await;
     kill(nix::unistd::getpid(), Signal::try_from(number).ok()).ok()
 }

@@ -12,6 +12,8 @@ use crate::{
         job_options::JobOptions,
         layout::Request,
         slots::{self, Kind, Slots},
+        values::Gpus,
+        variables::Variables,
     },
 };
 
@@ -42,13 +44,26 @@ pub struct Needs {
 }
 
 impl Needs {
-    pub fn of(options: &JobOptions, job: &Allocation) -> Result<Self> {
+    /// `added` are the job's variables, if this process does not have them.
+    pub fn of(options: &JobOptions, job: &Allocation, added: &Variables) -> Result<Self> {
+        let count_of_job = |name: &str| {
+            let text =
+                if added.0.is_empty() { env::var(name).ok() } else { added.0.get(name).cloned() };
+            text?.parse::<u32>().ok()
+        };
         let mut request = Request::of(options)?;
         // The job's own --ntasks-per-gpu has settled its tasks already, and here only binds them.
-        let of_job = env::var("SLURM_NTASKS_PER_GPU").ok().and_then(|count| count.parse().ok());
+        let of_job = count_of_job("SLURM_NTASKS_PER_GPU");
         request.ranks_per_gpu =
             request.ranks_per_gpu.or(of_job.filter(|_| request.gpus_per_rank.is_none()));
         let named = options.value("nodelist", hostlist::expand)?;
+        for name in named.iter().flatten() {
+            let is_of_job = job.nodes.iter().any(|(own, _)| own == name);
+            ensure!(
+                is_of_job,
+                "Requested node configuration is not available: {name} is not in the job"
+            );
+        }
         let excluded = options.value("exclude", hostlist::expand)?.unwrap_or_default();
         let is_candidate = |name: &String| {
             named.as_ref().is_none_or(|named| named.contains(name)) && !excluded.contains(name)
@@ -60,7 +75,7 @@ impl Needs {
         let asked = request.nodes.unwrap_or(available);
         ensure!(asked <= available, "Only allocated {available} nodes asked for {asked}");
         // The job's count of tasks holds unless the step says how many go on each node.
-        let of_job = env::var("SLURM_NTASKS").ok().and_then(|count| count.parse().ok());
+        let of_job = count_of_job("SLURM_NTASKS");
         let per_node = request.ranks_per_node.map(|each| each.saturating_mul(asked));
         let ranks = request
             .ranks
@@ -73,7 +88,14 @@ impl Needs {
         let nodes = asked.min(ranks);
         if let Some(all) = request.gpus.take().filter(|_| request.gpus_per_node.is_none()) {
             let count = all.count.div_ceil(nodes);
-            request.gpus_per_node = Some(crate::slurm::values::Gpus { count, ..all });
+            request.gpus_per_node = Some(Gpus { count, ..all });
+        }
+        if options.has("exclusive")
+            && request.gpus_per_node.is_none()
+            && request.gpus_per_rank.is_none()
+        {
+            let count = job.nodes[candidates[0]].1.gpus;
+            request.gpus_per_node = (count > 0).then_some(Gpus { model: None, count });
         }
         Ok(Self { request, candidates, nodes, ranks, overlaps: options.has("overlap") })
     }

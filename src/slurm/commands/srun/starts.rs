@@ -102,6 +102,10 @@ impl Starts<'_> {
         let nodes = places.iter().map(|&(index, _)| self.parts[index].node);
         let of_rank = |(rank, node)| patterns.of(&self.job.writer(Some(self.id), node, rank));
         let mut files: Vec<Files> = nodes.enumerate().map(of_rank).collect();
+        for unseen in files.iter_mut().skip(1).filter(|_| self.options.has("pty")) {
+            let null = Some("/dev/null".to_owned());
+            *unseen = Files { input: null.clone(), output: null, ..Files::default() };
+        }
         if files.iter().all(|other| *other == files[0]) {
             files.iter().take(1).try_for_each(|shared| shared.redirect(dir))?;
             return Ok(Vec::new());
@@ -146,7 +150,16 @@ impl Starts<'_> {
         all.set("SLURM_STEP_TASKS_PER_NODE SLURM_TASKS_PER_NODE", counts);
         all.set("SLURMD_NODENAME", name);
         all.set("SLURM_NODEID", index);
-        all.set("SLURM_CPUS_ON_NODE", share.cpus);
+        let is_exact =
+            ["exact", "exclusive", "cpus-per-task"].iter().any(|name| self.options.has(name));
+        all.set(
+            "SLURM_CPUS_ON_NODE",
+            if is_exact && self.added.0.is_empty() {
+                self.request.cpus_for(part.ranks)
+            } else {
+                share.cpus
+            },
+        );
         all.set(
             "SLURM_GTIDS",
             variables::list((0..places.len()).filter(|&rank| places[rank].0 == index)),
