@@ -66,12 +66,14 @@ impl Cluster {
             one_per_host: false,
             needs: Default::default(),
             is_exclusive: false,
+            reservation: None,
         };
         let request = JobRequest {
             queue: format!("root.q{}", uid % 4),
             uid: uid as u32,
             priority: 0,
             precedence: 0,
+            may_use_reservation: false,
             max_running: u32::MAX,
             shape: Arc::new(shape),
         };

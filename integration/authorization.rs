@@ -7,12 +7,12 @@ use tonic::{Code, Request, client::Grpc, transport::Channel};
 use tonic_prost::ProstCodec;
 
 use crate::support::{
-    ANA, BEN, CommandExt, Daemon, ROOT, Sandbox,
+    ANA, BEN, CommandExt, Daemon, Network, ROOT, Sandbox,
     grpc::{self, pb},
 };
 
 crate::tests![
-    ROOT_CGROUPS_EachCallIsTriedAsEachKindOfCaller,
+    ROOT_CGROUPS_NETNS_EachCallIsTriedAsEachKindOfCaller,
     ROOT_CGROUPS_OthersSeeAJobButNotWhatItRuns,
     ROOT_CGROUPS_AnAgentAcceptsOnlyAMasterThatRunsAsTheMasterUser,
 ];
@@ -20,9 +20,22 @@ crate::tests![
 /// An ordinary user who runs the master.
 const OPERATOR: u32 = 63_000;
 
-fn master_as_operator(s: &Sandbox) -> Daemon {
-    Daemon::spawn(&mut s.berth_as(OPERATOR, "master --state-dir operators --socket master.sock"))
-        .ready("listening")
+/// The admin of the job's queue, of another queue, and of all.
+const LEAD: u32 = 65_000;
+const OTHER_LEAD: u32 = 65_100;
+const TOP_ADMIN: u32 = 65_200;
+/// This is no uid: the call comes over TLS, with an agent's certificate.
+const AGENT: u32 = u32::MAX;
+const PORT: &str = "10.0.0.1:7070";
+
+fn master_as_operator(s: &Sandbox, flags: &str) -> Daemon {
+    Daemon::spawn(
+        &mut s.berth_as(
+            OPERATOR,
+            &format!("master --state-dir operators --socket master.sock {flags}"),
+        ),
+    )
+    .ready("listening")
 }
 
 /// Sends one message to a method of any kind, and returns the status that the call ends with.
@@ -45,12 +58,23 @@ async fn status_of(channel: Channel, path: &str, message: impl Message + 'static
     Code::Ok
 }
 
-fn ROOT_CGROUPS_EachCallIsTriedAsEachKindOfCaller(s: &Sandbox) {
-    let _daemons = (master_as_operator(s), s.agent(&format!("--master-user {OPERATOR}")));
-    s.berth_as(ANA, "run -- true").succeeds();
-    let anyone = &[ROOT, OPERATOR, ANA, BEN][..];
+fn ROOT_CGROUPS_NETNS_EachCallIsTriedAsEachKindOfCaller(s: &Sandbox) {
+    let _network = Network::new(s, 1);
+    s.write("queues.yaml", &format!("{{admins: [{TOP_ADMIN}], queues: [{{name: default, admins: [{LEAD}]}}, {{name: other, admins: [{OTHER_LEAD}]}}]}}"));
+    let _master = master_as_operator(s, &format!("--queues queues.yaml --listen {PORT}"));
+    drop(
+        Daemon::spawn(&mut s.remote_agent("remote", PORT, &format!("--join {}", s.token(""))))
+            .ready("registered"),
+    );
+    let _agent = s.agent(&format!("--master-user {OPERATOR}"));
+    s.berth_as(ANA, "run --on node1 -- true").succeeds();
+    let with_agent = &[ROOT, OPERATOR, ANA, BEN, LEAD, OTHER_LEAD, TOP_ADMIN, AGENT][..];
+    let anyone = &with_agent[..7];
     let owners = &[ROOT, ANA][..];
+    let owners_and_admins = &[ROOT, ANA, LEAD, TOP_ADMIN][..];
     let operators = &[ROOT, OPERATOR][..];
+    let top_admins = &[ROOT, OPERATOR, TOP_ADMIN][..];
+    let agents = &[ROOT, OPERATOR, AGENT][..];
     let nobody: &[u32] = &[];
     let task = Some(pb::TaskId { job: 1, index: 0 });
     let spec = pb::TaskSpec {
@@ -67,10 +91,15 @@ fn ROOT_CGROUPS_EachCallIsTriedAsEachKindOfCaller(s: &Sandbox) {
         };
         ($path:expr, $message:expr, $allowed:expr, $answer:expr) => {
             tried_paths.insert($path.to_owned());
-            for &caller in anyone {
+            for &caller in with_agent {
                 let code = grpc::block_on(async {
-                    status_of(grpc::connect(s.path("master.sock"), caller).await, $path, $message)
-                        .await
+                    let channel = match caller {
+                        AGENT => {
+                            grpc::connect_with(PORT, s.path("remote/agent/credentials.pem")).await
+                        }
+                        user => grpc::connect(s.path("master.sock"), user).await,
+                    };
+                    status_of(channel, $path, $message).await
                 });
                 let expected =
                     if $allowed.contains(&caller) { $answer } else { Code::PermissionDenied };
@@ -92,18 +121,28 @@ fn ROOT_CGROUPS_EachCallIsTriedAsEachKindOfCaller(s: &Sandbox) {
     // Each of these requests begins with the job's id. The job has ended.
     let job = pb::GetJobRequest { job: 1 };
     try_call!("/berth.v1.ClientService/GetJobSpec", job, owners);
-    try_call!("/berth.v1.ClientService/UpdateJob", job, owners, Code::FailedPrecondition);
-    try_call!("/berth.v1.ClientService/HoldJob", job, owners, Code::FailedPrecondition);
-    try_call!("/berth.v1.ClientService/RequeueJob", job, owners, Code::FailedPrecondition);
+    try_call!(
+        "/berth.v1.ClientService/UpdateJob",
+        job,
+        owners_and_admins,
+        Code::FailedPrecondition
+    );
+    try_call!("/berth.v1.ClientService/HoldJob", job, owners_and_admins, Code::FailedPrecondition);
+    try_call!(
+        "/berth.v1.ClientService/RequeueJob",
+        job,
+        owners_and_admins,
+        Code::FailedPrecondition
+    );
     try_call!("/berth.v1.ClientService/WatchEvents", (), anyone);
     try_call!("/berth.v1.ClientService/ListAgents", (), anyone);
     try_call!("/berth.v1.ClientService/ListQueues", (), anyone);
     try_call!("/berth.v1.ClientService/GetUsage", (), anyone);
-    try_call!("/berth.v1.ClientService/ResumeGpu", (), operators, Code::FailedPrecondition);
+    try_call!("/berth.v1.ClientService/ResumeGpu", (), top_admins, Code::FailedPrecondition);
     try_call!(
         "/berth.v1.ClientService/KillJob",
         pb::KillJobRequest { job: 1, ..Default::default() },
-        owners
+        owners_and_admins
     );
     try_call!(
         "/berth.v1.ClientService/ReadOutput",
@@ -122,28 +161,41 @@ fn ROOT_CGROUPS_EachCallIsTriedAsEachKindOfCaller(s: &Sandbox) {
     try_call!("/berth.v1.ClientService/Tunnel", tunnel.clone(), owners);
     try_call!("/berth.v1.ClientService/ListImages", (), anyone);
     try_call!("/berth.v1.ClientService/PruneImages", (), operators);
-    try_call!("/berth.v1.ClientService/ChangeAgent", resume.clone(), operators);
-    try_call!("/berth.v1.AgentService/Session", (), operators);
-    try_call!("/berth.v1.AgentService/AcceptTunnel", (), operators, Code::InvalidArgument);
-    try_call!("/berth.v1.AgentService/RelayOutput", (), operators, Code::InvalidArgument);
-    try_call!("/berth.v1.AgentService/RelayInput", (), operators, Code::InvalidArgument);
-    try_call!("/berth.v1.AgentService/RelayExec", (), operators, Code::InvalidArgument);
-    try_call!("/berth.v1.AgentService/RelayImages", (), operators, Code::NotFound);
-    try_call!("/berth.v1.IdentityService/Join", (), anyone, Code::InvalidArgument);
+    try_call!("/berth.v1.ClientService/ChangeAgent", resume.clone(), top_admins);
+    try_call!("/berth.v1.ClientService/QuarantineGpu", (), top_admins, Code::InvalidArgument);
+    try_call!("/berth.v1.ClientService/CreateReservation", (), top_admins, Code::InvalidArgument);
+    try_call!(
+        "/berth.v1.ClientService/DeleteReservation",
+        (),
+        top_admins,
+        Code::FailedPrecondition
+    );
+    try_call!("/berth.v1.ClientService/ListReservations", (), anyone);
+    try_call!("/berth.v1.ClientService/ListStandings", (), anyone);
+    try_call!("/berth.v1.ClientService/ListAudit", (), anyone);
+    try_call!("/berth.v1.ClientService/ReloadQueues", (), operators);
+    try_call!("/berth.v1.ClientService/Backup", (), operators);
+    try_call!("/berth.v1.AgentService/Session", (), agents);
+    try_call!("/berth.v1.AgentService/AcceptTunnel", (), agents, Code::InvalidArgument);
+    try_call!("/berth.v1.AgentService/RelayOutput", (), agents, Code::InvalidArgument);
+    try_call!("/berth.v1.AgentService/RelayInput", (), agents, Code::InvalidArgument);
+    try_call!("/berth.v1.AgentService/RelayExec", (), agents, Code::InvalidArgument);
+    try_call!("/berth.v1.AgentService/RelayImages", (), agents, Code::NotFound);
+    try_call!("/berth.v1.IdentityService/Join", (), with_agent, Code::InvalidArgument);
     let large = pb::JoinRequest { request: vec![0; 16 << 10], ..Default::default() };
-    try_call!("/berth.v1.IdentityService/Join", large.clone(), anyone, Code::OutOfRange);
-    try_call!("/berth.v1.IdentityService/Renew", (), nobody);
-    try_call!("/berth.v1.IdentityService/CreateToken", (), operators, Code::FailedPrecondition);
+    try_call!("/berth.v1.IdentityService/Join", large.clone(), with_agent, Code::OutOfRange);
+    try_call!("/berth.v1.IdentityService/Renew", (), [AGENT], Code::InvalidArgument);
+    try_call!("/berth.v1.IdentityService/CreateToken", (), operators);
     try_call!("/berth.v1.IdentityService/ListGrants", (), anyone);
     try_call!("/berth.v1.IdentityService/Revoke", (), anyone, Code::InvalidArgument);
     let roots = pb::RevokeRequest { which: Some(pb::revoke_request::Which::User("root".into())) };
     try_call!("/berth.v1.IdentityService/Revoke", roots.clone(), operators);
-    try_call!("/grpc.health.v1.Health/Check", (), anyone);
-    try_call!("/grpc.health.v1.Health/Watch", (), anyone);
+    try_call!("/grpc.health.v1.Health/Check", (), with_agent);
+    try_call!("/grpc.health.v1.Health/Watch", (), with_agent);
     try_call!(
         "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo",
         (),
-        anyone,
+        with_agent,
         Code::InvalidArgument
     );
     try_call!("/berth.v1.ClientService/Unheard", (), nobody);
@@ -188,7 +240,7 @@ fn ROOT_CGROUPS_OthersSeeAJobButNotWhatItRuns(s: &Sandbox) {
 }
 
 fn ROOT_CGROUPS_AnAgentAcceptsOnlyAMasterThatRunsAsTheMasterUser(s: &Sandbox) {
-    let _master = master_as_operator(s);
+    let _master = master_as_operator(s, "");
     let _agent = Daemon::spawn(&mut s.agent_command(""))
         .ready("it runs as uid 63000, which --master-user does not name");
     assert_eq!(s.berth("agents --json").succeeds(), "[]\n");

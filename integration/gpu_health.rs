@@ -232,6 +232,8 @@ fn ROOT_CGROUPS_AGpuThatIsLostWithoutAnXidLeavesTheOthersServing(s: &Sandbox) {
 
 fn ROOT_CGROUPS_AFaultThatIsReportedLateStillQuarantines(s: &Sandbox) {
     let _up = s.up(NO_SAMPLING);
+    // The agent's first sample is over once a task has run, and so cannot decide the next launch.
+    run_with_gpus(s, 1);
     s.tell_driver(0, "error", "hang");
     assert_eq!(run_with_gpus(s, 1), uuids(&[1]));
     s.tell_driver(0, "error", "15");

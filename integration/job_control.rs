@@ -187,7 +187,7 @@ fn ROOT_CGROUPS_JobsRunInTheOrderOfSubmission(s: &Sandbox) {
         .fails(0, "warning: job 2 will wait: no agent can fit it");
     s.submit("--gpus 4", "echo large >>order");
     s.submit("--gpus 1", "echo small >>order");
-    assert_eq!(s.show(4)["message"], "waiting behind job 3, which has reserved the room");
+    assert_eq!(s.show(4)["message"], "waiting behind job 3, which has a backfill hold on the room");
     s.job(ROOT, "run", "echo no-gpu >>order").succeeds();
     s.open_gate("gate");
     s.wait("4");

@@ -37,6 +37,8 @@ mod labels;
 mod monitoring;
 mod nested;
 mod nvidia;
+mod operators;
+mod page;
 mod protocol;
 mod queues;
 mod recovery;
@@ -90,6 +92,8 @@ fn main() -> std::process::ExitCode {
         job_control::tests(),
         job_life::tests(),
         labels::tests(),
+        operators::tests(),
+        page::tests(),
         monitoring::tests(),
         nested::tests(),
         nvidia::tests(),

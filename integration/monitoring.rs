@@ -1,4 +1,4 @@
-//! How Berth shows GPU usage: in commands, in metrics and on the web page.
+//! How Berth shows GPU usage: in commands and in metrics.
 
 use std::{io::Write, net::TcpStream};
 
@@ -6,18 +6,18 @@ use serde_json::{Value, json};
 
 use crate::{
     gpu_health::FAST_SAMPLING,
-    support::{ANA, Browser, CommandExt, Daemon, GPUS, Network, ROOT, Sandbox},
+    support::{ANA, CommandExt, Daemon, GPUS, ROOT, Sandbox},
 };
 
 crate::tests![
     ROOT_CGROUPS_UsageIsShownLiveAndKeptAfterTheEnd,
     ROOT_CGROUPS_ATaskOnASharedGpuIsShownOnlyItsOwnMemory,
+    ROOT_CGROUPS_PROMTOOL_TheAlertsAndTheDashboardUseMetricsThatExist,
     ROOT_CGROUPS_PROMTOOL_MetricsAreValidAndNameTheRightGpu,
-    ROOT_CGROUPS_NETNS_CHROMIUM_ThePageEscapesTextAndUpdatesItself,
 ];
 
 /// A job name that would run a script, or break the metrics, if it were not escaped.
-const MARKUP_NAME: &str = "<img/src=x/onerror=document.title=1>\"}";
+pub const MARKUP_NAME: &str = "<img/src=x/onerror=document.title=1>\"}";
 
 fn ROOT_CGROUPS_UsageIsShownLiveAndKeptAfterTheEnd(s: &Sandbox) {
     s.tell_driver(0, "use", "50 4000");
@@ -77,15 +77,15 @@ fn ROOT_CGROUPS_ATaskOnASharedGpuIsShownOnlyItsOwnMemory(s: &Sandbox) {
 }
 
 /// Starts `berth up` with its web page, and returns the address of that too.
-fn up_with_page(s: &Sandbox) -> (Daemon, String) {
-    let up = s.up(&format!("{FAST_SAMPLING} --http 0"));
+pub fn up_with_page(s: &Sandbox, flags: &str) -> (Daemon, String) {
+    let up = s.up(&format!("{FAST_SAMPLING} --http 0 {flags}"));
     let address = up.log.split("http://").nth(1).unwrap().split('/').next().unwrap().to_owned();
     assert!(address.starts_with("127.0.0.1:"), "{address}");
     (up, address)
 }
 
 /// Sends a request such as `GET /`, and returns the status code and the body.
-fn http_request(address: &str, request: &str) -> (String, String) {
+pub fn http_request(address: &str, request: &str) -> (String, String) {
     let mut stream = TcpStream::connect(address).unwrap();
     write!(stream, "{request} HTTP/1.1\r\nHost: {address}\r\n\r\n").unwrap();
     let answer = std::io::read_to_string(stream).unwrap();
@@ -95,7 +95,7 @@ fn http_request(address: &str, request: &str) -> (String, String) {
 fn ROOT_CGROUPS_PROMTOOL_MetricsAreValidAndNameTheRightGpu(s: &Sandbox) {
     s.tell_driver(0, "use", "97 2");
     s.tell_driver(0, "model", "Odd \"model\" \\ }");
-    let (_up, address) = up_with_page(s);
+    let (_up, address) = up_with_page(s, "");
     s.submit(&format!("--name {MARKUP_NAME} --resources made-up:1"), "true");
     s.until("gpus", |gpus| gpus[0]["utilization"] == 97);
     let (_, metrics) = http_request(&address, "GET /metrics");
@@ -117,33 +117,56 @@ fn ROOT_CGROUPS_PROMTOOL_MetricsAreValidAndNameTheRightGpu(s: &Sandbox) {
     }
 }
 
-fn ROOT_CGROUPS_NETNS_CHROMIUM_ThePageEscapesTextAndUpdatesItself(s: &Sandbox) {
-    let _network = Network::new(s, 1);
-    s.tell_driver(0, "use", "97 2");
-    let (up, address) = up_with_page(s);
-    let mut submit =
-        s.berth_as(ANA, &format!("submit --gpus 1 --name {MARKUP_NAME} --env KEY=secret -- sh -c"));
-    submit.arg("echo secret; exec sleep 600").succeeds();
-    s.berth_as(ANA, "run --name plain -- ./secret").fails(127, "secret");
-    s.berth_as(ANA, "run --workdir /secret -- true").fails(125, "secret");
-    let mut browser = Browser::open(s, &format!("http://{address}/"));
-    browser.until(".gpu.granted", "97%");
-    browser.until(".gpu.granted a", "ana 1.0");
-    browser.until("td", MARKUP_NAME);
-    assert_eq!(browser.evaluate("[document.title, document.images.length]"), json!(["Berth", 0]));
-    let position = "getComputedStyle(document.querySelector('.gpu')).position";
-    assert_eq!(browser.evaluate(position), "relative", "the style sheet is not in force");
-    for page in ["GET /", "GET /job-1", "GET /job-2", "GET /job-3"] {
-        let (status, body) = http_request(&address, page);
-        assert!(status == "200" && !body.contains("secret") && !body.contains("://"), "{body}");
-    }
+fn ROOT_CGROUPS_PROMTOOL_TheAlertsAndTheDashboardUseMetricsThatExist(s: &Sandbox) {
+    let examples = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/monitoring");
+    s.shell(ROOT, &format!("promtool test rules {examples}/alerts.test.yaml")).succeeds();
+    let dashboard: Value = s.read(&format!("{examples}/dashboard.json")).parse().unwrap();
+    let targets = dashboard["panels"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .flat_map(|panel| panel["targets"].as_array().unwrap());
+    let rules: Vec<Value> = targets
+        .enumerate()
+        .map(|(n, target)| json!({"record": format!("panel{n}"), "expr": target["expr"]}))
+        .collect();
+    s.write("panels.yaml", &json!({"groups": [{"name": "panels", "rules": rules}]}).to_string());
+    s.shell(ROOT, "promtool check rules panels.yaml").succeeds();
 
-    browser.visit(&format!("http://{address}/job-1"));
-    browser.until("td", "TASK_RUNNING");
-    s.berth("kill 1").succeeds();
-    browser.until("td", "TASK_KILLED");
-    s.wait("1 --state KILLED");
-    drop(up);
-    browser.until("#stale:not([hidden])", "out of date");
-    browser.close();
+    s.write("queues.yaml", "queues: []");
+    s.tell_driver(0, "use", "0 2");
+    let (_up, address) = up_with_page(s, "--queues queues.yaml --idle-after 100ms");
+    s.berth("run -- false").fails(1, "");
+    s.submit("--gpus 1", "exec sleep 600");
+    s.submit("--gpus 4", "true");
+    s.until("gpus", |gpus| gpus[0]["idle"] == true);
+    s.write("queues.yaml", "queues: 3");
+    s.berth("queues reload").fails(1, "");
+    s.berth("agents drain node1 --reason fans").succeeds();
+    let (_, metrics) = http_request(&address, "GET /metrics");
+    for line in [
+        "berth_task_failures_total{reason=\"EXIT_CODE\"} 1",
+        "berth_task_wait_seconds_bucket{le=\"+Inf\"} 2",
+        "berth_idle_gpus_wanted 1",
+        "berth_queue_reload_failed 1",
+        "berth_agent_gpu_problem{agent=\"node1\"} 0",
+    ] {
+        assert!(metrics.lines().any(|found| found == line), "{line} is not in {metrics}");
+    }
+    assert!(
+        !metrics.lines().any(|line| line.contains("\"FREE\"") && line.ends_with(" 1")),
+        "{metrics}"
+    );
+    let queries = s.read(&format!("{examples}/alerts.yaml")) + &s.read("panels.yaml");
+    for name in queries
+        .split(|c: char| !c.is_ascii_lowercase() && c != '_')
+        .filter(|word| word.starts_with("berth_"))
+    {
+        assert!(
+            metrics.lines().any(|line| line.split(['{', ' ']).next() == Some(name)),
+            "there is no {name}"
+        );
+    }
+    s.berth("kill 3 2").succeeds();
+    s.wait("2 --state KILLED");
 }

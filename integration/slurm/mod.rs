@@ -91,8 +91,8 @@ fn ROOT_CGROUPS_SlurmsOptionsAreNeverIgnoredInSilence(s: &Sandbox) {
         s.write("work/job.sh", &format!("#!/bin/sh\n#SBATCH -H\n{header}\n"));
         shell(s, "sbatch job.sh")
     };
-    sbatch("#SBATCH -A lab --qos high --mail-type END\n#SBATCH --hint=x")
-        .fails(0, "Berth ignores --hint (line 4), --mail-type (line 3)\n");
+    sbatch("#SBATCH -A lab --qos high --profile all\n#SBATCH --hint=x")
+        .fails(0, "Berth ignores --hint (line 4), --profile (line 3)\n");
     assert_eq!(s.show(1)["tags"], serde_json::json!({"account": "lab", "qos": "high"}));
     shell(s, "berth submit --hold sh job.sh").fails(0, "only sbatch reads");
     sbatch("#SBATCH --licenses x").fails(1, "does not support --licenses (line 3)");

@@ -50,6 +50,20 @@ impl Browser {
         self.next_message(|message| message["method"] == "Page.loadEventFired");
     }
 
+    /// Runs JavaScript that leads to another page, and waits for that.
+    pub fn navigate_by(&mut self, script: &str) {
+        let params = json!({"expression": script});
+        self.pipe.send(&json!({"id": 2, "sessionId": self.session, "method": "Runtime.evaluate", "params": params}).to_string());
+        self.next_message(|message| message["method"] == "Page.loadEventFired");
+    }
+
+    /// Gives the page a phone's screen.
+    pub fn resize(&mut self, width: u32, height: u32) {
+        let screen =
+            json!({"width": width, "height": height, "deviceScaleFactor": 1, "mobile": true});
+        self.call("Emulation.setDeviceMetricsOverride", screen);
+    }
+
     /// Runs JavaScript in the page, and returns its value.
     pub fn evaluate(&mut self, expression: &str) -> Value {
         let params = json!({"expression": expression, "awaitPromise": true, "returnByValue": true});
@@ -64,7 +78,7 @@ impl Browser {
             "new Promise(done => {{
                 const has = element => element.textContent.includes({text});
                 const look = () => [...document.querySelectorAll({selector})].some(has) && done();
-                new MutationObserver(look).observe(document, {{subtree: true, childList: true, attributes: true}});
+                new MutationObserver(look).observe(document, {{subtree: true, childList: true, characterData: true, attributes: true}});
                 look();
             }})"
         ));

@@ -5,6 +5,7 @@ use std::{collections::BTreeSet, path::PathBuf, time::Duration};
 use crate::{
     containerizer, gpu, image,
     model::Resources,
+    os::hook::Hook,
     rpc::{Address, Token},
 };
 
@@ -29,6 +30,7 @@ pub struct Config {
     pub images: image::Config,
     /// Cgroups that are denied the managed GPUs.
     pub fences: Vec<PathBuf>,
+    pub hooks: HookConfig,
     /// Bytes stored of each stream of each attempt.
     pub output_cap: u64,
     /// How long the output of an ended attempt is kept.
@@ -39,4 +41,13 @@ pub struct Config {
     pub max_writable_bytes: u64,
     /// True under `run --local`. A daemon's tasks outlive it.
     pub tasks_end_with_agent: bool,
+}
+
+#[derive(Clone)]
+pub struct HookConfig {
+    pub prolog: Option<Hook>,
+    pub epilog: Option<Hook>,
+    /// Without one, a fault lasts for `health_interval` at most.
+    pub health_check: Option<Hook>,
+    pub health_interval: Duration,
 }

@@ -29,6 +29,8 @@ pub enum Event {
     ExecutorGone(AttemptId),
     ExecutorExitInspected(AttemptId, ExecutorExit),
     TornDown(AttemptId),
+    /// A health check, a prolog or an epilog has failed, for this reason.
+    HookFailed(String),
     /// A result that only the state machine needs.
     Completed(Completion),
     /// The directories of these ended attempts have been removed.

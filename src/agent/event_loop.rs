@@ -131,7 +131,7 @@ impl Agent {
 
     /// They end when the set is dropped.
     fn spawn_background_tasks(&mut self) -> JoinSet<()> {
-        let RealHost { storage, events, .. } = &self.machine.host;
+        let RealHost { storage, events, tasks, .. } = &self.machine.host;
         let route = Route {
             address: self.config.master.clone(),
             credentials: storage.credentials(),
@@ -157,6 +157,7 @@ impl Agent {
         ));
         background
             .spawn(image_cache::collect_garbage_periodically(self.config.images.cache.clone()));
+        background.spawn(tasks.hooks.clone().check_periodically());
         background.spawn(retention::expire_scratch(self.config.containers.scratch_dir.clone()));
         background
     }
@@ -185,6 +186,10 @@ impl Agent {
                 machine.host.gpus.health.lift_quarantine(&uuid);
                 machine.on_tick();
             }
+            Event::Master(MasterMessage::QuarantineGpu { uuid, reason }) => {
+                machine.host.gpus.health.quarantine_gpu(&uuid, &reason);
+                machine.on_tick();
+            }
             Event::Master(mut message) => {
                 // `run --local` has no other host, and must fail rather than wait for this one.
                 if let MasterMessage::Registered { requeues_host_faults, .. } = &mut message {
@@ -206,6 +211,7 @@ impl Agent {
                 tasks.on_torn_down(attempt);
                 machine.on_completion(Completion::TornDown(attempt));
             }
+            Event::HookFailed(problem) => machine.on_host_fault(&problem),
             Event::Completed(completion) => machine.on_completion(completion),
             Event::Expired(attempts) => machine.on_expired(&attempts),
 

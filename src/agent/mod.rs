@@ -11,6 +11,7 @@ mod config;
 mod event;
 mod event_loop;
 mod gpus;
+mod hooks;
 mod image_cache;
 mod links;
 mod orphan_cleanup;
@@ -23,7 +24,7 @@ mod storage;
 mod tasks;
 
 pub use self::{
-    config::Config,
+    config::{Config, HookConfig},
     event_loop::{Agent, RunError},
     orphan_cleanup::clean_up_orphans,
 };

@@ -11,6 +11,7 @@ use super::{
     config::Config,
     event_loop::Agent,
     gpus::{claims::Claims, health::GpuHealth, quarantine::Quarantine, tracker::GpuTracker},
+    hooks::Hooks,
     links::user_socket::UserSocket,
     real_host::RealHost,
     resources,
@@ -117,7 +118,9 @@ impl Agent {
             None => Claims::private(storage.simulated_claims()),
         };
         let launcher = Launcher::new(&config, storage.clone(), claims.clone(), containerizer);
-        let mut tasks = TaskRunner::new(launcher, identity.parent_cgroups.clone(), sender.clone());
+        let hooks = Hooks::new(config.hooks.clone(), config.name.clone(), sender.clone());
+        let mut tasks =
+            TaskRunner::new(launcher, hooks, identity.parent_cgroups.clone(), sender.clone());
         let recovered = recovery::recover(&mut tasks, &earlier, &identity)?;
         // Not before recovery has ended: the next agent would lose track of what is left to do.
         if identity != earlier {

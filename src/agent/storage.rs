@@ -7,7 +7,7 @@
 //!   credentials.pem    its key and certificate, if it has joined a master over TCP
 //!   quarantine.json    the GPUs that are out of service; synced to disk
 //!   live/ATTEMPT/      an attempt whose last update the master has yet to acknowledge
-//!   ended/ATTEMPT/     its journal and output, until they expire
+//!   ended/ATTEMPT/     its record, journal and output, until they expire
 //!   damaged/ATTEMPT/   the same, for one with a file that could not be read; never removed
 //!   images/            the cache of images, unless `--image-dir` puts it elsewhere
 //!   claims/            claims on simulated GPUs
@@ -236,9 +236,7 @@ impl Storage {
         }
         // The executor's config may hold credentials, so not even a damaged attempt keeps it.
         let unneeded: &[&str] = match to {
-            AttemptDir::Ended => {
-                &[spool::EXECUTOR_CONFIG, spool::RECORD, spool::SOCKET, spool::LOG]
-            }
+            AttemptDir::Ended => &[spool::EXECUTOR_CONFIG, spool::SOCKET, spool::LOG],
             _ => &[spool::EXECUTOR_CONFIG],
         };
         for name in unneeded {

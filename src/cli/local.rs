@@ -68,6 +68,7 @@ async fn run_in<T>(
         keep_jobs: MAX_DURATION,
         keep_environments: std::time::Duration::ZERO,
         queue_file: None,
+        notify_hook: None,
         reloads_on_hangup: false,
     };
     let name = Some("localhost".to_owned());
@@ -82,6 +83,7 @@ async fn run_in<T>(
         xid: Vec::new(),
         sample_interval: std::time::Duration::from_secs(5),
         keep_output: MAX_DURATION,
+        hooks: Default::default(),
         host,
     };
     let agent = agent::Config {

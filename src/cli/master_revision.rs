@@ -14,6 +14,10 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// `what` needs this version's master. Returns the name by which that knows the caller.
 pub async fn require_current(client: &Client, what: &str) -> Result<String> {
+    Ok(describe_current(client, what).await?.caller)
+}
+
+pub async fn describe_current(client: &Client, what: &str) -> Result<pb::DescribeMasterResponse> {
     let describe = |mut client: Client| async move {
         match client.describe_master(pb::DescribeMasterRequest {}).await {
             // A master denies any call that it does not know. If it has denied the caller and not
@@ -31,5 +35,5 @@ pub async fn require_current(client: &Client, what: &str) -> Result<String> {
         master.protocol_revision >= PROTOCOL_REVISION,
         "the master is too old for {what}\n  help: upgrade Berth on the master's host"
     );
-    Ok(master.caller)
+    Ok(master)
 }

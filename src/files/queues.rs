@@ -12,7 +12,7 @@ use crate::model::{
 };
 
 const MAX_QUEUES: usize = 1000;
-const KEYS: [&str; 15] = [
+const KEYS: [&str; 21] = [
     "name",
     "guaranteed",
     "max",
@@ -27,6 +27,12 @@ const KEYS: [&str; 15] = [
     "max_grace",
     "max_priority",
     "pin_cpus",
+    "usage_half_life",
+    "admins",
+    "max_tasks_per_user",
+    "deny_users",
+    "idle_limit",
+    "preempt_by_priority",
     "queues",
 ];
 
@@ -72,6 +78,12 @@ fn add_queue(
         weight: fields.get("weight").map_or(Ok(Scalar::ONE), |node| parse_weight(node))?,
         members: parse_members(&fields)?,
         max_per_user: limits_at("max_per_user")?,
+        max_tasks_per_user: fields
+            .get("max_tasks_per_user")
+            .map(|node| node.parsed(str::parse))
+            .transpose()?,
+        admins: parse_people(&fields, "admins")?,
+        denied: parse_people(&fields, "deny_users")?,
         rules: parse_rules(&fields, inherited)?,
     };
     queues.0.push(queue);
@@ -194,29 +206,51 @@ fn parse_weight(node: &Node) -> Result<Scalar, Problem> {
 
 /// `None` if the queue has neither `users` nor `groups`.
 fn parse_members(fields: &Fields<'_>) -> Result<Option<Members>, Problem> {
-    let list = |key| fields.get(key).map_or(&[][..], |node| node.items());
     let mut members = Members::default();
-    for node in list("users") {
-        let name = single_name(node)?;
-        if name.parse::<u32>().is_err() && !matches!(User::from_name(name), Ok(Some(_))) {
-            tracing::warn!("there is no user {}, whom line {} names", printable(name), node.line);
-        }
-        members.users.push(name.to_owned());
+    for node in items(fields, "users") {
+        add_user(&mut members, single_name(node)?, node.line);
     }
-    for node in list("groups") {
-        let name = single_name(node)?;
-        let gid = match name.parse() {
-            Ok(gid) => Some(gid),
-            Err(_) => Group::from_name(name).ok().flatten().map(|group| group.gid.as_raw()),
-        };
-        // Only a warning: otherwise a master could not start while its directory server is down.
-        if gid.is_none() {
-            tracing::warn!("there is no group {}, which line {} names", printable(name), node.line);
-        }
-        members.groups.extend(gid);
+    for node in items(fields, "groups") {
+        add_group(&mut members, single_name(node)?, node.line);
     }
     let is_restricted = fields.contains_key("users") || fields.contains_key("groups");
     Ok(is_restricted.then_some(members))
+}
+
+/// A list of users, and of groups after a `%`.
+fn parse_people(fields: &Fields<'_>, key: &str) -> Result<Members, Problem> {
+    let mut members = Members::default();
+    for node in items(fields, key) {
+        let name = single_name(node)?;
+        match name.strip_prefix('%') {
+            Some(group) => add_group(&mut members, group, node.line),
+            None => add_user(&mut members, name, node.line),
+        }
+    }
+    Ok(members)
+}
+
+fn items<'a>(fields: &Fields<'a>, key: &str) -> &'a [Node] {
+    fields.get(key).map_or(&[], |node| node.items())
+}
+
+fn add_user(members: &mut Members, name: &str, line: usize) {
+    if name.parse::<u32>().is_err() && !matches!(User::from_name(name), Ok(Some(_))) {
+        tracing::warn!("there is no user {}, whom line {line} names", printable(name));
+    }
+    members.users.push(name.to_owned());
+}
+
+fn add_group(members: &mut Members, name: &str, line: usize) {
+    let gid = match name.parse() {
+        Ok(gid) => Some(gid),
+        Err(_) => Group::from_name(name).ok().flatten().map(|group| group.gid.as_raw()),
+    };
+    // Only a warning: otherwise a master could not start while its directory server is down.
+    if gid.is_none() {
+        tracing::warn!("there is no group {}, which line {line} names", printable(name));
+    }
+    members.groups.extend(gid);
 }
 
 fn single_name(node: &Node) -> Result<&str, Problem> {
@@ -242,6 +276,12 @@ fn parse_rules(fields: &Fields<'_>, mut rules: Rules) -> Result<Rules, Problem> 
             "max_grace" => rules.max_grace = node.parsed(parse_duration)?,
             "max_priority" => rules.max_priority = node.parsed(str::parse)?,
             "pin_cpus" => rules.pins_cpus = node.boolean()?,
+            "usage_half_life" => rules.usage_half_life = node.parsed(parse_duration)?,
+            "idle_limit" => {
+                rules.idle_limit =
+                    Some(node.parsed(parse_duration)?).filter(|limit| !limit.is_zero())
+            }
+            "preempt_by_priority" => rules.preempts_by_priority = node.boolean()?,
             _ => {}
         }
     }

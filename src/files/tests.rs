@@ -131,7 +131,12 @@ fn a_queue_admits_its_members_within_its_limits_and_gives_its_defaults() {
             "queue root.ml.vision allows a time of 2h",
         ),
         (admit(&ana, |job| job.queue = "ml".into()), "queue root.ml holds other queues"),
-        (admit(&ana, |job| job.queue = "default".into()), "there is no queue root.default"),
+        (admit(&ana, |job| job.queue = "default".into()), admitted),
+        (admit(&ana, |job| job.queue = "other".into()), "there is no queue root.other"),
+        (
+            admit(&user("ben", vec![]), |job| job.queue = "default".into()),
+            "there is no queue root.default",
+        ),
         (admit(&ana, |job| job.task_count = 3), admitted),
         (
             admit(&ana, |job| {

@@ -75,7 +75,7 @@ impl Cache {
     pub(super) fn ensure_room(&self, bytes: u64) -> io::Result<()> {
         const FULL: &str = "the disk that holds the host's images is full\n  \
          help: free some space there, or give the agent another --image-dir";
-        let has_room = || disk::has_room_for_image(&self.dir, bytes);
+        let has_room = || disk::has_room_for_file(&self.dir, bytes);
         if !has_room() && !self.evict_until(has_room)? {
             return Err(io::Error::new(io::ErrorKind::StorageFull, FULL));
         }

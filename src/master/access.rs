@@ -8,7 +8,7 @@ use tonic::{Code, Request, Status, body::Body, codegen::http};
 
 use super::cluster::{Account, Holder};
 use crate::{
-    model::{Job, User},
+    model::{Job, Queues, ROOT_QUEUE, User},
     os::accounts::{self, AccountError},
     rpc::{CodedError, ErrorCode},
 };
@@ -24,6 +24,10 @@ enum Rule {
     /// The owner of the job or the login, and those above them. The handler checks this, for a job
     /// with [`Caller::must_own`].
     Owner,
+    /// A job's owner, the admins of its queue, and root: see [`Caller::must_own_or_administer`].
+    OwnerOrAdmin,
+    /// Operators and the admins of the queue `root`: see [`Caller::must_be_top_admin`].
+    TopAdmin,
     /// Root and the master's own user.
     Operator,
     /// An agent with a certificate, or an operator on a master's socket.
@@ -39,10 +43,13 @@ fn rule_for(path: &str) -> Option<Rule> {
     Some(match path.strip_prefix('/')?.split_once('/')? {
         ("berth.v1.ClientService", method) => match method {
             "SubmitJob" | "ListJobs" | "GetJob" | "WatchEvents" | "ListAgents" | "ListQueues"
-            | "GetUsage" | "ListImages" | "CheckJob" | "DescribeMaster" => Rule::User,
-            "KillJob" | "ReadOutput" | "WriteInput" | "Exec" | "Tunnel" | "UpdateJob"
-            | "HoldJob" | "RequeueJob" | "GetJobSpec" => Rule::Owner,
-            "ChangeAgent" | "ResumeGpu" | "PruneImages" => Rule::Operator,
+            | "GetUsage" | "ListImages" | "CheckJob" | "DescribeMaster" | "ListStandings"
+            | "ListReservations" | "ListAudit" => Rule::User,
+            "ReadOutput" | "WriteInput" | "Exec" | "Tunnel" | "GetJobSpec" => Rule::Owner,
+            "KillJob" | "UpdateJob" | "HoldJob" | "RequeueJob" => Rule::OwnerOrAdmin,
+            "ChangeAgent" | "ResumeGpu" | "QuarantineGpu" | "CreateReservation"
+            | "DeleteReservation" => Rule::TopAdmin,
+            "PruneImages" | "ReloadQueues" | "Backup" => Rule::Operator,
             _ => return None,
         },
         ("berth.v1.AgentService", "Session") => Rule::AgentOrRemoved,
@@ -99,7 +106,7 @@ fn authorize(rule: Rule, identity: &Identity) -> Result<(), Status> {
         (_, Certified { holder: Holder::Agent { .. }, .. }) => {
             deny("an agent's certificate cannot act as a user")
         }
-        (Rule::User | Rule::Owner, _) => Ok(()),
+        (Rule::User | Rule::Owner | Rule::OwnerOrAdmin | Rule::TopAdmin, _) => Ok(()),
         _ if identity.is_operator() => Ok(()),
         _ => deny("only root and the master's own user may do that"),
     }
@@ -207,6 +214,48 @@ impl Caller {
             "job {} belongs to {}; only its owner and root may do that",
             job.id, job.user.name
         )))
+    }
+
+    /// Returns the caller's name. Only an admin's call waits for the user directory.
+    pub async fn must_own_or_administer(
+        &self,
+        job: &Job,
+        queues: &Queues,
+    ) -> Result<String, Status> {
+        match self.identity.uid() {
+            Some(uid) if uid == job.user.uid => return Ok(job.user.name.clone()),
+            Some(0) => return Ok(User::root().name),
+            _ => {}
+        }
+        let user = self.clone().into_user().await?;
+        if queues.is_admin(&user, &job.spec.queue) {
+            return Ok(user.name);
+        }
+        Err(Status::permission_denied(format!(
+            "job {} belongs to {}; only its owner, the admins of {} and root may do that",
+            job.id, job.user.name, job.spec.queue
+        )))
+    }
+
+    /// Returns the caller's name.
+    pub async fn must_be_top_admin(&self, queues: &Queues) -> Result<String, Status> {
+        if self.identity.is_operator() {
+            return self.name().await;
+        }
+        let user = self.clone().into_user().await?;
+        let refusal = "only root and the master's own user may do that, and the admins at the top of the queue file";
+        queues
+            .is_admin(&user, ROOT_QUEUE)
+            .then_some(user.name)
+            .ok_or_else(|| Status::permission_denied(refusal))
+    }
+
+    /// For the audit log. Root's call never waits for the user directory.
+    pub async fn name(&self) -> Result<String, Status> {
+        match self.identity.uid() {
+            Some(0) => Ok(User::root().name),
+            _ => Ok(self.clone().into_user().await?.name),
+        }
     }
 
     pub async fn into_user(self) -> Result<User, Status> {

@@ -3,6 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use super::store::etcd;
+use crate::os::hook::Hook;
 
 #[derive(Clone)]
 pub struct Config {
@@ -28,6 +29,7 @@ pub struct Config {
     /// How long a job that has not completed keeps its environment, for `berth retry`.
     pub keep_environments: Duration,
     pub queue_file: Option<PathBuf>,
+    pub notify_hook: Option<Hook>,
     /// Whether SIGHUP reloads the queue file. Under `run --local` it ends the job instead.
     pub reloads_on_hangup: bool,
 }

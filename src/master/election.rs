@@ -14,12 +14,13 @@ use super::{
     error::MasterError,
     leader_session::LeaderSession,
     leader_state::{LeaderState, Role, Standby},
+    queue_file::QueueFile,
     store::{
         Store, StoreError,
         etcd::{self, Etcd, EtcdError, LeaderRecord, Leadership, Outage, OutageKind},
     },
 };
-use crate::{model::Queues, rpc::Backoff};
+use crate::rpc::Backoff;
 
 pub struct Election {
     pub config: Config,
@@ -29,7 +30,7 @@ pub struct Election {
     /// Where other masters reach this one.
     pub address: Option<String>,
     pub state: watch::Sender<LeaderState>,
-    pub queues: watch::Receiver<Arc<Queues>>,
+    pub queues: Arc<QueueFile>,
 }
 
 impl Election {
@@ -103,11 +104,11 @@ impl Election {
 
     async fn lead(&self, store: Store, stop: impl Future<Output = ()>) -> Result<(), MasterError> {
         let config = self.config.clone();
-        let queues = self.queues.borrow().clone();
+        let queues = self.queues.clone();
         let session = spawn_blocking(move || LeaderSession::begin(store, &config, queues));
         let session = session.await.map_err(io::Error::from)??;
         tracing::info!("this master leads");
-        session.serve(&self.state, &self.queues, stop).await
+        session.serve(&self.state, stop).await
     }
 
     async fn until_elected(&self, index: &mut Store) -> Result<Leadership, MasterError> {

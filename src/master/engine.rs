@@ -14,6 +14,7 @@ use uuid::Uuid;
 use super::{
     access::Identity,
     cluster::{Change, Cluster, Effects, Holder, SessionId, Settings, Snapshot},
+    notifier::Notifier,
     store::{Store, StoreError},
 };
 use crate::{
@@ -186,7 +187,7 @@ impl Engine {
     }
 
     /// Runs until `Handle::stop`, until this master no longer leads, or the store is unreadable.
-    pub fn run(mut self) -> Result<(), StoreError> {
+    pub fn run(mut self, notifier: Option<&Notifier>) -> Result<(), StoreError> {
         let tick = (self.core.cluster.settings.agent_timeout / 10).min(Duration::from_secs(1));
         let mut next_tick = Instant::now() + tick;
         loop {
@@ -211,7 +212,7 @@ impl Engine {
                 self.expire_jobs(now)?;
                 self.core.cluster.expire_environments(now);
             }
-            let stored = self.commit_batch()?;
+            let stored = self.commit_batch(notifier)?;
             answers.into_iter().for_each(|answer| answer(stored.clone()));
         }
     }
@@ -249,7 +250,10 @@ impl Engine {
     }
 
     /// Commits the batch and acts on it. The inner error is for its callers: nothing was stored.
-    fn commit_batch(&mut self) -> Result<Result<(), String>, StoreError> {
+    fn commit_batch(
+        &mut self,
+        notifier: Option<&Notifier>,
+    ) -> Result<Result<(), String>, StoreError> {
         let effects = self.core.cluster.finish_batch();
         reach_crash_points("before-commit", &effects);
         if let Err(error) = self.core.store.commit(&effects.changes) {
@@ -283,6 +287,9 @@ impl Engine {
         }
         if !events.is_empty() {
             self.events.send(events).ok();
+        }
+        if let Some(notifier) = notifier {
+            effects.notices.into_iter().for_each(|notice| notifier.send(notice));
         }
         Ok(Ok(()))
     }

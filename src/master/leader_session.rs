@@ -21,17 +21,16 @@ use super::{
     engine::{Core, Engine},
     error::MasterError,
     leader_state::{LeaderHandle, LeaderState, Role},
+    notifier::Notifier,
+    queue_file::QueueFile,
     services::Master,
     store::Store,
 };
-use crate::{
-    model::Queues,
-    rpc::{
-        caller_limits::CallerLimit,
-        introspection_routes,
-        pb::{agent_service_server, client_service_server, identity_service_server},
-        transport,
-    },
+use crate::rpc::{
+    caller_limits::CallerLimit,
+    introspection_routes,
+    pb::{agent_service_server, client_service_server, identity_service_server},
+    transport,
 };
 
 /// Callers without a certificate can reach the identity service, so its messages are kept small.
@@ -48,7 +47,7 @@ impl LeaderSession {
     pub fn begin(
         mut store: Store,
         config: &Config,
-        queues: Arc<Queues>,
+        queue_file: Arc<QueueFile>,
     ) -> Result<Self, MasterError> {
         let &Config {
             agent_timeout,
@@ -73,7 +72,7 @@ impl LeaderSession {
             agent_timeout,
             gang_patience,
             idle_after,
-            queues,
+            queues: queue_file.queues(),
             has_peers: config.etcd.is_some(),
             keep_environments: config.keep_environments.min(keep_jobs),
         };
@@ -88,6 +87,8 @@ impl LeaderSession {
             certificate_lifetime,
             keep_jobs,
             trusts_agents: config.trusts_agents,
+            queue_file,
+            notify_hook: config.notify_hook.clone(),
         };
         Ok(Self { master, engine })
     }
@@ -97,7 +98,6 @@ impl LeaderSession {
     pub async fn serve(
         self,
         state: &watch::Sender<LeaderState>,
-        queues: &watch::Receiver<Arc<Queues>>,
         stop: impl Future<Output = ()>,
     ) -> Result<(), MasterError> {
         const SERVICES: [&str; 3] = [
@@ -117,12 +117,13 @@ impl LeaderSession {
             .layer(MapRequestLayer::new(access::attach_rule))
             .layer(InterceptorLayer::new(access::enforce))
             .serve_with_incoming(routes, UnboundedReceiverStream::new(incoming));
-        // The queue file may have been reloaded since `begin`.
-        let latest = queues.borrow().clone();
-        master.engine.post_work(move |core: &mut Core| core.cluster.set_queues(latest));
         let role = Role::Leading(LeaderHandle { master: master.clone(), connections });
         state.send_replace(LeaderState { role, authority: master.authority.clone() });
-        let mut engine = spawn_blocking(move || engine.run());
+        // The queue file may have been reloaded since `begin`.
+        let file = master.queue_file.clone();
+        master.engine.post_work(move |core: &mut Core| core.cluster.set_queues(file.queues()));
+        let notifier = master.notify_hook.as_ref().map(Notifier::start);
+        let mut engine = spawn_blocking(move || engine.run(notifier.as_ref()));
         tokio::select! {
             failed = &mut engine => return Ok(failed.map_err(io::Error::from)??),
             served = serve => served.map_err(io::Error::other)?,

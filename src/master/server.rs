@@ -15,12 +15,11 @@ use super::{
     http,
     leader_session::LeaderSession,
     leader_state::{LeaderState, Role, Standby},
-    listener, queue_reload,
+    listener,
+    queue_file::QueueFile,
     store::{self, Store, StoreError, etcd::Etcd},
 };
 use crate::{
-    files,
-    model::Queues,
     os::state_dir::{self, StateDir},
     rpc::socket_file::{self, SocketFile},
 };
@@ -28,7 +27,7 @@ use crate::{
 /// A master that has opened its store and bound its listeners, and does not answer yet.
 pub struct Server {
     config: Config,
-    queues: Arc<Queues>,
+    queues: Arc<QueueFile>,
     backend: Backend,
     socket: UnixListener,
     grpc_port: Option<Port>,
@@ -53,10 +52,7 @@ struct Port {
 
 impl Server {
     pub fn start(config: &Config) -> Result<Self, MasterError> {
-        let queues = Arc::new(match &config.queue_file {
-            Some(path) => files::queues::load(path)?,
-            None => Queues::default(),
-        });
+        let queues = Arc::new(QueueFile::load(config.queue_file.clone())?);
         let etcd = config.etcd.clone().map(Etcd::new).transpose().map_err(StoreError::Etcd)?;
         let state_dir = StateDir::open(&config.state_dir, state_dir::MASTER)?;
         let path = store::store_path(&state_dir.path, etcd.is_some())?;
@@ -96,7 +92,7 @@ impl Server {
     pub async fn run(self, stop: impl Future<Output = ()>) -> Result<(), MasterError> {
         let role = Role::Standby(Standby::Electing);
         let state = watch::Sender::new(LeaderState { role, authority: None });
-        let (reloaded_queues, queues) = watch::channel(self.queues);
+        let queues = self.queues;
         let address = self.grpc_port.as_ref().map(|port| port.address.clone());
 
         let mut background = JoinSet::new();
@@ -107,18 +103,38 @@ impl Server {
             background.spawn(http::run(port.into_async()?, state.subscribe()));
         }
         if let Some(hangups) = self.hangups {
-            let path = self.config.queue_file.clone();
-            background.spawn(queue_reload::run(hangups, path, reloaded_queues, state.subscribe()));
+            background.spawn(reload_at_hangups(hangups, queues.clone(), state.subscribe()));
         }
 
         match self.backend {
-            Backend::Sqlite(session) => session.serve(&state, &queues, stop).await,
+            Backend::Sqlite(session) => session.serve(&state, stop).await,
             Backend::Etcd { etcd, index } => {
                 let config = self.config;
                 let election = Election { config, etcd: *etcd, index, address, state, queues };
                 Arc::new(election).run(pin!(stop)).await
             }
         }
+    }
+}
+
+async fn reload_at_hangups(
+    mut hangups: Signal,
+    file: Arc<QueueFile>,
+    state: watch::Receiver<LeaderState>,
+) {
+    while hangups.recv().await.is_some() {
+        if let Err(error) = file.reload().await {
+            tracing::error!("keeping the queues as they were: {error}");
+            continue;
+        }
+        if let Role::Leading(leader) = &state.borrow().role {
+            let file = file.clone();
+            leader
+                .master
+                .engine
+                .post_work(move |core| core.cluster.reload_queues(file.queues(), "SIGHUP"));
+        }
+        tracing::info!("reloaded the queues");
     }
 }
 

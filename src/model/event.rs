@@ -14,6 +14,9 @@ pub struct Event {
     pub owner: u32,
     pub subject: Subject,
     pub outcome: Outcome,
+    /// The user whose call has caused it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub by: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,7 +27,7 @@ pub enum Subject {
     Action(JobAction),
 }
 
-/// What a user has done to a job, besides killing it.
+/// What has happened to a job, and has left its state as it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, Serialize, Deserialize)]
 #[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
@@ -33,4 +36,6 @@ pub enum JobAction {
     Held,
     Released,
     Requeued,
+    /// The warning that its GPUs have been idle for too long.
+    Idle,
 }

@@ -60,6 +60,9 @@ pub struct JobStatus {
     /// Its `--begin`, until that time has come.
     #[serde(default, skip_serializing_if = "is_default")]
     pub begin: Option<Time>,
+    /// Its owner is in the `deny_users` of its queue.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_denied: bool,
     /// Its throttle has yet to let it through.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_throttled: bool,
@@ -81,12 +84,13 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
-/// Who has held a job. Its owner cannot lift root's hold.
+/// Who has held a job. Its owner cannot lift the hold of root or of an admin.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Hold {
     Owner,
-    Root,
+    #[serde(rename = "root")]
+    Admin,
 }
 
 /// A job's tasks, by the state of their latest attempt.
@@ -118,7 +122,11 @@ impl TaskCounts {
 impl JobStatus {
     /// Whether its pending tasks may go to the scheduler.
     pub fn is_ready(&self) -> bool {
-        self.awaits.is_empty() && self.hold.is_none() && self.begin.is_none() && !self.is_throttled
+        self.awaits.is_empty()
+            && self.hold.is_none()
+            && self.begin.is_none()
+            && !self.is_throttled
+            && !self.is_denied
     }
 
     pub fn accepted(now: Time, awaits: BTreeSet<JobId>) -> Self {
@@ -137,6 +145,7 @@ impl JobStatus {
             hold: None,
             begin: None,
             is_throttled: false,
+            is_denied: false,
             precedence: 0,
             was_updated: false,
             is_completing: false,

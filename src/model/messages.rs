@@ -61,6 +61,10 @@ pub enum MasterMessage {
     CloseTunnel(String),
     Drain(bool),
     ResumeGpu(String),
+    QuarantineGpu {
+        uuid: String,
+        reason: String,
+    },
 }
 
 /// The time for which one master leads one cluster, as in Raft.

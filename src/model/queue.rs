@@ -41,6 +41,11 @@ pub struct Queue {
     pub members: Option<Members>,
     /// Counted over this queue and all beneath it. A deeper queue's own limit replaces it.
     pub max_per_user: Option<Limits>,
+    /// Of tasks in live jobs, counted in the same way.
+    pub max_tasks_per_user: Option<usize>,
+    /// These two hold for the queues beneath it too.
+    pub admins: Members,
+    pub denied: Members,
     pub rules: Rules,
 }
 
@@ -49,6 +54,13 @@ pub struct Members {
     /// Names, or uids in decimal.
     pub users: Vec<String>,
     pub groups: Vec<u32>,
+}
+
+impl Members {
+    fn has(&self, user: &User) -> bool {
+        self.users.iter().any(|name| user.is_called(name))
+            || self.groups.iter().any(|gid| *gid == user.gid || user.groups.contains(gid))
+    }
 }
 
 /// Settings that a queue inherits from its parent, unless it has its own.
@@ -61,6 +73,10 @@ pub struct Rules {
     pub max_grace: Duration,
     pub max_priority: i32,
     pub pins_cpus: bool,
+    /// Zero if fair share counts only what runs now.
+    pub usage_half_life: Duration,
+    pub idle_limit: Option<Duration>,
+    pub preempts_by_priority: bool,
 }
 
 impl Default for Rules {
@@ -73,6 +89,9 @@ impl Default for Rules {
             max_grace: Duration::from_secs(300),
             max_priority: 0,
             pins_cpus: false,
+            usage_half_life: Duration::from_hours(7 * 24),
+            idle_limit: None,
+            preempts_by_priority: false,
         }
     }
 }
@@ -101,16 +120,15 @@ impl Queue {
             weight: Scalar::ONE,
             members: None,
             max_per_user: None,
+            max_tasks_per_user: None,
+            admins: Members::default(),
+            denied: Members::default(),
             rules,
         }
     }
 
     fn admits(&self, user: &User) -> bool {
-        self.members.as_ref().is_none_or(|Members { users, groups }| {
-            user.uid == 0
-                || users.iter().any(|name| *name == user.name || name.parse() == Ok(user.uid))
-                || groups.iter().any(|gid| *gid == user.gid || user.groups.contains(gid))
-        })
+        user.uid == 0 || self.members.as_ref().is_none_or(|members| members.has(user))
     }
 }
 
@@ -149,6 +167,17 @@ pub enum Refusal {
          help: see `berth agents`"
     )]
     NoWholeHost,
+    #[error("{user} is in the deny_users of queue {queue}\n  help: ask its admins")]
+    Denied { user: String, queue: String },
+    #[error(
+        "queue {queue} allows one user {limit} tasks in live jobs, and this would make {total}\n  \
+         help: wait for some to end, or kill them"
+    )]
+    TooManyTasks { queue: String, limit: usize, total: usize },
+    #[error("there is no reservation {0}\n  help: see `berth reserve list`")]
+    NoReservation(String),
+    #[error("the reservation {0} is not for this user or queue\n  help: see `berth reserve list`")]
+    NotReserved(String),
 }
 
 pub fn full_queue_name(name: &str) -> String {
@@ -174,9 +203,44 @@ impl Queues {
         std::iter::successors(self.0.get(index), |queue| self.0.get(queue.parent?))
     }
 
+    /// That queue and those above it. For one that has been removed, the nearest that is left.
+    pub fn path_of(&self, name: &str) -> impl Iterator<Item = &Queue> + use<'_> {
+        let mut names = std::iter::successors(Some(name), |name| Some(name.rsplit_once('.')?.0));
+        self.path(names.find_map(|name| self.find(name)).unwrap_or(0))
+    }
+
+    /// The queue, at or above that one, whose `deny_users` has the user.
+    pub fn denial(&self, user: &User, queue: &str) -> Option<&Queue> {
+        self.path_of(queue).find(|queue| user.uid != 0 && queue.denied.has(user))
+    }
+
+    pub fn is_admin(&self, user: &User, queue: &str) -> bool {
+        let is_listed = self.path_of(queue).any(|queue| queue.admins.has(user));
+        user.uid == 0 || (is_listed && self.denial(user, queue).is_none())
+    }
+
+    /// The full name of the queue that a job of that user goes to, if it asks for `name`.
+    pub fn resolve(&self, user: &User, name: &str) -> String {
+        let name = full_queue_name(name);
+        if let Some(index) = self.find(&name) {
+            return self.0[index].name.clone();
+        }
+        let may_use = |&index: &usize| {
+            self.is_leaf(index)
+                && self.path(index).all(|queue| queue.admits(user) && !queue.denied.has(user))
+        };
+        match (0..self.0.len()).filter(may_use).take(2).collect::<Vec<_>>()[..] {
+            [only] if name == DEFAULT_QUEUE => self.0[only].name.clone(),
+            _ => name,
+        }
+    }
+
     /// Checks a new job against its queue, and gives it the queue's defaults.
     pub fn admit(&self, user: &User, mut spec: JobSpec) -> Result<JobSpec, Refusal> {
-        let name = full_queue_name(&spec.queue);
+        let name = self.resolve(user, &spec.queue);
+        if let Some(queue) = self.denial(user, &name) {
+            return Err(Refusal::Denied { user: user.name.clone(), queue: queue.name.clone() });
+        }
         let index = self.find(&name).ok_or(Refusal::Unknown(name))?;
         let Queue { name, rules, .. } = &self.0[index];
         let task = &mut spec.task;

@@ -90,7 +90,7 @@ impl TaskState {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, VariantNames, Serialize, Deserialize)]
 #[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
 pub enum Reason {
@@ -113,6 +113,7 @@ pub enum Reason {
     DiskLimit,
     Requeued,
     AllocationEnded,
+    GpuIdle,
 }
 
 impl Reason {

@@ -1,5 +1,7 @@
 //! What the master knows of one task of a job, and of each attempt to run it.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -47,6 +49,17 @@ pub struct Task {
     pub kill: Option<Kill>,
     /// The kill's explanation for people. The agent is told only its reason.
     pub kill_message: Option<String>,
+    /// Stored now and then, so that a restart of the master loses little of it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub idle: Option<IdleTime>,
+}
+
+/// For how long all the GPUs of a task's attempt have been seen unused.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct IdleTime {
+    pub total: Duration,
+    /// What `total` was when its owner was warned.
+    pub warned_at: Option<Duration>,
 }
 
 /// One placement of a task on an agent.
@@ -77,6 +90,9 @@ pub struct Attempt {
     /// The waiting jobs that it was backfilled ahead of.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub passed: Vec<JobId>,
+    /// How long it had been ready to start when it was placed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub waited_ms: Option<u64>,
     /// Set once its job's queue or resources have been changed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ran_with: Option<Box<RanWith>>,
@@ -128,6 +144,7 @@ impl Task {
             not_before: None,
             kill: None,
             kill_message: None,
+            idle: None,
         }
     }
 

@@ -86,6 +86,15 @@ pub fn is_identifier(text: &str) -> bool {
     (1..=253).contains(&text.len()) && text.chars().all(allowed)
 }
 
+/// A key by which `node2` comes before `node10`.
+pub fn natural_order(name: &str) -> Vec<(usize, String)> {
+    let runs = name.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
+    let key = |run: &[u8]| {
+        (if run[0].is_ascii_digit() { run.len() } else { 0 }, run.escape_ascii().to_string())
+    };
+    runs.map(key).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

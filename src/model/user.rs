@@ -11,6 +11,11 @@ pub struct User {
 }
 
 impl User {
+    /// By name, or by uid in decimal.
+    pub fn is_called(&self, name: &str) -> bool {
+        name == self.name || name.parse() == Ok(self.uid)
+    }
+
     pub fn root() -> Self {
         Self { name: "root".to_owned(), uid: 0, gid: 0, groups: Vec::new() }
     }

@@ -25,6 +25,8 @@ pub enum WaitReason {
     Held,
     /// Its `--begin` has yet to come.
     BeginTime,
+    /// The room is reserved for others, or its own reservation has not begun or is gone.
+    Reservation,
     /// It has run, and will run again after a pause, or once the rest of its gang has ended.
     RetryPause,
     /// Its image is being pulled.
@@ -51,6 +53,8 @@ pub enum Waiting {
         must_complete: bool,
     },
     Held(Hold),
+    /// Its owner is in `deny_users`.
+    Denied,
     Throttled(Throttle),
     BeginTime {
         left: Duration,
@@ -111,6 +115,10 @@ pub enum Obstacle {
     /// It would fit, but would delay the earlier job `holder`. It could be backfilled if it were
     /// sure to end within `window`.
     BackfillHold { holder: JobId, window: Option<Duration> },
+    /// It would fit, but for that reservation. It could start if it were sure to end within `window`.
+    Reserved { name: String, window: Option<Duration> },
+    /// Its own reservation begins later, or with `None` is not there for it any more.
+    AwaitsReservation { name: String, begins_in: Option<Duration> },
     /// It would fit, but its user has so many other jobs before it that no pass has reached it.
     OwnEarlierJobs,
 }
@@ -180,7 +188,7 @@ impl Waiting {
         match self {
             Self::Unplaced { why, .. } => Some(why.obstacle.reason()),
             Self::Dependencies { .. } => Some(WaitReason::Dependency),
-            Self::Held(_) => Some(WaitReason::Held),
+            Self::Held(_) | Self::Denied => Some(WaitReason::Held),
             Self::Throttled(_) => Some(WaitReason::UserLimit),
             Self::BeginTime { .. } => Some(WaitReason::BeginTime),
             Self::RetryPause { .. } | Self::GangRestart => Some(WaitReason::RetryPause),
@@ -215,6 +223,7 @@ impl Obstacle {
             | Self::Shortage { .. }
             | Self::GangShortage { .. }
             | Self::VictimsStopping => WaitReason::Resources,
+            Self::Reserved { .. } | Self::AwaitsReservation { .. } => WaitReason::Reservation,
             Self::RoomPromised | Self::BackfillHold { .. } | Self::OwnEarlierJobs => {
                 WaitReason::Priority
             }
@@ -240,7 +249,8 @@ impl fmt::Display for Waiting {
                 f.write_str(if *must_complete { " to complete" } else { " to end" })
             }
             Self::Held(Hold::Owner) => f.write_str("it is held until `berth release`"),
-            Self::Held(Hold::Root) => f.write_str("it is held until root releases it"),
+            Self::Held(Hold::Admin) => f.write_str("it is held until root or an admin releases it"),
+            Self::Denied => f.write_str("it is held while its owner is in its queue's deny_users"),
             Self::Throttled(Throttle { name, limit }) => {
                 write!(f, "its throttle {name} lets only {limit} of its owner's jobs run at once")
             }
@@ -295,6 +305,20 @@ impl fmt::Display for Obstacle {
                 write!(f, "no agents can fit it: it has {tasks} tasks{spread}, ")?;
                 write!(f, "and they could hold {capacity}")
             }
+            Self::Reserved { name, window: None } => {
+                write!(f, "the room is kept for the reservation {name}")
+            }
+            Self::Reserved { name, window: Some(window) } => write!(
+                f,
+                "the room is kept for the reservation {name}; it could start if its --time and --grace came to less than {}",
+                format_duration(*window)
+            ),
+            Self::AwaitsReservation { name, begins_in: Some(wait) } => {
+                write!(f, "its reservation {name} begins in {}", format_duration(*wait))
+            }
+            Self::AwaitsReservation { name, begins_in: None } => {
+                write!(f, "its reservation {name} has ended, or was deleted")
+            }
             Self::Quota(quota) => write!(f, "{quota}"),
             Self::MaxRunning { limit } => write!(f, "it is at its --max-running of {limit}"),
             Self::AgentsUnavailable => {
@@ -320,7 +344,7 @@ impl fmt::Display for Obstacle {
             }
             Self::RoomPromised => f.write_str("the free room is kept for a job that has preempted"),
             Self::BackfillHold { holder, window } => {
-                write!(f, "waiting behind job {holder}, which has reserved the room")?;
+                write!(f, "waiting behind job {holder}, which has a backfill hold on the room")?;
                 if let Some(window) = window {
                     let window = format_duration(*window);
                     write!(f, "; it could pass if its --time and --grace came to {window}")?;

@@ -27,12 +27,17 @@ pub fn has_room_for_output(dir: &Path) -> bool {
     has_free_units(dir, 4, 0)
 }
 
-pub fn has_room_for_image(dir: &Path, bytes: u64) -> bool {
+pub fn has_room_for_file(dir: &Path, bytes: u64) -> bool {
     has_free_units(dir, 4, bytes)
 }
 
 pub fn has_room_for_jobs(dir: &Path) -> bool {
     has_free_units(dir, 1, 0)
+}
+
+pub fn free_bytes(dir: &Path) -> io::Result<u64> {
+    let disk = rustix::fs::statvfs(dir)?;
+    Ok(disk.f_bavail.saturating_mul(disk.f_frsize))
 }
 
 /// Whether that many units would be free after writing `bytes`. True if `statvfs` fails, since the

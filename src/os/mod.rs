@@ -4,6 +4,7 @@ pub mod accounts;
 pub mod crash_point;
 pub mod descriptors;
 pub mod disk;
+pub mod hook;
 pub mod state_dir;
 pub mod tcp_peer;
 pub mod tcp_relay;

@@ -207,6 +207,9 @@ impl From<MasterMessage> for pb::MasterMessage {
             }
             MasterMessage::Drain(draining) => FromMaster::Drain(pb::Drain { draining }),
             MasterMessage::ResumeGpu(uuid) => FromMaster::ResumeGpu(pb::ResumeGpu { uuid }),
+            MasterMessage::QuarantineGpu { uuid, reason } => {
+                FromMaster::QuarantineGpu(pb::QuarantineGpu { uuid, reason })
+            }
             MasterMessage::Heartbeat => FromMaster::Heartbeat(pb::Heartbeat {}),
             MasterMessage::CloseTunnel(id) => FromMaster::CloseTunnel(id),
             MasterMessage::OpenTunnel(open) => FromMaster::OpenTunnel(pb::OpenTunnel {
@@ -255,6 +258,9 @@ impl TryFrom<pb::MasterMessage> for MasterMessage {
             },
             FromMaster::Recall(recall) => Self::Recall(attempt_id(&recall.attempt_id)?),
             FromMaster::Drain(drain) => Self::Drain(drain.draining),
+            FromMaster::QuarantineGpu(pb::QuarantineGpu { uuid, reason }) => {
+                Self::QuarantineGpu { uuid, reason }
+            }
             FromMaster::ResumeGpu(resume) => Self::ResumeGpu(resume.uuid),
             FromMaster::Heartbeat(_) => Self::Heartbeat,
             FromMaster::CloseTunnel(id) => Self::CloseTunnel(id),

@@ -69,6 +69,7 @@ wire_enum!(Reason = Reason {
     DiskLimit = DiskLimit,
     Requeued = Requeued,
     AllocationEnded = AllocationEnded,
+    GpuIdle = GpuIdle,
 });
 
 wire_enum!(WaitReason = WaitReason {
@@ -82,12 +83,14 @@ wire_enum!(WaitReason = WaitReason {
     NoAgentFits = NoAgentFits,
     Held = Held,
     BeginTime = BeginTime,
+    Reservation = Reservation,
 });
 
 wire_enum!(JobAction = JobAction {
     Updated = Updated,
     Held = Held,
     Released = Released,
+    Idle = Idle,
     Requeued = Requeued,
 });
 

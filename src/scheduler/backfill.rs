@@ -105,7 +105,12 @@ impl Backfill {
     ) -> Option<(MonotonicTime, Allocation)> {
         let tasks = job.shape().together as usize;
         let candidate_count = tasks + EXTRA_CANDIDATE_AGENTS + self.on_agents.len();
-        let emptiest = scheduler.nodes.emptiest_first(job).take(candidate_count);
+        let allowed = |agent: &AgentName| scheduler.allowed_by_reservations(job, agent) as usize;
+        let emptiest = scheduler
+            .nodes
+            .emptiest_first(job)
+            .filter(|agent| allowed(agent) > 0)
+            .take(candidate_count);
         let mut candidates = BTreeMap::new();
         for (preference, agent) in job.backfill_agents.iter().chain(emptiest).enumerate() {
             candidates.entry(agent).or_insert(preference);
@@ -119,7 +124,12 @@ impl Backfill {
             let mut holds = self.on_agents.get(agent).into_iter().flatten();
             if !holds.any(|hold| hold.scarce_resource == scheduler.scarce_resource(node, job)) {
                 let found = scheduler.openings(node, job, now, scale);
-                openings.extend(found.into_iter().map(|opening| (opening, preference, agent)));
+                openings.extend(
+                    found
+                        .into_iter()
+                        .take(allowed(agent))
+                        .map(|opening| (opening, preference, agent)),
+                );
             }
         }
         openings.sort_unstable();

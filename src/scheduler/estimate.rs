@@ -52,6 +52,7 @@ pub struct Estimates {
 pub struct Estimator {
     scheduler: Scheduler,
     truncated: Vec<UserQueueId>,
+    began: MonotonicTime,
     now: MonotonicTime,
     lifetimes: BTreeMap<JobId, Lifetime>,
     deferred: Vec<Deferred>,
@@ -86,6 +87,7 @@ impl Estimator {
             lifetimes: scheduler.jobs.keys().map(|&id| (id, lifetime_of(id))).collect(),
             scheduler,
             truncated,
+            began: now,
             now,
             deferred,
             ends: BTreeSet::new(),
@@ -227,6 +229,8 @@ impl Estimator {
             *used += 1;
             *used <= resumes
         };
+        let since = self.scheduler.jobs[&task.job].placed[&task.index].since;
+        self.scheduler.charge(task.job, self.now.since(since.max(self.began)));
         self.scheduler.release(task);
         if starts_again && !is_held {
             self.scheduler.enqueue(task, self.now);

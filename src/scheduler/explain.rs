@@ -69,7 +69,7 @@ impl Scheduler {
             return Obstacle::AgentsUnavailable;
         }
         if self.find_room(job).is_none() {
-            return self.shortage(job);
+            return self.reservation_obstacle(job, now).unwrap_or_else(|| self.shortage(job));
         }
         let user_queue = self.tree.user_queue(UserQueueId::of(job));
         match user_queue.and_then(|queue| queue.blocker(job.shape())) {

@@ -26,7 +26,8 @@ impl Scheduler {
     /// How many tasks of the job's next placement fit on that agent, as projected.
     pub(super) fn projected_fit(&self, job: &Job, agent: &str) -> u32 {
         let Some(node) = self.nodes.get_eligible(agent, job) else { return 0 };
-        node.offer.tasks_that_fit_beside(&node.projected_load(&self.jobs), job)
+        let fitting = node.offer.tasks_that_fit_beside(&node.projected_load(&self.jobs), job);
+        fitting.min(self.allowed_by_reservations(job, agent))
     }
 
     /// Whether the job's next placement fits within all its quotas, as projected.

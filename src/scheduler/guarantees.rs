@@ -1,20 +1,23 @@
-//! What a queue's `guaranteed` resources entitle its jobs to: which queues they may evict from, and
-//! from when. A queue that uses more than its guarantee is *borrowing*.
+//! Whom a job may evict, and from when: borrowers by its queue's guarantee, lower priorities by its
+//! `preempt_by_priority`, and idle tasks. A queue that uses more than its guarantee is *borrowing*.
 
 use std::collections::BTreeMap;
 
 use super::{
-    job::Job,
+    job::{Job, Priority},
     queue_tree::{QueueState, ROOT},
     state::Scheduler,
 };
-use crate::model::{MonotonicTime, Quantities, Scalar};
+use crate::model::{GPUS, JobId, MonotonicTime, Quantities, Scalar};
 
 /// Where in the queue tree a job may look for victims.
 pub(super) struct PreemptionScope {
     /// The job's queue and each queue above it, with whether the job may evict from the other
     /// branches beneath that queue.
     ancestors: BTreeMap<usize, bool>,
+    /// The job's queue and priority, if it may evict lower priorities there.
+    own: Option<(usize, i32)>,
+    takes_idle_gpus: bool,
 }
 
 impl QueueState {
@@ -38,9 +41,26 @@ impl QueueState {
 }
 
 impl Scheduler {
-    /// `None` if preemption cannot help the job: no guarantee covers it, or no queue within its
-    /// scope is borrowing.
+    /// `None` if there is nobody whom the job may evict.
     pub(super) fn preemption_scope(&self, job: &Job) -> Option<PreemptionScope> {
+        let is_lower = |other: JobId| {
+            let other = &self.jobs[&other];
+            other.leaf == job.leaf && other.request.priority < job.request.priority
+        };
+        let may_evict_own = self.tree.queues[job.leaf].config.rules.preempts_by_priority
+            && self.nodes.placed_jobs().any(is_lower);
+        let own = may_evict_own.then_some((job.leaf, job.request.priority));
+        let takes_idle_gpus = self.idle_tasks > 0 && job.footprint.get(GPUS) > Scalar::ZERO;
+        let ancestors = self.scope_of_guarantees(job).map(|scope| scope.ancestors);
+        (ancestors.is_some() || own.is_some() || takes_idle_gpus).then(|| PreemptionScope {
+            ancestors: ancestors.unwrap_or_default(),
+            own,
+            takes_idle_gpus,
+        })
+    }
+
+    /// `None` if no guarantee covers the job, or no queue within its scope is borrowing.
+    fn scope_of_guarantees(&self, job: &Job) -> Option<PreemptionScope> {
         let demand = job.demand();
         // The loop goes from the leaf to the root, and both flags cover the queues visited so far.
         let mut is_guaranteed = false;
@@ -54,7 +74,7 @@ impl Scheduler {
         if !ancestors.values().any(|may_evict| *may_evict) {
             return None;
         }
-        let scope = PreemptionScope { ancestors };
+        let scope = PreemptionScope { ancestors, own: None, takes_idle_gpus: false };
         let has_victims = |(index, queue): (usize, &QueueState)| {
             queue.total.current != Quantities::default() && self.may_evict_from(&scope, index)
         };
@@ -65,9 +85,21 @@ impl Scheduler {
         can_help.then_some(scope)
     }
 
-    /// Whether a task of `victim_queue` may be the next victim. Each queue from there up to the
+    /// Whether a task of that queue and priority may be the next victim.
+    pub(super) fn may_evict(
+        &self,
+        scope: &PreemptionScope,
+        queue: usize,
+        priority: Priority,
+    ) -> bool {
+        (priority.is_none() && scope.takes_idle_gpus)
+            || scope.own.is_some_and(|(own, above)| queue == own && priority < Some(above))
+            || self.may_evict_from(scope, queue)
+    }
+
+    /// The same, by guarantees alone. Each queue from there up to the
     /// ancestor that it shares with the preemptor must be borrowing.
-    pub(super) fn may_evict_from(&self, scope: &PreemptionScope, victim_queue: usize) -> bool {
+    fn may_evict_from(&self, scope: &PreemptionScope, victim_queue: usize) -> bool {
         for (index, queue) in self.tree.path_to_root(victim_queue) {
             if let Some(&may_evict) = scope.ancestors.get(&index) {
                 return may_evict && index != victim_queue;
@@ -91,6 +123,9 @@ impl Scheduler {
         }
         let Some(scope) = self.preemption_scope(job) else { return false };
         let Some(node) = self.nodes.get(agent) else { return false };
-        node.tasks.iter().any(|task| self.may_evict_from(&scope, self.jobs[&task.job].leaf))
+        node.tasks.iter().any(|task| {
+            let victim = &self.jobs[&task.job];
+            self.may_evict(&scope, victim.leaf, victim.eviction_priority(task.index))
+        })
     }
 }

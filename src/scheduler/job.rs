@@ -20,6 +20,9 @@ pub(super) type Allocation = Vec<(AgentName, u32)>;
 /// Orders the jobs of one user in one queue: by precedence, then by priority, and then the oldest.
 pub(super) type SortKey = (Reverse<u64>, Reverse<i32>, JobId);
 
+/// That of a task which may be evicted. An idle one has `None`, and so goes first.
+pub(super) type Priority = Option<i32>;
+
 /// Each task has an executor, whose memory no limit counts. So even tiny tasks need a cap.
 pub(super) const MAX_TASKS_ON_AGENT: u64 = 1000;
 
@@ -31,6 +34,8 @@ pub struct JobRequest {
     pub priority: i32,
     /// A higher one goes before its user's other jobs, whatever their priority.
     pub precedence: u64,
+    /// Whether the reservation that its shape names is for it.
+    pub may_use_reservation: bool,
     /// How many of its tasks may be placed at a time.
     pub max_running: u32,
     pub shape: Arc<Shape>,
@@ -58,6 +63,8 @@ pub struct Shape {
     pub needs: Capabilities,
     /// No other task may be on a task's agent.
     pub is_exclusive: bool,
+    /// The reservation that it runs in.
+    pub reservation: Option<String>,
 }
 
 impl Shape {
@@ -106,6 +113,8 @@ pub(super) struct Job {
     pub stopping: BTreeSet<u32>,
     /// Those of `placed` whose agent is unreachable. Evicting one would free nothing.
     pub unreachable: BTreeSet<u32>,
+    /// Those of `placed` whose GPUs are idle, and which any job that wants GPUs may evict.
+    pub idle: BTreeSet<u32>,
     /// How many of `pending` have been promised room.
     pub promised: u32,
     /// Whether it is in its user queue, where passes find it.
@@ -136,6 +145,7 @@ impl Job {
             placed: BTreeMap::new(),
             stopping: BTreeSet::new(),
             unreachable: BTreeSet::new(),
+            idle: BTreeSet::new(),
             promised: 0,
             is_queued: false,
             waiting_since: MonotonicTime::default(),
@@ -153,6 +163,10 @@ impl Job {
 
     pub fn shape(&self) -> &Shape {
         &self.request.shape
+    }
+
+    pub fn eviction_priority(&self, index: u32) -> Priority {
+        (!self.idle.contains(&index)).then_some(self.request.priority)
     }
 
     pub fn sort_key(&self) -> SortKey {

@@ -17,6 +17,7 @@
 //! | promise | Room that stopping tasks will free, and that is kept for one preemptor. |
 //! | projected | As it will be once stopping tasks have ended and promised tasks have started. |
 //! | backfill hold | Room that is kept for a waiting job, so that later jobs cannot delay it. |
+//! | reservation | Room that an operator has set aside for a time. |
 
 mod backfill;
 mod dominant_share;
@@ -26,6 +27,7 @@ mod extension;
 mod forecast;
 mod gpu_usage;
 mod guarantees;
+mod history;
 mod job;
 mod nodes;
 mod offer;
@@ -34,6 +36,7 @@ mod pass;
 mod placement;
 mod preemption;
 mod queue_tree;
+mod reservations;
 mod snapshot;
 mod state;
 mod updates;
@@ -43,11 +46,12 @@ mod victims;
 pub use self::{
     estimate::{Deferred, Estimates, Estimator, Lifetime},
     extension::Delay,
+    history::Standing,
     job::{JobRequest, Placed, Shape},
     nodes::AgentOffer,
     pass::Decision,
     queue_tree::QueueUse,
-    state::Scheduler,
+    state::{Reserved, Scheduler},
 };
 
 #[cfg(test)]

@@ -52,7 +52,7 @@ pub(super) struct Node {
     /// The port that was given out last.
     pub last_port: u16,
     /// The sum of its resources over all roles.
-    total: Quantities,
+    pub total: Quantities,
     /// Where it is in the index. `None` unless it is open.
     index_key: Option<(Tier, Class)>,
 }

@@ -36,6 +36,7 @@ enum GuaranteeRank {
 struct QueueRank {
     guarantee: GuaranteeRank,
     protection_order: u64,
+    is_starved: Reverse<bool>,
     weighted_share: Share,
     last_served: u64,
     index: usize,
@@ -46,6 +47,7 @@ struct QueueRank {
 struct UserRank {
     priority: Reverse<i32>,
     protection_order: u64,
+    is_starved: Reverse<bool>,
     share: Share,
     last_served: u64,
     job: JobId,
@@ -139,7 +141,8 @@ fn user_rank(scheduler: &Scheduler, scale: &ShareScale, cursor: Cursor) -> Optio
     Some(UserRank {
         priority,
         protection_order: scheduler.jobs[&job].protection_order.unwrap_or(UNPROTECTED),
-        share: scale.share(&account.projected),
+        is_starved: Reverse(account.is_starved(&scheduler.jobs[&job], scheduler.now)),
+        share: scale.share(&account.counted()),
         last_served: account.last_served,
         job,
     })
@@ -160,7 +163,8 @@ fn path_rank(scheduler: &Scheduler, scale: &ShareScale, job: &Job) -> Vec<QueueR
         ranks.push(QueueRank {
             guarantee,
             protection_order: job.protection_order.unwrap_or(UNPROTECTED),
-            weighted_share: scale.weighted_share(&queue.total.projected, queue.config.weight),
+            is_starved: Reverse(queue.total.is_starved(job, scheduler.now)),
+            weighted_share: scale.weighted_share(&queue.total.counted(), queue.config.weight),
             last_served: queue.total.last_served,
             index,
         });

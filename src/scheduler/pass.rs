@@ -48,7 +48,8 @@ impl Scheduler {
             preemption: PreemptionPlanner::new(now, &scale),
             backfill: Backfill::default(),
         };
-        self.next_wake = None;
+        self.now = now;
+        self.next_wake = self.next_change_of_reservations();
         self.place_preemptors(&mut pass);
         let mut order = JobOrder::new(self, &scale);
         while let Some(id) = order.next(self, &scale) {

@@ -49,7 +49,7 @@ impl Scheduler {
             if !node.promised.is_empty() {
                 count = count.min(self.projected_fit(job, name));
             }
-            count = limit(name, count.min(remaining));
+            count = limit(name, count.min(remaining).min(self.allowed_by_reservations(job, name)));
             if count > 0 {
                 allocation.push((name.clone(), count));
                 remaining -= count;

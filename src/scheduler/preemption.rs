@@ -43,7 +43,9 @@ pub(super) struct PreemptionPlanner<'a> {
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct SearchKey {
     leaf: usize,
-    /// Without its time limit, which does not matter here.
+    /// Set if the queue has `preempt_by_priority`.
+    priority: Option<i32>,
+    /// Without its time limit, unless there are reservations.
     shape: Shape,
 }
 
@@ -81,7 +83,13 @@ impl<'a> PreemptionPlanner<'a> {
             return None;
         }
 
-        let key = SearchKey { leaf: job.leaf, shape: Shape { span: None, ..job.shape().clone() } };
+        let by_priority = scheduler.tree.queues[job.leaf].config.rules.preempts_by_priority;
+        let span = job.shape().span.filter(|_| !scheduler.reservations.is_empty());
+        let key = SearchKey {
+            leaf: job.leaf,
+            priority: by_priority.then_some(job.request.priority),
+            shape: Shape { span, ..job.shape().clone() },
+        };
         let costs = match self.searches.remove(&key) {
             Some(costs) => costs,
             None if self.searches_begun < MAX_SEARCHES_PER_PASS => {

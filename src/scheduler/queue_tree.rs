@@ -17,7 +17,7 @@ use crate::model::{Limits, MonotonicTime, Quantities, Queue, Queues, TaskId};
 pub(super) const ROOT: usize = 0;
 
 pub(super) struct QueueTree {
-    config: Arc<Queues>,
+    pub config: Arc<Queues>,
     /// The queues of `config`, followed by those that it no longer has but that jobs still name.
     pub queues: Vec<QueueState>,
     /// What [`Self::leaf_for`] has returned for each name.
@@ -43,6 +43,11 @@ pub(super) struct Account {
     /// A sequence number from when it was last given room. Of two with equal shares, the one with
     /// the lower number goes first.
     pub last_served: u64,
+    /// Past use in hours, as far as it has not faded. Fair share counts an hour of something like one
+    /// more of it in use now.
+    pub past: Quantities,
+    /// When it was last seen to have a task.
+    pub active_at: MonotonicTime,
     /// The placed tasks that have a time limit, by when they are sure to have ended.
     pub deadlines: BTreeSet<(MonotonicTime, TaskId)>,
 }

@@ -47,6 +47,9 @@ impl Scheduler {
             parked: Vec::new(),
             sequence: self.sequence,
             next_wake: None,
+            now: self.now,
+            reservations: self.reservations.clone(),
+            idle_tasks: self.idle_tasks,
             evictions_wait: false,
             backs_off: false,
         };

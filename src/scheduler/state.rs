@@ -8,7 +8,17 @@ use super::{
     queue_tree::{QueueTree, QueueUse},
     user_queue::UserQueueId,
 };
-use crate::model::{JobId, MonotonicTime, Queues, Rules};
+use crate::model::{JobId, MonotonicTime, Quantities, Queues, Rules, TaskId};
+
+/// A reservation, on the scheduler's clock.
+#[derive(Clone)]
+pub struct Reserved {
+    pub name: String,
+    pub from: MonotonicTime,
+    pub until: MonotonicTime,
+    /// By agent. `None` is all of it.
+    pub room: BTreeMap<String, Option<Quantities>>,
+}
 
 pub struct Scheduler {
     pub(super) tree: QueueTree,
@@ -21,6 +31,11 @@ pub struct Scheduler {
     /// Counts up, to give an order to `Account::last_served` and to `Job::protection_order`.
     pub(super) sequence: u64,
     pub(super) next_wake: Option<MonotonicTime>,
+    /// The time of the latest pass.
+    pub(super) now: MonotonicTime,
+    pub(super) reservations: Vec<Reserved>,
+    /// How many tasks are in the `idle` of their jobs.
+    pub(super) idle_tasks: usize,
     /// While this is set, nothing is evicted. The master sets it while it expects an agent to
     /// reconnect, because that agent's tasks may be better victims.
     pub evictions_wait: bool,
@@ -39,6 +54,9 @@ impl Scheduler {
             parked: Vec::new(),
             sequence: 0,
             next_wake: None,
+            now: MonotonicTime::default(),
+            reservations: Vec::new(),
+            idle_tasks: 0,
             evictions_wait: false,
             backs_off: true,
         }
@@ -52,6 +70,10 @@ impl Scheduler {
     /// Whether the job has preempted, and now waits for its victims to end.
     pub fn has_promised_room(&self, id: JobId) -> bool {
         self.jobs.get(&id).is_some_and(|job| job.promised > 0)
+    }
+
+    pub fn is_idle(&self, task: TaskId) -> bool {
+        self.jobs.get(&task.job).is_some_and(|job| job.idle.contains(&task.index))
     }
 
     /// The rules of the job's queue.

@@ -164,6 +164,7 @@ impl Scheduler {
     /// Frees the resources of a task whose attempt has ended.
     pub fn release(&mut self, task: TaskId) {
         self.set_stopping_and_reachable(task, false, true);
+        self.set_idle(task, false);
         let removed = self.edit_job(task.job, |job| job.placed.remove(&task.index));
         let Some(placed) = removed.flatten() else { return };
         let job = &self.jobs[&task.job];
@@ -189,6 +190,15 @@ impl Scheduler {
     ) {
         self.edit_job(task.job, |job| set_member(&mut job.unreachable, task.index, !is_reachable));
         self.set_stopping(task, is_stopping && is_reachable);
+    }
+
+    /// Lets any job that wants GPUs evict the placed task, or undoes that. Returns true for a change.
+    pub fn set_idle(&mut self, task: TaskId, is_idle: bool) -> bool {
+        let Some(job) = self.jobs.get_mut(&task.job) else { return false };
+        let before = job.idle.len();
+        set_member(&mut job.idle, task.index, is_idle && job.placed.contains_key(&task.index));
+        self.idle_tasks = self.idle_tasks + job.idle.len() - before;
+        job.idle.len() != before
     }
 
     /// Does nothing unless the task is placed.
@@ -242,7 +252,10 @@ impl Scheduler {
         self.end_protection(id);
         let Some(job) = self.jobs.get(&id) else { return };
         self.sequence += 1;
-        self.tree.edit_accounts(job, |account| account.last_served = self.sequence);
+        self.tree.edit_accounts(job, |account| {
+            account.last_served = self.sequence;
+            account.active_at = self.now;
+        });
     }
 
     /// Changes a job, and then brings its queues' accounts and its user queue up to date. Returns

@@ -8,7 +8,7 @@ use std::{
 use super::{
     dominant_share::{Share, ShareScale},
     guarantees::PreemptionScope,
-    job::{AgentName, Job},
+    job::{AgentName, Job, Priority},
     queue_tree::ROOT,
     state::Scheduler,
 };
@@ -45,7 +45,7 @@ struct Shortfall {
 pub(super) struct Victim {
     pub tasks: Vec<TaskId>,
     pub agents: BTreeSet<AgentName>,
-    pub priority: i32,
+    pub priority: Priority,
     /// The dominant share of all its tasks.
     pub share: Share,
     leaf: usize,
@@ -66,7 +66,7 @@ struct TieBreak {
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Cost {
     /// The share that is evicted at each priority, the highest priority first.
-    share_by_priority: Vec<(i32, Share)>,
+    share_by_priority: Vec<(Priority, Share)>,
     tasks: usize,
     tie_breaks: Vec<TieBreak>,
 }
@@ -79,7 +79,7 @@ pub(super) struct VictimSet {
 
 impl Cost {
     fn of<'a>(victims: impl Iterator<Item = &'a Victim>) -> Self {
-        let mut shares = BTreeMap::<i32, Share>::new();
+        let mut shares = BTreeMap::<Priority, Share>::new();
         let mut tasks = 0;
         let mut tie_breaks = Vec::new();
         for victim in victims {
@@ -98,7 +98,7 @@ impl Victim {
     ///
     /// The smallest share sorts first. A victim's queue must still be borrowing when that victim is
     /// chosen, and small victims keep their queue over its guarantee the longest.
-    fn class(&self) -> (Share, i32, usize, usize, &Quantities, &GpuGrant) {
+    fn class(&self) -> (Share, Priority, usize, usize, &Quantities, &GpuGrant) {
         (self.share, self.priority, self.tasks.len(), self.leaf, &self.freed, &self.grant)
     }
 }
@@ -136,9 +136,10 @@ impl Scheduler {
         }
         let mut candidates = self.candidates(&preemptor.scope, goal, scale);
         candidates.sort_by(|a, b| (a.class(), &a.tie_break).cmp(&(b.class(), &b.tie_break)));
-        let priorities: BTreeSet<i32> = candidates.iter().map(|victim| victim.priority).collect();
+        let priorities: BTreeSet<Priority> =
+            candidates.iter().map(|victim| victim.priority).collect();
         let priorities = Vec::from_iter(priorities);
-        let mut search_up_to = |priority: i32| {
+        let mut search_up_to = |priority: Priority| {
             let allowed: Vec<&Victim> =
                 candidates.iter().filter(|victim| victim.priority <= priority).collect();
             self.branch_and_bound(preemptor, goal, &allowed, shared_backtracks)
@@ -146,7 +147,7 @@ impl Scheduler {
 
         // A search may give up before it finds the best set. Priority matters most, so bisect for
         // the lowest priority up to which the victims are enough.
-        let mut best = search_up_to(i32::MAX)?;
+        let mut best = search_up_to(Some(i32::MAX))?;
         let mut low = 0;
         let mut high = priorities.len() - 1;
         while low < high {
@@ -168,6 +169,7 @@ impl Scheduler {
         let Goal::RoomOn { agent, tasks } = goal else { return true };
         let node = self.nodes.get_eligible(agent, job);
         node.is_some_and(|node| node.offer.tasks_that_fit_when_idle(job) >= *tasks)
+            && self.allowed_by_reservations(job, agent) >= *tasks
     }
 
     /// What the goal still needs, beyond what the stopping tasks will free.
@@ -213,7 +215,9 @@ impl Scheduler {
         let mut gangs_seen = BTreeSet::new();
         for &task in nodes.into_iter().flat_map(|node| node.tasks.difference(&node.stopping)) {
             let job = &self.jobs[&task.job];
-            if job.unreachable.contains(&task.index) || !self.may_evict_from(scope, job.leaf) {
+            if job.unreachable.contains(&task.index)
+                || !self.may_evict(scope, job.leaf, job.eviction_priority(task.index))
+            {
                 continue;
             }
             let is_gang = job.shape().together > 1;
@@ -254,7 +258,7 @@ impl Scheduler {
             let has_budget = backtracks < BACKTRACKS_PER_SEARCH || *shared_backtracks > 0;
             if has_budget && let Some(victim) = candidates.get(next) {
                 let helps = shortfalls.iter().any(|shortfall| self.reduces(victim, shortfall));
-                if !helps || !self.may_evict_from(&preemptor.scope, victim.leaf) {
+                if !helps || !self.may_evict(&preemptor.scope, victim.leaf, victim.priority) {
                     next = next_class_after(next);
                     continue;
                 }
@@ -310,7 +314,7 @@ fn victim_for(job: &Job, task: TaskId, goal: &Goal, scale: &ShareScale) -> Victi
     }
     let placed = &job.placed[&task.index];
     Victim {
-        priority: job.request.priority,
+        priority: job.eviction_priority(task.index),
         share: scale.share(&job.shape().resources).saturating_mul(tasks.len() as u128),
         leaf: job.leaf,
         freed: round_up_gpus(job.footprint.times(helping_tasks)),

@@ -8,6 +8,8 @@ mod bug;
 mod checks;
 mod host;
 mod job_changes;
+mod reclaiming;
+mod reservations;
 mod store;
 mod workload;
 mod world;
@@ -16,7 +18,7 @@ use std::{ops::Range, panic::catch_unwind};
 
 use self::{bug::Bug, world::World};
 
-const STEPS_PER_SEED: usize = 500;
+const STEPS_PER_SEED: usize = 520;
 
 fn simulate(seed: u64, bug: Option<Bug>) -> World {
     let mut world = World::new(seed, bug);
@@ -47,6 +49,7 @@ fn nothing_is_lost_or_doubled_whatever_fails() {
             seen.insert("ALLOCATION_ENDED".to_owned());
         }
         seen.extend(world.store.kinds_of_event);
+        seen.extend(world.cases_checked.iter().map(|case| case.to_string()));
     }
     // A simulation in which nothing happens would pass too.
     for kind in [
@@ -68,6 +71,12 @@ fn nothing_is_lost_or_doubled_whatever_fails() {
         "UPDATED",
         "HELD",
         "RELEASED",
+        "IDLE",
+        "GPU_IDLE",
+        "preempted by priority",
+        "preempted for a reservation",
+        "started in a reservation",
+        "started before a reservation",
     ] {
         assert!(seen.contains(kind) || seeds().count() < 100, "no seed led to {kind}");
     }

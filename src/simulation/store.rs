@@ -8,8 +8,8 @@ use std::{
 use crate::{
     master::cluster::{AgentRecord, Change, Head, KeptEnvironment, Snapshot, StoredJob},
     model::{
-        Event, Job, JobId, JobState, Outcome, Secrets, Subject, Task, TaskId, TaskState,
-        ledger::Ledger,
+        Event, Job, JobAction, JobId, JobState, Outcome, Reservation, Secrets, Subject, Task,
+        TaskId, TaskState, ledger::Ledger,
     },
 };
 
@@ -24,6 +24,9 @@ pub struct Store {
     /// Every state and reason that an event has had.
     pub kinds_of_event: BTreeSet<String>,
     pub ledger: Ledger,
+    pub reservations: BTreeMap<String, Reservation>,
+    /// The jobs whose owners have been warned of idle GPUs.
+    pub warned: BTreeSet<JobId>,
     secrets: BTreeMap<JobId, Secrets>,
     environments: BTreeSet<Arc<str>>,
     last_seq: u64,
@@ -44,6 +47,8 @@ impl Store {
             ends: BTreeMap::new(),
             kinds_of_event: BTreeSet::new(),
             ledger: Ledger::new(),
+            reservations: BTreeMap::new(),
+            warned: BTreeSet::new(),
             secrets: BTreeMap::new(),
             environments: BTreeSet::new(),
             last_seq: 0,
@@ -73,6 +78,9 @@ impl Store {
                 Change::Task(task) => drop(self.tasks.insert(task.id, task)),
                 Change::Event(event) => self.append(event),
                 Change::Agent(agent) => drop(self.agents.insert(agent.info.name.clone(), agent)),
+                Change::Reservation(name, Some(one)) => drop(self.reservations.insert(name, one)),
+                Change::Reservation(name, None) => drop(self.reservations.remove(&name)),
+                Change::Audit(..) => {}
                 Change::Token(..) | Change::Credential(..) => unreachable!("nobody joins here"),
                 Change::AgentRemoved { name, id } => {
                     self.agents.remove(&name);
@@ -115,6 +123,7 @@ impl Store {
             },
             Subject::Action(action) => {
                 self.kinds_of_event.insert(action.to_string());
+                self.warned.extend((action == JobAction::Idle).then_some(job));
                 matches!(self.last_of_job[&job], JobState::Accepted | JobState::Running)
             }
             Subject::Task { index, attempt, state, task_ended } => {
@@ -153,6 +162,7 @@ impl Store {
             removed_agents: self.removed_agents.clone(),
             credentials: Default::default(),
             ledger: self.ledger.clone(),
+            reservations: self.reservations.clone(),
             jobs: self
                 .jobs
                 .values()

@@ -6,7 +6,10 @@ use super::store::Store;
 use crate::{
     files::{queues, yaml},
     master::cluster::Settings,
-    model::{Gang, JobSpec, Placement, Resources, TaskSpec, Throttle, Time, User, Warning},
+    model::{
+        Gang, Gpu, GpuSample, JobSpec, Placement, Resources, Samples, TaskSpec, Throttle, Time,
+        User, Warning,
+    },
 };
 
 pub const AGENTS: usize = 2;
@@ -15,7 +18,8 @@ pub const MAX_GPUS_OF_B: usize = 4;
 
 pub fn settings() -> Settings {
     let file = format!(
-        "{{preemption_delay: 0, queues: [{{name: default}}, {{name: a, guaranteed: {{gpus: 4}}}}, \
+        "{{preemption_delay: 0, idle_limit: 100ms, preempt_by_priority: true, \
+         queues: [{{name: default}}, {{name: a, guaranteed: {{gpus: 4}}}}, \
          {{name: b, guaranteed: {{gpus: 2}}, max: {{gpus: {MAX_GPUS_OF_B}}}}}]}}"
     );
     Settings {
@@ -72,6 +76,11 @@ pub fn job(random: &mut fastrand::Rng, store: &Store, now: Time, has_old_agent: 
         begin: (random.u32(..20) == 0).then(|| now.plus(Duration::from_secs(5))),
         throttle: (random.u32(..5) == 0)
             .then(|| Throttle { name: "shared".into(), limit: THROTTLE_LIMIT }),
+        priority: -i32::from(random.u32(..3) == 0),
+        reservation: random
+            .choice(store.reservations.keys())
+            .filter(|_| random.u32(..3) == 0)
+            .cloned(),
         ..Placement::default()
     };
     JobSpec {
@@ -88,4 +97,21 @@ pub fn job(random: &mut fastrand::Rng, store: &Store, now: Time, has_old_agent: 
 
 pub fn queue(random: &mut fastrand::Rng) -> String {
     format!("root.{}", ["default", "a", "b"][random.usize(..3)])
+}
+
+/// On each host, whoever has this GPU uses it.
+pub const BUSY_GPU: u32 = 2;
+/// And of this one nothing is known.
+pub const UNKNOWN_GPU: u32 = 3;
+
+pub fn samples(random: &mut fastrand::Rng, gpus: &[Gpu]) -> Samples {
+    let sample = |gpu: &Gpu| {
+        let utilization = match gpu.index {
+            BUSY_GPU => Some(random.u32(2..=100)),
+            UNKNOWN_GPU => None,
+            _ => Some(random.u32(..=1)),
+        };
+        (gpu.uuid.clone(), GpuSample { utilization, ..Default::default() })
+    };
+    Samples { gpus: gpus.iter().map(sample).collect(), ..Default::default() }
 }

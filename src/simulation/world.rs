@@ -1,6 +1,9 @@
 //! A master, its agents and the network between them, with a function for each thing that can happen.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    time::Duration,
+};
 
 use super::{
     bug::Bug,
@@ -30,10 +33,12 @@ pub struct World {
     pub nodes: Vec<Node>,
     /// The jobs whose ids a client has been given, with their names.
     pub acknowledged: Vec<(JobId, String)>,
+    /// The cases that a check has met, and that no event names.
+    pub cases_checked: BTreeSet<&'static str>,
     /// Indexed by session. A stream keeps its order, and what is on it when it breaks is lost.
     links: Vec<Link>,
-    random: fastrand::Rng,
-    now: Now,
+    pub random: fastrand::Rng,
+    pub now: Now,
     bug: Option<Bug>,
     /// Set for the end of a run, in which nothing fails any more.
     is_healing: bool,
@@ -74,6 +79,7 @@ const STEPS: &[Step] = &[
     (60, World::agent_connects),
     (40, World::start_daemons),
     (25, World::time_passes),
+    (40, World::agent_samples),
     (22, World::submit),
     (20, World::change_job),
     (15, World::repeat_message),
@@ -87,6 +93,7 @@ const STEPS: &[Step] = &[
     (3, |world, _| world.master_crashes()),
     (4, World::host_breaks_or_recovers),
     (3, World::drain),
+    (5, World::reserve_or_delete),
     (3, World::estimate),
     (3, World::wall_clock_steps),
     (2, World::reboot),
@@ -113,6 +120,7 @@ impl World {
             master: None,
             nodes: (0..AGENTS).map(node).collect(),
             acknowledged: Vec::new(),
+            cases_checked: BTreeSet::new(),
             links: Vec::new(),
             random: fastrand::Rng::with_seed(seed),
             now: Now { wall: START_TIME, ..Now::default() },
@@ -151,6 +159,7 @@ impl World {
                     self.change_agent(node, AgentChange::Resume);
                     self.time_passes(node);
                     self.let_all_jobs_begin();
+                    self.end_reservations();
                 }
                 self.check();
             }
@@ -174,7 +183,7 @@ impl World {
 
     /// Runs `work` as one batch of the master's engine, which may crash before or after its commit.
     /// Returns the result of `work`, unless a crash would keep that from the client.
-    fn in_master<T>(&mut self, work: impl FnOnce(&mut Cluster) -> T) -> Option<T> {
+    pub fn in_master<T>(&mut self, work: impl FnOnce(&mut Cluster) -> T) -> Option<T> {
         let master = self.master.as_mut()?;
         master.set_time(self.now);
         let result = work(master);
@@ -185,6 +194,8 @@ impl World {
         }
         let has_written = !effects.changes.is_empty();
         self.check_failures(&effects);
+        self.check_reservations(&effects);
+        self.check_victims(&effects);
         self.store.commit(effects.changes);
         if has_written && self.fails(40) {
             self.master_crashes();
@@ -368,6 +379,16 @@ impl World {
         }
     }
 
+    /// A moment passes, and the agent's next sample is sent.
+    fn agent_samples(&mut self, n: usize) {
+        let Some(link) = self.nodes[n].link else { return };
+        let elapsed = Duration::from_millis(100);
+        self.now =
+            Now { wall: self.now.wall.plus(elapsed), monotonic: self.now.monotonic.plus(elapsed) };
+        let samples = workload::samples(&mut self.random, &self.nodes[n].host.borrow().info.gpus);
+        self.links[link].to_master.push_back(AgentMessage::Samples(samples));
+    }
+
     /// The wall clock jumps by up to two days, either way. No timer may fire for that. One that the
     /// jump has put off would keep the cluster from coming to rest in `heal`.
     fn wall_clock_steps(&mut self, _: usize) {
@@ -381,7 +402,10 @@ impl World {
         }
         // A `--begin` is a time of day, and rightly follows the wall clock.
         let is_due = |job: &&Job| job.status.begin.is_some_and(|begin| begin <= self.now.wall);
-        if self.store.jobs.values().filter(is_due).any(|job| !job.status.state.has_ended()) {
+        // So do reservations.
+        if self.store.jobs.values().filter(is_due).any(|job| !job.status.state.has_ended())
+            || !self.store.reservations.is_empty()
+        {
             return;
         }
         let last_event = self.store.head.last_seq;
@@ -478,7 +502,7 @@ impl World {
         self.acknowledged.extend(answer);
     }
 
-    fn live_jobs(&self) -> Vec<JobId> {
+    pub fn live_jobs(&self) -> Vec<JobId> {
         self.store
             .jobs
             .values()

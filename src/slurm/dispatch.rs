@@ -7,6 +7,7 @@ use anyhow::{Result, anyhow, bail};
 use super::{
     commands::{
         batch, rank, sacct, sacctmgr, salloc, sbatch, scancel, scontrol, sinfo, squeue, srun,
+        sshare,
     },
     getopt::BadOption,
     values::SLURM_VERSION,
@@ -76,7 +77,7 @@ fn run(name: &str, words: Vec<OsString>) -> Result<u8> {
         "sacct" => return block_on(sacct::run(&words)),
         "sinfo" => return block_on(sinfo::run(&words)),
         "sacctmgr" => return sacctmgr::sacctmgr(&words),
-        "sshare" => return sacctmgr::sshare(&words),
+        "sshare" => return block_on(sshare::run(&words)),
         "batch" => return batch::run(&words),
         "rank" => return rank::run(&words),
         "link" if words.len() == 1 => link(Path::new(first))?,

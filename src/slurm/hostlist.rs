@@ -60,12 +60,6 @@ fn numbers(ranges: &str) -> Result<Vec<String>> {
     Ok(numbers)
 }
 
-/// So that `node2` comes before `node10`.
-pub fn natural_order(name: &str) -> (String, usize, String) {
-    let prefix = name.trim_end_matches(|c: char| c.is_ascii_digit());
-    (prefix.to_owned(), name.len(), name.to_owned())
-}
-
 /// Keeps the order, because scripts take the first node for the one that they run on.
 pub fn compress(hosts: &[String]) -> String {
     let parts: Vec<(&str, &str)> = hosts.iter().map(|host| split_number(host)).collect();

@@ -23,18 +23,19 @@ const HONOURED: &str = "chdir,D= cpus-per-task,c= gpus,G= gpus-per-node= \
     distribution,m= gpu-bind= ntasks-per-gpu= overcommit,O";
 const OF_STREAMS: &str = "error,e= export= input,i= open-mode= output,o=";
 const HARMLESS: &str = "acctg-freq= contiguous cores-per-socket= cpu-freq= delay-boot= gres-flags= \
-    hint= mail-type= mail-user= mem-bind= network= no-kill,k? ntasks-per-core= ntasks-per-socket= \
+    hint= mem-bind= network= no-kill,k? ntasks-per-core= ntasks-per-socket= \
     oversubscribe,s profile= propagate? sockets-per-node= spread-job switches= threads-per-core= \
     time-min= tmp= use-min-nodes verbose,v prefer= extra-node-info,B=";
 const REFUSED: &str = "bb= bbf= cluster-constraint= container= core-spec,S= deadline= \
     gid= gpu-freq= gpus-per-socket= licenses,L= mcs-label= mincpus= nodefile,F= \
-    power= priority= reboot reservation= thread-spec= uid=";
+    power= priority= reboot thread-spec= uid=";
 
 const MEMORY: [&str; 3] = ["mem", "mem-per-cpu", "mem-per-gpu"];
 
 /// These describe a job, and so mean nothing to a step.
 const OF_JOB: &str = "account,A= begin,b= comment= constraint,C= cpus-per-gpu= dependency,d= hold,H \
-    mem= mem-per-cpu= mem-per-gpu= nice? partition,p= qos,q= time,t= wckey=";
+    mail-type= mail-user= mem= mem-per-cpu= mem-per-gpu= nice? partition,p= qos,q= reservation= \
+    time,t= wckey=";
 const OF_STEP: &str =
     "exact jobid= kill-on-bad-exit,K? label,l mpi= overlap pty unbuffered,u wait,W=";
 const HARMLESS_TO_STEP: &str =
@@ -75,6 +76,7 @@ pub const SRUN_IN_JOB: Table = Table {
         HARMLESS,
         HARMLESS_TO_STEP,
         "account,A= comment= cpus-per-gpu= mem= mem-per-cpu= mem-per-gpu= nice? partition,p= qos,q= wckey=",
+        "mail-type= mail-user= reservation=",
     ],
     refused: &[REFUSED, REFUSED_TO_STEP, "begin,b= constraint,C= dependency,d= hold,H"],
 };

@@ -141,6 +141,10 @@ impl JobRow {
             Some(WaitReason::Dependency) => "Dependency",
             Some(WaitReason::Held) => "JobHeldUser",
             Some(WaitReason::BeginTime | WaitReason::RetryPause) => "BeginTime",
+            Some(WaitReason::Reservation) if self.placement().reservation.is_empty() => {
+                "ReqNodeNotAvail"
+            }
+            Some(WaitReason::Reservation) => "Reservation",
             Some(WaitReason::NoAgentFits) => "PartitionConfig",
             Some(WaitReason::Image | WaitReason::Unspecified) | None => "None",
         }

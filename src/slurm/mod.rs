@@ -19,6 +19,7 @@ mod job_list;
 mod job_options;
 mod job_row;
 mod layout;
+mod mail;
 mod node;
 mod output;
 mod slots;

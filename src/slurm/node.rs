@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use super::{hostlist, output::record::Tres, variables};
+use super::{output::record::Tres, variables};
 use crate::{
     cli::client::{Client, collect},
-    model::{CPUS, GPUS, MEM, Quantities, Resources},
+    model::{CPUS, GPUS, MEM, Quantities, Resources, natural_order},
     rpc::pb::{self, AgentState},
 };
 
@@ -24,7 +24,7 @@ pub async fn nodes(client: &mut Client) -> Result<Vec<Node>> {
     };
     let agents = collect(client.list_agents(pb::ListAgentsRequest::default()).await).await?;
     let mut nodes: Vec<Node> = agents.into_iter().map(node).collect::<Result<_>>()?;
-    nodes.sort_by_cached_key(|node| hostlist::natural_order(&node.agent.name));
+    nodes.sort_by_cached_key(|node| natural_order(&node.agent.name));
     Ok(nodes)
 }
 

@@ -8,6 +8,7 @@ use super::{
     hostlist,
     job_options::JobOptions,
     layout::{Request, Share},
+    mail,
     node::Node,
     values,
     variables::Variables,
@@ -18,14 +19,15 @@ use crate::{
 };
 
 /// They only label a job, and become its tags.
-const LABELS: [&str; 4] = ["account", "qos", "comment", "wckey"];
+const LABELS: [&str; 5] = ["account", "qos", "comment", "wckey", "mail-user"];
 const MEMORY_OPTIONS: [(&str, &str); 3] = [
     ("mem", "SLURM_MEM_PER_NODE"),
     ("mem-per-cpu", "SLURM_MEM_PER_CPU"),
     ("mem-per-gpu", "SLURM_MEM_PER_GPU"),
 ];
 /// Each is set, to the option's own text, only if that was given.
-const ECHOED_OPTIONS: [(&str, &str); 13] = [
+const ECHOED_OPTIONS: [(&str, &str); 14] = [
+    ("reservation", "SLURM_JOB_RESERVATION"),
     ("account", "SLURM_JOB_ACCOUNT"),
     ("qos", "SLURM_JOB_QOS"),
     ("cpus-per-task", "SLURM_CPUS_PER_TASK"),
@@ -73,6 +75,9 @@ impl Translation {
         job.batch.name = name.to_owned();
         options.value("clusters", values::clusters)?;
         job.variables.set_some("SLURM_OVERCOMMIT", options.has("overcommit").then_some(1));
+        for when in options.value("mail-type", mail::notices)?.unwrap_or_default() {
+            job.flag("notify", Some(when));
+        }
         job.add_resources(options, cluster)?;
         job.add_start(options, cluster)?;
         job.add_end(options)?;
@@ -178,6 +183,7 @@ impl Translation {
             );
             Ok(())
         })?;
+        self.flag("reservation", options.text("reservation"));
         self.switch("hold", options.has("hold"));
         self.flag("begin", options.value("begin", values::begin)?);
         self.flag("priority", options.value("nice", values::priority)?);

@@ -6,6 +6,7 @@
 //! executor.sock    where the executor listens
 //! executor.log     the executor's standard error
 //! progress         what the task waits for, while it does: its image, a slow mount, or its reader
+//! over-share       there while its user has too much output on this disk; no more is then stored
 //! updates.jsonl    the journal: each update, written before it is sent
 //! stdout.OFFSET    output, in segments named by the offset of their first byte
 //! stderr.OFFSET
@@ -23,6 +24,7 @@ pub const EXECUTOR_CONFIG: &str = "brief.json";
 pub const SOCKET: &str = "executor.sock";
 pub const LOG: &str = "executor.log";
 pub const PROGRESS: &str = "progress";
+pub const OVER_SHARE: &str = "over-share";
 pub const JOURNAL: &str = "updates.jsonl";
 
 pub fn segment_path(dir: &Path, stream: Stream, start: u64) -> PathBuf {

@@ -12,7 +12,7 @@ mod write_times;
 
 pub use self::{
     executor_config::ExecutorConfig,
-    layout::{EXECUTOR_CONFIG, LOG, PROGRESS, RECORD, SOCKET},
+    layout::{EXECUTOR_CONFIG, LOG, OVER_SHARE, PROGRESS, RECORD, SOCKET},
     liveness::{has_executor, proves_executor_gone},
     open_dir::OpenDir,
     output_reader::{Piece, read_pieces, start_of_last_lines},

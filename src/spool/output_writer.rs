@@ -10,7 +10,7 @@ use std::{
 };
 
 use super::{
-    layout::{segment_path, times_path},
+    layout::{OVER_SHARE, segment_path, times_path},
     write_times::{TimesWriter, WriteTime},
 };
 use crate::{
@@ -68,7 +68,7 @@ impl SegmentWriter {
     pub fn surplus_segment_end(&self) -> Option<u64> {
         let closed = self.segments.len() - usize::from(self.open.is_some());
         let oldest = self.segments.get(HEAD_SEGMENTS).filter(|_| closed > HEAD_SEGMENTS)?;
-        (closed >= SEGMENTS || !disk::has_room_for_output(&self.dir)).then_some(oldest.end)
+        (closed >= SEGMENTS || !has_room(&self.dir)).then_some(oldest.end)
     }
 
     /// The segment stays on disk until `delete_retired`.
@@ -78,9 +78,7 @@ impl SegmentWriter {
 
     /// Deletes the retired segments that end at or before `offset`, or all if the disk is full.
     pub fn delete_retired(&mut self, offset: u64) {
-        let must_go = |segment: &mut Range<u64>| {
-            segment.end <= offset || !disk::has_room_for_output(&self.dir)
-        };
+        let must_go = |segment: &mut Range<u64>| segment.end <= offset || !has_room(&self.dir);
         while let Some(segment) = self.retired.pop_front_if(must_go) {
             // It may have been deleted already.
             std::fs::remove_file(segment_path(&self.dir, self.stream, segment.start)).ok();
@@ -97,7 +95,7 @@ impl SegmentWriter {
     }
 
     fn store(&mut self, bytes: &[u8], time: Time) -> Option<()> {
-        if !disk::has_room_for_output(&self.dir) {
+        if !has_room(&self.dir) {
             return None;
         }
         if self.open.is_none() {
@@ -123,4 +121,8 @@ impl SegmentWriter {
             self.create_segment();
         }
     }
+}
+
+fn has_room(dir: &Path) -> bool {
+    disk::has_room_for_output(dir) && !dir.join(OVER_SHARE).exists()
 }

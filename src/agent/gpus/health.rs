@@ -207,7 +207,7 @@ impl GpuHealth {
     }
 
     /// Quarantines the whole GPU that `unit` is, or is part of.
-    fn quarantine_gpu(&mut self, unit: &str, why: &str) {
+    pub fn quarantine_gpu(&mut self, unit: &str, why: &str) {
         let Some(whole) = self.inventory.physical_gpu_of(unit) else { return };
         let uuid = &whole.gpu.uuid;
         if self.quarantine.entries().contains_key(uuid) {

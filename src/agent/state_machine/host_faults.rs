@@ -6,7 +6,7 @@ use crate::model::{AgentMessage, Launch, Outcome, Reason, TaskState};
 
 impl<H: Host> StateMachine<H> {
     /// Call this before the attempt's end is sent, so that the master places it elsewhere.
-    pub(super) fn on_host_fault(&mut self, problem: &str) {
+    pub fn on_host_fault(&mut self, problem: &str) {
         if self.host_problem.is_none() {
             self.set_host_problem(Some(problem.to_owned()));
         }

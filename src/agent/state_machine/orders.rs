@@ -72,6 +72,7 @@ impl<H: Host> StateMachine<H> {
             | MasterMessage::OpenTunnel(_)
             | MasterMessage::CloseTunnel(_)
             | MasterMessage::Drain(_)
+            | MasterMessage::QuarantineGpu { .. }
             | MasterMessage::ResumeGpu(_) => {}
         }
     }

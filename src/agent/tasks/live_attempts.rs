@@ -16,7 +16,10 @@ use std::{
 };
 
 use tokio::{
-    sync::mpsc::{UnboundedSender, unbounded_channel},
+    sync::{
+        mpsc::{UnboundedSender, unbounded_channel},
+        oneshot,
+    },
     task::JoinSet,
 };
 use tracing::field::display;
@@ -28,6 +31,7 @@ use super::{
     usage_meter::UsageMeter,
 };
 use crate::{
+    agent::hooks::Hooks,
     agent::{
         blocking_pool::BlockingPool,
         event::Event,
@@ -38,7 +42,7 @@ use crate::{
     },
     containerizer::{Cgroups, Channel},
     gpu::Inventory,
-    model::{AttemptId, Kill, Launch, TaskId, TaskState, Update, User},
+    model::{AttemptId, AttemptReport, Kill, Launch, TaskState, Update, User},
     os::{accounts, crash_point},
     rpc::{
         self, Backoff,
@@ -61,6 +65,7 @@ pub struct TaskRunner {
     /// A link to each executor, until that has exited.
     links: JoinSet<()>,
     launcher: Arc<Launcher>,
+    pub hooks: Arc<Hooks>,
     /// The cgroup that holds this agent's tasks.
     parent_cgroups: Cgroups,
     launch_pool: BlockingPool,
@@ -72,7 +77,7 @@ pub struct TaskRunner {
 }
 
 pub struct LiveAttempt {
-    task: TaskId,
+    report: AttemptReport,
     pub cgroups: Cgroups,
     pub gpus: Vec<String>,
     /// Whether it has only a share of its GPU.
@@ -96,6 +101,8 @@ pub struct LiveAttempt {
     is_damaged: bool,
 }
 
+type OnLaunched = Box<dyn FnOnce(Result<NewExecutor, StartError>) + Send>;
+
 struct PendingLaunch {
     gpus: Vec<String>,
     is_cancelled: Arc<AtomicBool>,
@@ -104,6 +111,7 @@ struct PendingLaunch {
 impl TaskRunner {
     pub fn new(
         launcher: Launcher,
+        hooks: Hooks,
         parent_cgroups: Cgroups,
         events: UnboundedSender<Event>,
     ) -> Self {
@@ -112,6 +120,7 @@ impl TaskRunner {
             launching: BTreeMap::new(),
             links: JoinSet::new(),
             launcher: Arc::new(launcher),
+            hooks: Arc::new(hooks),
             parent_cgroups,
             launch_pool: BlockingPool::new(LAUNCH_THREADS),
             teardown_pool: BlockingPool::new(TEARDOWN_THREADS),
@@ -154,10 +163,11 @@ impl TaskRunner {
         let pending = PendingLaunch { gpus: gpus.to_vec(), is_cancelled: is_cancelled.clone() };
         self.launching.insert(launch.id, pending);
         let mut launch = launch.clone();
+        let report = launch.report(gpus.to_vec());
         let gpus = gpus.to_vec();
         let launcher = self.launcher.clone();
         let events = self.events.clone();
-        let job = move |launch: Launch| {
+        let job = move |launch: Launch, on_finished: OnLaunched| {
             let result = launcher.launch(&launch, &gpus, &inventory, &is_cancelled);
             let send_scan = |scan: ClaimScan| {
                 events.send(Event::ClaimsScanned(scan.run(&launcher.claims))).ok();
@@ -169,24 +179,36 @@ impl TaskRunner {
                 scan.include(gpus);
                 send_scan(scan);
             }
-            events.send(Event::LaunchFinished(launch.id, result)).ok();
+            on_finished(result);
             if let Some(scan) = claim_scan {
                 send_scan(scan);
             }
         };
-        let pool = self.launch_pool.clone();
-        if !launch.checks_user {
-            return pool.spawn(move || job(launch));
+        let (pool, hooks, events) =
+            (self.launch_pool.clone(), self.hooks.clone(), self.events.clone());
+        let attempt = launch.id;
+        let finish = move |result| _ = events.send(Event::LaunchFinished(attempt, result));
+        if !launch.checks_user && !hooks.is_any_set() {
+            return pool.spawn(move || job(launch, Box::new(finish)));
         }
-        let events = self.events.clone();
         tokio::spawn(async move {
-            match local_user(&launch.user).await {
-                Ok(user) => {
-                    launch.user = user;
-                    pool.spawn(move || job(launch));
+            if launch.checks_user {
+                match local_user(&launch.user).await {
+                    Ok(user) => launch.user = user,
+                    Err(error) => return finish(Err(error)),
                 }
-                Err(error) => _ = events.send(Event::LaunchFinished(launch.id, Err(error))),
             }
+            if let Err(problem) = hooks.prolog(&report).await {
+                return finish(Err(StartError::HostFault(problem)));
+            }
+            let (sender, launched) = oneshot::channel();
+            pool.spawn(move || job(launch, Box::new(|result| _ = sender.send(result))));
+            let Ok(result) = launched.await else { return };
+            // There will be no teardown, and the epilog may have to undo what the prolog did.
+            if result.is_err() {
+                hooks.epilog(&report).await;
+            }
+            finish(result);
         });
     }
 
@@ -246,7 +268,7 @@ impl TaskRunner {
             }
         });
         let live = LiveAttempt {
-            task: report.task,
+            report: report.clone(),
             cgroups,
             gpus: report.gpus,
             is_share: report.share_group.is_some(),
@@ -279,8 +301,10 @@ impl TaskRunner {
     pub fn self_test(&self, inventory: Arc<Inventory>) {
         let test = self_test::run(self.launcher.clone(), inventory, self.self_test_pool.clone());
         let events = self.events.clone();
+        let hooks = self.hooks.clone();
         tokio::spawn(async move {
-            events.send(Event::Completed(Completion::SelfTested(test.await))).ok();
+            let result = test.await.and(hooks.health().await);
+            events.send(Event::Completed(Completion::SelfTested(result))).ok();
         });
     }
 
@@ -361,10 +385,23 @@ impl TaskRunner {
         let cpusets = self.launcher.cpusets.clone();
         let events = self.events.clone();
         crash_point::reach("teardown:end-heard");
+        let before_epilog = self.hooks.has_epilog().then(|| (cgroups.clone(), live.report.clone()));
         // The job does not hold the launcher, so that one that is stuck lets the spawners exit.
-        self.teardown_pool.spawn(move || {
+        let job = move || {
             teardown::tear_down(attempt, &cgroups, &gpus, &claims, &cpusets);
             events.send(Event::TornDown(attempt)).ok();
+        };
+        let Some((cgroups, report)) = before_epilog else { return self.teardown_pool.spawn(job) };
+        let (pool, hooks) = (self.teardown_pool.clone(), self.hooks.clone());
+        // The epilog runs when the task's processes are gone, and its GPUs are still claimed.
+        tokio::spawn(async move {
+            let destroy = move || {
+                teardown::destroy_cgroups(&cgroups);
+                Ok(())
+            };
+            pool.run(destroy).await.ok();
+            hooks.epilog(&report).await;
+            pool.spawn(job);
         });
     }
 
@@ -391,7 +428,7 @@ impl TaskRunner {
         crash_point::reach("teardown:acknowledged");
         let attempt = last.attempt;
         let live = self.live.remove(&attempt);
-        let task = live.as_ref().map(|live| display(live.task));
+        let task = live.as_ref().map(|live| display(live.report.task));
         let reason = last.outcome.reason.map(display);
         tracing::info!(task, %attempt, state = %last.state, reason, "ended");
         // An attempt that never started was recorded among the ended ones.

@@ -5,6 +5,7 @@
 pub mod executor_exit;
 pub mod launch;
 pub mod live_attempts;
+mod output_share;
 pub mod recovery;
 pub mod retention;
 mod self_test;

@@ -7,12 +7,13 @@ use std::{
     fs::Metadata,
     io,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, Mutex, PoisonError},
     time::{Duration, Instant, UNIX_EPOCH},
 };
 
 use tokio::{sync::mpsc::UnboundedSender, task::spawn_blocking};
 
+use super::output_share::OutputShares;
 use crate::{
     agent::{
         event::Event,
@@ -42,19 +43,40 @@ pub async fn expire_output(storage: Arc<Storage>, keep: Duration, events: Unboun
         events.send(Event::Expired(ids.collect())).ok();
     };
     let is_attempt = |name: &str| name.parse::<AttemptId>().is_ok();
-    sweep_for_ever(storage.parent_dir(AttemptDir::Ended), is_attempt, keep, on_removed).await;
+    let parent = storage.parent_dir(AttemptDir::Ended);
+    let shares = Mutex::new(OutputShares::default());
+    let enforce_shares = move || {
+        let mut removed = Vec::new();
+        let remove = |dir: &Path| {
+            let age =
+                dir.metadata().and_then(|dir| dir.modified()).map(|changed| changed.elapsed());
+            let is_removed =
+                matches!(age, Ok(Ok(age)) if age >= MIN_RETENTION) && remove_or_warn(dir);
+            removed.extend(is_removed.then(|| dir.to_owned()));
+            is_removed
+        };
+        if let Err(error) =
+            shares.lock().unwrap_or_else(PoisonError::into_inner).enforce(&storage, remove)
+        {
+            tracing::debug!("cannot limit each user's output: {error}");
+        }
+        removed
+    };
+    sweep_for_ever(parent, is_attempt, keep, Arc::new(enforce_shares), on_removed).await;
 }
 
 pub async fn expire_scratch(dir: PathBuf) {
     let on_removed =
         |removed: Vec<PathBuf>| tracing::info!("removed {} temporary folder(s)", removed.len());
-    sweep_for_ever(dir, scratch::is_name, SCRATCH_RETENTION, on_removed).await;
+    sweep_for_ever(dir, scratch::is_name, SCRATCH_RETENTION, Arc::new(Vec::new), on_removed).await;
 }
 
+/// `remove_first` runs before each sweep, and returns what it has removed.
 async fn sweep_for_ever(
     parent: PathBuf,
     is_ours: fn(&str) -> bool,
     keep: Duration,
+    remove_first: Arc<dyn Fn() -> Vec<PathBuf> + Send + Sync>,
     on_removed: impl Fn(Vec<PathBuf>),
 ) {
     let mut last_sweep: Option<Instant> = None;
@@ -65,16 +87,18 @@ async fn sweep_for_ever(
         if is_due {
             last_sweep = Some(Instant::now());
         }
-        let parent = parent.clone();
+        let (parent, remove_first) = (parent.clone(), remove_first.clone());
         let job = spawn_blocking(move || {
+            let mut removed = remove_first();
             if !is_due && disk::has_room_for_old_output(&parent) {
-                return (clock, Vec::new());
+                return (clock, removed);
             }
             let candidates = list(&parent, is_ours);
             let newest_before = |time| candidates.iter().map(|c| c.0).rfind(|&t| t < time);
             let mut clock = clock.unwrap_or_else(|| ExpiryClock::new(Now::read(), newest_before));
             let now = clock.read(Now::read());
-            (Some(clock), remove_oldest(&parent, candidates, now, keep))
+            removed.extend(remove_oldest(&parent, candidates, now, keep));
+            (Some(clock), removed)
         });
         let removed;
         (clock, removed) = job.await.unwrap_or_default();
@@ -114,13 +138,16 @@ fn remove_oldest(
         if !is_expired && !must_make_room() {
             break;
         }
-        match remove_unless_in_use(&path) {
-            Ok(true) => removed.push(path),
-            Ok(false) => {}
-            Err(error) => tracing::warn!("cannot remove {}: {error}", path.display()),
+        if remove_or_warn(&path) {
+            removed.push(path);
         }
     }
     removed
+}
+
+fn remove_or_warn(path: &Path) -> bool {
+    let warn = |error: &io::Error| tracing::warn!("cannot remove {}: {error}", path.display());
+    remove_unless_in_use(path).inspect_err(warn).unwrap_or(false)
 }
 
 /// A reader of output holds a shared lock on its directory, and so does an executor on its task's

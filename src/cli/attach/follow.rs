@@ -90,6 +90,10 @@ impl Follower {
             let task = match event.change {
                 Some(Change::Task(task)) if self.target.includes(task.index) => task,
                 Some(Change::JobState(_)) if ends(&event, self.target) => break event,
+                Some(Change::Action(action)) if action == pb::JobAction::Idle as i32 => {
+                    say(format_args!("warning: {}", event.message));
+                    continue;
+                }
                 _ => continue,
             };
             launches.on_task_state(task.index, task.state() == pb::TaskState::TaskStarting);

@@ -11,7 +11,7 @@ use crate::{
         },
     },
     model::{JobId, printable},
-    rpc::pb,
+    rpc::{non_empty, pb},
 };
 
 pub const HEADER: [&str; 6] = ["SEQ", "TIME", "OF", "ATTEMPT", "STATE", "MESSAGE"];
@@ -60,7 +60,11 @@ fn print_row([seq, time, of, attempt, state, message]: [String; 6]) -> std::io::
 }
 
 pub fn row(event: &json::Event) -> [String; 6] {
-    let message = headline(event.message.as_deref());
+    let by = event.by.as_ref().filter(|by| {
+        !event.message.as_ref().is_some_and(|message| message.contains(&format!("by {by}")))
+    });
+    let notes = [non_empty(headline(event.message.as_deref())), by.map(|by| format!("(by {by})"))];
+    let message = notes.into_iter().flatten().collect::<Vec<_>>().join(" ");
     [
         event.seq.to_string(),
         local_time(event.time.0),

@@ -3,13 +3,15 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     path::Path,
+    time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use crate::{
     cli::{
-        client::{MasterFlag, answer, collect},
+        client::{Client, MasterFlag, answer, collect},
+        master_revision,
         output::{
             json,
             print::{cell, headline, print_json, print_line, print_table, say},
@@ -17,8 +19,10 @@ use crate::{
     },
     gpu,
     model::printable,
-    rpc::pb,
+    rpc::{Backoff, pb},
 };
+
+const QUARANTINE_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,12 +40,22 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Action {
+    /// Take a GPU out of service until it is resumed; its task is stopped and requeued
+    Quarantine {
+        uuid: String,
+        /// Why, for everyone who looks at the GPU
+        #[arg(long, value_name = "TEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+        reason: String,
+    },
     /// Lift a GPU's quarantine
     Resume { uuid: String },
 }
 
 pub async fn run(args: Args) -> Result<u8> {
-    if let Some(Action::Resume { uuid }) = args.action {
+    if let Some(Action::Quarantine { uuid, reason }) = args.action {
+        return quarantine(args.master.connect().await?, pb::QuarantineGpuRequest { uuid, reason })
+            .await;
+    } else if let Some(Action::Resume { uuid }) = args.action {
         let request = pb::ResumeGpuRequest { uuid: uuid.clone() };
         if !answer(args.master.connect().await?.resume_gpu(request).await)?.was_quarantined {
             say(format_args!("warning: {uuid} was not quarantined"));
@@ -77,6 +91,28 @@ pub async fn run(args: Args) -> Result<u8> {
         false => print_table(header, gpus.into_iter().map(row))?,
     }
     Ok(0)
+}
+
+/// Returns once the agent has stored the quarantine, which is when the master shows it.
+async fn quarantine(mut client: Client, request: pb::QuarantineGpuRequest) -> Result<u8> {
+    master_revision::require_current(&client, "quarantining a GPU").await?;
+    let uuid = answer(client.quarantine_gpu(request).await)?.uuid;
+    let is_done = |usage: &pb::GpuUse| {
+        usage.state() == pb::GpuState::Quarantined
+            && usage.gpu.as_ref().is_some_and(|gpu| gpu.uuid == uuid)
+    };
+    let deadline = Instant::now() + QUARANTINE_TIMEOUT;
+    let mut backoff = Backoff::default();
+    while Instant::now() < deadline {
+        let agents = collect(client.list_agents(pb::ListAgentsRequest::default()).await).await?;
+        if agents.iter().flat_map(|agent| &agent.gpus).any(is_done) {
+            return Ok(0);
+        }
+        backoff.pause().await;
+    }
+    bail!(
+        "its agent has not confirmed the quarantine\n  help: look at `berth agents`, and try again"
+    )
 }
 
 /// Prints the messages of several lines, since the table shows only the first.

@@ -1,6 +1,8 @@
 //! The list of commands, each of which has a file here.
 
 pub mod agents;
+pub mod audit;
+pub mod backup;
 pub mod daemons;
 pub mod doctor;
 mod dry_run;
@@ -18,6 +20,7 @@ pub mod migrate;
 pub mod ps;
 pub mod queues;
 pub mod requeue;
+pub mod reserve;
 pub mod retry;
 pub mod run;
 pub mod show;
@@ -88,14 +91,20 @@ pub enum Command {
     Signal(signal::Args),
     /// List, drain, resume or remove agents
     Agents(agents::Args),
-    /// List queues, with what each is guaranteed and uses
+    /// List queues or their users, or check or reload the queue file
     Queues(queues::Args),
-    /// List GPUs and who holds them
+    /// Keep hosts or GPUs for some users, or for maintenance
+    Reserve(reserve::Args),
+    /// List GPUs and who holds them, or quarantine one
     Gpus(gpus::Args),
     /// List or prune the images that agents keep
     Images(images::Args),
-    /// Show GPU-hours, granted and busy, by user and queue
+    /// Report GPU-hours, CPU-hours and waits, by user, queue or day
     Usage(usage::Args),
+    /// Print who did what to a job, an agent, a token or the queues
+    Audit(audit::Args),
+    /// Save a consistent copy of a running master's store
+    Backup(backup::Args),
     /// Create, list or revoke the tokens with which agents and users of other hosts come in
     Token(token::Args),
     /// Use a master on another host from now on
@@ -153,6 +162,9 @@ pub fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Queues(args) => block_on(queues::run(args)),
         Command::Gpus(args) => block_on(gpus::run(args)),
         Command::Usage(args) => block_on(usage::run(args)),
+        Command::Reserve(args) => block_on(reserve::run(args)),
+        Command::Audit(args) => block_on(audit::run(args)),
+        Command::Backup(args) => block_on(backup::run(args)),
         Command::Token(args) => block_on(token::run(args)),
         Command::Login(args) => block_on(login::login(args)),
         Command::Logout => login::logout(),

@@ -69,6 +69,7 @@ fn row(job: json::Job) -> [String; 9] {
         progress::task_counts(&job),
         progress::estimate(&job),
         progress::time_left(&job),
+        progress::idle_time(&job),
         non_empty(headline(job.message.as_deref())),
     ];
     let message = notes.into_iter().flatten().collect::<Vec<_>>().join("; ");

@@ -98,7 +98,11 @@ pub struct Prepared {
 /// This may take long, and stores no job.
 pub async fn prepare(client: &Client, mut spec: JobSpec) -> Result<Prepared> {
     if spec.needs_newer_master() {
-        master_revision::require_current(client, "one of this job's flags").await?;
+        let master = master_revision::describe_current(client, "one of this job's flags").await?;
+        if !spec.notify.is_empty() && !master.notifies {
+            say("warning: nobody will be notified, since the master has no --notify program");
+            spec.notify.clear();
+        }
     }
     let snapshot = Snapshot::take_if_wanted(&mut spec).await?;
     Ok(Prepared { spec, snapshot })

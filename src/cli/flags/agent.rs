@@ -5,6 +5,7 @@ use std::{path::PathBuf, time::Duration};
 use anyhow::{Context, Result};
 
 use super::{
+    hooks::HookFlags,
     host::HostFlags,
     values::{address, agent_name, cgroup_path, feature, output_cap, period, retention, uid},
 };
@@ -53,6 +54,8 @@ pub struct AgentFlags {
     pub fence: Vec<PathBuf>,
     #[command(flatten)]
     pub host: HostFlags,
+    #[command(flatten)]
+    pub hooks: HookFlags,
 }
 
 impl AgentFlags {
@@ -78,6 +81,7 @@ impl AgentFlags {
             xid_rules: self.xid,
             sample_interval: self.sample_interval,
             fences: self.fence,
+            hooks: self.hooks.config(),
             output_cap: self.max_output.unwrap_or(DEFAULT_OUTPUT_CAP),
             keep_output: self.keep_output,
             launch_timeout: self.host.launch_timeout(),

@@ -4,9 +4,10 @@ use std::{path::PathBuf, time::Duration};
 
 use super::{
     etcd::EtcdFlags,
-    values::{certificate_lifetime, host_port, page_address, period, retention},
+    hooks,
+    values::{certificate_lifetime, hook, host_port, page_address, period, retention},
 };
-use crate::{cli::client::DEFAULT_SOCKET, master, model::units::parse_duration};
+use crate::{cli::client::DEFAULT_SOCKET, master, model::units::parse_duration, os::hook::Hook};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Master")]
@@ -36,6 +37,9 @@ pub struct MasterFlags {
     /// A YAML file of queues, read again on SIGHUP [default: one queue, root.default]
     #[arg(long, value_name = "FILE")]
     queues: Option<PathBuf>,
+    /// Run for each notable event, with that as JSON on its input
+    #[arg(long, value_name = "PATH", value_parser = hook)]
+    notify: Option<PathBuf>,
     /// How long a gang's task may be unreachable before the rest are stopped
     #[arg(long, value_name = "DUR", default_value = "10m", value_parser = parse_duration)]
     gang_patience: Duration,
@@ -65,6 +69,11 @@ impl MasterFlags {
             keep_jobs: self.keep_jobs,
             keep_environments: self.keep_environments,
             queue_file: self.queues,
+            notify_hook: self.notify.map(|path| Hook {
+                name: "--notify program",
+                path,
+                timeout: hooks::DEFAULT_TIMEOUT,
+            }),
             reloads_on_hangup: true,
         }
     }

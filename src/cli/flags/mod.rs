@@ -2,6 +2,7 @@
 
 pub mod agent;
 pub mod etcd;
+pub mod hooks;
 pub mod host;
 pub mod job;
 pub mod job_filter;

@@ -1,6 +1,7 @@
 //! Parsers for the values of the daemons' flags.
 
 use std::{
+    os::unix::fs::MetadataExt,
     path::{Component, PathBuf},
     time::Duration,
 };
@@ -118,5 +119,18 @@ pub fn output_cap(text: &str) -> Result<u64> {
 pub fn folder(text: &str) -> Result<PathBuf> {
     let path = PathBuf::from(text);
     ensure!(path.is_dir(), "there is no such folder");
+    Ok(path)
+}
+
+/// A daemon runs it, so nobody else may be able to change it.
+pub fn hook(text: &str) -> Result<PathBuf> {
+    let path = std::path::absolute(text)?;
+    let file = fs_err::metadata(&path)?;
+    ensure!(file.is_file() && file.mode() & 0o111 != 0, "it is not an executable file");
+    let is_trusted = [0, rustix::process::geteuid().as_raw()].contains(&file.uid());
+    ensure!(
+        is_trusted && file.mode() & 0o022 == 0,
+        "another user could change it; give it to root, and run `chmod go-w` on it"
+    );
     Ok(path)
 }

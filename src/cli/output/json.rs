@@ -44,7 +44,7 @@ fn number(amount: Scalar) -> Value {
     amount.as_whole().map_or_else(|| (amount.thousandths() as f64 / 1000.0).into(), Value::from)
 }
 
-fn amounts(amounts: &Quantities) -> Map<String, Value> {
+pub fn amounts(amounts: &Quantities) -> Map<String, Value> {
     amounts.iter().map(|(name, amount)| (name.to_owned(), number(amount))).collect()
 }
 
@@ -66,6 +66,7 @@ pub struct Event {
     pub state: String,
     pub reason: Option<String>,
     pub message: Option<String>,
+    pub by: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_lines: Option<LastLines>,
 }
@@ -92,6 +93,7 @@ impl From<&pb::Event> for Event {
             state,
             reason: reason(event.reason),
             message,
+            by: non_empty(event.by.clone()),
             last_lines: event
                 .last_lines
                 .clone()
@@ -139,6 +141,8 @@ pub struct Job {
     pub retry_of: Option<u64>,
     pub deadline: Option<Time>,
     pub task_counts: Option<TaskCounts>,
+    pub reservation: Option<String>,
+    pub idle_ms: Option<u64>,
 }
 
 #[derive(Serialize)]
@@ -195,6 +199,8 @@ impl From<pb::Job> for Job {
             features: placement.features,
             exclusive: placement.exclusive,
             held: job.held,
+            reservation: non_empty(placement.reservation),
+            idle_ms: job.idle_ms,
             begin: placement.begin_ms.map(Time::new),
             resumes: job.resumes,
             tags: job.tags.into_iter().collect(),
@@ -397,6 +403,8 @@ pub struct Queue {
     pub weight: Value,
     pub takes_jobs: bool,
     pub removed: bool,
+    pub warnings: Vec<String>,
+    pub reload_error: Option<String>,
 }
 
 impl From<pb::Queue> for Queue {
@@ -424,6 +432,8 @@ impl From<pb::Queue> for Queue {
             weight: amount(queue.weight),
             takes_jobs: queue.takes_jobs,
             removed: queue.removed,
+            warnings: queue.warnings,
+            reload_error: non_empty(queue.reload_error),
         }
     }
 }

@@ -40,6 +40,11 @@ pub fn time_left(job: &json::Job) -> Option<String> {
     Some(format!("{} left", format_duration(whole_seconds(Timestamp::now(), job.deadline?.0))))
 }
 
+pub fn idle_time(job: &json::Job) -> Option<String> {
+    let idle = format_duration(Duration::from_secs(job.idle_ms? / 1000));
+    Some(format!("GPUs idle for {idle}: it may be ended for another job"))
+}
+
 /// Zero if `to` comes first.
 pub fn whole_seconds(from: Timestamp, to: Timestamp) -> Duration {
     Duration::from_secs(to.duration_since(from).as_secs().try_into().unwrap_or(0))

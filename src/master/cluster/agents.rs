@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::{Change, Cluster, SessionId, Settings};
 use crate::model::{
-    AgentMessage, Gpu, MasterMessage, OpenTunnel, Outcome, Reason, TaskId, TaskState, Update,
-    printable, units::format_duration,
+    AgentMessage, Gpu, MasterMessage, Notice, OpenTunnel, Outcome, Reason, TaskId, TaskState,
+    Update, printable, units::format_duration,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -29,6 +29,8 @@ pub enum GpuError {
     Unknown(String),
     #[error("its agent, {0}, is not connected")]
     Away(String),
+    #[error("its agent, {0}, is too old for that\n  help: upgrade it, or drain it")]
+    OldAgent(String),
 }
 
 impl Cluster {
@@ -49,7 +51,8 @@ impl Cluster {
             AgentMessage::Heartbeat => self.send(&name, MasterMessage::Heartbeat),
             AgentMessage::BusyGpus(busy) => {
                 if agent.busy_gpus != busy {
-                    agent.busy_gpus = busy;
+                    self.notify_of_quarantines(&name, &busy);
+                    self.agents.entry(name.clone()).and_modify(|agent| agent.busy_gpus = busy);
                     self.update_offer(&name);
                 }
             }
@@ -60,10 +63,19 @@ impl Cluster {
                     }
                     None => tracing::info!("agent {name} takes tasks again"),
                 }
+                if let Some(message) = problem.clone().filter(|_| agent.host_problem.is_none()) {
+                    self.batch
+                        .effects
+                        .notices
+                        .push(Notice::AgentSick { agent: name.clone(), message });
+                }
                 agent.host_problem = problem;
                 self.update_offer(&name);
             }
-            AgentMessage::Samples(samples) => agent.on_samples(samples),
+            AgentMessage::Samples(samples) => {
+                agent.on_samples(samples);
+                self.time_idle_gpus(&name);
+            }
             AgentMessage::UnknownUpdate { attempt, uuid } => {
                 self.send(&name, MasterMessage::Acknowledge { attempt, uuid });
             }
@@ -98,6 +110,7 @@ impl Cluster {
             tracing::info!("agent {name} disconnected");
             agent.session = None;
             self.update_offer(&name);
+            self.tasks_on(&name).into_iter().for_each(|task| self.offer_if_idle(task));
         }
     }
 
@@ -123,6 +136,10 @@ impl Cluster {
             let message =
                 format!("agent {name} has been silent for {}", format_duration(agent_timeout));
             tracing::warn!("{message}");
+            self.batch
+                .effects
+                .notices
+                .push(Notice::AgentLost { agent: name.clone(), message: message.clone() });
             if let Some(session) = session {
                 self.disconnect(session);
             }
@@ -178,22 +195,37 @@ impl Cluster {
         Ok(())
     }
 
-    /// Lifts a GPU's quarantine, and says whether it had one. `uuid` may be only the last part, as
-    /// `berth show` prints it.
-    pub fn resume_gpu(&mut self, uuid: &str) -> Result<bool, GpuError> {
+    /// The GPU, and its agent's name. `uuid` may be only the last part, as `berth show` prints it.
+    fn connected_gpu(&self, uuid: &str) -> Result<(Gpu, String), GpuError> {
         let matches = |gpu: &&Gpu| {
             let last_part = gpu.uuid.rsplit('-').next().unwrap_or_default();
             gpu.uuid.eq_ignore_ascii_case(uuid) || last_part.eq_ignore_ascii_case(uuid)
         };
-        let found = self.agents.values_mut().find_map(|agent| {
-            let gpu = agent.record.info.gpus.iter().find(matches)?.clone();
-            Some((agent, gpu))
-        });
-        let (agent, gpu) = found.ok_or_else(|| GpuError::Unknown(uuid.to_owned()))?;
+        let found = self
+            .agents()
+            .find_map(|agent| Some((agent.record.info.gpus.iter().find(matches)?, agent)));
+        let (gpu, agent) = found.ok_or_else(|| GpuError::Unknown(uuid.to_owned()))?;
         let name = agent.record.info.name.clone();
-        if agent.session.is_none() {
-            return Err(GpuError::Away(name));
+        if agent.session.is_some() { Ok((gpu.clone(), name)) } else { Err(GpuError::Away(name)) }
+    }
+
+    /// Asks its agent to. Returns the GPU's whole UUID.
+    pub fn quarantine_gpu(&mut self, uuid: &str, reason: String) -> Result<String, GpuError> {
+        let (gpu, name) = self.connected_gpu(uuid)?;
+        if self
+            .agent(&name)
+            .is_some_and(|agent| agent.record.info.capabilities.protocol_revision == 0)
+        {
+            return Err(GpuError::OldAgent(name));
         }
+        self.send(&name, MasterMessage::QuarantineGpu { uuid: gpu.uuid.clone(), reason });
+        Ok(gpu.uuid)
+    }
+
+    /// Lifts a GPU's quarantine, and says whether it had one.
+    pub fn resume_gpu(&mut self, uuid: &str) -> Result<bool, GpuError> {
+        let (gpu, name) = self.connected_gpu(uuid)?;
+        let Some(agent) = self.agents.get_mut(&name) else { return Ok(false) };
         let mut was_quarantined = false;
         // The GPU and its MIG instances stay withheld until their agent says otherwise.
         for unit in agent.record.info.gpus.iter().filter(|unit| unit.index == gpu.index) {

@@ -4,7 +4,7 @@
 use std::ops::RangeInclusive;
 
 use super::Cluster;
-use crate::model::{JobId, Now, Task, Time, ledger::GpuTime};
+use crate::model::{JobId, Now, Task, Time, ledger::Charge};
 
 /// A smaller difference between the two clocks is drift, or the rounding of their readings.
 const MIN_STEP_MS: i64 = 2000;
@@ -21,6 +21,7 @@ impl Cluster {
         }
         tracing::warn!("the wall clock has been stepped by {} s", step_ms / 1000);
         self.record_time = now.wall;
+        self.sync_reservations();
         // A step that explains most of the downtime corrects a clock that was wrong from the start.
         // The times from before the start were right all along then.
         let downtime_ms = self.apparent_downtime_ms.saturating_add(step_ms);
@@ -38,9 +39,9 @@ impl Cluster {
                 || live.tasks.iter().any(|task| !task.attempts.is_empty())
         });
         for id in affected.map(|(id, _)| *id).collect::<Vec<_>>() {
-            self.apply_charges(id, GpuTime::subtract);
+            self.apply_charges(id, Charge::subtract);
             self.shift_times(id, &wrong_times, step_ms);
-            self.apply_charges(id, GpuTime::add);
+            self.apply_charges(id, Charge::add);
         }
     }
 

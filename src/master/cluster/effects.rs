@@ -1,13 +1,17 @@
 //! What the state machine asks to have stored and sent, and what it is restored from.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use serde::{Deserialize, Serialize};
 
 use super::{AgentRecord, Credential, Credentials, JoinToken, SessionId};
 use crate::model::{
-    Environment, Event, Job, JobId, MasterMessage, Secrets, Task, Term, Time,
-    ledger::{GpuTime, Ledger, LedgerKey},
+    AuditEntry, Environment, Event, Job, JobId, MasterMessage, Notice, Reservation, Secrets, Task,
+    Term, Time,
+    ledger::{Charge, Ledger, LedgerKey},
 };
 
 /// The cluster's identity and counters.
@@ -43,7 +47,7 @@ pub enum Change {
     EnvironmentRemoved(Arc<str>),
     Task(Task),
     Event(Event),
-    Ledger(LedgerKey, GpuTime),
+    Ledger(LedgerKey, Charge),
     Agent(AgentRecord),
     AgentRemoved {
         name: String,
@@ -51,6 +55,9 @@ pub enum Change {
     },
     Token(String, Option<JoinToken>),
     Credential(String, Option<Credential>),
+    Reservation(String, Option<Reservation>),
+    /// The numbers tell it from the others of its time: the epoch, and a count within that.
+    Audit([u64; 2], AuditEntry),
 }
 
 /// The changes are stored together or not at all. Only then are the messages sent, and after
@@ -60,6 +67,7 @@ pub struct Effects {
     pub changes: Vec<Change>,
     pub messages: Vec<(SessionId, MasterMessage)>,
     pub closed: Vec<SessionId>,
+    pub notices: Vec<Notice>,
 }
 
 impl Effects {
@@ -78,6 +86,7 @@ pub struct Snapshot {
     pub removed_agents: BTreeSet<String>,
     pub credentials: Credentials,
     pub ledger: Ledger,
+    pub reservations: BTreeMap<String, Reservation>,
     /// Live jobs only.
     pub jobs: Vec<StoredJob>,
     pub kept_environments: BTreeSet<KeptEnvironment>,

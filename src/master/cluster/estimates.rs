@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use super::{Cluster, dependencies::count_ended, placement::scheduler_request};
+use super::{Cluster, dependencies::count_ended};
 use crate::{
     model::{Job, JobId, JobSpec, JobState, Task, TaskId, TaskState, User, Waiting},
     scheduler::{Deferred, Estimator, Lifetime},
@@ -58,7 +58,7 @@ impl Cluster {
         let tasks = (0..job.spec.task_count).map(|index| Task::new(TaskId { job: id, index }));
         let mut estimator = self.estimator();
         if let Some(tasks) = self.deferred(&job, &tasks.collect::<Vec<_>>()) {
-            let request = scheduler_request(&job.user, &job.spec, &job.status);
+            let request = self.scheduler_request(&job.user, &job.spec, &job.status);
             estimator.add_trial(request, lifetime(&job, &[]), tasks);
         }
         Ok(Trial { waiting: self.wait_to_be_ready(&job), job, estimator })
@@ -69,16 +69,19 @@ impl Cluster {
         let needs_failure = !spec.placement.after_failure.is_empty() && !status.has_seen_failure;
         let pending = tasks.iter().filter(|task| task.state == TaskState::Pending);
         let tasks: Vec<u32> = pending.map(|task| task.id.index).collect();
-        (status.hold.is_none() && !status.is_throttled && !needs_failure && !tasks.is_empty()).then(
-            || Deferred {
-                job: *id,
-                tasks,
-                not_before: status
-                    .begin
-                    .map_or(self.now.monotonic, |begin| self.now.to_monotonic(begin)),
-                after: status.awaits.clone(),
-            },
-        )
+        (status.hold.is_none()
+            && !status.is_throttled
+            && !status.is_denied
+            && !needs_failure
+            && !tasks.is_empty())
+        .then(|| Deferred {
+            job: *id,
+            tasks,
+            not_before: status
+                .begin
+                .map_or(self.now.monotonic, |begin| self.now.to_monotonic(begin)),
+            after: status.awaits.clone(),
+        })
     }
 }
 
@@ -89,7 +92,7 @@ fn lifetime(Job { spec, status, .. }: &Job, tasks: &[Task]) -> Lifetime {
         time_limit: spec.task.time_limit,
         resumes: spec.resumes.saturating_sub(resumes_used.unwrap_or(0)),
         requeues: spec.requeue && !matches!(status.state, JobState::Killing | JobState::Failing),
-        is_held: (status.hold.is_some() || status.is_throttled)
+        is_held: (status.hold.is_some() || status.is_throttled || status.is_denied)
             && tasks.iter().any(|task| task.state == TaskState::Pending),
     }
 }

@@ -94,7 +94,9 @@ impl Cluster {
 
     /// `None` if the job is ready.
     pub(super) fn wait_to_be_ready(&self, Job { spec, status, .. }: &Job) -> Option<Waiting> {
-        if let Some(hold) = status.hold {
+        if status.is_denied {
+            return Some(Waiting::Denied);
+        } else if let Some(hold) = status.hold {
             return Some(Waiting::Held(hold));
         } else if status.awaits.is_empty() && status.is_throttled {
             return spec.placement.throttle.clone().map(Waiting::Throttled);

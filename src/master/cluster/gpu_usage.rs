@@ -5,12 +5,12 @@ use std::collections::BTreeSet;
 use super::{Agent, Cluster};
 use crate::model::{
     Attempt, AttemptId, JobId, Task, TaskId, TaskSample, Time, Usage,
-    ledger::{self, Day, GpuTime, LedgerKey},
+    ledger::{self, Charge, Day, LedgerKey},
 };
 
 /// GPU time as the state machine knows it.
 pub struct UsageReport {
-    pub charges: Vec<(LedgerKey, GpuTime)>,
+    pub charges: Vec<(LedgerKey, Charge)>,
     /// The attempts that are counted although they have not ended.
     pub live_attempts: BTreeSet<AttemptId>,
 }
@@ -56,8 +56,8 @@ impl Cluster {
         }
     }
 
-    /// Applies the charges of all the job's ended attempts to the ledger, as by `GpuTime::add`.
-    pub(super) fn apply_charges(&mut self, id: JobId, apply: fn(&mut GpuTime, GpuTime)) {
+    /// Applies the charges of all the job's ended attempts to the ledger, as by `Charge::add`.
+    pub(super) fn apply_charges(&mut self, id: JobId, apply: fn(&mut Charge, Charge)) {
         let Some(live) = self.jobs.get(&id) else { return };
         for attempt in live.tasks.iter().flat_map(|task| &task.attempts) {
             let Some(ended) = attempt.ended else { continue };

@@ -1,4 +1,4 @@
-//! `berth hold` and `--begin`: a job's tasks are kept from the scheduler, and so reserve nothing.
+//! `berth hold` and `--begin`: a job's tasks are kept from the scheduler, and so hold no room.
 
 use super::{ChangeError, Cluster};
 use crate::model::{Hold, JobAction, JobId, Time, User};
@@ -7,7 +7,7 @@ impl Cluster {
     /// Its running tasks go on.
     pub fn hold(&mut self, id: JobId, caller: &User) -> Result<(), ChangeError> {
         let job = self.changeable_job(id)?;
-        let hold = Some(if caller.uid == job.user.uid { Hold::Owner } else { Hold::Root });
+        let hold = Some(if caller.uid == job.user.uid { Hold::Owner } else { Hold::Admin });
         if hold > job.status.hold {
             self.set_hold(id, hold);
             self.record_action(id, JobAction::Held, "held", caller);
@@ -17,8 +17,11 @@ impl Cluster {
     }
 
     pub fn release_hold(&mut self, id: JobId, caller: &User) -> Result<(), ChangeError> {
-        match self.changeable_job(id)?.status.hold {
-            Some(Hold::Root) if caller.uid != 0 => return Err(ChangeError::HeldByRoot(id)),
+        let job = self.changeable_job(id)?;
+        match job.status.hold {
+            Some(Hold::Admin) if !self.settings.queues.is_admin(caller, &job.spec.queue) => {
+                return Err(ChangeError::HeldByAdmin(id));
+            }
             Some(_) => {
                 self.set_hold(id, None);
                 self.record_action(id, JobAction::Released, "released", caller);

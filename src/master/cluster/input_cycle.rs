@@ -1,9 +1,9 @@
 //! The cycle that the engine drives: set the time, apply a batch of inputs, and take their effects.
 
-use std::{mem::take, sync::Arc, time::Duration};
+use std::{mem::take, time::Duration};
 
 use super::{Change, Cluster, Effects};
-use crate::{model::Queues, scheduler::QueueUse};
+use crate::scheduler::QueueUse;
 
 impl Cluster {
     /// Fires the timers that are due. `elapsed` is the time in which agents could have been heard.
@@ -17,14 +17,9 @@ impl Cluster {
         }
         self.begin_due_jobs();
         self.time_out_gangs();
+        self.run_reservations();
         self.review_avoidances();
         self.batch.needs_scheduling |= self.scheduler.next_wake().is_some_and(|due| due <= now);
-    }
-
-    pub fn set_queues(&mut self, queues: Arc<Queues>) {
-        self.scheduler.set_queues(queues.clone());
-        self.settings.queues = queues;
-        self.batch.needs_scheduling = true;
     }
 
     pub fn queue_use(&self) -> impl Iterator<Item = QueueUse<'_>> {

@@ -7,12 +7,11 @@ use uuid::Uuid;
 use super::{
     Change, Cluster,
     kills::killed_on_request,
-    placement::scheduler_request,
     state::{Backlog, LiveJob},
 };
 use crate::model::{
     CPUS, GPUS, Hold, Job, JobId, JobSpec, JobState, JobStatus, Outcome, Reason, Refusal, Secrets,
-    Subject, Task, TaskCounts, TaskId, TaskState, User, full_queue_name,
+    Subject, Task, TaskCounts, TaskId, TaskState, User,
 };
 
 const MAX_LIVE_TASKS: usize = 200_000;
@@ -73,13 +72,14 @@ impl Cluster {
         if spec.placement.is_exclusive {
             self.grow_to_whole_host(user, &mut spec)?;
         }
-        self.settings.queues.admit(user, spec)
+        let spec = self.settings.queues.admit(user, spec)?;
+        self.check_reservation(user, &spec).map(|()| spec)
     }
 
     /// What nobody else can use is the job's to use, and counts against its queue.
     fn grow_to_whole_host(&self, user: &User, spec: &mut JobSpec) -> Result<(), Refusal> {
-        spec.queue = full_queue_name(&spec.queue);
-        let request = scheduler_request(user, spec, &self.first_status(user, spec));
+        spec.queue = self.settings.queues.resolve(user, &spec.queue);
+        let request = self.scheduler_request(user, spec, &self.first_status(user, spec));
         let host = self.scheduler.smallest_host_for(request).ok_or(Refusal::NoWholeHost)?;
         for resource in [CPUS, GPUS] {
             spec.task.resources.set(resource, host.get(resource));
@@ -90,7 +90,8 @@ impl Cluster {
 
     /// Live jobs are kept in memory, so each user but root may have only so much of them.
     pub fn check_backlog(&self, user: &User, spec: &JobSpec) -> Result<(), BacklogError> {
-        let Backlog { tasks, bytes } = self.backlogs.get(&user.uid).copied().unwrap_or_default();
+        let size = |backlog: &Backlog| (backlog.tasks.values().sum::<usize>(), backlog.bytes);
+        let (tasks, bytes) = self.backlogs.get(&user.uid).map_or((0, 0), size);
         let fits = tasks + spec.task_count as usize <= MAX_LIVE_TASKS
             && bytes + spec.text_bytes() <= MAX_LIVE_BYTES;
         if fits || user.uid == 0 { Ok(()) } else { Err(BacklogError) }
@@ -100,10 +101,14 @@ impl Cluster {
         live.secrets.environment = self.share_environment(&live.secrets.environment);
         let id = live.job.id;
         let backlog = self.backlogs.entry(live.job.user.uid).or_default();
-        backlog.tasks += live.tasks.len();
+        *backlog.tasks.entry(live.job.spec.queue.clone()).or_default() += live.tasks.len();
         backlog.bytes += live.job.spec.text_bytes() + live.secrets.text_bytes();
         let Job { user, spec, status, .. } = &live.job;
-        self.scheduler.add_job(id, scheduler_request(user, spec, status));
+        if !self.uids.contains_key(&user.name) {
+            self.uids.insert(user.name.clone(), user.uid);
+            self.fair_share_due = self.now.monotonic;
+        }
+        self.scheduler.add_job(id, self.scheduler_request(user, spec, status));
         self.begin_times.extend(status.begin.map(|begin| (begin, id)));
         self.dependents.extend(live.job.status.awaits.iter().map(|&awaited| (awaited, id)));
         self.join_throttle(&live.job);
@@ -114,7 +119,10 @@ impl Cluster {
     pub(super) fn remove_job(&mut self, id: JobId) {
         let Some(live) = self.jobs.remove(&id) else { return };
         let backlog = self.backlogs.entry(live.job.user.uid).or_default();
-        backlog.tasks -= live.tasks.len();
+        backlog
+            .tasks
+            .entry(live.job.spec.queue.clone())
+            .and_modify(|count| *count -= live.tasks.len());
         backlog.bytes -= live.job.spec.text_bytes() + live.secrets.text_bytes();
         self.scheduler.remove_job(id);
         self.avoidances.remove(&id);
@@ -194,7 +202,8 @@ impl Cluster {
         };
         debug_assert!(status.state.may_become(state), "job {id}: {} to {state}", status.state);
         status.state = state;
-        if state == JobState::Running && status.started.is_none() {
+        let is_first_start = state == JobState::Running && status.started.is_none();
+        if is_first_start {
             let first_start = tasks.iter().filter_map(|task| task.started).min();
             status.started = first_start.or(Some(self.record_time));
         } else if state.has_ended() {
@@ -204,6 +213,9 @@ impl Cluster {
             status.task_counts = Some(TaskCounts::of(tasks));
         }
         self.record_event(id, Subject::Job(state), outcome);
+        if is_first_start || state.has_ended() {
+            self.notify_of_job(id);
+        }
         if state.has_ended() {
             self.update_throttle(id);
             self.on_dependency_ended(id, state);
@@ -212,5 +224,5 @@ impl Cluster {
 }
 
 fn was_killed(outcome: &Outcome) -> bool {
-    matches!(outcome.reason, Some(Reason::KilledByUser | Reason::Preempted))
+    matches!(outcome.reason, Some(Reason::KilledByUser | Reason::Preempted | Reason::GpuIdle))
 }

@@ -7,6 +7,7 @@
 mod agent_state;
 mod agents;
 mod allocations;
+mod audit;
 mod clock_steps;
 mod credentials;
 mod dependencies;
@@ -14,17 +15,22 @@ mod effects;
 mod environments;
 mod estimates;
 mod explanation;
+mod fair_share;
 mod gangs;
 mod gpu_usage;
 mod holds;
+mod idle_gpus;
 mod input_cycle;
 mod jobs;
 mod joining;
 mod kills;
 mod launch_failures;
 mod launches;
+mod notices;
 mod placement;
+mod queue_rules;
 mod registration;
+mod reservations;
 mod restore;
 mod state;
 mod tasks;
@@ -38,7 +44,8 @@ pub use self::{
     effects::{Change, Effects, Head, KeptEnvironment, Snapshot, StoredJob},
     estimates::Trial,
     joining::Revocation,
-    state::{Cluster, Settings},
+    reservations::{ReservationError, WantedRoom},
+    state::{Cluster, Counters, Settings, WAIT_BUCKETS},
     updates::ChangeError,
 };
 

@@ -1,8 +1,8 @@
 //! Keeps the scheduler informed, and carries out what it decides.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use super::Cluster;
+use super::{Cluster, WAIT_BUCKETS};
 use crate::{
     model::{
         Attempt, AttemptId, GpuGrant, JobId, JobSpec, JobStatus, Outcome, Placement, Reason, Task,
@@ -11,32 +11,39 @@ use crate::{
     scheduler::{AgentOffer, Decision, JobRequest, Placed, Shape},
 };
 
-pub(super) fn scheduler_request(user: &User, spec: &JobSpec, status: &JobStatus) -> JobRequest {
-    let Placement { priority, gang, on, max_running, ports, exclude, .. } = &spec.placement;
-    let shape = Shape {
-        resources: spec.task.resources.clone(),
-        gpu: spec.task.gpu.clone(),
-        // A gang's tasks take one more port, for the rendezvous.
-        ports: ports + u16::from(gang.is_some()),
-        on: on.clone(),
-        excluded: exclude.clone(),
-        span: spec.task.time_limit.map(|limit| limit + spec.task.grace),
-        together: if gang.is_some() && !status.is_disbanded { spec.task_count } else { 1 },
-        one_per_host: gang.is_some_and(|gang| gang.one_per_host),
-        needs: spec.needs(),
-        is_exclusive: spec.placement.is_exclusive,
-    };
-    JobRequest {
-        queue: spec.queue.clone(),
-        uid: user.uid,
-        priority: *priority,
-        precedence: status.precedence,
-        max_running: max_running.map_or(u32::MAX, Into::into),
-        shape: Arc::new(shape),
-    }
-}
-
 impl Cluster {
+    pub(super) fn scheduler_request(
+        &self,
+        user: &User,
+        spec: &JobSpec,
+        status: &JobStatus,
+    ) -> JobRequest {
+        let Placement { priority, gang, on, max_running, ports, exclude, .. } = &spec.placement;
+        let shape = Shape {
+            resources: spec.task.resources.clone(),
+            gpu: spec.task.gpu.clone(),
+            // A gang's tasks take one more port, for the rendezvous.
+            ports: ports + u16::from(gang.is_some()),
+            on: on.clone(),
+            excluded: exclude.clone(),
+            span: spec.task.time_limit.map(|limit| limit + spec.task.grace),
+            together: if gang.is_some() && !status.is_disbanded { spec.task_count } else { 1 },
+            one_per_host: gang.is_some_and(|gang| gang.one_per_host),
+            needs: spec.needs(),
+            is_exclusive: spec.placement.is_exclusive,
+            reservation: spec.placement.reservation.clone(),
+        };
+        JobRequest {
+            queue: spec.queue.clone(),
+            uid: user.uid,
+            priority: *priority,
+            precedence: status.precedence,
+            may_use_reservation: self.check_reservation(user, spec).is_ok(),
+            max_running: max_running.map_or(u32::MAX, Into::into),
+            shape: Arc::new(shape),
+        }
+    }
+
     /// Call this after any change to what the agent offers, or to whether it takes tasks.
     pub(super) fn update_offer(&mut self, name: &str) {
         let Some(agent) = self.agents.get(name) else { return };
@@ -160,6 +167,7 @@ impl Cluster {
     }
 
     pub(super) fn schedule(&mut self) {
+        self.refresh_past_use_if_due();
         self.scheduler.evictions_wait = !self.awaited_agents.is_empty();
         for decision in self.scheduler.schedule(self.now.monotonic) {
             match decision {
@@ -170,6 +178,7 @@ impl Cluster {
                             ports: ports.clone(),
                             grant: grant.clone(),
                             passed: passed.clone(),
+                            waited_ms: Some(self.count_wait(id.job)),
                             ..self.new_attempt(attempt, agent)
                         };
                         self.assign(*id, attempt);
@@ -193,11 +202,35 @@ impl Cluster {
         AttemptId(uuid::Builder::from_random_bytes(bytes).into_uuid())
     }
 
+    /// For a task of the job that is being placed. Returns its wait in milliseconds.
+    fn count_wait(&mut self, job: JobId) -> u64 {
+        let since = self.jobs.get(&job).and_then(|live| live.waiting_since);
+        let wait = since.map_or(Duration::ZERO, |since| self.now.monotonic.since(since));
+        let counters = &mut self.counters;
+        for (count, bound) in counters.waits.iter_mut().zip(WAIT_BUCKETS) {
+            *count += u64::from(wait.as_secs_f64() <= bound);
+        }
+        counters.wait_count += 1;
+        counters.wait_seconds += wait.as_secs_f64();
+        wait.as_millis() as u64
+    }
+
     fn preempt(&mut self, victims: Vec<TaskId>, preemptor: JobId) {
-        let queue = self.job(preemptor).map(|job| job.spec.queue.as_str()).unwrap_or_default();
-        let message =
-            format!("preempted for job {preemptor}, which is within the guarantee of {queue}");
-        self.evict(victims, &Outcome::because(Reason::Preempted, message));
+        let queue = self.job(preemptor).map(|job| job.spec.queue.clone()).unwrap_or_default();
+        for victim in victims {
+            if self.scheduler.is_idle(victim) {
+                let message = format!("its GPUs were idle, and job {preemptor} wanted them");
+                self.kill_task(victim, None, &Outcome::because(Reason::GpuIdle, message));
+                continue;
+            }
+            let message = match self.job(victim.job).is_some_and(|job| job.spec.queue == queue) {
+                true => format!("preempted for job {preemptor}, which has a higher priority"),
+                false => format!(
+                    "preempted for job {preemptor}, which is within the guarantee of {queue}"
+                ),
+            };
+            self.evict(vec![victim], &Outcome::because(Reason::Preempted, message));
+        }
     }
 
     /// `assign` gives it its number.
@@ -217,6 +250,7 @@ impl Cluster {
             can_change_time_limit: info
                 .is_some_and(|info| info.capabilities.can_change_time_limits()),
             passed: Vec::new(),
+            waited_ms: None,
             ran_with: None,
         }
     }
@@ -262,6 +296,7 @@ impl Cluster {
         self.record_final_usage(id, Usage::default());
         self.charge_ledger(id);
         self.scheduler.release(id);
+        self.idle_clocks.remove(&id);
         let Some(attempt) = self.task(id).and_then(Task::current_attempt).cloned() else { return };
         let Some(live) = self.jobs.get_mut(&id.job) else { return };
         live.placed_count -= 1;

@@ -33,6 +33,7 @@ impl Cluster {
             );
         }
 
+        self.notify_of_quarantines(&name, &busy_gpus);
         let draining = stored.as_ref().is_some_and(|stored| stored.draining);
         let drain_reason = stored.as_ref().and_then(|stored| stored.drain_reason.clone());
         let record = AgentRecord { info, draining, drain_reason, unreachable: false };

@@ -33,6 +33,12 @@ impl Cluster {
             kept_environments: BTreeSet::new(),
             backlogs: BTreeMap::new(),
             ledger: snapshot.ledger,
+            fair_share_due: now.monotonic,
+            uids: BTreeMap::new(),
+            reservations: snapshot.reservations,
+            idle_clocks: BTreeMap::new(),
+            audit_count: 0,
+            counters: Default::default(),
             dependents: BTreeSet::new(),
             throttles: BTreeMap::new(),
             avoidances: BTreeMap::new(),
@@ -55,6 +61,8 @@ impl Cluster {
         for stored in snapshot.jobs {
             cluster.restore_job(stored);
         }
+        cluster.apply_denials();
+        cluster.sync_reservations();
         cluster
     }
 

@@ -10,7 +10,7 @@ use super::{Agent, Change, Credentials, Effects, Head, KeptEnvironment, SessionI
 use crate::{
     model::{
         Environment, Event, Job, JobId, JobStatus, MasterMessage, MonotonicTime, Now, Outcome,
-        Queues, Secrets, Subject, Task, TaskId, Time,
+        Queues, Reservation, Secrets, Subject, Task, TaskId, Time,
         ledger::{Ledger, LedgerKey},
     },
     scheduler::Scheduler,
@@ -51,6 +51,15 @@ pub struct Cluster {
     /// By uid.
     pub(super) backlogs: BTreeMap<u32, Backlog>,
     pub(super) ledger: Ledger,
+    /// When the scheduler is next told of past use.
+    pub(super) fair_share_due: MonotonicTime,
+    /// The uid of each user who has had a live job since the start. The ledger has only names.
+    pub(super) uids: BTreeMap<String, u32>,
+    pub(super) reservations: BTreeMap<String, Reservation>,
+    /// For the placed tasks whose GPUs have been sampled.
+    pub(super) idle_clocks: BTreeMap<TaskId, IdleClock>,
+    pub(super) audit_count: u64,
+    pub(super) counters: Counters,
     pub(super) scheduler: Scheduler,
     /// Pairs of a job and another that comes after it.
     pub(super) dependents: BTreeSet<(JobId, JobId)>,
@@ -95,10 +104,31 @@ pub(super) struct SharedEnvironment {
 }
 
 /// The size of one user's live jobs.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub(super) struct Backlog {
-    pub tasks: usize,
+    /// By the name of their queue.
+    pub tasks: BTreeMap<String, usize>,
     pub bytes: usize,
+}
+
+pub(super) struct IdleClock {
+    /// For how long each of the task's GPUs has been seen unused, by UUID.
+    pub gpus: BTreeMap<String, Duration>,
+    /// The session and the time of the last sample. `None` if that did not have every GPU.
+    pub sampled: Option<(SessionId, MonotonicTime)>,
+}
+
+/// The upper bounds by which waits are counted, in seconds.
+pub const WAIT_BUCKETS: [f64; 8] = [1.0, 10.0, 60.0, 600.0, 3600.0, 14_400.0, 86_400.0, 345_600.0];
+
+/// For the metrics. They count from when this master began to lead.
+#[derive(Clone, Default)]
+pub struct Counters {
+    pub failures: BTreeMap<String, u64>,
+    /// How many placed tasks had waited at most each of `WAIT_BUCKETS`.
+    pub waits: [u64; 8],
+    pub wait_count: u64,
+    pub wait_seconds: f64,
 }
 
 /// What has happened since the last batch of inputs ended.
@@ -112,6 +142,8 @@ pub(super) struct Batch {
     pub stale_jobs: BTreeSet<JobId>,
     /// Jobs for which the agents to avoid must be worked out again.
     pub stale_exclusions: BTreeSet<JobId>,
+    /// While a user's call changes a job: that job, and the user's name.
+    pub caller: Option<(JobId, String)>,
     pub have_agents_changed: bool,
     pub needs_scheduling: bool,
 }
@@ -160,6 +192,10 @@ impl Cluster {
         self.agents.values()
     }
 
+    pub fn counters(&self) -> &Counters {
+        &self.counters
+    }
+
     pub fn credentials(&self) -> &Credentials {
         &self.credentials
     }
@@ -191,7 +227,9 @@ impl Cluster {
         self.head.last_seq += 1;
         let seq = self.head.last_seq;
         let time = self.record_time;
-        self.store(Change::Event(Event { seq, time, job, owner, subject, outcome }));
+        let by =
+            self.batch.caller.clone().filter(|(changed, _)| *changed == job).map(|(_, name)| name);
+        self.store(Change::Event(Event { seq, time, job, owner, subject, outcome, by }));
     }
 
     /// Drops the message if the agent is away. What it missed is worked out when it registers.

@@ -128,6 +128,9 @@ impl Cluster {
             outcome.message = Some(format!("{how}, when the time of task {peer} was up"));
         }
         let failure = outcome.reason.filter(|_| state != TaskState::Finished);
+        if let Some(reason) = failure {
+            *self.counters.failures.entry(reason.to_string()).or_default() += 1;
+        }
         if failure == Some(Reason::LaunchFailed) {
             self.on_launch_failed(id, &outcome);
         }

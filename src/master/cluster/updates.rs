@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use super::{Cluster, placement::scheduler_request};
+use super::Cluster;
 use crate::{
     model::{
         Job, JobAction, JobId, JobSpec, JobSpecError, JobState, JobUpdate, MasterMessage, Outcome,
@@ -18,8 +18,8 @@ const MAX_ATTEMPTS_FOR_REQUEUE: usize = 1000;
 pub enum ChangeError {
     #[error("job {0} has ended, or is ending\n  help: run it again with `berth retry {0}`")]
     Ended(JobId),
-    #[error("root has held job {0}, and only root can release it")]
-    HeldByRoot(JobId),
+    #[error("root or an admin has held job {0}, and only they can release it")]
+    HeldByAdmin(JobId),
     #[error("job {0} has no time limit to add to\n  help: give one with `--time DUR`")]
     NoTimeLimit(JobId),
     #[error(
@@ -41,6 +41,8 @@ pub enum ChangeError {
     Delays(Delay),
     #[error("job {0} was submitted without --throttle, and cannot get one")]
     NoThrottle(JobId),
+    #[error("it would run into the reservation {0}\n  help: see `berth reserve list`, or ask root")]
+    Reserved(String),
     #[error("{0} is not running")]
     NotRunning(Target),
     #[error(
@@ -73,7 +75,7 @@ pub struct Updated {
 }
 
 impl Cluster {
-    /// `caller` is the job's owner or root. Nothing changes if there is an error.
+    /// `caller` is the job's owner, an admin of it, or root. Nothing changes if there is an error.
     pub fn update(
         &mut self,
         id: JobId,
@@ -137,7 +139,15 @@ impl Cluster {
             if keeps_priority {
                 spec.placement.priority = 0;
             }
-            spec = self.admit(caller, spec)?;
+            // An admin moves a job only where its owner could.
+            let user = if [0, job.user.uid].contains(&caller.uid) { caller } else { &job.user };
+            spec = self.admit(user, spec)?;
+            self.check_task_count(
+                user,
+                &spec.queue,
+                spec.task_count as usize,
+                Some(&job.spec.queue),
+            )?;
             if keeps_priority {
                 spec.placement.priority = job.spec.placement.priority;
             }
@@ -177,7 +187,10 @@ impl Cluster {
         if caller.uid == 0 {
             return Ok(());
         }
-        let request = scheduler_request(&job.user, spec, &job.status);
+        let request = self.scheduler_request(&job.user, spec, &job.status);
+        if let Some(name) = self.scheduler.reservation_crossed_by(job.id, request.clone()) {
+            return Err(ChangeError::Reserved(name));
+        }
         let delay = self.scheduler.delay_by(job.id, request, self.now.monotonic);
         delay.map_or(Ok(()), |delay| Err(ChangeError::Delays(delay)))
     }
@@ -194,13 +207,18 @@ impl Cluster {
 
     fn replace_spec(&mut self, id: JobId, spec: JobSpec, goes_first: bool) {
         let Some(live) = self.jobs.get_mut(&id) else { return };
-        let job = &mut live.job;
+        let (job, count) = (&mut live.job, live.tasks.len());
+        let counts = &mut self.backlogs.entry(job.user.uid).or_default().tasks;
+        counts.entry(job.spec.queue.clone()).and_modify(|all| *all -= count);
+        *counts.entry(spec.queue.clone()).or_default() += count;
         job.spec = Arc::new(spec);
         job.status.was_updated = true;
         if goes_first {
             job.status.precedence = self.head.last_seq;
         }
-        self.scheduler.update_job(id, scheduler_request(&job.user, &job.spec, &job.status));
+        let job = job.clone();
+        self.scheduler.update_job(id, self.scheduler_request(&job.user, &job.spec, &job.status));
+        self.set_denied(id, self.settings.queues.denial(&job.user, &job.spec.queue).is_some());
         self.batch.changed_jobs.insert(id);
         self.batch.stale_exclusions.insert(id);
         self.batch.needs_scheduling = true;

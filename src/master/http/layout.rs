@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use maud::{DOCTYPE, Markup, html};
 
 use crate::{
-    model::{JobState, Quantities, Time, printable},
-    rpc::{WireEnum, pb},
+    model::{Quantities, printable},
+    rpc::WireEnum,
 };
 
 pub fn page(title: &str, content: Markup) -> String {
@@ -22,7 +22,8 @@ pub fn page(title: &str, content: Markup) -> String {
                 script src="page.js" defer {}
             }
             body {
-                header { h1 { a href="." { "Berth" } } span #stale hidden { "The master does not answer; this is out of date." } }
+                p #stale role="status" hidden {}
+                header { h1 { a href="." { "Berth" } } }
                 main { (content) }
             }
         }
@@ -30,8 +31,9 @@ pub fn page(title: &str, content: Markup) -> String {
     page.into_string()
 }
 
-pub fn table(header: &[&str], rows: Markup) -> Markup {
-    html! { div .scroll { table { thead { tr { @for name in header { th { (name) } } } } tbody { (rows) } } } }
+/// `page.js` keeps an element that has an id in place through updates.
+pub fn table(id: &str, header: &[&str], rows: Markup) -> Markup {
+    html! { div .scroll id=(id) { table { thead { tr { @for name in header { th { (name) } } } } tbody { (rows) } } } }
 }
 
 /// The first line of a user's or a peer's text. Control characters, and those that change the
@@ -55,26 +57,4 @@ pub fn time(millis: i64) -> String {
 
 pub fn amounts(wire: &BTreeMap<String, u64>) -> Quantities {
     wire.try_into().unwrap_or_default()
-}
-
-pub fn job_rows(jobs: &[pb::Job]) -> Markup {
-    let ran_for = |job: &pb::Job| {
-        let span = job.ended_ms.map_or_else(Time::now, Time).since(Time(job.started_ms?));
-        Some(crate::model::units::format_duration(std::time::Duration::from_secs(span.as_secs())))
-    };
-    let rows = html! {
-        @for job in jobs {
-            tr {
-                td { a href={ "job-" (job.id) } { (job.id) } }
-                td { (text(&job.name)) }
-                td { (text(&job.user)) }
-                td { (job.queue) }
-                td { (state::<JobState>(job.state)) }
-                td { (job.task_count) " × " (amounts(&job.resources)) }
-                td { (ran_for(job).unwrap_or_default()) }
-                td .message { (text(&job.message)) }
-            }
-        }
-    };
-    table(&["Job", "Name", "User", "Queue", "State", "Tasks", "Time", "Message"], rows)
 }

@@ -1,16 +1,21 @@
-//! Prometheus metrics. Labels name only agents, GPUs, queues, resources and states, so the number
+//! Prometheus metrics. Labels name only agents, GPUs, queues, resources, states and reasons, so the number
 //! of series follows the cluster's size, and not its jobs or users.
 
 use std::collections::BTreeMap;
 
-use prometheus::{GaugeVec, IntCounter, Opts, Registry, TextEncoder};
+use prometheus::{GaugeVec, IntCounter, IntCounterVec, Opts, Registry, TextEncoder, proto};
 use strum::VariantNames;
 use tonic::Status;
 
 use super::layout::amounts;
 use crate::{
-    master::{engine::Core, leader_state::Role, services::views},
-    model::{JobState, MEM, Quantities, Resources, Scalar},
+    master::{
+        cluster::{Counters, WAIT_BUCKETS},
+        engine::Core,
+        leader_state::Role,
+        services::views,
+    },
+    model::{GPUS, JobState, MEM, Quantities, Reason, Resources, Scalar},
     rpc::pb,
 };
 
@@ -30,12 +35,21 @@ struct Snapshot {
     /// The state of each live job.
     job_states: Vec<JobState>,
     last_seq: u64,
+    counters: Counters,
+    has_reload_failed: bool,
 }
 
 pub async fn render(role: Role) -> Result<String, Status> {
     let snapshot = match role {
         Role::Leading(leader) => {
-            Some(leader.master.engine.call(|core| Ok(take_snapshot(core))).await?)
+            let has_reload_failed = leader.master.queue_file.reload_error().is_some();
+            Some(
+                leader
+                    .master
+                    .engine
+                    .call(move |core| Ok(take_snapshot(core, has_reload_failed)))
+                    .await?,
+            )
         }
         Role::Standby(_) => None,
     };
@@ -44,7 +58,7 @@ pub async fn render(role: Role) -> Result<String, Status> {
     encoded.map_err(|error| Status::internal(error.to_string()))
 }
 
-fn take_snapshot(Core { cluster, .. }: &Core) -> Snapshot {
+fn take_snapshot(Core { cluster, .. }: &Core, has_reload_failed: bool) -> Snapshot {
     let mut offered = Quantities::default();
     for agent in cluster.agents() {
         offered.add(&agent.record.info.resources.total());
@@ -55,6 +69,8 @@ fn take_snapshot(Core { cluster, .. }: &Core) -> Snapshot {
         offered,
         job_states: cluster.live_jobs().map(|job| job.status.state).collect(),
         last_seq: cluster.last_seq(),
+        counters: cluster.counters().clone(),
+        has_reload_failed,
     }
 }
 
@@ -62,7 +78,25 @@ fn take_snapshot(Core { cluster, .. }: &Core) -> Snapshot {
 fn encode(snapshot: Option<Snapshot>) -> prometheus::Result<String> {
     let mut metrics = Metrics::default();
     metrics.set("leader", "Whether this master leads.", &[], flag(snapshot.is_some()))?;
-    if let Some(Snapshot { agents, queues, offered, job_states, last_seq }) = snapshot {
+    let waits = snapshot.as_ref().map(|snapshot| wait_histogram(&snapshot.counters));
+    if let Some(Snapshot {
+        agents,
+        queues,
+        offered,
+        job_states,
+        last_seq,
+        counters,
+        has_reload_failed,
+    }) = snapshot
+    {
+        metrics.set(
+            "queue_reload_failed",
+            "Whether the last reload of the queue file has failed.",
+            &[],
+            flag(has_reload_failed),
+        )?;
+        metrics.add_wanted_idle_gpus(&agents, &queues)?;
+        metrics.add_failures(&counters)?;
         for agent in &agents {
             metrics.add_agent(agent)?;
         }
@@ -75,7 +109,30 @@ fn encode(snapshot: Option<Snapshot>) -> prometheus::Result<String> {
         events.inc_by(last_seq);
         metrics.registry.register(Box::new(events))?;
     }
-    TextEncoder::new().encode_to_string(&metrics.registry.gather())
+    let mut families = metrics.registry.gather();
+    families.extend(waits);
+    TextEncoder::new().encode_to_string(&families)
+}
+
+fn wait_histogram(counters: &Counters) -> proto::MetricFamily {
+    let bucket = |(bound, count)| {
+        let mut bucket = proto::Bucket::default();
+        bucket.set_upper_bound(bound);
+        bucket.set_cumulative_count(count);
+        bucket
+    };
+    let mut histogram = proto::Histogram::default();
+    histogram.set_bucket(WAIT_BUCKETS.into_iter().zip(counters.waits).map(bucket).collect());
+    histogram.set_sample_count(counters.wait_count);
+    histogram.set_sample_sum(counters.wait_seconds);
+    let mut metric = proto::Metric::default();
+    metric.set_histogram(histogram);
+    let mut family = proto::MetricFamily::default();
+    family.set_name("berth_task_wait_seconds".to_owned());
+    family.set_help("How long tasks had waited in the queue when they were placed.".to_owned());
+    family.set_field_type(proto::MetricType::HISTOGRAM);
+    family.set_metric(vec![metric]);
+    family
 }
 
 fn flag(is_set: bool) -> Option<f64> {
@@ -129,11 +186,16 @@ impl Metrics {
     fn add_agent(&mut self, agent: &pb::Agent) -> prometheus::Result<()> {
         let label = ("agent", &*agent.name);
         let is_draining = agent.state() == pb::AgentState::Draining;
-        let has_problem = !agent.message.is_empty();
+        let has_problem = !agent.gpu_problem.is_empty();
         for (name, help, value) in [
             ("agent_connected", "Whether the agent has a session.", flag(agent.connected)),
             ("agent_draining", "Whether it is draining.", flag(is_draining)),
             ("agent_gpu_problem", "Whether its driver or a GPU cannot be read.", flag(has_problem)),
+            (
+                "agent_host_fault",
+                "Whether a fault of its host keeps tasks from starting.",
+                flag(agent.has_host_fault),
+            ),
             ("agent_tasks", "Its live tasks.", Some(agent.live_tasks.into())),
         ] {
             self.set(name, help, &[label], value)?;
@@ -197,6 +259,42 @@ impl Metrics {
             self.set_amounts(name, help, label, &amounts(totals), offered)?;
         }
         Ok(())
+    }
+
+    fn add_wanted_idle_gpus(
+        &mut self,
+        agents: &[pb::Agent],
+        queues: &[pb::Queue],
+    ) -> prometheus::Result<()> {
+        let idle =
+            agents.iter().flat_map(|agent| &agent.gpus).filter(|gpu| gpu.idle).count() as u64;
+        let wanted = queues
+            .first()
+            .and_then(|root| root.pending.get(GPUS))
+            .map_or(0, |thousandths| thousandths.div_ceil(1000));
+        self.set(
+            "idle_gpus_wanted",
+            "Idle GPUs, up to the number that waiting tasks ask for.",
+            &[],
+            Some(idle.min(wanted) as f64),
+        )
+    }
+
+    /// Each reason is listed from the start, or Prometheus would miss its first increase.
+    fn add_failures(&mut self, counters: &Counters) -> prometheus::Result<()> {
+        let failures = IntCounterVec::new(
+            Opts::new(
+                "berth_task_failures_total",
+                "Attempts that have ended other than by finishing.",
+            ),
+            &["reason"],
+        )?;
+        for &reason in Reason::VARIANTS {
+            failures
+                .get_metric_with_label_values(&[reason])?
+                .inc_by(counters.failures.get(reason).copied().unwrap_or(0));
+        }
+        self.registry.register(Box::new(failures))
     }
 
     fn add_jobs(&mut self, job_states: &[JobState]) -> prometheus::Result<()> {

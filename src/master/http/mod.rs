@@ -1,15 +1,19 @@
 //! The server behind `--http`: web pages, Prometheus metrics and a health check. It is read-only,
 //! and shows only what any user may see.
 
+mod hosts;
+mod job_list;
 mod job_page;
 mod layout;
 mod metrics;
 mod overview;
+mod query;
+mod week_chart;
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use hyper::{
-    Method, Request, Response, StatusCode, body::Incoming, header, server::conn::http1,
+    Method, Request, Response, StatusCode, Uri, body::Incoming, header, server::conn::http1,
     service::service_fn,
 };
 use hyper_util::rt::TokioIo;
@@ -20,6 +24,7 @@ use tokio::{
 use tokio_stream::{StreamExt, wrappers::TcpListenerStream};
 use tonic::{Code, Status};
 
+use self::query::Query;
 use super::leader_state::{LeaderState, Role, Standby};
 use crate::rpc::transport;
 
@@ -52,14 +57,18 @@ pub async fn run(listener: TcpListener, state: watch::Receiver<LeaderState>) {
 
 async fn respond(request: Request<Incoming>, role: Role) -> Result<Response<String>, Infallible> {
     let result = match *request.method() {
-        Method::GET | Method::HEAD => route(request.uri().path(), role).await,
+        Method::GET | Method::HEAD => route(request.uri(), role).await,
         _ => Err(Status::unimplemented("this page is read-only")),
     };
     let (status, (content_type, body)) = match result {
         Ok(found) => (StatusCode::OK, found),
+        Err(error) if error.code() == Code::NotFound => {
+            let content = maud::html! { h2 { "Not found" } p { "Sorry, " (error.message()) "." } };
+            (StatusCode::NOT_FOUND, (HTML, layout::page("Not found - Berth", content)))
+        }
         Err(error) => {
             let status = match error.code() {
-                Code::NotFound => StatusCode::NOT_FOUND,
+                Code::InvalidArgument => StatusCode::BAD_REQUEST,
                 Code::Unimplemented => StatusCode::METHOD_NOT_ALLOWED,
                 _ => StatusCode::SERVICE_UNAVAILABLE,
             };
@@ -76,7 +85,8 @@ async fn respond(request: Request<Incoming>, role: Role) -> Result<Response<Stri
 }
 
 /// Returns the content type and the body.
-async fn route(path: &str, role: Role) -> Result<(&'static str, String), Status> {
+async fn route(uri: &Uri, role: Role) -> Result<(&'static str, String), Status> {
+    let (path, query) = (uri.path(), Query::parse(uri.query().unwrap_or_default()));
     let job = path.strip_prefix("/job-").and_then(|id| id.parse().ok());
     Ok(match (path, job, role) {
         ("/page.css", ..) => ("text/css", include_str!("page.css").into()),
@@ -89,9 +99,9 @@ async fn route(path: &str, role: Role) -> Result<(&'static str, String), Status>
         }
         ("/healthz", _, Role::Standby(standby)) => (TEXT, format!("ok: {standby}\n")),
         ("/metrics", _, role) => (prometheus::TEXT_FORMAT, metrics::render(role).await?),
-        ("/", _, Role::Leading(leader)) => (HTML, overview::render(&leader.master).await?),
+        ("/", _, Role::Leading(leader)) => (HTML, overview::render(&leader.master, query?).await?),
         (_, Some(job), Role::Leading(leader)) => {
-            (HTML, job_page::render(&leader.master, job).await?)
+            (HTML, job_page::render(&leader.master, job, &query?).await?)
         }
         ("/", _, Role::Standby(standby)) | (_, Some(_), Role::Standby(standby)) => (
             HTML,

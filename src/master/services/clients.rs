@@ -1,19 +1,21 @@
 //! The gRPC service that clients call.
 
-use tokio_stream::StreamExt;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{
-    Answer, Master, event_stream, images, job_changes, job_views, legacy_clients,
+    Answer, Master, agent_changes, audit, backup, event_stream, images, job_changes, job_views,
+    legacy_clients, queues,
+    reply_stream::all_of,
+    reservations,
     submission::{dry_run, submit_once},
     tunnel, usage, views,
 };
 use crate::{
-    master::{access::Caller, cluster::AgentChange, engine::Core, store::JobFilter},
-    model::{JobSpec, JobState, PROTOCOL_REVISION, Time, WaitReason, Waiting},
+    master::{access::Caller, engine::Core, store::JobFilter},
+    model::{JobSpec, JobState, PROTOCOL_REVISION, Time, WaitReason, Waiting, natural_order},
     rpc::{
-        WireEnum, WireError, non_empty,
-        pb::{self, change_agent_request::Change, client_service_server::ClientService},
+        WireEnum, non_empty,
+        pb::{self, client_service_server::ClientService},
         transport::Replies,
     },
 };
@@ -31,6 +33,10 @@ impl ClientService for Master {
     type ListAgentsStream = Replies<pb::Agent>;
     type GetUsageStream = Replies<pb::UsageTotal>;
     type ListQueuesStream = Replies<pb::Queue>;
+    type ListStandingsStream = Replies<pb::Standing>;
+    type ListReservationsStream = Replies<pb::Reservation>;
+    type ListAuditStream = Replies<pb::AuditEntry>;
+    type BackupStream = Replies<pb::BackupPiece>;
 
     async fn submit_job(
         &self,
@@ -73,6 +79,7 @@ impl ClientService for Master {
         Ok(Response::new(pb::DescribeMasterResponse {
             protocol_revision: PROTOCOL_REVISION,
             caller,
+            notifies: self.notify_hook.is_some(),
         }))
     }
 
@@ -193,62 +200,97 @@ impl ClientService for Master {
                 cluster.agents().filter(|agent| name.is_empty() || agent.record.info.name == name);
             Ok(agents.map(|agent| views::agent(cluster, agent)).collect::<Vec<_>>())
         };
-        Ok(Response::new(Box::pin(tokio_stream::iter(self.engine.call(list).await?).map(Ok))))
+        let mut agents = self.engine.call(list).await?;
+        agents.sort_by_cached_key(|agent| natural_order(&agent.name));
+        all_of(agents)
     }
 
     async fn list_queues(
         &self,
         _: Request<pb::ListQueuesRequest>,
     ) -> Answer<Self::ListQueuesStream> {
-        let list =
-            |core: &mut Core| Ok(core.cluster.queue_use().map(views::queue).collect::<Vec<_>>());
-        Ok(Response::new(Box::pin(tokio_stream::iter(self.engine.call(list).await?).map(Ok))))
+        all_of(queues::list(self).await?)
+    }
+
+    async fn list_standings(
+        &self,
+        _: Request<pb::ListStandingsRequest>,
+    ) -> Answer<Self::ListStandingsStream> {
+        all_of(self.engine.call(|core| Ok(queues::standings(&core.cluster))).await?)
+    }
+
+    async fn reload_queues(
+        &self,
+        request: Request<pb::ReloadQueuesRequest>,
+    ) -> Answer<pb::ReloadQueuesResponse> {
+        queues::reload(self, Caller::of(&request)?.name().await?).await?;
+        Ok(Response::new(pb::ReloadQueuesResponse {}))
     }
 
     async fn get_usage(
         &self,
         request: Request<pb::GetUsageRequest>,
     ) -> Answer<Self::GetUsageStream> {
-        let totals = usage::totals(self, request.into_inner().since_ms.map(Time)).await?;
-        Ok(Response::new(Box::pin(tokio_stream::iter(totals).map(Ok))))
+        all_of(usage::totals(self, request.into_inner()).await?)
     }
 
     async fn resume_gpu(
         &self,
         request: Request<pb::ResumeGpuRequest>,
     ) -> Answer<pb::ResumeGpuResponse> {
-        let uuid = request.into_inner().uuid;
-        let resume = move |core: &mut Core| {
-            core.cluster.resume_gpu(&uuid).map_err(|e| Status::failed_precondition(e.to_string()))
-        };
-        let was_quarantined = self.engine.call(resume).await?;
-        Ok(Response::new(pb::ResumeGpuResponse { was_quarantined }))
+        agent_changes::resume_gpu(self, request).await
+    }
+
+    async fn quarantine_gpu(
+        &self,
+        request: Request<pb::QuarantineGpuRequest>,
+    ) -> Answer<pb::QuarantineGpuResponse> {
+        agent_changes::quarantine_gpu(self, request).await
     }
 
     async fn change_agent(
         &self,
         request: Request<pb::ChangeAgentRequest>,
     ) -> Answer<pb::ChangeAgentResponse> {
-        let request = request.into_inner();
-        let change = match request.change() {
-            Change::Drain => AgentChange::Drain { reason: reason(&request.reason)? },
-            Change::Resume => AgentChange::Resume,
-            Change::Remove => AgentChange::Remove,
-            Change::Unspecified => return Err(WireError::Missing("change").into()),
-        };
-        let apply = move |core: &mut Core| {
-            let changed = core.cluster.change_agent(&request.name, change);
-            changed.map_err(|error| Status::not_found(error.to_string()))?;
-            Ok(Response::new(pb::ChangeAgentResponse { last_seq: core.cluster.last_seq() }))
-        };
-        self.engine.change(apply).await
+        agent_changes::change_agent(self, request).await
     }
-}
 
-/// An operator's reason for taking something out of service.
-fn reason(text: &str) -> Result<Option<String>, Status> {
-    if text.len() > 1024 || text.contains(char::is_control) {
-        return Err(Status::invalid_argument("a reason is one line of 1,024 bytes at most"));
+    async fn create_reservation(
+        &self,
+        request: Request<pb::Reservation>,
+    ) -> Answer<pb::Reservation> {
+        reservations::create(self, request).await
     }
-    Ok((!text.is_empty()).then(|| text.to_owned()))
+
+    async fn delete_reservation(
+        &self,
+        request: Request<pb::DeleteReservationRequest>,
+    ) -> Answer<pb::DeleteReservationResponse> {
+        reservations::delete(self, request).await
+    }
+
+    async fn list_reservations(
+        &self,
+        _: Request<pb::ListReservationsRequest>,
+    ) -> Answer<Self::ListReservationsStream> {
+        all_of(self.engine.call(|core| Ok(reservations::list(&core.cluster))).await?)
+    }
+
+    async fn list_audit(
+        &self,
+        request: Request<pb::ListAuditRequest>,
+    ) -> Answer<Self::ListAuditStream> {
+        let (master, identity) = (self.clone(), Caller::of(&request)?.identity);
+        let since = Time(request.get_ref().since_ms.unwrap_or(0));
+        self.stream(identity.uid(), |client| async move {
+            audit::send(&master, since, identity.is_operator(), &client).await
+        })
+    }
+
+    async fn backup(&self, request: Request<pb::BackupRequest>) -> Answer<Self::BackupStream> {
+        let (master, caller) = (self.clone(), Caller::of(&request)?);
+        self.stream(caller.identity.uid(), |client| async move {
+            backup::send(&master, caller.name().await?, &client).await
+        })
+    }
 }

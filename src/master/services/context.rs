@@ -6,16 +6,19 @@ use std::{
 };
 
 use tokio::{sync::mpsc, task::spawn_blocking};
-use tonic::Status;
+use tonic::{Request, Status};
 
 use super::{estimates::EstimateCache, pending_tunnels::PendingTunnels};
 use crate::{
+    master::access::Caller,
+    master::queue_file::QueueFile,
     master::{
         certificate_authority::Authority,
         engine::Handle,
         store::{Store, StoreError},
     },
     model::{Job, JobId, Target},
+    os::hook::Hook,
     rpc::caller_limits::CallerLimit,
 };
 
@@ -39,6 +42,8 @@ pub struct Master {
     pub certificate_lifetime: Duration,
     pub keep_jobs: Duration,
     pub trusts_agents: bool,
+    pub queue_file: Arc<QueueFile>,
+    pub notify_hook: Option<Hook>,
 }
 
 impl Master {
@@ -52,6 +57,15 @@ impl Master {
             query(&mut reader.lock().unwrap_or_else(PoisonError::into_inner))
         });
         Ok(result.await.map_err(|error| Status::unavailable(error.to_string()))??)
+    }
+
+    /// Returns the caller's name, if they may manage agents and reservations.
+    pub fn top_admin<T>(
+        &self,
+        request: &Request<T>,
+    ) -> impl Future<Output = Result<String, Status>> + use<T> {
+        let (caller, queues) = (Caller::of(request), self.queue_file.queues());
+        async move { caller?.must_be_top_admin(&queues).await }
     }
 
     pub async fn job(&self, id: JobId) -> Result<Job, Status> {

@@ -13,7 +13,7 @@ use crate::{
         cluster::{Account, Holder, Revocation},
         engine::Core,
     },
-    model::{AgentInfo, Now, is_identifier},
+    model::{AgentInfo, AuditKind, Now, ROOT_QUEUE, Refusal, is_identifier},
     os::accounts,
     rpc::{
         Token, WireError, decode_duration, non_empty,
@@ -45,6 +45,7 @@ impl IdentityService for Master {
             let joined = core.cluster.join(&token_id, &key, agent);
             let holder = joined.map_err(|e| Status::permission_denied(e.to_string()))?;
             core.cluster.extend_credential(&key, lifetime).ok_or_else(expired)?;
+            core.cluster.audit(holder.name(), AuditKind::Token, &token_id, "use", "");
             Ok(holder)
         };
         let holder = self.engine.change(join).await?;
@@ -81,6 +82,12 @@ impl IdentityService for Master {
         let restricted_to = own_credentials::restriction(&caller).await?;
         if let Some(own) = &restricted_to {
             own_credentials::check_request(&caller, own, &user, lifetime)?;
+            let user = caller.clone().into_user().await?;
+            if self.queue_file.queues().denial(&user, ROOT_QUEUE).is_some() {
+                return Err(
+                    Refusal::Denied { user: user.name, queue: ROOT_QUEUE.to_owned() }.into()
+                );
+            }
         }
         let token = Token::new(self.authority()?.pin);
         let own_uid = restricted_to.as_ref().map(|own| own.uid);
@@ -90,6 +97,9 @@ impl IdentityService for Master {
         };
         let user = user.map_err(|error| lookup_failure(&error, Code::NotFound))?;
         let account = user.map(|user| Account { name: user.name, uid: user.uid });
+        let by = caller.name().await?;
+        let detail =
+            format!("for {}", account.as_ref().map_or("an agent", |account| &account.name));
         let invite = move |core: &mut Core| {
             if let Some(own) = &restricted_to {
                 own_credentials::check_count(&core.cluster, own, uses)?;
@@ -97,6 +107,7 @@ impl IdentityService for Master {
             }
             core.cluster.remove_expired_credentials(core.expiry_clock.read(Now::read()));
             core.cluster.add_token(token.id(), account, lifetime, uses);
+            core.cluster.audit(&by, AuditKind::Token, &token.id(), "create", &detail);
             Ok(Response::new(pb::CreateTokenResponse { token: token.to_string() }))
         };
         self.engine.change(invite).await
@@ -113,7 +124,9 @@ impl IdentityService for Master {
     }
 
     async fn revoke(&self, request: Request<pb::RevokeRequest>) -> Answer<pb::RevokeResponse> {
-        let restricted_to = own_credentials::restriction(&Caller::of(&request)?).await?;
+        let caller = Caller::of(&request)?;
+        let (by, restricted_to) =
+            (caller.name().await?, own_credentials::restriction(&caller).await?);
         let which = match request.into_inner().which.ok_or(WireError::Missing("which"))? {
             Which::Id(id) => Revocation::Id(id),
             Which::User(name) => Revocation::User(name),
@@ -122,7 +135,18 @@ impl IdentityService for Master {
             if let Some(own) = &restricted_to {
                 own_credentials::check_revocation(&core.cluster, own, &which)?;
             }
-            Ok(core.cluster.revoke(&which))
+            let count = core.cluster.revoke(&which);
+            let (Revocation::Id(subject) | Revocation::User(subject)) = &which;
+            if count > 0 {
+                core.cluster.audit(
+                    &by,
+                    AuditKind::Token,
+                    subject,
+                    "revoke",
+                    &format!("{count} in all"),
+                );
+            }
+            Ok(count)
         };
         let count = self.engine.change(revoke).await?;
         Ok(Response::new(pb::RevokeResponse { count: count as u32 }))

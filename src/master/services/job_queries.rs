@@ -98,7 +98,7 @@ impl Master {
     }
 
     /// `None` if none of those jobs has a use for it.
-    async fn forecast_for(
+    pub async fn forecast_for(
         &self,
         mut jobs: impl Iterator<Item = &LiveStatus>,
     ) -> Option<Arc<Forecast>> {

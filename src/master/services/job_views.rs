@@ -1,6 +1,9 @@
 //! Jobs, tasks and events as clients see them, less what the caller may not.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use super::estimates::Forecast;
 use crate::{
@@ -19,6 +22,8 @@ pub struct LiveStatus {
     pub task_counts: Option<TaskCounts>,
     /// When the last of its running tasks started.
     pub last_start: Option<Time>,
+    /// Set once its owner has been warned of idle GPUs.
+    pub idle: Option<Duration>,
 }
 
 impl LiveStatus {
@@ -31,6 +36,7 @@ impl LiveStatus {
                 waiting: waits.remove(&id),
                 task_counts: Some(TaskCounts::of(tasks)),
                 last_start: running.filter_map(|task| task.started).max(),
+                idle: cluster.warned_idle_time(id),
             };
             (!tasks.is_empty()).then_some((id, status))
         };
@@ -144,7 +150,8 @@ pub fn job(
             },
         ),
         deadline_ms: running.map(|(start, limit)| start.plus(limit).0),
-        held: status.hold.is_some() && !status.state.has_ended(),
+        idle_ms: live.and_then(|live| live.idle).map(encode_duration),
+        held: (status.hold.is_some() || status.is_denied) && !status.state.has_ended(),
         resumes: spec.resumes,
         tags: spec.tags.clone().into_iter().collect(),
         retry_of: spec.retry_of.as_ref().map(|of| of.job),
@@ -234,5 +241,6 @@ pub fn event(event: &Event, caller: &Caller) -> pb::Event {
         message: message(&event.outcome, shows_details),
         exit_code: event.outcome.exit_code,
         signal: event.outcome.signal,
+        by: event.by.clone().unwrap_or_default(),
     }
 }

@@ -1,10 +1,13 @@
 //! The gRPC services of a master that leads.
 
+mod agent_changes;
 mod agents;
+mod audit;
+mod backup;
 mod clients;
 mod context;
 mod credentials;
-mod estimates;
+pub mod estimates;
 mod event_stream;
 mod images;
 mod job_changes;
@@ -14,10 +17,12 @@ mod legacy_agents;
 mod legacy_clients;
 mod own_credentials;
 mod pending_tunnels;
+mod queues;
 mod reply_stream;
+pub mod reservations;
 mod submission;
 mod tunnel;
-mod usage;
+pub mod usage;
 pub mod views;
 
 pub use context::Master;

@@ -31,3 +31,8 @@ impl Master {
         Ok(Response::new(Box::pin(ReceiverStream::new(replies))))
     }
 }
+
+/// Streams what is at hand already.
+pub fn all_of<T: Send + 'static>(items: Vec<T>) -> Answer<Replies<T>> {
+    Ok(Response::new(Box::pin(tokio_stream::iter(items.into_iter().map(Ok)))))
+}

@@ -63,6 +63,7 @@ fn admit(
     }
     add_earlier_environment(core, user, &mut spec)?;
     let spec = core.cluster.admit(user, spec)?;
+    core.cluster.check_task_count(user, &spec.queue, spec.task_count as usize, None)?;
     // The queue's defaults are held to the same limits as what the user asked for.
     spec.check().map_err(|error| Status::invalid_argument(error.to_string()))?;
     core.store.check_fits(&(user, &spec))?;
@@ -107,9 +108,11 @@ fn ended_dependencies(core: &mut Core, spec: &JobSpec) -> Result<EndedDependenci
 impl From<Refusal> for Status {
     fn from(refusal: Refusal) -> Self {
         match refusal {
-            Refusal::NotAMember { .. } | Refusal::Priority(..) => {
-                Self::permission_denied(refusal.to_string())
-            }
+            Refusal::TooManyTasks { .. } => Self::resource_exhausted(refusal.to_string()),
+            Refusal::NotAMember { .. }
+            | Refusal::Priority(..)
+            | Refusal::Denied { .. }
+            | Refusal::NotReserved(_) => Self::permission_denied(refusal.to_string()),
             _ => Self::failed_precondition(refusal.to_string()),
         }
     }

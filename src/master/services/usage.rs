@@ -1,4 +1,4 @@
-//! `berth usage`: GPU time, granted and busy, by user and queue.
+//! `berth usage`: the time that jobs have had, by user, queue and day.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,15 +9,49 @@ use crate::{
     master::store::{JobFilter, Store, StoreError},
     model::{
         AttemptId, Job, Time,
-        ledger::{self, Day, GpuTime, LedgerKey},
+        ledger::{self, Charge, Day, LedgerKey},
     },
     rpc::pb,
 };
 
-type Charges = Vec<(LedgerKey, GpuTime)>;
+type Charges = Vec<(LedgerKey, Charge)>;
 
-pub async fn totals(master: &Master, since: Option<Time>) -> Result<Vec<pb::UsageTotal>, Status> {
-    let mut since = since.unwrap_or_default();
+/// The user, the queue and, if it is asked for, the day.
+type Sums = BTreeMap<(String, String, Option<Day>), Charge>;
+
+pub async fn totals(
+    master: &Master,
+    request: pb::GetUsageRequest,
+) -> Result<Vec<pb::UsageTotal>, Status> {
+    let pb::GetUsageRequest { since_ms, until_ms, by_day, with_cpus_alone } = request;
+    let mut sums = sums_since(master, Time(since_ms.unwrap_or(0)), by_day).await?;
+    if let Some(until) = until_ms.map(Time).filter(|&until| until < Time::now()) {
+        for (key, later) in sums_since(master, until, by_day).await? {
+            sums.entry(key).or_default().subtract(later);
+        }
+    }
+    // A subtraction can leave a rounding error where there was no time.
+    let has = |seconds: f64| seconds > 1e-4;
+    sums.retain(|_, sum| {
+        has(sum.granted_seconds + sum.mig_seconds) || (with_cpus_alone && has(sum.cpu_seconds))
+    });
+    let total = |((user, queue, day), sum): ((_, _, Option<Day>), Charge)| pb::UsageTotal {
+        user,
+        queue,
+        granted_seconds: sum.granted_seconds,
+        measured_seconds: sum.measured_seconds,
+        busy_seconds: sum.busy_seconds,
+        mig_seconds: sum.mig_seconds,
+        cpu_seconds: sum.cpu_seconds,
+        starts: sum.starts,
+        wait_seconds: sum.wait_seconds,
+        day_ms: day.map(|day| day.start().0),
+    };
+    Ok(sums.into_iter().map(total).collect())
+}
+
+async fn sums_since(master: &Master, since: Time, by_day: bool) -> Result<Sums, Status> {
+    let mut since = since.max(Time::default());
     // Once a day's jobs have expired, only the ledger's total for the whole day is left.
     if since < Time::now().minus(master.keep_jobs) {
         since = Day::of(since).start();
@@ -27,19 +61,11 @@ pub async fn totals(master: &Master, since: Option<Time>) -> Result<Vec<pb::Usag
     if Day::of(since).start() < since {
         charges.extend(rest_of_first_day(master, since, report.live_attempts).await?);
     }
-    let mut sums: BTreeMap<(String, String), GpuTime> = BTreeMap::new();
-    for (LedgerKey { user, queue, .. }, time) in charges {
-        sums.entry((user, queue)).or_default().add(time);
+    let mut sums = Sums::new();
+    for (LedgerKey { user, queue, day }, charge) in charges {
+        sums.entry((user, queue, by_day.then_some(day))).or_default().add(charge);
     }
-    let total = |((user, queue), time): (_, GpuTime)| pb::UsageTotal {
-        user,
-        queue,
-        granted_seconds: time.granted_seconds,
-        measured_seconds: time.measured_seconds,
-        busy_seconds: time.busy_seconds,
-        mig_seconds: time.mig_seconds,
-    };
-    Ok(sums.into_iter().map(total).collect())
+    Ok(sums)
 }
 
 /// The ledger has only whole days, so the day in which `since` falls is summed from stored attempts.
@@ -72,11 +98,8 @@ fn first_day_charges(
     since: Time,
 ) -> Result<Vec<(AttemptId, Charges)>, StoreError> {
     let day = Day::of(since);
-    let may_count = |Job { spec, status, .. }: &&Job| {
-        status.submitted < day.end() && (spec.task.gpu_units().is_some() || status.was_updated)
-    };
     let mut by_attempt = Vec::new();
-    for job in jobs.iter().filter(may_count) {
+    for job in jobs.iter().filter(|job| job.status.submitted < day.end()) {
         for attempt in store.tasks(job.id)?.iter().flat_map(|task| &task.attempts) {
             let Some(ended) = attempt.ended else { continue };
             let mut charges = ledger::charges(job, attempt, since, ended);

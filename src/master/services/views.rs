@@ -1,9 +1,11 @@
 //! Queues, agents and credentials as clients see them.
 
+use std::time::Duration;
+
 use crate::{
     master::cluster::{Agent, Cluster, Holder},
     model::{Gpu, Limits, TaskId, Time, units::format_duration},
-    rpc::{decode_duration, encode_quantities, pb, resource_list},
+    rpc::{encode_quantities, pb, resource_list},
     scheduler::QueueUse,
 };
 
@@ -21,6 +23,7 @@ pub fn queue(QueueUse { queue, takes_jobs, is_removed, used, pending }: QueueUse
         takes_jobs,
         removed: is_removed,
         max_time_ms: queue.rules.max_time.map(|time| time.as_millis() as u64),
+        ..Default::default()
     }
 }
 
@@ -77,10 +80,26 @@ pub fn agent(cluster: &Cluster, agent: &Agent) -> pb::Agent {
         used: encode_quantities(&agent.used),
         message: problems.map(String::as_str).collect::<Vec<_>>().join("\n"),
         has_host_fault: agent.host_problem.is_some(),
+        gpu_problem: info.gpu_problem.clone().unwrap_or_default(),
         features: info.capabilities.features.iter().cloned().collect(),
         drain_reason: agent.record.drain_reason.clone().unwrap_or_default(),
         live_tasks: agent.attempts.len() as u32,
         gpus: info.gpus.iter().map(|gpu| gpu_use(cluster, agent, gpu)).collect(),
+    }
+}
+
+/// Why none of the agent's GPUs can be granted.
+fn why_closed(cluster: &Cluster, agent: &Agent) -> Option<String> {
+    if agent.session.is_none() {
+        Some("its agent is away".to_owned())
+    } else if agent.host_problem.is_some() {
+        Some("its host has a fault".to_owned())
+    } else if agent.record.draining {
+        let reason = agent.record.drain_reason.as_ref().map(|reason| format!(": {reason}"));
+        Some(format!("its agent is draining{}", reason.unwrap_or_default()))
+    } else {
+        let name = cluster.maintenance_of(&agent.record.info.name)?;
+        Some(format!("its host is in the maintenance {name}"))
     }
 }
 
@@ -97,17 +116,21 @@ fn gpu_use(cluster: &Cluster, agent: &Agent, gpu: &Gpu) -> pb::GpuUse {
         .filter(|_| is_connected)
         .cloned()
         .unwrap_or_default();
-    let idle_for = sample.idle_ms.map(|ms| decode_duration(ms - ms % 1000));
     let idle_for =
-        idle_for.filter(|idle| !holders.is_empty() && *idle >= cluster.settings.idle_after);
+        holders.iter().map(|&task| cluster.idle_time_of_gpu(task, &gpu.uuid)).min().flatten();
+    let is_idle = |idle: &Duration| {
+        sample.utilization.is_some() && !idle.is_zero() && *idle >= cluster.settings.idle_after
+    };
+    let idle_for = idle_for.filter(is_idle).map(|idle| Duration::from_secs(idle.as_secs()));
+    let closure = why_closed(cluster, agent).filter(|_| holders.is_empty());
     let state = match withheld {
         Some(withheld) if withheld.is_quarantined => pb::GpuState::Quarantined,
         _ if !holders.is_empty() => pb::GpuState::Granted,
-        Some(_) => pb::GpuState::Busy,
-        None => pb::GpuState::Free,
+        None if closure.is_none() => pb::GpuState::Free,
+        _ => pb::GpuState::Busy,
     };
     let messages = [
-        (!is_connected && holders.is_empty()).then(|| "its agent is away".to_owned()),
+        closure,
         withheld.map(|withheld| withheld.why.clone()),
         idle_for.map(|idle| format!("idle for {}", format_duration(idle))),
         sample.note,

@@ -184,6 +184,15 @@ impl Store {
         self.with(|db| db.query_row("SELECT record FROM head", [], |row| row.get(0)))
     }
 
+    /// Writes a consistent copy of the store at `path` to the empty file `copy`. That opens as a store of
+    /// its own, also if this is a copy of etcd.
+    pub fn back_up(path: &Path, copy: &Path) -> Result<(), StoreError> {
+        Self::open(path)?.with(|db| db.execute("VACUUM INTO ?", [copy.to_string_lossy()]))?;
+        let plain = Connection::open(copy)
+            .and_then(|db| db.execute("DELETE FROM others WHERE key = ?", [CHECKPOINT]));
+        plain.map(drop).map_err(|cause| explain(copy, cause))
+    }
+
     pub fn authority(&mut self) -> Result<Option<AuthorityRecord>, StoreError> {
         self.other(AUTHORITY)
     }
@@ -193,6 +202,7 @@ impl Store {
     }
 
     /// Removes some of the jobs that ended before `cutoff`, with their history, and says how many.
+    /// The audit log expires in the same way.
     pub fn expire(&mut self, cutoff: Time) -> Result<usize, StoreError> {
         // Each job, with the greatest `seq` that will have expired once it is gone.
         let sql = "SELECT json_array(id, max(
@@ -205,6 +215,11 @@ impl Store {
         if let Some(seq) = oldest.iter().map(|(_, seq)| seq).max() {
             entries.push((Key::Expired, Some(seq.to_string())));
         }
+        let sql = "SELECT json_quote(key) FROM others WHERE key > ? AND key < ? LIMIT ?";
+        let range =
+            params![entry::audit_key(Time(0)), entry::audit_key(cutoff), JOBS_EXPIRED_AT_ONCE];
+        let old_audit: Vec<String> = self.with(|db| records(db, sql, range))?;
+        entries.extend(old_audit.into_iter().map(|key| (Key::Other(key), None)));
         self.commit_entries(&entries)?;
         Ok(oldest.len())
     }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     master::cluster::Change,
-    model::{JobId, Login, Secrets, TaskId, ledger::LedgerKey},
+    model::{JobId, Login, Secrets, TaskId, Time, ledger::LedgerKey},
 };
 
 /// The most that a value may take in etcd, whose default limit on a request is 1.5 MiB.
@@ -40,7 +40,15 @@ pub const CREDENTIALS: &str = "credential/";
 pub const LEDGER: &str = "ledger/";
 /// Present once the ledger counts the attempts that ended before there was one.
 pub const LEDGER_IS_FILLED: &str = "ledger-is-filled";
-const OTHER_KINDS: [&str; 5] = [AUTHORITY, TOKENS, CREDENTIALS, LEDGER, LEDGER_IS_FILLED];
+pub const RESERVATIONS: &str = "reservation/";
+const AUDIT: &str = "audit/";
+const OTHER_KINDS: [&str; 7] =
+    [AUTHORITY, TOKENS, CREDENTIALS, LEDGER, LEDGER_IS_FILLED, RESERVATIONS, AUDIT];
+
+/// Sorts before the keys of the audit log from that time on, and after those of earlier times.
+pub fn audit_key(time: Time) -> String {
+    format!("{AUDIT}{:019}", time.0.max(0))
+}
 
 #[derive(Serialize, Deserialize)]
 pub struct SecretsRecord {
@@ -81,6 +89,12 @@ pub fn entries(changes: &[Change]) -> serde_json::Result<Vec<Entry>> {
             Change::Event(event) => put(Key::Event(event.job, event.seq), event)?,
             Change::Agent(agent) => put(Key::Agent(agent.info.name.clone()), agent)?,
             Change::AgentRemoved { id, .. } => put(Key::RemovedAgent(id.clone()), &true)?,
+            Change::Reservation(name, Some(record)) => put(other(RESERVATIONS, name), record)?,
+            Change::Reservation(name, None) => (other(RESERVATIONS, name), None),
+            Change::Audit([epoch, count], entry) => put(
+                Key::Other(format!("{}/{epoch:010}/{count:010}", audit_key(entry.time))),
+                entry,
+            )?,
             Change::Token(id, Some(token)) => put(other(TOKENS, id), token)?,
             Change::Token(id, None) => (other(TOKENS, id), None),
             Change::Credential(id, Some(credential)) => put(other(CREDENTIALS, id), credential)?,

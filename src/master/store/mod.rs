@@ -21,6 +21,7 @@ mod upgrade;
 pub use self::{
     choose_database::{check_movable, move_to_etcd, store_path},
     database::Store,
+    entry::audit_key,
     error::StoreError,
     queries::{JobDetail, JobFilter},
 };

@@ -5,12 +5,13 @@ use uuid::Uuid;
 
 use super::{
     Store, StoreError,
+    entry::audit_key,
     legacy::parse_job,
     sql::{key, record, records, tasks_of},
 };
 use crate::{
     master::cluster::Head,
-    model::{Event, Job, JobId, JobState, OsText, Task, TaskId, Time},
+    model::{AuditEntry, Event, Job, JobId, JobState, OsText, Task, TaskId, Time},
 };
 
 /// Listings come a page at a time, so that their cost in memory does not grow with the history.
@@ -123,6 +124,12 @@ impl Store {
             }
             Ok(jobs)
         })
+    }
+
+    /// The next page of the audit log, each entry with its key. It is empty at the end.
+    pub fn audit_after(&mut self, key: &str) -> Result<Vec<(String, AuditEntry)>, StoreError> {
+        let sql = "SELECT json_array(key, json(record)) FROM others WHERE key > ? AND key < ? ORDER BY key LIMIT ?";
+        self.with(|db| records(db, sql, params![key, audit_key(Time(i64::MAX)), PAGE]))
     }
 
     pub fn events_after(

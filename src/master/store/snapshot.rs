@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use rusqlite::{Connection, types::Type};
 
 use super::{
-    entry::{CREDENTIALS, LEDGER, SecretsRecord, TOKENS},
+    entry::{CREDENTIALS, LEDGER, RESERVATIONS, SecretsRecord, TOKENS},
     legacy,
     sql::{key, others, record, records, tasks_of},
 };
@@ -13,7 +13,7 @@ use crate::{
     master::cluster::{Credentials, Snapshot, StoredJob},
     model::{
         Environment, Job, OsText, Secrets,
-        ledger::{GpuTime, LedgerKey},
+        ledger::{Charge, LedgerKey},
     },
 };
 
@@ -39,7 +39,8 @@ pub fn read(db: &Connection) -> rusqlite::Result<Snapshot> {
             tokens: others(db, TOKENS)?,
             certificates: others(db, CREDENTIALS)?,
         },
-        ledger: others::<(LedgerKey, GpuTime)>(db, LEDGER)?.into_values().collect(),
+        ledger: others::<(LedgerKey, Charge)>(db, LEDGER)?.into_values().collect(),
+        reservations: others(db, RESERVATIONS)?,
         jobs,
         kept_environments: records(db, KEPT_ENVIRONMENTS, [])?.into_iter().collect(),
     })

@@ -100,7 +100,7 @@ fn sum_ended_attempts(store: &mut Store) -> Result<Ledger, StoreError> {
 }
 
 fn add_job(store: &mut Store, id: JobId, sums: &mut Ledger) -> Result<(), StoreError> {
-    let Some(job) = store.job(id)?.filter(|job| job.spec.task.gpu_units().is_some()) else {
+    let Some(job) = store.job(id)? else {
         return Ok(());
     };
     for attempt in store.tasks(id)?.iter().flat_map(|task| &task.attempts) {

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Placement, StopOrder, TaskSpec, TaskSpecError, task::MAX_TEXT_BYTES};
 use crate::model::{
-    CPUS, Capabilities, JobId, OsText, Scalar, is_identifier, pb,
-    wire::{WireError, non_empty},
+    CPUS, Capabilities, JobId, NotifyOn, OsText, Scalar, is_identifier, pb,
+    wire::{WireError, invalid, non_empty},
 };
 
 pub const DEFAULT_QUEUE: &str = "root.default";
@@ -53,6 +53,8 @@ pub struct JobSpec {
     pub retry_of: Option<RetryOf>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub tags: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub notify: BTreeSet<NotifyOn>,
 }
 
 /// Set for a job from `berth retry`.
@@ -110,7 +112,7 @@ pub enum JobSpecError {
     Dependencies,
     #[error("a task may have {MAX_PORTS} ports at most")]
     Ports,
-    #[error("`{0}` is not the name of a queue or an agent")]
+    #[error("`{0}` is not the name of a queue, an agent or a reservation")]
     Place(OsText),
     #[error("a job may exclude {MAX_EXCLUDED} agents at most")]
     Excluded,
@@ -147,6 +149,7 @@ impl JobSpec {
             allocates: false,
             retry_of: None,
             tags: BTreeMap::new(),
+            notify: BTreeSet::new(),
         }
     }
 
@@ -215,6 +218,8 @@ impl JobSpec {
             || placement.hold
             || placement.begin.is_some()
             || placement.throttle.is_some()
+            || placement.reservation.is_some()
+            || !self.notify.is_empty()
     }
 
     /// Takes out the resources that its queue has filled in, so that they can be worked out again.
@@ -289,8 +294,12 @@ impl JobSpec {
             Err(JobSpecError::Excluded)
         } else if on.as_ref().is_some_and(|on| exclude.contains(on)) {
             Err(JobSpecError::OnExcludedAgent)
-        } else if let Some(name) =
-            on.iter().chain(exclude).chain([&self.queue]).find(|n| !is_identifier(n))
+        } else if let Some(name) = on
+            .iter()
+            .chain(exclude)
+            .chain([&self.queue])
+            .chain(&self.placement.reservation)
+            .find(|n| !is_identifier(n))
         {
             Err(JobSpecError::Place(name.as_str().into()))
         } else if gang.is_some() && self.task.gpu.is_share {
@@ -345,6 +354,7 @@ impl From<JobSpec> for pb::SubmitJobRequest {
             items: spec.items.into_iter().map(|item| item.0).collect(),
             allocates: spec.allocates,
             tags: spec.tags.into_iter().collect(),
+            notify: spec.notify.iter().map(NotifyOn::to_string).collect(),
             retry_of: spec.retry_of.map(
                 |RetryOf { job, indexes, task_count, reuses_environment }| pb::RetryOf {
                     job,
@@ -377,6 +387,11 @@ impl TryFrom<pb::SubmitJobRequest> for JobSpec {
             items: request.items.into_iter().map(OsText).collect(),
             allocates: request.allocates,
             tags: request.tags.into_iter().collect(),
+            notify: request
+                .notify
+                .iter()
+                .map(|on| on.parse().map_err(invalid("notify")))
+                .collect::<Result<_, _>>()?,
             retry_of: request.retry_of.map(
                 |pb::RetryOf { job, indexes, task_count, reuses_environment }| RetryOf {
                     job,

@@ -1,6 +1,7 @@
 //! What a user asks to run. Each file has one part of it, with its checks and its wire form.
 
 mod job;
+mod notify;
 mod placement;
 mod secrets;
 mod task;
@@ -9,6 +10,7 @@ mod warning;
 
 pub use self::{
     job::{DEFAULT_QUEUE, JobSpec, JobSpecError, RetryOf},
+    notify::NotifyOn,
     placement::{Gang, Placement, Rendezvous, Throttle},
     secrets::{Environment, Secrets},
     task::{

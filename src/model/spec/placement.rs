@@ -36,6 +36,8 @@ pub struct Placement {
     pub begin: Option<Time>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub throttle: Option<Throttle>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reservation: Option<String>,
 }
 
 impl Placement {
@@ -95,6 +97,7 @@ impl From<Placement> for pb::Placement {
             features: placement.features.into_iter().collect(),
             exclusive: placement.is_exclusive,
             hold: placement.hold,
+            reservation: placement.reservation.unwrap_or_default(),
             begin_ms: placement.begin.map(|time| time.0),
             throttle: placement
                 .throttle
@@ -123,6 +126,7 @@ impl From<pb::Placement> for Placement {
             features: placement.features.iter().map(|name| name.to_ascii_lowercase()).collect(),
             is_exclusive: placement.exclusive,
             hold: placement.hold,
+            reservation: non_empty(placement.reservation),
             begin: placement.begin_ms.map(Time),
             throttle: placement.throttle.and_then(|pb::Throttle { name, limit }| {
                 Some(Throttle { name, limit: NonZeroU32::new(limit)? })

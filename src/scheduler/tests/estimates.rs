@@ -141,6 +141,8 @@ fn estimates_come_true() {
             cluster.now = ends.iter().min().unwrap().0;
             for (end, task) in ends {
                 if end == cluster.now {
+                    // The master charges it through its ledger.
+                    cluster.scheduler.charge(task.job, end.since(cluster.running[&task].since));
                     cluster.release(task);
                 }
             }

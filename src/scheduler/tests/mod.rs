@@ -60,12 +60,14 @@ fn request(queue: &str, resources: &str) -> JobRequest {
         one_per_host: false,
         needs: Default::default(),
         is_exclusive: false,
+        reservation: None,
     };
     JobRequest {
         queue: format!("root.{queue}"),
         uid: 0,
         priority: 0,
         precedence: 0,
+        may_use_reservation: false,
         max_running: u32::MAX,
         shape: shape.into(),
     }

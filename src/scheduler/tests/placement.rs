@@ -23,8 +23,7 @@ fn only_jobs_that_cannot_delay_a_waiting_job_are_backfilled() {
     }
     assert_eq!(cluster.schedule(), "5.0@node1 6.0@node1");
     assert_eq!(cluster.why(2), "waiting for 4 gpus: node1 has 2 of 4 free");
-    let why =
-        "job 2, which has reserved the room; it could pass if its --time and --grace came to 1m40s";
+    let why = "job 2, which has a backfill hold on the room; it could pass if its --time and --grace came to 1m40s";
     assert_eq!(cluster.why(3), format!("waiting behind {why}"));
     assert_eq!([cluster.end("1"), cluster.end("5")], ["", "2.0@node1"]);
 }

@@ -115,6 +115,7 @@ fn value(row: &JobRow, field: &str) -> String {
         "JobName" => job.name.clone(),
         "Partition" => partition(&job.queue).to_owned(),
         "Cluster" => CLUSTER.to_owned(),
+        "Reservation" => row.placement().reservation,
         "Account" | "QOS" | "Comment" | "WCKey" => row.tag(&field.to_ascii_lowercase()),
         "AllocCPUS" | "NCPUS" | "ReqCPUS" => total.cpus.to_string(),
         "AllocNodes" if !has_run => "0".to_owned(),

@@ -1,4 +1,4 @@
-//! `sacctmgr` and `sshare`: tools ask them which accounts a user may name. Berth takes any account
+//! `sacctmgr`: tools ask it which accounts a user may name. Berth takes any account
 //! or QOS as a label, so those lists are empty, which tools take to mean that there is no check.
 
 use anyhow::{Context, Result, ensure};
@@ -44,14 +44,5 @@ pub fn sacctmgr(words: &[String]) -> Result<u8> {
     if *entity == "clusters" {
         table.print_row(|name| if name == "Cluster" { CLUSTER } else { "" }.to_owned())?;
     }
-    Ok(0)
-}
-
-pub fn sshare(words: &[String]) -> Result<u8> {
-    let own = "accounts,A= all,a format,o= users,u= Users,U";
-    let (options, operands) = getopt::anywhere(&[OPTIONS, own], words)?;
-    ensure!(operands.is_empty(), "Unknown arguments: {}", operands.join(" "));
-    Table::new(options.last("format").unwrap_or("Account,User"), &FIELDS, &options)?
-        .print_header()?;
     Ok(0)
 }

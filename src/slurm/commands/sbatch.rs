@@ -16,7 +16,7 @@ use crate::{
         commands::{submit::submit, wait::until_end},
         output::print::{print_line, say},
     },
-    model::{JobId, JobSpec, OsText, Target},
+    model::{JobId, JobSpec, NotifyOn, OsText, Target},
     rpc::pb,
     slurm::{
         allocation::{BATCH_VARIABLE, script_variable},
@@ -26,6 +26,7 @@ use crate::{
         header,
         job_options::{JobOptions, SBATCH},
         job_row::{JobRow, partition},
+        mail,
         output::times::timestamp,
         submission::Submission,
         translation,
@@ -80,7 +81,9 @@ pub async fn run(words: &[String]) -> Result<u8> {
         return test(client, spec(&mut job, None)?).await;
     }
     let mut ids = Vec::new();
-    if let Err(error) = submit_each(&client, job, array, &mut ids).await {
+    if let Err(error) =
+        submit_each(&client, job, array, mail::is_for_whole_array(&options), &mut ids).await
+    {
         let first = ids.first().copied().unwrap_or_default();
         for job in ids.into_iter().rev() {
             if client.kill_job(pb::KillJobRequest { job, ..Default::default() }).await.is_err() {
@@ -116,17 +119,24 @@ async fn submit_each(
     client: &Client,
     mut job: Submission,
     array: Option<Array>,
+    notifies_once: bool,
     ids: &mut Vec<JobId>,
 ) -> Result<()> {
     let indexes = array.map_or(vec![None], |array| array.indexes.into_iter().map(Some).collect());
     let mut signals = (indexes.len() > 1).then(|| Signals::new(true)).transpose()?;
+    let last = indexes.last().copied().flatten();
     for index in indexes {
         // A signal is heeded only between two calls, so that `ids` has every job that was stored.
         if let Some(signals) = &mut signals {
             ensure!(timeout(Duration::ZERO, signals.next()).await.is_err(), "it was interrupted");
         }
-        let spec =
+        let mut spec =
             spec(&mut job, index.map(|index| Element { array: ids.first().copied(), index }))?;
+        spec.notify.retain(|when| match when {
+            NotifyOn::Start if notifies_once => ids.is_empty(),
+            NotifyOn::End if notifies_once => index == last,
+            _ => true,
+        });
         let stored = submit(client, spec).await?;
         if stored.fits_no_agent && ids.is_empty() {
             say(format_args!("sbatch: warning: job {} will wait: {}", stored.job, stored.message));

@@ -153,6 +153,7 @@ fn value(row: &JobRow, field: &str) -> String {
         "BatchHost" => row.nodes().into_iter().next().unwrap_or("n/a".to_owned()),
         "ReqNodes" => row.placement().on,
         "ExcNodes" => hostlist::compress(&row.placement().exclude),
+        "Reservation" => or_null(row.placement().reservation),
         "Account" | "QOS" | "Comment" | "WCKey" => or_null(row.tag(&field.to_ascii_lowercase())),
         "SubmitTime" => timestamp_or(Some(job.submitted_ms), "N/A"),
         "StartTime" => timestamp_or(row.start_or_estimate_ms(), "N/A"),

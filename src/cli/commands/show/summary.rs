@@ -46,6 +46,8 @@ pub fn print(detail: &JobDetail, resources: &Quantities) -> Result<()> {
         ("in all", use_totals::sums(detail, resources)),
         ("features", list(&job.features)),
         ("only on", job.on.clone()),
+        ("within", job.reservation.as_ref().map(|name| format!("the reservation {name}"))),
+        ("warning", progress::idle_time(job)),
         ("time", list(&limit_and_rest)),
         ("resumes", (job.resumes > 0).then(|| format!("{resumes_used} of {} used", job.resumes))),
         ("grace", job.grace_ms.map(|ms| format_duration(decode_duration(ms)))),

@@ -16,13 +16,13 @@ use super::{
     submitter::{Submitter, escape_percent},
     values::{self, ResourceList},
 };
-use crate::cli::flags::values::feature;
 use crate::model::{
     CPUS, DEFAULT_GRACE, DEFAULT_QUEUE, GPUS, Gang, GpuRequest, Image, ImageSource, JobId, JobSpec,
     JobSpecError, MEM, OsText, Placement, Quantities, Scalar, StopOrder, TaskSpec, TaskSpecError,
     Throttle, Time, Volume, Warning, mig_resource, printable,
     units::{parse_bytes, parse_duration},
 };
+use crate::{cli::flags::values::feature, model::NotifyOn};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum GangKind {
@@ -72,6 +72,9 @@ pub struct JobFlags {
     /// A note that everyone can see, and that has no effect; may be repeated
     #[arg(long, value_name = "K=V", value_parser = values::tag)]
     tag: Vec<(String, String)>,
+    /// Have the site's notifier tell you of these: start, end, fail
+    #[arg(long, value_name = "WHEN", value_delimiter = ',', value_parser = values::notify)]
+    notify: Vec<NotifyOn>,
     /// Set a variable; may be repeated
     #[arg(short, long, value_name = "K=V", value_parser = OsStringValueParser::new().try_map(values::variable))]
     pub(super) env: Vec<OsText>,
@@ -124,6 +127,9 @@ pub struct JobFlags {
     /// Run only on agents that were started with each of these as a --feature
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = feature)]
     feature: Vec<String>,
+    /// Run only within this reservation; see `berth reserve list`
+    #[arg(long, value_name = "NAME")]
+    reservation: Option<String>,
     /// Give each task a host to itself, with its CPUs and GPUs
     #[arg(long)]
     exclusive: bool,
@@ -263,6 +269,7 @@ impl JobFlags {
             allocates: self.allocate,
             retry_of: None,
             tags: self.tag.into_iter().collect(),
+            notify: self.notify.into_iter().collect(),
             default_resources: Default::default(),
             retries: self.retries.unwrap_or(0),
             requeue: !self.no_requeue,
@@ -316,6 +323,7 @@ impl JobFlags {
             is_exclusive: self.exclusive,
             hold: self.hold,
             begin: self.begin,
+            reservation: self.reservation.clone(),
             throttle: self.throttle.clone(),
         })
     }

@@ -28,6 +28,7 @@ impl Keys {
         let mut keys = Self::default();
         keys.set("name", Some(&spec.name));
         keys.list("tag", spec.tags.iter().map(|(name, value)| text(format!("{name}={value}"))));
+        keys.list("notify", spec.notify.iter().map(text));
         keys.add_resources(spec);
         keys.add_tasks(spec);
         keys.add_placement(spec);
@@ -72,6 +73,7 @@ impl Keys {
         self.set("on", placement.on.as_ref());
         self.list("exclude", placement.exclude.iter().map(text));
         self.list("feature", placement.features.iter().map(text));
+        self.set("reservation", placement.reservation.as_ref());
         self.switch("exclusive", placement.is_exclusive);
         self.switch("hold", placement.hold);
         self.set(

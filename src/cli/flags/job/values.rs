@@ -7,7 +7,7 @@ use jiff::{Timestamp, civil, tz::TimeZone};
 use nix::sys::signal::Signal;
 
 use crate::model::{
-    ImageSource, JobId, OsText, Resources, Scalar, Throttle, Time, Volume, Warning,
+    ImageSource, JobId, NotifyOn, OsText, Resources, Scalar, Throttle, Time, Volume, Warning,
     units::{parse_duration, parse_size},
 };
 
@@ -120,6 +120,10 @@ pub fn warning(text: &str) -> Result<Warning> {
 
 pub fn time(text: &str) -> Result<Time> {
     time_from(text.trim(), Timestamp::now(), TimeZone::system())
+}
+
+pub fn notify(text: &str) -> Result<NotifyOn> {
+    text.trim().parse().ok().context("expected start, end or fail")
 }
 
 /// A time of day means the next one to come.

@@ -1,5 +1,7 @@
 mod clocks;
 mod deferral;
+mod fair_share;
+mod idle_gpus;
 mod job_changes;
 mod launch_failures;
 mod ledger;
@@ -29,6 +31,7 @@ fn empty() -> Snapshot {
         removed_agents: BTreeSet::new(),
         credentials: Credentials::default(),
         ledger: Default::default(),
+        reservations: Default::default(),
         jobs: Vec::new(),
         kept_environments: BTreeSet::new(),
     }
@@ -63,6 +66,7 @@ fn restarted(cluster: &Cluster, now: Now) -> Cluster {
         agents: cluster.agents().map(|agent| agent.record.clone()).collect(),
         jobs: cluster.jobs.values().map(stored).collect(),
         ledger: cluster.ledger.clone(),
+        reservations: cluster.reservations.clone(),
         ..empty()
     };
     Cluster::restore(snapshot, cluster.settings.clone(), now, 2)
@@ -443,4 +447,16 @@ fn an_adopted_task_keeps_its_ports() {
     cluster.submit(User::root(), spec, None);
     let granted: Vec<_> = launches(cluster.finish_batch()).into_iter().map(|l| l.1.ports).collect();
     assert_eq!(granted, [[2]]);
+}
+
+fn with_queues(file: &str) -> Cluster {
+    let mut cluster = cluster();
+    cluster.set_queues(
+        crate::files::queues::interpret(&crate::files::yaml::parse(file).unwrap()).unwrap().into(),
+    );
+    cluster
+}
+
+fn numbered_user(uid: u32) -> User {
+    User { name: format!("user{uid}"), uid, gid: uid, groups: Vec::new() }
 }

@@ -5,7 +5,7 @@ use anyhow::{Context, Result, bail};
 use super::{change, show};
 use crate::{
     cli::{client::MasterFlag, output::print::print_line},
-    model::printable,
+    model::{natural_order, printable},
     slurm::{getopt, hostlist, job_list, values},
 };
 
@@ -74,7 +74,7 @@ fn print_hostnames(list: Option<&str>) -> Result<()> {
 fn print_hostlist(list: &str, sorts: bool) -> Result<()> {
     let mut hosts = hostlist::expand(list)?;
     if sorts {
-        hosts.sort_by_cached_key(|host| hostlist::natural_order(host));
+        hosts.sort_by_cached_key(|host| natural_order(host));
     }
     Ok(print_line(printable(&hostlist::compress(&hosts)))?)
 }

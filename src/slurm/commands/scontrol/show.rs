@@ -100,6 +100,7 @@ fn job_lines(row: &JobRow) -> Vec<String> {
         format!("Command={}", or_null(row.command())),
         optional("WorkDir", row.workdir()),
         optional("Comment", row.tag("comment")),
+        optional("Reservation", placement.reservation),
         optional("WCKey", row.tag("wckey")),
         optional("StdErr", error),
         optional("StdIn", input),
