@@ -44,7 +44,10 @@ pub fn gpu_states(gpus: &Value) -> String {
 
 /// Waits until the GPUs have these states, and returns the output of `berth gpus --json`.
 pub fn until_gpu_states(s: &Sandbox, expected: &str) -> Value {
-    s.until("gpus", |gpus| gpu_states(gpus) == expected)
+    // An agent whose GPUs have changed registers again, and all of them are BUSY for that moment.
+    s.until("gpus", |gpus| {
+        gpu_states(gpus) == expected && !gpus.to_string().contains("its agent is away")
+    })
 }
 
 /// Runs a task with that many GPUs, and returns their UUIDs, separated by commas.
@@ -175,7 +178,9 @@ fn ROOT_CGROUPS_AnXidIsAttributedToTheGpuThatItNames(s: &Sandbox) {
     let listener = GPUS[0].0;
     let named = GPUS[2].1;
     s.shell(ROOT, &format!("echo 48 {} {named} >driver/{listener}.xids", u32::MAX)).succeeds();
-    let gpus = s.until("gpus", |gpus| gpu_states(gpus).contains("QUARANTINED"));
+    let gpus = s.until("gpus", |gpus| {
+        gpu_states(gpus).contains("QUARANTINED") && !gpus.to_string().contains("is away")
+    });
     assert_eq!(gpu_states(&gpus), "FREE FREE QUARANTINED FREE");
 }
 

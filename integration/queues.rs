@@ -156,7 +156,7 @@ fn ROOT_CGROUPS_OneUsersJobsDoNotLockOutAnothers(s: &Sandbox) {
     s.job(BEN, "submit --gpus 4", "true").succeeds();
     s.open_gate("gate");
     s.wait("2");
-    s.berth_as(BEN, "kill 1").fails(1, "only its owner and root");
+    s.berth_as(BEN, "kill 1").fails(1, "only its owner, the admins of root.default and root");
     s.berth_as(ANA, "kill 1").succeeds();
     s.wait("1 --state KILLED");
 }

@@ -148,7 +148,7 @@ fn events_resume_with_no_gap_and_no_repeat() {
         "{time}"
     );
     let expected = json!({"seq": 2, "time": time, "job": 1, "task": "1.0", "attempt": 1,
-                          "state": "TASK_PENDING", "reason": null, "message": null});
+                          "state": "TASK_PENDING", "reason": null, "message": null, "by": null});
     assert_eq!(all[1], expected);
     assert_eq!(all[0]["task"], Value::Null);
 }

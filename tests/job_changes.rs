@@ -29,7 +29,7 @@ fn a_jobs_spec_is_a_job_file_that_has_every_flag_and_gives_the_same_job() {
          --after 1 --after-any 1 --after-failure 1 --time 1h0.5s --warn usr1@5m --resume 2 --grace 1s \
          --stop all --retries 1 --no-requeue --nested --shm-size 1M -- echo ~ [a] {b} - --c=d",
         "--gpu-share 0.5 --each lines --max-running 1 --on a --image example.test/a:1 --pull --entrypoint= -v /a:/b:ro",
-        "--tasks 3 --gang soft --mig 1g.10gb true",
+        "--tasks 3 --gang soft --notify start,fail --mig 1g.10gb true",
     ] {
         let spec_of = |job: String| {
             let spec = master.succeeds(&format!("show --spec {job}"));
@@ -42,8 +42,8 @@ fn a_jobs_spec_is_a_job_file_that_has_every_flag_and_gives_the_same_job() {
         keys.extend(spec.lines().map(|line| line.split(':').next().unwrap().to_owned()));
     }
     assert_eq!(master.json("show --json 5")["tasks"][1]["item"], "- \"c\" #\x1b");
-    // This one needs an agent, so the root suite looks for its key.
-    keys.push("exclusive".to_owned());
+    // These need an agent, so the root suite looks for their keys.
+    keys.extend(["exclusive", "reservation"].map(str::to_owned));
     assert_exits(&mut berth(&master.dir, "submit --exclusive true"), 1, "no registered agent");
     assert_exits(
         &mut berth(&master.dir, "submit --exclusive --gpu-share 0.1 true"),

@@ -22,7 +22,7 @@ fn ROOT_CGROUPS_AHeldJobStartsNoMoreTasksAndReservesNothing(s: &Sandbox) {
     submit(s, "--tasks 2 --gpus 3", "[ $BERTH_TASK_INDEX = 1 ] || read x <gate");
     submit(s, "--gpus 1 --after-any 1", "true");
     s.wait("1 --state RUNNING");
-    s.berth_as(BEN, "hold 1").fails(1, "only its owner and root");
+    s.berth_as(BEN, "hold 1").fails(1, "belongs to");
     s.berth_as(ANA, "hold 1").succeeds();
     s.berth("hold 1").succeeds();
     s.open_gate("gate");
@@ -32,7 +32,7 @@ fn ROOT_CGROUPS_AHeldJobStartsNoMoreTasksAndReservesNothing(s: &Sandbox) {
     s.job(ANA, "run --gpus 4", "true").succeeds();
     let job = s.show(1);
     assert_eq!((&job["waiting"]["reason"], &job["held"]), (&json!("HELD"), &json!(true)));
-    s.berth_as(ANA, "release 1").fails(1, "only root can release it");
+    s.berth_as(ANA, "release 1").fails(1, "you cannot lift that hold");
     s.berth("release 1 1").succeeds();
     s.wait("1 2");
     assert_eq!(
@@ -101,8 +101,8 @@ fn ROOT_CGROUPS_AJobMovesOnlyWhileItWaitsAndKeepsItsPastCharges(s: &Sandbox) {
     update("--gpus 1").fails(1, "only while all of it waits");
     update("--priority 1").fails(1, "allows a priority of 0");
     update("--time +1h").fails(1, "no time limit to add to");
-    s.berth_as(BEN, "update 1 --name mine").fails(1, "only its owner and root");
-    s.berth_as(BEN, "requeue 1").fails(1, "only its owner and root");
+    s.berth_as(BEN, "update 1 --name mine").fails(1, "belongs to");
+    s.berth_as(BEN, "requeue 1").fails(1, "belongs to");
     s.berth_as(ANA, "hold 1").succeeds();
     s.berth_as(ANA, "requeue 1").succeeds();
     s.wait("1.0 --state TASK_KILLED");

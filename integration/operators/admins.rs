@@ -22,13 +22,15 @@ fn ROOT_CGROUPS_ALeadControlsTheirGroupsJobsAndIsOnRecord(s: &Sandbox) {
     s.job(ANA, "submit --gpus 5 --tasks 2", "true").succeeds();
     s.job(ANA, "submit", "true")
         .fails(1, "allows one user 3 tasks in live jobs, and this would make 4");
-    s.job(ROOT, "submit", "true").fails(1, "root.default");
+    s.job(ROOT, "submit", "true").fails(1, "give --queue with one of root.vision, root.speech");
     s.submit("--queue speech --gpus 5", "true");
     s.wait("1 --state RUNNING");
     assert_eq!(s.show(1)["queue"], "root.vision");
 
     s.berth_as(BEN, "hold 2").succeeds();
-    s.berth_as(ANA, "release 2").fails(1, "only they can release it");
+    s.berth_as(ANA, "release 2").fails(1, "you cannot lift that hold");
+    s.berth("hold 2").succeeds();
+    s.berth_as(BEN, "release 2").fails(1, "you cannot lift that hold");
     s.berth_as(BEN, "update 2 --time 1h").succeeds();
     s.berth_as(BEN, "update 2 --queue speech").fails(1, "root.speech");
     s.berth_as(BEN, "logs 1").fails(1, "only its owner and root");
@@ -55,7 +57,7 @@ fn ROOT_CGROUPS_ALeadControlsTheirGroupsJobsAndIsOnRecord(s: &Sandbox) {
         .map(|entry| ["by", "action", "subject"].map(|key| text(&entry[key])).join(" "));
     assert_eq!(
         entries.collect::<Vec<_>>(),
-        ["62000 hold 2", "62000 update 2", "62000 kill 1", "root drain node1"]
+        ["62000 hold 2", "root hold 2", "62000 update 2", "62000 kill 1", "root drain node1"]
     );
     let killing = &s.show(1)["history"][2];
     assert_eq!(json!([killing["state"], killing["by"]]), json!(["KILLING", "62000"]));
@@ -74,6 +76,7 @@ fn ROOT_CGROUPS_NETNS_ThreeCommandsShutAUserOut(s: &Sandbox) {
     s.write("queues.yaml", "deny_users: [ben]");
     s.berth("queues reload").succeeds();
     assert_eq!(s.show(2)["waiting"]["reason"], "HELD");
+    s.berth_as(BEN, "update 1 --time 10d").fails(1, "deny_users");
     s.berth_as(BEN, "release 2").run();
     kill(s, "1");
     s.job(ANA, "run --gpus 4", "true").succeeds();
@@ -99,7 +102,10 @@ fn ROOT_CGROUPS_AWrongQueueFileIsShownUntilItIsMended(s: &Sandbox) {
         s.berth_as(ANA, "queues").fails(0, "the last reload failed").stdout().contains("root.a")
     );
 
-    s.write("queues.yaml", "queues: [{name: a, guaranteed: {gpus: 9}, max_per_user: {jobs: 2}}]");
+    s.write(
+        "queues.yaml",
+        "queues: [{name: a, guaranteed: {gpus: 9}, max_per_user: {jobs: 2}, deny_users: [bne]}]",
+    );
     for words in ["queues check queues.yaml", "queues reload", "queues"] {
         let warnings = s.berth(words).fails(0, "root.gone, which is no queue").stderr;
         assert!(
@@ -107,6 +113,10 @@ fn ROOT_CGROUPS_AWrongQueueFileIsShownUntilItIsMended(s: &Sandbox) {
                 && warnings.contains("the guarantees come to"),
             "{warnings}"
         );
-        assert!(!warnings.contains("the last reload failed"), "{warnings}");
+        assert!(
+            warnings.contains("warning: there is no user bne")
+                && !warnings.contains("the last reload failed"),
+            "{warnings}"
+        );
     }
 }

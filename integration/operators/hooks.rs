@@ -19,7 +19,11 @@ crate::tests![
 ];
 
 fn ROOT_CGROUPS_AnEpilogEndsBeforeTheGpuIsGrantedAgain(s: &Sandbox) {
-    write_hook(s, "prolog", "echo prolog $BERTH_TASK $(id -u) $BERTH_UID $BERTH_QUEUE $MINE >>log");
+    write_hook(
+        s,
+        "prolog",
+        "ls /run/berth-claims/${BERTH_GPUS%%,*}@$(stat -c %d.%i driver/dev) && echo prolog $BERTH_TASK $(id -u) $BERTH_UID $BERTH_QUEUE $MINE >>log",
+    );
     write_hook(
         s,
         "epilog",
@@ -45,6 +49,9 @@ fn ROOT_CGROUPS_AnEpilogEndsBeforeTheGpuIsGrantedAgain(s: &Sandbox) {
 
     s.shell(ROOT, "chmod 777 prolog").succeeds();
     s.agent_command("--prolog prolog").fails(2, "another user could change it");
+    s.shell(ROOT, "mkdir -m 777 open; cp epilog open/; sed -i 's/$/\\r/' epilog").succeeds();
+    s.agent_command("--epilog open/epilog").fails(2, "/open to root");
+    s.agent_command("--epilog epilog").fails(2, "CRLF");
 }
 
 fn until_fault(s: &Sandbox, message: &str) {
@@ -108,6 +115,7 @@ fn ROOT_CGROUPS_TheNotifyProgramIsToldOfJobsAndHosts(s: &Sandbox) {
     let mut next = notices(s);
     let master = s.master("");
     s.job(ANA, "submit --notify end", "true").fails(0, "nobody will be notified");
+    s.berth("kill 1").succeeds();
     drop(master);
     let _master = s.master("--notify notify --agent-timeout 5s");
     write_hook(s, "check", "! cat sick 2>/dev/null");

@@ -45,7 +45,10 @@ fn ROOT_CGROUPS_ABackupOfARunningMasterCanBeRestored(s: &Sandbox) {
     let master = s.master("");
     s.submit("--env KEPT=yes", "echo $KEPT");
     s.berth_as(ANA, "backup stolen.db").fails(1, "only root");
-    s.berth("backup state").fails(1, "not a plain file");
+    for other in ["state", "state/master/berth.db", "driver/gpus"] {
+        s.berth(&format!("backup {other}")).fails(1, "is not an earlier backup");
+    }
+    s.berth("backup copy.db").succeeds();
     s.berth("backup copy.db").succeeds();
     assert_eq!(s.path("copy.db").metadata().unwrap().mode() & 0o777, 0o600);
     assert!(!s.path("stolen.db").exists());

@@ -15,7 +15,8 @@ fn ROOT_CGROUPS_MaintenanceLetsOnlyShortJobsAndRootsBurnInStart(s: &Sandbox) {
     s.job(ANA, "submit --gpus 1", "exec sleep 600").succeeds();
     s.job(ANA, "submit --gpus 1 --time 30m", "exec sleep 600").succeeds();
     s.wait("1 2 --state RUNNING");
-    s.berth("reserve create later --from +1h --for 2h --on node1").fails(0, "are left to: 1\n");
+    s.berth("reserve create later --from +1h --for 2h --on node1")
+        .fails(0, "may still run then: 1\n");
     s.berth("reserve create later --from +5h --for 2h --on node1").fails(1, "already");
     s.berth("reserve create other --from +5h --for 2h --on node9").fails(1, "no agent named node9");
     s.job(ANA, "run --time 10m", "true").succeeds();
@@ -55,6 +56,7 @@ fn ROOT_CGROUPS_ReservedGpusAreTheirUsersAloneThroughARestart(s: &Sandbox) {
     s.wait("1 --state RUNNING");
     assert_eq!(s.show(2)["waiting"]["reason"], "RESERVATION");
     s.job(ANA, "run --gpus 3 --reservation paper", "true").succeeds();
+    assert!(s.berth("show --spec 3").succeeds().contains("reservation: paper\n"));
     let in_job = s
         .berth_as(ANA, "slurm srun --reservation=paper -G 3 printenv SLURM_JOB_RESERVATION")
         .succeeds();

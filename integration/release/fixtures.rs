@@ -138,6 +138,12 @@ fn replay(s: &Sandbox, transcript: &str) {
                 totals.as_array_mut().unwrap().retain(|total| total["user"] != "ben");
             }
         }
+        if words == "gpus --json" {
+            // The release called a GPU free although it could not be granted.
+            let gpus = released[0].as_array_mut().unwrap().iter_mut();
+            gpus.filter(|gpu| gpu["message"] == "its agent is away")
+                .for_each(|gpu| gpu["state"] = "BUSY".into());
+        }
         if words == "images --json" {
             // This is a directory's modification time, which unpacking the fixture changes.
             released[0][0].as_object_mut().unwrap().remove("used").unwrap();

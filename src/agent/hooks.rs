@@ -51,7 +51,6 @@ impl Hooks {
     }
 
     pub async fn prolog(&self, attempt: &AttemptReport) -> Result<(), String> {
-        self.health().await?;
         self.run(&self.config.prolog, &self.variables(attempt)).await
     }
 

@@ -236,7 +236,9 @@ fn items<'a>(fields: &Fields<'a>, key: &str) -> &'a [Node] {
 
 fn add_user(members: &mut Members, name: &str, line: usize) {
     if name.parse::<u32>().is_err() && !matches!(User::from_name(name), Ok(Some(_))) {
-        tracing::warn!("there is no user {}, whom line {line} names", printable(name));
+        members
+            .unknown
+            .push(format!("there is no user {}, whom line {line} names", printable(name)));
     }
     members.users.push(name.to_owned());
 }
@@ -248,7 +250,9 @@ fn add_group(members: &mut Members, name: &str, line: usize) {
     };
     // Only a warning: otherwise a master could not start while its directory server is down.
     if gid.is_none() {
-        tracing::warn!("there is no group {}, which line {line} names", printable(name));
+        members
+            .unknown
+            .push(format!("there is no group {}, which line {line} names", printable(name)));
     }
     members.groups.extend(gid);
 }

@@ -1,11 +1,12 @@
 //! Leader election on etcd. A master leads while it holds the lease, and stands by otherwise.
 
-use std::{io, path::PathBuf, pin::Pin, sync::Arc};
+use std::{io, path::PathBuf, pin::Pin, sync::Arc, time::Duration};
 
 use tokio::{
     runtime::Handle,
     sync::{oneshot, watch},
     task::spawn_blocking,
+    time::timeout,
 };
 
 use super::{
@@ -21,6 +22,9 @@ use super::{
     },
 };
 use crate::rpc::Backoff;
+
+/// A queue file on a dead mount must not keep a master from leading.
+const RELOAD_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Election {
     pub config: Config,
@@ -103,6 +107,12 @@ impl Election {
     }
 
     async fn lead(&self, store: Store, stop: impl Future<Output = ()>) -> Result<(), MasterError> {
+        // `berth queues reload` has reached only the last leader.
+        if self.config.queue_file.is_some()
+            && let Ok(Err(error)) = timeout(RELOAD_TIMEOUT, self.queues.reload()).await
+        {
+            tracing::error!("keeping the queues as they were: {error}");
+        }
         let config = self.config.clone();
         let queues = self.queues.clone();
         let session = spawn_blocking(move || LeaderSession::begin(store, &config, queues));

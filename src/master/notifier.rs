@@ -2,7 +2,10 @@
 
 use tokio::sync::mpsc;
 
-use crate::{model::Notice, os::hook::Hook};
+use crate::{
+    model::{Notice, printable},
+    os::hook::Hook,
+};
 
 /// In each queue. Further notices are dropped.
 const MAX_WAITING: usize = 10_000;
@@ -35,7 +38,7 @@ async fn deliver(hook: Hook, mut notices: mpsc::Receiver<Notice>) {
     while let Some(notice) = notices.recv().await {
         let line = serde_json::to_string(&notice).unwrap_or_default() + "\n";
         if let Err(problem) = hook.run(&[], line.as_bytes()).await {
-            tracing::warn!("{problem}");
+            tracing::warn!("{problem}; its input was {}", printable(line.trim_end()));
         }
     }
 }

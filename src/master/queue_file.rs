@@ -1,6 +1,9 @@
 //! The queue file as it was last read, and its reload by SIGHUP or `berth queues reload`.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use tokio::{
     sync::{Mutex, watch},
@@ -22,7 +25,7 @@ pub struct QueueFile {
 
 impl QueueFile {
     pub fn load(path: Option<PathBuf>) -> Result<Self, FileError> {
-        let queues = path.as_deref().map(files::queues::load).transpose()?.unwrap_or_default();
+        let queues = path.as_deref().map(read).transpose()?.unwrap_or_default();
         Ok(Self {
             path: Mutex::new(path),
             queues: watch::Sender::new(Arc::new(queues)),
@@ -43,10 +46,18 @@ impl QueueFile {
     pub async fn reload(&self) -> Result<(), String> {
         let locked = self.path.lock().await;
         let path = locked.clone().ok_or("there is nothing to reload without --queues")?;
-        let loaded = spawn_blocking(move || files::queues::load(&path).map_err(|e| e.to_string()));
+        let loaded = spawn_blocking(move || read(&path).map_err(|e| e.to_string()));
         let loaded = loaded.await.unwrap_or_else(|error| Err(error.to_string()));
         self.reload_error.send_replace(loaded.as_ref().err().cloned());
         self.queues.send_replace(Arc::new(loaded?));
         Ok(())
     }
+}
+
+fn read(path: &Path) -> Result<Queues, FileError> {
+    let queues = files::queues::load(path)?;
+    for warning in queues.warnings(std::iter::empty()) {
+        tracing::warn!("{warning}");
+    }
+    Ok(queues)
 }

@@ -17,6 +17,7 @@ use super::{
     leader_state::{LeaderState, Role, Standby},
     listener,
     queue_file::QueueFile,
+    services::backup,
     store::{self, Store, StoreError, etcd::Etcd},
 };
 use crate::{
@@ -55,6 +56,7 @@ impl Server {
         let queues = Arc::new(QueueFile::load(config.queue_file.clone())?);
         let etcd = config.etcd.clone().map(Etcd::new).transpose().map_err(StoreError::Etcd)?;
         let state_dir = StateDir::open(&config.state_dir, state_dir::MASTER)?;
+        backup::remove_unfinished_copies(&state_dir.path)?;
         let path = store::store_path(&state_dir.path, etcd.is_some())?;
         let backend = match etcd {
             Some(etcd) => Backend::Etcd { etcd: Box::new(etcd), index: path },

@@ -89,8 +89,8 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 #[serde(rename_all = "snake_case")]
 pub enum Hold {
     Owner,
-    #[serde(rename = "root")]
     Admin,
+    Root,
 }
 
 /// A job's tasks, by the state of their latest attempt.

@@ -54,6 +54,8 @@ pub struct Members {
     /// Names, or uids in decimal.
     pub users: Vec<String>,
     pub groups: Vec<u32>,
+    /// A warning for each name that this host does not know.
+    pub unknown: Vec<String>,
 }
 
 impl Members {
@@ -167,6 +169,11 @@ pub enum Refusal {
          help: see `berth agents`"
     )]
     NoWholeHost,
+    #[error("there is no queue {DEFAULT_QUEUE}\n  help: {}", match .0.is_empty() {
+        true => "you may use no other either, so ask an admin".to_owned(),
+        false => format!("give --queue with one of {}", .0.join(", ")),
+    })]
+    NoDefault(Vec<String>),
     #[error("{user} is in the deny_users of queue {queue}\n  help: ask its admins")]
     Denied { user: String, queue: String },
     #[error(
@@ -225,14 +232,19 @@ impl Queues {
         if let Some(index) = self.find(&name) {
             return self.0[index].name.clone();
         }
-        let may_use = |&index: &usize| {
+        match &self.usable_by(user).take(2).collect::<Vec<_>>()[..] {
+            [only] if name == DEFAULT_QUEUE => only.clone(),
+            _ => name,
+        }
+    }
+
+    /// The names of the queues to which the user may submit.
+    fn usable_by(&self, user: &User) -> impl Iterator<Item = String> {
+        let may_use = move |&index: &usize| {
             self.is_leaf(index)
                 && self.path(index).all(|queue| queue.admits(user) && !queue.denied.has(user))
         };
-        match (0..self.0.len()).filter(may_use).take(2).collect::<Vec<_>>()[..] {
-            [only] if name == DEFAULT_QUEUE => self.0[only].name.clone(),
-            _ => name,
-        }
+        (0..self.0.len()).filter(may_use).map(|index| self.0[index].name.clone())
     }
 
     /// Checks a new job against its queue, and gives it the queue's defaults.
@@ -241,7 +253,11 @@ impl Queues {
         if let Some(queue) = self.denial(user, &name) {
             return Err(Refusal::Denied { user: user.name.clone(), queue: queue.name.clone() });
         }
-        let index = self.find(&name).ok_or(Refusal::Unknown(name))?;
+        let missing = || match name == DEFAULT_QUEUE {
+            true => Refusal::NoDefault(self.usable_by(user).take(10).collect()),
+            false => Refusal::Unknown(name.clone()),
+        };
+        let index = self.find(&name).ok_or_else(missing)?;
         let Queue { name, rules, .. } = &self.0[index];
         let task = &mut spec.task;
         let priority = spec.placement.priority;

@@ -1,4 +1,4 @@
-//! What is valid in a queue file, and is surely a mistake beside the agents that there are.
+//! What is valid in a queue file, and is surely a mistake beside the users and the agents that there are.
 
 use std::collections::BTreeSet;
 
@@ -12,7 +12,12 @@ impl Queues {
     ) -> Vec<String> {
         let mut fleet = Quantities::default();
         let mut unknown_roles = BTreeSet::new();
-        let mut warnings = Vec::new();
+        let people = self
+            .0
+            .iter()
+            .flat_map(|queue| queue.members.iter().chain([&queue.admins, &queue.denied]));
+        let mut warnings: Vec<String> =
+            people.flat_map(|members| members.unknown.clone()).collect();
         for (agent, offer) in agents {
             fleet.add(&offer.total());
             let roles =

@@ -119,6 +119,8 @@ pub enum Obstacle {
     Reserved { name: String, window: Option<Duration> },
     /// Its own reservation begins later, or with `None` is not there for it any more.
     AwaitsReservation { name: String, begins_in: Option<Duration> },
+    /// Its own reservation has no room for it now or, unless `could_fit`, ever.
+    ReservationFull { name: String, could_fit: bool },
     /// It would fit, but its user has so many other jobs before it that no pass has reached it.
     OwnEarlierJobs,
 }
@@ -223,7 +225,9 @@ impl Obstacle {
             | Self::Shortage { .. }
             | Self::GangShortage { .. }
             | Self::VictimsStopping => WaitReason::Resources,
-            Self::Reserved { .. } | Self::AwaitsReservation { .. } => WaitReason::Reservation,
+            Self::Reserved { .. }
+            | Self::AwaitsReservation { .. }
+            | Self::ReservationFull { .. } => WaitReason::Reservation,
             Self::RoomPromised | Self::BackfillHold { .. } | Self::OwnEarlierJobs => {
                 WaitReason::Priority
             }
@@ -249,6 +253,7 @@ impl fmt::Display for Waiting {
                 f.write_str(if *must_complete { " to complete" } else { " to end" })
             }
             Self::Held(Hold::Owner) => f.write_str("it is held until `berth release`"),
+            Self::Held(Hold::Root) => f.write_str("it is held until root releases it"),
             Self::Held(Hold::Admin) => f.write_str("it is held until root or an admin releases it"),
             Self::Denied => f.write_str("it is held while its owner is in its queue's deny_users"),
             Self::Throttled(Throttle { name, limit }) => {
@@ -319,6 +324,13 @@ impl fmt::Display for Obstacle {
             Self::AwaitsReservation { name, begins_in: None } => {
                 write!(f, "its reservation {name} has ended, or was deleted")
             }
+            Self::ReservationFull { name, could_fit: true } => {
+                write!(f, "waiting for room in its reservation {name}")
+            }
+            Self::ReservationFull { name, could_fit: false } => write!(
+                f,
+                "it does not fit on the agents of its reservation {name} that are in service, even when they are idle"
+            ),
             Self::Quota(quota) => write!(f, "{quota}"),
             Self::MaxRunning { limit } => write!(f, "it is at its --max-running of {limit}"),
             Self::AgentsUnavailable => {

@@ -15,7 +15,7 @@ use super::{
     state::Scheduler,
     user_queue::Blocker,
 };
-use crate::model::{JobId, MonotonicTime, Quantities};
+use crate::model::{GPUS, JobId, MonotonicTime, Quantities, Scalar};
 
 /// How many jobs may hold agents in one pass.
 const MAX_JOBS_HOLDING_AGENTS: usize = 8;
@@ -41,6 +41,10 @@ struct AgentHold {
     load: Load,
     /// The resource that the holder waits for on this agent.
     scarce_resource: Option<String>,
+    /// The reservation that the holder runs in. Jobs outside that do not compete with it.
+    reservation: Option<String>,
+    /// Whether it waits for its part of an agent that a reservation divides.
+    awaits_part: bool,
 }
 
 struct QuotaHold {
@@ -52,6 +56,10 @@ struct QuotaHold {
 /// Whether a task with that deadline is sure to have ended by `start`.
 fn ends_by(deadline: Option<MonotonicTime>, start: MonotonicTime) -> bool {
     start != UNKNOWN_START && deadline.is_some_and(|deadline| deadline <= start)
+}
+
+fn wants_gpus(job: &Job) -> bool {
+    job.footprint.get(GPUS) > Scalar::ZERO
 }
 
 impl Backfill {
@@ -105,7 +113,7 @@ impl Backfill {
     ) -> Option<(MonotonicTime, Allocation)> {
         let tasks = job.shape().together as usize;
         let candidate_count = tasks + EXTRA_CANDIDATE_AGENTS + self.on_agents.len();
-        let allowed = |agent: &AgentName| scheduler.allowed_by_reservations(job, agent) as usize;
+        let allowed = |agent: &AgentName| scheduler.allowed_when_idle(job, agent) as usize;
         let emptiest = scheduler
             .nodes
             .emptiest_first(job)
@@ -121,7 +129,12 @@ impl Backfill {
             let Some(node) = scheduler.nodes.get_eligible(agent, job) else { continue };
             // Two jobs that wait for the same resource on an agent would start one after the other,
             // so only the first gets a hold there.
-            let mut holds = self.on_agents.get(agent).into_iter().flatten();
+            let mut holds = self
+                .on_agents
+                .get(agent)
+                .into_iter()
+                .flatten()
+                .filter(|hold| hold.reservation == job.shape().reservation);
             if !holds.any(|hold| hold.scarce_resource == scheduler.scarce_resource(node, job)) {
                 let found = scheduler.openings(node, job, now, scale);
                 openings.extend(
@@ -162,6 +175,8 @@ impl Backfill {
             self.on_agents.entry(agent.clone()).or_default().push(AgentHold {
                 holder: Blocker { job: job.id, start },
                 load,
+                reservation: job.shape().reservation.clone(),
+                awaits_part: scheduler.allowed_by_reservations(job, agent) < *count,
                 scarce_resource: scheduler.scarce_resource(node, job),
             });
         }
@@ -231,8 +246,17 @@ impl Backfill {
     ) -> u32 {
         let Some(holds) = self.on_agents.get(agent) else { return count };
         let Some(node) = scheduler.nodes.get(agent) else { return count };
-        for hold in holds.iter().filter(|hold| !ends_by(deadline, hold.holder.start)) {
-            let left_over = node.offer.tasks_that_fit_beside(&hold.load, job);
+        for hold in holds.iter().filter(|hold| hold.reservation == job.shape().reservation) {
+            let left_over = if hold.awaits_part
+                && scheduler.allowed_when_idle(job, agent) < u32::MAX
+                && wants_gpus(job) == wants_gpus(&scheduler.jobs[&hold.holder.job])
+            {
+                0
+            } else if ends_by(deadline, hold.holder.start) {
+                continue;
+            } else {
+                node.offer.tasks_that_fit_beside(&hold.load, job)
+            };
             if left_over < count {
                 blockers.push(hold.holder);
                 count = left_over;

@@ -8,7 +8,7 @@ use super::{
     queue_tree::{QueueState, ROOT},
     state::Scheduler,
 };
-use crate::model::{GPUS, JobId, MonotonicTime, Quantities, Scalar};
+use crate::model::{GPUS, MonotonicTime, Quantities, Scalar};
 
 /// Where in the queue tree a job may look for victims.
 pub(super) struct PreemptionScope {
@@ -43,12 +43,13 @@ impl QueueState {
 impl Scheduler {
     /// `None` if there is nobody whom the job may evict.
     pub(super) fn preemption_scope(&self, job: &Job) -> Option<PreemptionScope> {
-        let is_lower = |other: JobId| {
-            let other = &self.jobs[&other];
-            other.leaf == job.leaf && other.request.priority < job.request.priority
-        };
-        let may_evict_own = self.tree.queues[job.leaf].config.rules.preempts_by_priority
-            && self.nodes.placed_jobs().any(is_lower);
+        let leaf = &self.tree.queues[job.leaf];
+        let may_evict_own = leaf.config.rules.preempts_by_priority
+            && leaf
+                .placed_by_priority
+                .keys()
+                .next()
+                .is_some_and(|lowest| *lowest < job.request.priority);
         let own = may_evict_own.then_some((job.leaf, job.request.priority));
         let takes_idle_gpus = self.idle_tasks > 0 && job.footprint.get(GPUS) > Scalar::ZERO;
         let ancestors = self.scope_of_guarantees(job).map(|scope| scope.ancestors);
@@ -60,7 +61,7 @@ impl Scheduler {
     }
 
     /// `None` if no guarantee covers the job, or no queue within its scope is borrowing.
-    fn scope_of_guarantees(&self, job: &Job) -> Option<PreemptionScope> {
+    pub(super) fn scope_of_guarantees(&self, job: &Job) -> Option<PreemptionScope> {
         let demand = job.demand();
         // The loop goes from the leaf to the root, and both flags cover the queues visited so far.
         let mut is_guaranteed = false;
@@ -116,16 +117,13 @@ impl Scheduler {
         job.waiting_since.plus(self.tree.queues[job.leaf].config.rules.preemption_delay)
     }
 
-    /// Whether that agent runs a task that the job could evict now.
+    /// Whether that agent runs a task that the job could evict now, by its guarantee.
     pub(super) fn could_preempt_on(&self, job: &Job, agent: &str, now: MonotonicTime) -> bool {
         if now < self.may_preempt_at(job) {
             return false;
         }
-        let Some(scope) = self.preemption_scope(job) else { return false };
+        let Some(scope) = self.scope_of_guarantees(job) else { return false };
         let Some(node) = self.nodes.get(agent) else { return false };
-        node.tasks.iter().any(|task| {
-            let victim = &self.jobs[&task.job];
-            self.may_evict(&scope, victim.leaf, victim.eviction_priority(task.index))
-        })
+        node.tasks.iter().any(|task| self.may_evict_from(&scope, self.jobs[&task.job].leaf))
     }
 }

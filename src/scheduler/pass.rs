@@ -137,7 +137,7 @@ impl Scheduler {
         // Holds do not keep a job off an agent where it could preempt. Its guarantee entitles it to
         // run there, and taking idle room is better than evicting.
         let mut may_preempt_at = None;
-        if allocation.is_none() && self.preemption_scope(job).is_some() {
+        if allocation.is_none() && self.scope_of_guarantees(job).is_some() {
             may_preempt_at = Some(self.may_preempt_at(job));
             allocation = self.find_room_limited(job, |agent: &AgentName, count| {
                 if self.could_preempt_on(job, agent, now) { count } else { 0 }

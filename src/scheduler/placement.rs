@@ -22,7 +22,9 @@ impl Scheduler {
         mut limit: impl FnMut(&AgentName, u32) -> u32,
     ) -> Option<Allocation> {
         let demand = job.demand();
-        if !self.tree.quotas(job).all(|quota| quota.allows(&demand)) {
+        if !self.tree.quotas(job).all(|quota| quota.allows(&demand))
+            || !self.has_its_reservation(job)
+        {
             return None;
         }
         let avoided = job.agents_to_avoid();

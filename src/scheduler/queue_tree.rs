@@ -32,6 +32,8 @@ pub(super) struct QueueState {
     pub users: BTreeMap<u32, Account>,
     /// The jobs that wait. Only a leaf has any.
     pub user_queues: BTreeMap<UserQueueId, UserQueue>,
+    /// For a leaf: how many placed tasks have each priority.
+    pub placed_by_priority: BTreeMap<i32, u32>,
 }
 
 #[derive(Clone, Default)]
@@ -85,6 +87,7 @@ impl QueueState {
             total: Account::default(),
             users: BTreeMap::new(),
             user_queues: BTreeMap::new(),
+            placed_by_priority: BTreeMap::new(),
         }
     }
 }
@@ -100,6 +103,7 @@ impl QueueTree {
         let copy = |queue: &QueueState| QueueState {
             total: queue.total.clone(),
             users: queue.users.clone(),
+            placed_by_priority: queue.placed_by_priority.clone(),
             ..QueueState::new(queue.config.clone())
         };
         let queues = self.queues.iter().map(copy).collect();
@@ -163,15 +167,21 @@ impl QueueTree {
         });
     }
 
-    /// Records when the job's task `index` is sure to have ended, if it has a time limit.
-    pub fn add_deadline(&mut self, job: &Job, index: u32, placed: &Placed) {
+    /// Records the priority of the job's task `index`, and when it is sure to have ended.
+    pub fn add_placed(&mut self, job: &Job, index: u32, placed: &Placed) {
+        *self.queues[job.leaf].placed_by_priority.entry(job.request.priority).or_default() += 1;
         if let Some(deadline) = job.deadline_from(placed.since) {
             let entry = (deadline, TaskId { job: job.id, index });
             self.edit_accounts(job, |account| _ = account.deadlines.insert(entry));
         }
     }
 
-    pub fn remove_deadline(&mut self, job: &Job, index: u32, placed: &Placed) {
+    pub fn remove_placed(&mut self, job: &Job, index: u32, placed: &Placed) {
+        let counts = &mut self.queues[job.leaf].placed_by_priority;
+        match counts.get_mut(&job.request.priority) {
+            Some(count @ 2..) => *count -= 1,
+            _ => _ = counts.remove(&job.request.priority),
+        }
         if let Some(deadline) = job.deadline_from(placed.since) {
             let entry = (deadline, TaskId { job: job.id, index });
             self.edit_accounts(job, |account| _ = account.deadlines.remove(&entry));

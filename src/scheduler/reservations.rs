@@ -19,6 +19,12 @@ impl Reserved {
     fn meets(&self, job: &Job, start: MonotonicTime) -> bool {
         start < self.until && job.deadline_from(start).is_none_or(|deadline| deadline > self.from)
     }
+
+    /// What one of the job's tasks needs of the resources that this divides on that agent.
+    fn need_of(&self, job: &Job, agent: &str) -> Quantities {
+        let divided = self.room.get(agent).into_iter().flatten().flat_map(Quantities::iter);
+        divided.map(|(name, _)| (name, job.shape().resources.get(name))).collect()
+    }
 }
 
 impl Scheduler {
@@ -31,48 +37,81 @@ impl Scheduler {
         times.filter(|&time| time > self.now).min()
     }
 
-    /// How many of the job's tasks the reservations let start on that agent now.
-    pub(super) fn allowed_by_reservations(&self, job: &Job, agent: &str) -> u32 {
-        let Some(node) = self.nodes.get(agent).filter(|_| !self.reservations.is_empty()) else {
-            return if job.shape().reservation.is_some() { 0 } else { u32::MAX };
-        };
-        let mut is_in_own = job.shape().reservation.is_none();
-        let mut allowed = u32::MAX;
-        for reserved in &self.reservations {
-            let Some(amounts) = reserved.room.get(agent) else { continue };
-            let is_member = reserved.is_for(job);
-            is_in_own |= is_member && (reserved.from..reserved.until).contains(&self.now);
-            if is_member || reserved.meets(job, self.now) {
-                allowed = allowed.min(match amounts {
-                    None if is_member => u32::MAX,
-                    None => 0,
-                    Some(_) if job.shape().is_exclusive && !is_member => 0,
-                    Some(amounts) => self.room_left(reserved, amounts, node, is_member, job),
-                });
-            }
-        }
-        if is_in_own { allowed } else { 0 }
+    /// Whether the job names no reservation, or its own is under way.
+    pub(super) fn has_its_reservation(&self, job: &Job) -> bool {
+        job.shape().reservation.is_none() || self.own_reservation(job).is_some()
     }
 
-    /// On a node of which `amounts` are reserved, members may have those and the others the rest.
-    fn room_left(
-        &self,
-        reserved: &Reserved,
-        amounts: &Quantities,
-        node: &Node,
-        is_member: bool,
-        job: &Job,
-    ) -> u32 {
-        let mut left = if is_member { amounts.clone() } else { unreserved(node, amounts) };
-        for task in self.tasks_during(reserved, node, is_member) {
-            left.saturating_subtract(&self.jobs[&task.job].shape().resources);
-        }
-        let wanted = job
-            .shape()
-            .resources
+    fn own_reservation(&self, job: &Job) -> Option<&Reserved> {
+        self.reservations
             .iter()
-            .filter(|(name, _)| amounts.iter().any(|(own, _)| own == *name));
-        left.count_of(&wanted.collect())
+            .find(|own| own.is_for(job) && (own.from..own.until).contains(&self.now))
+    }
+
+    /// The job's part of the agent under each reservation that divides it: members have what is
+    /// reserved, and the others the rest. `None` if the job may not start there at all.
+    fn parts_for(&self, job: &Job, agent: &str) -> Option<Vec<(&Reserved, Quantities)>> {
+        let own = self.own_reservation(job).filter(|own| own.room.contains_key(agent));
+        if own.is_none() && job.shape().reservation.is_some() {
+            return None;
+        }
+        let mut parts = Vec::new();
+        for reserved in &self.reservations {
+            let Some(amounts) = reserved.room.get(agent) else { continue };
+            // Maintenance comes on top of other reservations.
+            let must_yield =
+                reserved.meets(job, self.now) && !own.is_some_and(|own| own.is_maintenance);
+            match amounts {
+                _ if reserved.is_for(job) => {
+                    parts.extend(amounts.clone().map(|part| (reserved, part)))
+                }
+                _ if !must_yield => {}
+                Some(amounts) if !job.shape().is_exclusive => {
+                    parts.push((reserved, unreserved(self.nodes.get(agent)?, amounts)))
+                }
+                _ => return None,
+            }
+        }
+        Some(parts)
+    }
+
+    /// For each of those parts: what one of the job's tasks needs of it, and what is left of it once the
+    /// stopping tasks have ended and the promised ones have started.
+    pub(super) fn parts_left(
+        &self,
+        job: &Job,
+        agent: &str,
+    ) -> Option<Vec<(Quantities, Quantities)>> {
+        let left_of = |(reserved, mut left): (&Reserved, Quantities)| {
+            let (node, is_member) = (self.nodes.get(agent)?, reserved.is_for(job));
+            let placed =
+                self.tasks_during(reserved, node, is_member).map(|task| (&self.jobs[&task.job], 1));
+            let promised = node.promised.iter().map(|(id, count)| (&self.jobs[id], *count));
+            let promised = promised.filter(|(other, _)| {
+                reserved.is_for(other) == is_member && reserved.meets(other, self.now)
+            });
+            for (other, count) in placed.chain(promised) {
+                left.saturating_subtract(&other.shape().resources.times(count));
+            }
+            Some((reserved.need_of(job, agent), left))
+        };
+        self.parts_for(job, agent)?.into_iter().map(left_of).collect()
+    }
+
+    /// How many of the job's tasks the reservations let start on that agent now.
+    pub(super) fn allowed_by_reservations(&self, job: &Job, agent: &str) -> u32 {
+        let counts = self
+            .parts_left(job, agent)
+            .map(|parts| parts.into_iter().map(|(need, left)| left.count_of(&need)));
+        counts.map_or(0, |counts| counts.min().unwrap_or(u32::MAX))
+    }
+
+    /// The same, if no other task ran there.
+    pub(super) fn allowed_when_idle(&self, job: &Job, agent: &str) -> u32 {
+        let counts = self.parts_for(job, agent).map(|parts| {
+            parts.into_iter().map(|(reserved, part)| part.count_of(&reserved.need_of(job, agent)))
+        });
+        counts.map_or(0, |counts| counts.min().unwrap_or(u32::MAX))
     }
 
     /// The node's tasks that may run while the reservation lasts: its members, or the others.
@@ -84,7 +123,10 @@ impl Scheduler {
     ) -> impl Iterator<Item = TaskId> {
         node.tasks.difference(&node.stopping).copied().filter(move |task| {
             let job = &self.jobs[&task.job];
-            reserved.is_for(job) == of_members && reserved.meets(job, job.placed[&task.index].since)
+            // A task that was slow to start can outlast the time that was expected of it.
+            let is_there = (reserved.from..reserved.until).contains(&self.now)
+                || reserved.meets(job, job.placed[&task.index].since);
+            reserved.is_for(job) == of_members && is_there
         })
     }
 
@@ -127,11 +169,36 @@ impl Scheduler {
         Some(self.reservations[crossed].name.clone())
     }
 
+    /// `None` if the job only has to wait for other tasks in its reservation.
+    fn obstacle_within(&self, own: &Reserved, job: &Job) -> Option<Obstacle> {
+        let agents =
+            || own.room.keys().filter(|agent| self.nodes.get_eligible(agent, job).is_some());
+        let fitting = |agent: &String| {
+            self.nodes.get(agent).map_or(0, |node| node.offer.tasks_that_fit_when_idle(job))
+        };
+        let room: u64 = agents()
+            .map(|agent| u64::from(fitting(agent).min(self.allowed_when_idle(job, agent))))
+            .sum();
+        if room >= job.shape().together.into() {
+            return None;
+        }
+        let is_in_the_way = |other: &&Reserved| {
+            !other.is_for(job)
+                && other.meets(job, self.now)
+                && agents().any(|agent| other.room.contains_key(agent))
+        };
+        Some(match self.reservations.iter().filter(is_in_the_way).min_by_key(|other| other.from) {
+            Some(other) => Obstacle::Reserved {
+                name: other.name.clone(),
+                window: wait_until(other.from, self.now),
+            },
+            None => Obstacle::ReservationFull { name: own.name.clone(), could_fit: false },
+        })
+    }
+
     /// For a job that finds no room. `None` unless a reservation is the cause.
     pub(super) fn reservation_obstacle(&self, job: &Job, now: MonotonicTime) -> Option<Obstacle> {
-        let until = |time: MonotonicTime| {
-            Some(Duration::from_secs(time.since(now).as_secs())).filter(|wait| !wait.is_zero())
-        };
+        let until = |time| wait_until(time, now);
         if let Some(name) = job.shape().reservation.clone() {
             match self.reservations.iter().find(|reserved| reserved.is_for(job)) {
                 None => return Some(Obstacle::AwaitsReservation { name, begins_in: None }),
@@ -139,7 +206,12 @@ impl Scheduler {
                     let begins_in = Some(until(own.from).unwrap_or_default());
                     return Some(Obstacle::AwaitsReservation { name, begins_in });
                 }
-                Some(_) => return None,
+                Some(own) => {
+                    return Some(
+                        self.obstacle_within(own, job)
+                            .unwrap_or(Obstacle::ReservationFull { name, could_fit: true }),
+                    );
+                }
             }
         }
         let with_room = self
@@ -162,4 +234,8 @@ fn unreserved(node: &Node, reserved: &Quantities) -> Quantities {
     let mut rest = node.total.clone();
     rest.saturating_subtract(reserved);
     rest
+}
+
+fn wait_until(time: MonotonicTime, now: MonotonicTime) -> Option<Duration> {
+    Some(Duration::from_secs(time.since(now).as_secs())).filter(|wait| !wait.is_zero())
 }

@@ -16,6 +16,7 @@ pub struct Reserved {
     pub name: String,
     pub from: MonotonicTime,
     pub until: MonotonicTime,
+    pub is_maintenance: bool,
     /// By agent. `None` is all of it.
     pub room: BTreeMap<String, Option<Quantities>>,
 }

@@ -21,7 +21,7 @@ impl Scheduler {
             job.is_queued = false;
             self.tree.recount(job, TaskCounts::default(), job.task_counts());
             for (&index, placed) in &job.placed {
-                self.tree.add_deadline(job, index, placed);
+                self.tree.add_placed(job, index, placed);
             }
             self.tree.sync_user_queue(job);
         }
@@ -71,13 +71,13 @@ impl Scheduler {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         self.tree.leave_user_queue(job);
         for (&index, placed) in &job.placed {
-            self.tree.remove_deadline(job, index, placed);
+            self.tree.remove_placed(job, index, placed);
         }
         job.footprint = request.shape.footprint();
         job.request = request;
         job.leaf = leaf;
         for (&index, placed) in &job.placed {
-            self.tree.add_deadline(job, index, placed);
+            self.tree.add_placed(job, index, placed);
         }
         self.tree.sync_user_queue(job);
     }
@@ -152,7 +152,7 @@ impl Scheduler {
             job.placed.insert(task.index, placed.clone());
         });
         let Some(job) = self.jobs.get(&task.job) else { return };
-        self.tree.add_deadline(job, task.index, &placed);
+        self.tree.add_placed(job, task.index, &placed);
         self.nodes.edit(&placed.agent, |node| {
             node.tasks.insert(task);
             node.used_ports.extend(&placed.ports);
@@ -168,7 +168,7 @@ impl Scheduler {
         let removed = self.edit_job(task.job, |job| job.placed.remove(&task.index));
         let Some(placed) = removed.flatten() else { return };
         let job = &self.jobs[&task.job];
-        self.tree.remove_deadline(job, task.index, &placed);
+        self.tree.remove_placed(job, task.index, &placed);
         self.nodes.edit(&placed.agent, |node| {
             node.tasks.remove(&task);
             for port in &placed.ports {

@@ -169,7 +169,7 @@ impl Scheduler {
         let Goal::RoomOn { agent, tasks } = goal else { return true };
         let node = self.nodes.get_eligible(agent, job);
         node.is_some_and(|node| node.offer.tasks_that_fit_when_idle(job) >= *tasks)
-            && self.allowed_by_reservations(job, agent) >= *tasks
+            && self.allowed_when_idle(job, agent) >= *tasks
     }
 
     /// What the goal still needs, beyond what the stopping tasks will free.
@@ -185,8 +185,13 @@ impl Scheduler {
             Goal::RoomOn { agent, tasks } => {
                 let node = self.nodes.get(agent);
                 let room = node.map(|node| self.projected_room(node, job)).unwrap_or_default();
+                let parts = self.parts_left(job, agent).unwrap_or_default();
                 for (resource, amount) in job.footprint.iter() {
-                    compare(ROOT, resource, amount.times(*tasks), room.get(resource));
+                    let parts = parts.iter().filter(|(need, _)| need.get(resource) > Scalar::ZERO);
+                    let available = parts
+                        .map(|(_, left)| left.get(resource))
+                        .fold(room.get(resource), Scalar::min);
+                    compare(ROOT, resource, amount.times(*tasks), available);
                 }
             }
             Goal::Quotas => {

@@ -21,19 +21,16 @@ impl World {
             else {
                 continue;
             };
-            let message = task.outcome.message.clone().unwrap_or_default();
+            let message = task.kill_message.clone().unwrap_or_default();
             if kill.reason == Reason::GpuIdle {
                 assert!(
                     self.store.warned.contains(&job.id),
                     "task {} is ended with no warning",
                     task.id
                 );
-                let gpus = self.store.agents.values().flat_map(|agent| &agent.info.gpus);
-                let held: Vec<u32> =
-                    gpus.filter(|gpu| task.gpus.contains(&gpu.uuid)).map(|gpu| gpu.index).collect();
-                let is_idle =
-                    !held.is_empty() && !held.contains(&BUSY_GPU) && !held.contains(&UNKNOWN_GPU);
-                assert!(is_idle, "task {} is ended, and has the GPUs {held:?}", task.id);
+                let is_idle = !task.gpus.is_empty()
+                    && task.gpus.iter().all(|gpu| gpu != BUSY_GPU && gpu != UNKNOWN_GPU);
+                assert!(is_idle, "task {} is ended, and has the GPUs {:?}", task.id, task.gpus);
             } else if let Some(rest) = message.strip_suffix(", which has a higher priority") {
                 let preemptor =
                     master.job(rest.rsplit(' ').next().unwrap().parse().unwrap()).unwrap();

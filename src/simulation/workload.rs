@@ -99,14 +99,14 @@ pub fn queue(random: &mut fastrand::Rng) -> String {
     format!("root.{}", ["default", "a", "b"][random.usize(..3)])
 }
 
-/// On each host, whoever has this GPU uses it.
-pub const BUSY_GPU: u32 = 2;
+/// Whoever has this GPU uses it.
+pub const BUSY_GPU: &str = "node0-gpu2";
 /// And of this one nothing is known.
-pub const UNKNOWN_GPU: u32 = 3;
+pub const UNKNOWN_GPU: &str = "node1-gpu2";
 
 pub fn samples(random: &mut fastrand::Rng, gpus: &[Gpu]) -> Samples {
     let sample = |gpu: &Gpu| {
-        let utilization = match gpu.index {
+        let utilization = match gpu.uuid.as_str() {
             BUSY_GPU => Some(random.u32(2..=100)),
             UNKNOWN_GPU => None,
             _ => Some(random.u32(..=1)),

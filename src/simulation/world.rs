@@ -42,6 +42,8 @@ pub struct World {
     bug: Option<Bug>,
     /// Set for the end of a run, in which nothing fails any more.
     is_healing: bool,
+    /// In such a run most tasks go on until they are stopped, so that jobs compete for room.
+    has_long_tasks: bool,
 }
 
 pub struct Node {
@@ -79,7 +81,7 @@ const STEPS: &[Step] = &[
     (60, World::agent_connects),
     (40, World::start_daemons),
     (25, World::time_passes),
-    (40, World::agent_samples),
+    (30, World::agent_samples),
     (22, World::submit),
     (20, World::change_job),
     (15, World::repeat_message),
@@ -126,6 +128,7 @@ impl World {
             now: Now { wall: START_TIME, ..Now::default() },
             bug,
             is_healing: false,
+            has_long_tasks: seed.is_multiple_of(3),
         }
     }
 
@@ -379,14 +382,20 @@ impl World {
         }
     }
 
-    /// A moment passes, and the agent's next sample is sent.
+    /// A few moments pass, and after each the master gets a sample.
     fn agent_samples(&mut self, n: usize) {
-        let Some(link) = self.nodes[n].link else { return };
-        let elapsed = Duration::from_millis(100);
-        self.now =
-            Now { wall: self.now.wall.plus(elapsed), monotonic: self.now.monotonic.plus(elapsed) };
-        let samples = workload::samples(&mut self.random, &self.nodes[n].host.borrow().info.gpus);
-        self.links[link].to_master.push_back(AgentMessage::Samples(samples));
+        for _ in 0..self.random.u32(1..5) {
+            let Some(link) = self.nodes[n].link else { return };
+            let elapsed = Duration::from_millis(100);
+            self.now = Now {
+                wall: self.now.wall.plus(elapsed),
+                monotonic: self.now.monotonic.plus(elapsed),
+            };
+            let samples =
+                workload::samples(&mut self.random, &self.nodes[n].host.borrow().info.gpus);
+            self.links[link].to_master.push_back(AgentMessage::Samples(samples));
+            self.deliver_to_master(link);
+        }
     }
 
     /// The wall clock jumps by up to two days, either way. No timer may fire for that. One that the
@@ -420,6 +429,20 @@ impl World {
 
     fn executor_advances(&mut self, n: usize) {
         if let Some(id) = self.random_attempt(n) {
+            let attempt_runs = |host: &SimulatedHost| {
+                host.live[&id].kill.is_none()
+                    && host.live[&id]
+                        .journal
+                        .last()
+                        .is_some_and(|last| last.state == TaskState::Running)
+            };
+            if self.has_long_tasks
+                && attempt_runs(&self.nodes[n].host.borrow())
+                && !self.is_healing
+                && self.random.u32(..30) > 0
+            {
+                return;
+            }
             self.nodes[n].host.borrow_mut().advance_executor(id, self.random.u32(..4) > 0);
         }
     }

@@ -62,6 +62,16 @@ pub struct NewExecutor {
     pub exit_channel: Channel,
 }
 
+/// An attempt that has its directory and its claims, and has started nothing.
+pub struct PreparedLaunch {
+    path: PathBuf,
+    record: AttemptRecord,
+    dir: OpenDir,
+    listener: UnixListener,
+    config: ExecutorConfig,
+    executor: IdleExecutor,
+}
+
 impl From<io::Error> for StartError {
     fn from(error: io::Error) -> Self {
         Self::HostFault(error.to_string())
@@ -103,20 +113,21 @@ impl Launcher {
         inventory: &Inventory,
         is_cancelled: &AtomicBool,
     ) -> Result<NewExecutor, StartError> {
-        let result = self.try_launch(launch, gpus, inventory, is_cancelled);
+        let result =
+            self.prepare(launch, gpus, inventory).and_then(|prepared| prepared.start(is_cancelled));
         if result.is_err() {
             self.discard(launch.id, gpus);
         }
         result
     }
 
-    fn try_launch(
+    /// The first half of a launch, which ends with the GPUs claimed. If either half fails, `discard` must follow.
+    pub fn prepare(
         &self,
         launch: &Launch,
         gpus: &[String],
         inventory: &Inventory,
-        is_cancelled: &AtomicBool,
-    ) -> Result<NewExecutor, StartError> {
+    ) -> Result<PreparedLaunch, StartError> {
         if let Some(problem) = self.why_refused(launch) {
             return Err(StartError::Refused(problem.to_owned()));
         }
@@ -149,17 +160,7 @@ impl Launcher {
             output_cap: self.output_cap,
             ends_with_agent: self.tasks_end_with_agent,
         };
-        config.write(&path)?;
-        crash_point::reach("launch:config-written");
-        // A task that was killed while the steps above were slow must not run after all.
-        if is_cancelled.load(Ordering::Relaxed) {
-            return Err(StartError::Cancelled);
-        }
-        // The agent makes the log, because an executor that failed to would have nowhere to say so.
-        fs_err::File::create(path.join(spool::LOG))?;
-        let exit_channel = executor.start(listener)?;
-        crash_point::reach("launch:executor-started");
-        Ok(NewExecutor { record, dir, exit_channel })
+        Ok(PreparedLaunch { path, record, dir, listener, config, executor })
     }
 
     /// Replaces an executor that died before it read its config, as when its spawner was killed.
@@ -253,5 +254,22 @@ impl Launcher {
 
     fn processes(&self) -> MutexGuard<'_, Processes> {
         self.processes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl PreparedLaunch {
+    pub fn start(self, is_cancelled: &AtomicBool) -> Result<NewExecutor, StartError> {
+        let Self { path, record, dir, listener, config, executor } = self;
+        config.write(&path)?;
+        crash_point::reach("launch:config-written");
+        // A task that was killed while the steps above were slow must not run after all.
+        if is_cancelled.load(Ordering::Relaxed) {
+            return Err(StartError::Cancelled);
+        }
+        // The agent makes the log, because an executor that failed to would have nowhere to say so.
+        fs_err::File::create(path.join(spool::LOG))?;
+        let exit_channel = executor.start(listener)?;
+        crash_point::reach("launch:executor-started");
+        Ok(NewExecutor { record, dir, exit_channel })
     }
 }

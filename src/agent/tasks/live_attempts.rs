@@ -16,16 +16,14 @@ use std::{
 };
 
 use tokio::{
-    sync::{
-        mpsc::{UnboundedSender, unbounded_channel},
-        oneshot,
-    },
+    sync::mpsc::{UnboundedSender, unbounded_channel},
     task::JoinSet,
 };
 use tracing::field::display;
 
 use super::{
     executor_exit,
+    hooked_launch::HookedLaunch,
     launch::{Launcher, NewExecutor},
     self_test, teardown,
     usage_meter::UsageMeter,
@@ -101,8 +99,6 @@ pub struct LiveAttempt {
     is_damaged: bool,
 }
 
-type OnLaunched = Box<dyn FnOnce(Result<NewExecutor, StartError>) + Send>;
-
 struct PendingLaunch {
     gpus: Vec<String>,
     is_cancelled: Arc<AtomicBool>,
@@ -163,12 +159,10 @@ impl TaskRunner {
         let pending = PendingLaunch { gpus: gpus.to_vec(), is_cancelled: is_cancelled.clone() };
         self.launching.insert(launch.id, pending);
         let mut launch = launch.clone();
-        let report = launch.report(gpus.to_vec());
-        let gpus = gpus.to_vec();
-        let launcher = self.launcher.clone();
-        let events = self.events.clone();
-        let job = move |launch: Launch, on_finished: OnLaunched| {
-            let result = launcher.launch(&launch, &gpus, &inventory, &is_cancelled);
+        let (attempt, gpus) = (launch.id, gpus.to_vec());
+        let (launcher, events, claimed) =
+            (self.launcher.clone(), self.events.clone(), gpus.clone());
+        let finish = move |result: Result<NewExecutor, StartError>| {
             let send_scan = |scan: ClaimScan| {
                 events.send(Event::ClaimsScanned(scan.run(&launcher.claims))).ok();
             };
@@ -176,39 +170,42 @@ impl TaskRunner {
             if matches!(result, Err(StartError::GpuTaken))
                 && let Some(mut scan) = claim_scan.take()
             {
-                scan.include(gpus);
+                scan.include(claimed);
                 send_scan(scan);
             }
-            on_finished(result);
+            events.send(Event::LaunchFinished(attempt, result)).ok();
             if let Some(scan) = claim_scan {
                 send_scan(scan);
             }
         };
-        let (pool, hooks, events) =
-            (self.launch_pool.clone(), self.hooks.clone(), self.events.clone());
-        let attempt = launch.id;
-        let finish = move |result| _ = events.send(Event::LaunchFinished(attempt, result));
-        if !launch.checks_user && !hooks.is_any_set() {
-            return pool.spawn(move || job(launch, Box::new(finish)));
+        let (launcher, pool, hooks) =
+            (self.launcher.clone(), self.launch_pool.clone(), self.hooks.clone());
+        let events = self.events.clone();
+        let checks_user = launch.checks_user;
+        let start = move |launch: Launch| {
+            if !hooks.is_any_set() {
+                return pool.spawn(move || {
+                    finish(launcher.launch(&launch, &gpus, &inventory, &is_cancelled))
+                });
+            }
+            let hooked =
+                HookedLaunch { launcher, pool: pool.clone(), hooks, gpus, inventory, is_cancelled };
+            tokio::spawn(async move {
+                let result = hooked.run(launch).await;
+                pool.spawn(move || finish(result));
+            });
+        };
+        if !checks_user {
+            return start(launch);
         }
         tokio::spawn(async move {
-            if launch.checks_user {
-                match local_user(&launch.user).await {
-                    Ok(user) => launch.user = user,
-                    Err(error) => return finish(Err(error)),
+            match local_user(&launch.user).await {
+                Ok(user) => {
+                    launch.user = user;
+                    start(launch);
                 }
+                Err(error) => _ = events.send(Event::LaunchFinished(attempt, Err(error))),
             }
-            if let Err(problem) = hooks.prolog(&report).await {
-                return finish(Err(StartError::HostFault(problem)));
-            }
-            let (sender, launched) = oneshot::channel();
-            pool.spawn(move || job(launch, Box::new(|result| _ = sender.send(result))));
-            let Ok(result) = launched.await else { return };
-            // There will be no teardown, and the epilog may have to undo what the prolog did.
-            if result.is_err() {
-                hooks.epilog(&report).await;
-            }
-            finish(result);
         });
     }
 

@@ -3,6 +3,7 @@
 //! `live_attempts` is on the event loop's thread, and hands the blocking work of the other files to its pools.
 
 pub mod executor_exit;
+mod hooked_launch;
 pub mod launch;
 pub mod live_attempts;
 mod output_share;

@@ -1,6 +1,10 @@
 //! `berth backup`.
 
-use std::{io::Write, path::PathBuf};
+use std::{
+    fs::File,
+    io::{Read, Write},
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result, ensure};
 
@@ -25,10 +29,9 @@ pub async fn run(Args { file, master }: Args) -> Result<u8> {
     let path = std::path::absolute(&file)?;
     let dir = path.parent().unwrap_or(&path);
     let cannot_write = || format!("cannot write {}", file.display());
-    let is_special = path.symlink_metadata().is_ok_and(|found| !found.is_file());
     ensure!(
-        !is_special,
-        "{} is not a plain file\n  help: give the name of the copy",
+        may_replace(&path),
+        "{} is there, and is not an earlier backup\n  help: give another name",
         file.display()
     );
     let mut client = master.connect().await?;
@@ -42,4 +45,14 @@ pub async fn run(Args { file, master }: Args) -> Result<u8> {
     copy.persist(&path).with_context(cannot_write)?;
     fs_err::File::open(dir)?.sync_all()?;
     Ok(0)
+}
+
+/// A store that is in use has a log beside it.
+fn may_replace(path: &Path) -> bool {
+    let Ok(found) = path.symlink_metadata() else { return true };
+    let mut header = [0; 16];
+    found.is_file()
+        && File::open(path).and_then(|mut file| file.read_exact(&mut header)).is_ok()
+        && header == *b"SQLite format 3\0"
+        && !Path::new(&format!("{}-wal", path.display())).exists()
 }

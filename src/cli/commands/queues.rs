@@ -99,7 +99,7 @@ async fn check(file: &Path, master: &MasterFlag) -> Result<u8> {
         .map(|agent| agent.resources.as_slice().try_into().unwrap_or_default())
         .collect();
     queues.warnings(agents.iter().map(|agent| &*agent.name).zip(&offers)).iter().for_each(warn);
-    print_line(format_args!("ok: {} queues", queues.0.len()))?;
+    print_line("ok")?;
     Ok(0)
 }
 

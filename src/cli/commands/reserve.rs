@@ -116,7 +116,7 @@ fn warn_of_jobs_in_the_way(reservation: &pb::Reservation) {
             say(format_args!("warning: these jobs are preempted if they still run then: {jobs}"))
         }
         false => say(format_args!(
-            "warning: these jobs may still run then, and are left to: {jobs}\n  \
+            "warning: nothing will stop these jobs, which may still run then: {jobs}\n  \
              help: `berth requeue` them in time, or make the reservation with --evict"
         )),
     }

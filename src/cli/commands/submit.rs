@@ -1,6 +1,6 @@
 //! `berth submit`.
 
-use std::time::Duration;
+use std::{sync::Once, time::Duration};
 
 use anyhow::{Result, anyhow, bail};
 
@@ -100,8 +100,11 @@ pub async fn prepare(client: &Client, mut spec: JobSpec) -> Result<Prepared> {
     if spec.needs_newer_master() {
         let master = master_revision::describe_current(client, "one of this job's flags").await?;
         if !spec.notify.is_empty() && !master.notifies {
-            say("warning: nobody will be notified, since the master has no --notify program");
-            spec.notify.clear();
+            // An array is many submissions.
+            static WARNED: Once = Once::new();
+            WARNED.call_once(|| {
+                say("warning: nobody will be notified, since the master has no --notify program")
+            });
         }
     }
     let snapshot = Snapshot::take_if_wanted(&mut spec).await?;

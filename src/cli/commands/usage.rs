@@ -174,8 +174,9 @@ fn row(total: Total) -> [String; 9] {
 }
 
 fn print_csv(by: &[By], totals: impl Iterator<Item = Total>) -> io::Result<()> {
-    const FIGURES: [&str; 6] = [
+    const FIGURES: [&str; 7] = [
         "granted_gpu_hours",
+        "measured_gpu_hours",
         "busy_gpu_hours",
         "busy_share",
         "mig_hours",
@@ -192,6 +193,7 @@ fn print_csv(by: &[By], totals: impl Iterator<Item = Total>) -> io::Result<()> {
         let names = [day, user, queue].into_iter().flatten().map(|name| spreadsheet_text(name));
         let figures = [
             Some(total.granted_gpu_hours),
+            Some(total.measured_gpu_hours),
             total.busy_gpu_hours,
             total.busy_share,
             Some(total.mig_hours),

@@ -1,6 +1,7 @@
 //! Parsers for the values of the daemons' flags.
 
 use std::{
+    io::{BufRead, BufReader, Read},
     os::unix::fs::MetadataExt,
     path::{Component, PathBuf},
     time::Duration,
@@ -124,13 +125,23 @@ pub fn folder(text: &str) -> Result<PathBuf> {
 
 /// A daemon runs it, so nobody else may be able to change it.
 pub fn hook(text: &str) -> Result<PathBuf> {
-    let path = std::path::absolute(text)?;
-    let file = fs_err::metadata(&path)?;
-    ensure!(file.is_file() && file.mode() & 0o111 != 0, "it is not an executable file");
-    let is_trusted = [0, rustix::process::geteuid().as_raw()].contains(&file.uid());
+    let path = fs_err::canonicalize(text)?;
+    ensure!(path.is_file() && path.metadata()?.mode() & 0o111 != 0, "it is not an executable file");
+    for part in path.ancestors() {
+        let found = fs_err::metadata(part)?;
+        let is_trusted = [0, rustix::process::geteuid().as_raw()].contains(&found.uid());
+        let is_sticky = found.is_dir() && found.mode() & libc::S_ISVTX != 0;
+        ensure!(
+            is_trusted && (found.mode() & 0o022 == 0 || is_sticky),
+            "another user could change it; give {} to root, and run `chmod go-w` on that",
+            part.display()
+        );
+    }
+    let first_line =
+        BufReader::new(fs_err::File::open(&path)?).take(256).split(b'\n').next().transpose()?;
     ensure!(
-        is_trusted && file.mode() & 0o022 == 0,
-        "another user could change it; give it to root, and run `chmod go-w` on it"
+        !first_line.is_some_and(|line| line.starts_with(b"#!") && line.ends_with(b"\r")),
+        "its lines end with CRLF; save it with LF"
     );
     Ok(path)
 }

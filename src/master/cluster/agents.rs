@@ -31,6 +31,8 @@ pub enum GpuError {
     Away(String),
     #[error("its agent, {0}, is too old for that\n  help: upgrade it, or drain it")]
     OldAgent(String),
+    #[error("it is quarantined already: {0}")]
+    Quarantined(String),
 }
 
 impl Cluster {
@@ -217,6 +219,10 @@ impl Cluster {
             .is_some_and(|agent| agent.record.info.capabilities.protocol_revision == 0)
         {
             return Err(GpuError::OldAgent(name));
+        }
+        let withheld = self.agent(&name).and_then(|agent| agent.busy_gpus.get(&gpu.uuid));
+        if let Some(withheld) = withheld.filter(|withheld| withheld.is_quarantined) {
+            return Err(GpuError::Quarantined(withheld.why.clone()));
         }
         self.send(&name, MasterMessage::QuarantineGpu { uuid: gpu.uuid.clone(), reason });
         Ok(gpu.uuid)

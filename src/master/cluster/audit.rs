@@ -1,7 +1,7 @@
 //! Records who has done what.
 
 use super::{Change, Cluster};
-use crate::model::{AuditEntry, AuditKind, JobId, Target};
+use crate::model::{AuditEntry, AuditKind, JobAction, JobId, Subject, Target};
 
 impl Cluster {
     pub fn audit(&mut self, by: &str, kind: AuditKind, subject: &str, action: &str, detail: &str) {
@@ -28,7 +28,18 @@ impl Cluster {
         {
             let subject =
                 target.index.map_or(job.id.to_string(), |index| format!("{}.{index}", job.id));
-            let detail = format!("{}, of {}", job.spec.name, job.user.name);
+            let last_event = self
+                .batch
+                .effects
+                .events()
+                .last()
+                .filter(|event| event.subject == Subject::Action(JobAction::Updated));
+            let changes = last_event
+                .and_then(|event| event.outcome.message.as_ref())
+                .filter(|_| action == "update")
+                .map(|message| format!(": {message}"));
+            let detail =
+                format!("{}, of {}{}", job.spec.name, job.user.name, changes.unwrap_or_default());
             self.audit(by, AuditKind::Job, &subject, action, &detail);
         }
         result

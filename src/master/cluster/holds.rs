@@ -1,13 +1,13 @@
 //! `berth hold` and `--begin`: a job's tasks are kept from the scheduler, and so hold no room.
 
 use super::{ChangeError, Cluster};
-use crate::model::{Hold, JobAction, JobId, Time, User};
+use crate::model::{Hold, Job, JobAction, JobId, Time, User};
 
 impl Cluster {
     /// Its running tasks go on.
     pub fn hold(&mut self, id: JobId, caller: &User) -> Result<(), ChangeError> {
         let job = self.changeable_job(id)?;
-        let hold = Some(if caller.uid == job.user.uid { Hold::Owner } else { Hold::Admin });
+        let hold = Some(standing_of(caller, job));
         if hold > job.status.hold {
             self.set_hold(id, hold);
             self.record_action(id, JobAction::Held, "held", caller);
@@ -19,7 +19,7 @@ impl Cluster {
     pub fn release_hold(&mut self, id: JobId, caller: &User) -> Result<(), ChangeError> {
         let job = self.changeable_job(id)?;
         match job.status.hold {
-            Some(Hold::Admin) if !self.settings.queues.is_admin(caller, &job.spec.queue) => {
+            Some(hold) if caller.uid != 0 && hold > standing_of(caller, job) => {
                 return Err(ChangeError::HeldByAdmin(id));
             }
             Some(_) => {
@@ -60,5 +60,14 @@ impl Cluster {
         for (begin, id) in due.copied().collect::<Vec<_>>() {
             self.set_begin(id, begin);
         }
+    }
+}
+
+/// `caller` is the job's owner, an admin of it, or root.
+fn standing_of(caller: &User, job: &Job) -> Hold {
+    match caller.uid {
+        uid if uid == job.user.uid => Hold::Owner,
+        0 => Hold::Root,
+        _ => Hold::Admin,
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::{Cluster, state::IdleClock};
 use crate::model::{
-    IdleTime, JobAction, JobId, JobNotice, Notice, Outcome, Subject, Task, TaskId, TaskState,
+    IdleTime, JobAction, JobId, JobNotice, Notice, Outcome, Subject, TaskId, TaskState,
     units::format_duration,
 };
 
@@ -104,7 +104,8 @@ impl Cluster {
         let is_reset = total < stored.total;
         let limit = self.idle_limit(id.job);
         let must_warn = stored.warned_at.is_none()
-            && limit.is_some_and(|limit| self.idle_time_with_gang(id) >= Some(limit));
+            && limit
+                .is_some_and(|limit| total >= limit && self.idle_time_with_gang(id) >= Some(limit));
         if !is_reset && !must_warn && total < stored.total + STORAGE_STEP {
             return;
         }
@@ -115,7 +116,8 @@ impl Cluster {
         }
         if let Some(limit) = limit.filter(|_| is_first_warning) {
             let message = format!(
-                "the GPUs of task {id} have been idle for {}; unless it uses them, it may be ended in {}, once another job wants them",
+                "the GPUs of task {id} have been idle for {}; unless it uses them, it may be ended \
+                 in {}, once another job wants them",
                 format_duration(limit),
                 format_duration(limit.min(NOTICE))
             );
@@ -132,16 +134,17 @@ impl Cluster {
 
     /// Tells the scheduler whether the task, or its gang, may be evicted for being idle.
     pub(super) fn offer_if_idle(&mut self, id: TaskId) {
-        if self.idle_limit(id.job).is_none() && !self.scheduler.is_idle(id) {
+        let is_due = |id: TaskId| {
+            let (limit, idle) = (self.idle_limit(id.job)?, self.idle_time(id)?);
+            (idle >= limit && idle >= self.task(id)?.idle?.warned_at? + limit.min(NOTICE))
+                .then_some(())
+        };
+        if is_due(id).is_some() == self.scheduler.is_idle(id) {
             return;
         }
         let is_gang = self.job(id.job).is_some_and(|job| job.is_gang());
         let unit = if is_gang { self.tasks_where(id.job, |_| true) } else { vec![id] };
-        let is_due = |task: &Task| {
-            let (limit, idle) = (self.idle_limit(id.job)?, self.idle_time(task.id)?);
-            Some(idle >= limit && idle >= task.idle?.warned_at? + limit.min(NOTICE))
-        };
-        let is_idle = unit.iter().all(|&id| self.task(id).and_then(is_due) == Some(true));
+        let is_idle = unit.iter().all(|&id| is_due(id).is_some());
         for id in unit {
             self.batch.needs_scheduling |= self.scheduler.set_idle(id, is_idle);
         }

@@ -24,14 +24,14 @@ impl Cluster {
     }
 
     pub fn reload_queues(&mut self, queues: Arc<Queues>, by: &str) {
-        let is_changed = queues != self.settings.queues;
-        self.audit(
-            by,
-            AuditKind::Queues,
-            ROOT_QUEUE,
-            "reload",
-            if is_changed { "" } else { "no change" },
-        );
+        let denied: Vec<&str> =
+            queues.0.iter().flat_map(|queue| &queue.denied.users).map(String::as_str).collect();
+        let detail = match (queues == self.settings.queues, denied.is_empty()) {
+            (true, _) => "no change".to_owned(),
+            (_, true) => String::new(),
+            _ => format!("deny_users has {}", denied.join(", ")),
+        };
+        self.audit(by, AuditKind::Queues, ROOT_QUEUE, "reload", &detail);
         self.set_queues(queues);
     }
 

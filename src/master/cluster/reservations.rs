@@ -35,7 +35,9 @@ pub enum ReservationError {
         "agent {agent} is in the reservation {other} then\n  help: choose other agents, or another time"
     )]
     Overlaps { agent: String, other: String },
-    #[error("the agents that are in service and not reserved then have only {0} GPUs")]
+    #[error(
+        "only {0} GPUs can be reserved then\n  help: a host must be in service, and can be in one reservation at a time"
+    )]
     TooFewGpus(u64),
     #[error(transparent)]
     Refused(#[from] Refusal),
@@ -128,11 +130,12 @@ impl Cluster {
 
     /// Call this after a change to them, and after a step of the wall clock, which they follow.
     pub(super) fn sync_reservations(&mut self) {
-        let reserved = |Reservation { name, from, until, room, .. }: &Reservation| Reserved {
-            name: name.clone(),
-            from: self.now.to_monotonic(*from),
-            until: self.now.to_monotonic(*until),
-            room: room.clone(),
+        let reserved = |one: &Reservation| Reserved {
+            name: one.name.clone(),
+            from: self.now.to_monotonic(one.from),
+            until: self.now.to_monotonic(one.until),
+            is_maintenance: one.is_maintenance(),
+            room: one.room.clone(),
         };
         self.scheduler.set_reservations(self.reservations.values().map(reserved).collect());
         self.batch.needs_scheduling |= !self.reservations.is_empty();

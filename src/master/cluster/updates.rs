@@ -18,7 +18,7 @@ const MAX_ATTEMPTS_FOR_REQUEUE: usize = 1000;
 pub enum ChangeError {
     #[error("job {0} has ended, or is ending\n  help: run it again with `berth retry {0}`")]
     Ended(JobId),
-    #[error("root or an admin has held job {0}, and only they can release it")]
+    #[error("root or an admin has held job {0}, and you cannot lift that hold")]
     HeldByAdmin(JobId),
     #[error("job {0} has no time limit to add to\n  help: give one with `--time DUR`")]
     NoTimeLimit(JobId),
@@ -127,6 +127,11 @@ impl Cluster {
         update: &JobUpdate,
         caller: &User,
     ) -> Result<JobSpec, ChangeError> {
+        if let Some(queue) = self.settings.queues.denial(caller, &job.spec.queue) {
+            return Err(
+                Refusal::Denied { user: caller.name.clone(), queue: queue.name.clone() }.into()
+            );
+        }
         let mut spec = update.applied_to(&job.spec).ok_or(ChangeError::NoTimeLimit(job.id))?;
         if update.throttle_limit.is_some() && spec.placement.throttle.is_none() {
             return Err(ChangeError::NoThrottle(job.id));
@@ -139,8 +144,12 @@ impl Cluster {
             if keeps_priority {
                 spec.placement.priority = 0;
             }
-            // An admin moves a job only where its owner could.
-            let user = if [0, job.user.uid].contains(&caller.uid) { caller } else { &job.user };
+            // An admin moves a job only where its owner could, and root's only where they could.
+            let user = if [0, job.user.uid].contains(&caller.uid) || job.user.uid == 0 {
+                caller
+            } else {
+                &job.user
+            };
             spec = self.admit(user, spec)?;
             self.check_task_count(
                 user,

@@ -9,17 +9,18 @@ use super::{Master, Sender};
 use crate::{master::store::Store, model::AuditKind, os::disk, rpc::pb};
 
 const PIECE_BYTES: u64 = 1 << 20;
+const COPY_PREFIX: &str = "backup-in-progress-";
 
 pub async fn send(
     master: &Master,
     by: String,
     client: &Sender<pb::BackupPiece>,
 ) -> Result<(), Status> {
+    let path = master.read(|store| Ok(store.path().to_owned())).await?;
+    let copy = Arc::new(blocking(move || copy_of(&path)).await?);
     master
         .engine
         .post_work(move |core| core.cluster.audit(&by, AuditKind::Store, "", "backup", ""));
-    let path = master.read(|store| Ok(store.path().to_owned())).await?;
-    let copy = Arc::new(blocking(move || copy_of(&path)).await?);
     loop {
         let copy = copy.clone();
         let read = move || {
@@ -43,9 +44,19 @@ fn copy_of(store: &Path) -> Result<File, Status> {
             store.display()
         )));
     }
-    let copy = tempfile::Builder::new().prefix("backup-").tempfile_in(dir)?;
+    let copy = tempfile::Builder::new().prefix(COPY_PREFIX).tempfile_in(dir)?;
     Store::back_up(store, copy.path())?;
     Ok(copy.into_file())
+}
+
+/// A master that has crashed during a backup has left its copy behind.
+pub fn remove_unfinished_copies(dir: &Path) -> std::io::Result<()> {
+    for entry in fs_err::read_dir(dir)?.flatten() {
+        if entry.file_name().to_string_lossy().starts_with(COPY_PREFIX) {
+            fs_err::remove_file(entry.path())?;
+        }
+    }
+    Ok(())
 }
 
 async fn blocking<T: Send + 'static>(

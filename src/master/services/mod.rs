@@ -3,7 +3,7 @@
 mod agent_changes;
 mod agents;
 mod audit;
-mod backup;
+pub mod backup;
 mod clients;
 mod context;
 mod credentials;

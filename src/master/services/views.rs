@@ -68,8 +68,14 @@ pub fn agent(cluster: &Cluster, agent: &Agent) -> pb::Agent {
         (false, true) => pb::AgentState::Draining,
         (false, false) => pb::AgentState::Active,
     };
-    let problems =
-        agent.host_problem.iter().chain(&agent.record.drain_reason).chain(&info.gpu_problem);
+    let maintenance =
+        cluster.maintenance_of(&info.name).map(|name| format!("it is in the maintenance {name}"));
+    let problems = agent
+        .host_problem
+        .iter()
+        .chain(&maintenance)
+        .chain(&agent.record.drain_reason)
+        .chain(&info.gpu_problem);
     pb::Agent {
         name: info.name.clone(),
         state: state.into(),

@@ -7,6 +7,7 @@ mod gpus;
 mod placement;
 mod preemption;
 mod properties;
+mod reservations;
 mod wait_reasons;
 
 use std::{

@@ -17,7 +17,7 @@ use crate::{
     },
 };
 
-const OPTIONS: &str = "noheader,n parsable,p parsable2,P accounts,A= all,a format,o= long,l partition,m users,u= Users,U";
+const OPTIONS: &str = "noheader,n parsable,p parsable2,P all,a format,o= users,u= Users,U";
 const FIELDS: [Column; 9] = [
     ("Account", -20),
     ("Cluster", 10),
