@@ -28,7 +28,7 @@ fn a_jobs_spec_is_a_job_file_that_has_every_flag_and_gives_the_same_job() {
          --gang-timeout 1d1s --priority -3 --exclude a,b --feature x --hold --begin +1h \
          --after 1 --after-any 1 --after-failure 1 --time 1h0.5s --warn usr1@5m --resume 2 --grace 1s \
          --stop all --retries 1 --no-requeue --nested --shm-size 1M -- echo ~ [a] {b} - --c=d",
-        "--gpu-share 0.5 --each lines --max-running 1 --on a --image example.test/a:1 --pull --entrypoint= -v /a:/b:ro",
+        "--gpu-share 0.5 --each lines --max-running 1 --throttle t=2 --on a --image example.test/a:1 --pull --entrypoint= -v /a:/b:ro",
         "--tasks 3 --gang soft --notify start,fail --mig 1g.10gb true",
     ] {
         let spec_of = |job: String| {
