@@ -5,15 +5,15 @@ import platform
 import sys
 from pathlib import Path
 
-from many_hosts import estimates, fleet, history
+from many_hosts import backlog, estimates, fleet, history
 from one_host import batch, launch, memory, output
 from processes import output_of
 from profiles import profile
 from setups import BERTH
+from waste import gaps, handoff, stranding
 
-BENCHMARKS = {
-    run.__name__: run for run in [launch, batch, memory, output, fleet, estimates, history, profile]
-}
+ALL = [stranding, gaps, handoff, launch, batch, memory, output, fleet, backlog, estimates, history]
+BENCHMARKS = {run.__name__: run for run in [*ALL, profile]}
 
 
 def describe_machine() -> None:

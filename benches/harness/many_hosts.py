@@ -12,8 +12,8 @@ from statistics import median
 
 from one_host import time_interleaved
 from processes import daemon, mebibytes, output_of, time_command, wait_until
-from report import at_most, figure
-from setups import Master, berth_master, new_folder
+from report import at_least, at_most, figure
+from setups import BASELINE, BERTH, Master, berth_master, new_folder
 
 AGENT_COUNTS = [500, 5000]
 
@@ -37,8 +37,8 @@ def run_jobs(master: Master, jobs: int, tasks_each: int) -> float:
 
 
 def fleet() -> None:
-    def seconds_on(count: int) -> float:
-        with berth_master(new_folder()) as master, agents(master, count):
+    def seconds_on(count: int, program: str = BERTH) -> float:
+        with berth_master(new_folder(), program) as master, agents(master, count):
             return run_jobs(master, count // 5, 100)
 
     turns = [[seconds_on(count) for count in AGENT_COUNTS] for _ in range(3)]
@@ -47,6 +47,12 @@ def fleet() -> None:
         figure(f"{count * 20:,} tasks on {count:,} agents", took, "s")
         figure("placements", count * 20 / took, "a second")
     at_most("5,000 agents / 500", large / small, 12)
+    if BASELINE:
+        turns = [
+            [seconds_on(AGENT_COUNTS[1], path) for path in [BERTH, BASELINE]] for _ in range(3)
+        ]
+        own, base = (median(times) for times in zip(*turns))
+        at_least("placements a second on 5,000 agents, berth / baseline", base / own, 0.7)
     with berth_master(new_folder()) as master, agents(master, AGENT_COUNTS[1]):
         time_recovery(master, AGENT_COUNTS[1])
 
@@ -108,6 +114,20 @@ def estimates() -> None:
     figure("100,000 tasks, with no estimates", without, "s")
     figure("with an estimate asked for ten times a second", asked, "s")
     at_most("with / without", asked / without, 1.1)
+
+
+def backlog() -> None:
+    """100,000 jobs of one task wait for agents."""
+    for name, program in {"berth": BERTH, "baseline": BASELINE}.items():
+        if program is None:
+            continue
+        with berth_master(new_folder(), program) as master:
+            time_command([os.environ["FLEET"], "queue", master.socket, "100000", "1"])
+            first_screen = ["sh", "-c", '"$@" | head -n 50', "sh", *master.command("ps")]
+            commands = {"the first screen of ps": first_screen, "usage": master.command("usage")}
+            for what, times in time_interleaved(commands, turns=3, runs=1, pause=0).items():
+                figure(f"{name}, {what}", median(times), "ms")
+            figure(f"{name}, the master's peak memory", mebibytes(master.pid, "VmHWM"), "MiB")
 
 
 def history() -> None:

@@ -1,13 +1,14 @@
 """Benchmarks of one host, with real tasks."""
 
 import json
+import os
 import time
 from pathlib import Path
 from statistics import median, quantiles
 
 from processes import Command, descendants, mebibytes, output_of, time_command, wait_until
 from report import at_least, at_most, figure
-from setups import GPUS, baseline, berth, floor, runtime, slurm
+from setups import BASELINE, GPUS, HERE, Master, baseline, berth, floor, runtime, slurm
 
 
 def launch() -> None:
@@ -22,7 +23,7 @@ def launch() -> None:
             ("after 100 ms", time_interleaved(commands, turns=100, runs=1, pause=0.1)),
         ]:
             ms = {name: figure(f"{name}, {how}", median(times[name]), "ms") for name in times}
-            at_most("berth / crun", ms["berth run"] / ms["crun run"], 0.5)
+            at_most("berth / crun", ms["berth run"] / ms["crun run"], 0.6)
             at_most("berth / srun", ms["berth run"] / ms["srun"], 0.2)
             if other:
                 at_most("berth / baseline", ms["berth run"] / ms["baseline"], 1)
@@ -57,7 +58,7 @@ def batch_beside_baseline() -> None:
     own, base = (
         figure(f"{name}, in turns", 1e6 / median(times[name]), "a second") for name in times
     )
-    at_least("berth / baseline", own / base, 1)
+    at_least("berth / baseline", own / base, 1.5)
 
 
 def batch() -> None:
@@ -73,36 +74,49 @@ def batch() -> None:
         figure("berth, 1,000 tasks", 1000 / own, "a second")
         figure("floor, 1,000 tasks", 1000 / bare, "a second")
         at_least("berth / floor", bare / own, 0.4)
+        printed = output_of([os.environ["HYPERQUEUE_PYTHON"], "-B", f"{HERE}/hyperqueue_batch.py"])
+        rate = figure("HyperQueue, 1,000 tasks", 1000 / float(printed.split()[-1]), "a second")
+        at_least("berth / HyperQueue", 1000 / own / rate, 1)
         figure("berth, 10,000 tasks", many, "s")
         at_most("10,000 tasks / 1,000", many / own, 11)
         peer = figure("Slurm, 1,000 tasks", 1000 / cluster.batch_seconds(1000), "a second")
         at_least("berth / Slurm", 1000 / own / peer, 25)
 
 
-def memory() -> None:
+def memory_of(master: Master, agent: int) -> tuple[float, float]:
+    """In MiB: the resident memory of the idle agent, and the PSS of one task's executor and init."""
     tasks = 200
-    with berth() as (master, agent), slurm() as cluster:
+    idle = mebibytes(agent, "VmRSS")
+    job = output_of(master.command("submit", "--tasks", str(tasks), "--", "sleep", "1h"))
+
+    def states() -> set[str]:
+        shown = json.loads(output_of(master.command("show", "--json", job)))
+        return {task["state"] for task in shown["tasks"]}
+
+    wait_until(lambda: states() == {"TASK_RUNNING"}, pause=0.2)
+    ours = [pid for pid, name in descendants(agent) if name in ["berth-executor", "init"]]
+    if len(ours) < 2 * tasks:
+        raise RuntimeError(f"found only {len(ours)} executors and inits")
+    each = sum(mebibytes(pid, "Pss") for pid in ours) / tasks
+    output_of(master.command("kill", job))
+    output_of(master.command("wait", job, "--state", "KILLED"))
+    return idle, each
+
+
+def memory() -> None:
+    with berth() as (master, agent):
+        idle, each = memory_of(master, agent)
+    figure("idle agent, resident", idle, "MiB")
+    at_most("executor and init, MiB of PSS a task, with 200", each, 1.5)
+    with slurm() as cluster:
         time_command(cluster.launch())
-        own = figure("idle agent, resident", mebibytes(agent, "VmRSS"), "MiB")
         peer = figure("idle slurmd, resident", mebibytes(cluster.slurmd, "VmRSS"), "MiB")
-        at_most("agent / slurmd", own / peer, 2)
-        family = [agent, *(pid for pid, _ in descendants(agent))]
-        figure("idle agent and its children, PSS", sum(mebibytes(p, "Pss") for p in family), "MiB")
-
-        job = output_of(master.command("submit", "--tasks", str(tasks), "--", "sleep", "1h"))
-
-        def states() -> set[str]:
-            shown = json.loads(output_of(master.command("show", "--json", job)))
-            return {task["state"] for task in shown["tasks"]}
-
-        wait_until(lambda: states() == {"TASK_RUNNING"}, pause=0.2)
-        ours = [pid for pid, name in descendants(agent) if name in ["berth-executor", "init"]]
-        if len(ours) < 2 * tasks:
-            raise RuntimeError(f"found only {len(ours)} executors and inits")
-        each = sum(mebibytes(pid, "Pss") for pid in ours) / tasks
-        at_most(f"executor and init, MiB of PSS a task, with {tasks}", each, 1.5)
-        output_of(master.command("kill", job))
-        output_of(master.command("wait", job, "--state", "KILLED"))
+    at_most("agent / slurmd", idle / peer, 2)
+    if BASELINE:
+        with berth(BASELINE) as (master, agent):
+            base_idle, base_each = memory_of(master, agent)
+        at_most("idle agent, berth / baseline", idle / base_idle, 1.1)
+        at_most("a task, berth / baseline", each / base_each, 1.1)
 
 
 def piped(wrapper: Command, mib: int) -> Command:

@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -76,12 +76,12 @@ def berth_master(folder: Path, program: str = BERTH) -> Iterator[Master]:
 
 
 @contextmanager
-def berth(program: str = BERTH) -> Iterator[tuple[Master, int]]:
+def berth(program: str = BERTH, *agent_flags: str) -> Iterator[tuple[Master, int]]:
     """Starts a master and an agent. Yields the master, and the agent's pid."""
     folder = new_folder()
     driver = stand_in_driver()
     flags = ["--state-dir", str(folder), "--resources", "cpus:256", "--dev-root", f"{driver}/dev"]
-    flags += ["--nvml-lib", f"{driver}/libnvidia-ml.so.1"]
+    flags += ["--nvml-lib", f"{driver}/libnvidia-ml.so.1", *agent_flags]
     with (
         berth_master(folder, program) as master,
         daemon(master.command("agent", *flags), folder / "agent.log") as agent,
@@ -149,17 +149,17 @@ class Slurm:
 
 
 @contextmanager
-def slurm() -> Iterator[Slurm]:
+def slurm(settings: str = "slurm.conf", nodes: tuple[str, ...] = ("localhost",)) -> Iterator[Slurm]:
     folder = new_folder()
     driver = stand_in_driver()
-    (folder / "slurm.conf").write_text((HERE / "slurm.conf").read_text().replace("@", str(folder)))
+    text = (HERE / "slurm-common.conf").read_text() + (HERE / settings).read_text()
+    (folder / "slurm.conf").write_text(text.replace("@", str(folder)))
     (folder / "gres.conf").write_text(f"Name=gpu File={driver}/dev/nvidia[0-{GPUS - 1}]\n")
     limits = "CgroupPlugin=cgroup/v1\nConstrainDevices=yes\nConstrainRAMSpace=yes\n"
     (folder / "cgroup.conf").write_text(limits)
     os.environ["SLURM_CONF"] = str(folder / "slurm.conf")
-    with (
-        daemon(["slurmctld", "-D"], folder / "log"),
-        daemon(["slurmd", "-D"], folder / "log") as slurmd,
-    ):
-        wait_until(lambda: succeeds(["srun", "--immediate", TRUE]))
-        yield Slurm(slurmd)
+    with daemon(["slurmctld", "-D"], folder / "log"), ExitStack() as stack:
+        commands = [["slurmd", "-D", "-N", node] for node in nodes]
+        pids = [stack.enter_context(daemon(command, folder / "log")) for command in commands]
+        wait_until(lambda: succeeds(["srun", "--immediate", f"--nodes={len(nodes)}", TRUE]))
+        yield Slurm(pids[0])

@@ -21,6 +21,14 @@ pub(super) struct SharedGpu {
     pub used: BTreeMap<u32, Scalar>,
 }
 
+impl SharedGpu {
+    pub fn left(&self) -> Scalar {
+        self.used
+            .values()
+            .fold(Scalar::ONE, |left, used| left.checked_sub(*used).unwrap_or_default())
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct GpuUsage {
     /// The GPUs in use, shared ones included. Empty on a host that has only one kind.

@@ -8,9 +8,13 @@ use super::{
     queue_tree::{QueueState, ROOT},
     state::Scheduler,
 };
-use crate::model::{GPUS, MonotonicTime, Quantities, Scalar};
+use crate::model::{CPUS, GPUS, MEM, MonotonicTime, Quantities, Scalar};
+
+/// A guarantee of GPUs is good for their part of these too, unless it names them.
+pub(super) const IMPLIED: [&str; 2] = [CPUS, MEM];
 
 /// Where in the queue tree a job may look for victims.
+#[derive(Default)]
 pub(super) struct PreemptionScope {
     /// The job's queue and each queue above it, with whether the job may evict from the other
     /// branches beneath that queue.
@@ -18,6 +22,8 @@ pub(super) struct PreemptionScope {
     /// The job's queue and priority, if it may evict lower priorities there.
     own: Option<(usize, i32)>,
     takes_idle_gpus: bool,
+    /// Whether its queues would stay within the CPUs and memory that their GPUs imply.
+    fits_implied: bool,
 }
 
 impl QueueState {
@@ -52,12 +58,10 @@ impl Scheduler {
                 .is_some_and(|lowest| *lowest < job.request.priority);
         let own = may_evict_own.then_some((job.leaf, job.request.priority));
         let takes_idle_gpus = self.idle_tasks > 0 && job.footprint.get(GPUS) > Scalar::ZERO;
-        let ancestors = self.scope_of_guarantees(job).map(|scope| scope.ancestors);
-        (ancestors.is_some() || own.is_some() || takes_idle_gpus).then(|| PreemptionScope {
-            ancestors: ancestors.unwrap_or_default(),
-            own,
-            takes_idle_gpus,
-        })
+        let scope = self
+            .scope_of_guarantees(job)
+            .or_else(|| (own.is_some() || takes_idle_gpus).then(PreemptionScope::default))?;
+        Some(PreemptionScope { own, takes_idle_gpus, ..scope })
     }
 
     /// `None` if no guarantee covers the job, or no queue within its scope is borrowing.
@@ -75,9 +79,16 @@ impl Scheduler {
         if !ancestors.values().any(|may_evict| *may_evict) {
             return None;
         }
-        let scope = PreemptionScope { ancestors, own: None, takes_idle_gpus: false };
+        let exceeds = |(_, queue): (usize, &QueueState)| {
+            IMPLIED.iter().any(|name| self.exceeds_implied(queue, name, demand.get(name)))
+        };
+        let fits_implied =
+            demand.get(GPUS) > Scalar::ZERO && !self.tree.path_to_root(job.leaf).any(exceeds);
+        let scope = PreemptionScope { ancestors, fits_implied, ..Default::default() };
         let has_victims = |(index, queue): (usize, &QueueState)| {
-            queue.total.current != Quantities::default() && self.may_evict_from(&scope, index)
+            queue.total.current != Quantities::default()
+                && (self.may_evict_from(&scope, index)
+                    || IMPLIED.iter().any(|name| self.may_evict_for(&scope, index, name)))
         };
         // A stopping task helps too, since its room can be promised.
         let cluster = &self.tree.queues[ROOT].total;
@@ -98,18 +109,56 @@ impl Scheduler {
             || self.may_evict_from(scope, queue)
     }
 
-    /// The same, by guarantees alone. Each queue from there up to the
-    /// ancestor that it shares with the preemptor must be borrowing.
+    /// The same, by guarantees alone.
     fn may_evict_from(&self, scope: &PreemptionScope, victim_queue: usize) -> bool {
+        self.is_branch_over(scope, victim_queue, QueueState::is_borrowing)
+    }
+
+    /// Whether a task of that queue may be evicted to free `resource`, which is one of [`IMPLIED`].
+    pub(super) fn may_evict_for(
+        &self,
+        scope: &PreemptionScope,
+        victim_queue: usize,
+        resource: &str,
+    ) -> bool {
+        let is_over = |queue: &QueueState| {
+            queue.is_borrowing() || self.exceeds_implied(queue, resource, Scalar::ZERO)
+        };
+        scope.fits_implied && self.is_branch_over(scope, victim_queue, is_over)
+    }
+
+    /// Whether each queue from the victim's up to the ancestor that it shares with the preemptor is over
+    /// its guarantee.
+    fn is_branch_over(
+        &self,
+        scope: &PreemptionScope,
+        victim_queue: usize,
+        is_over: impl Fn(&QueueState) -> bool,
+    ) -> bool {
         for (index, queue) in self.tree.path_to_root(victim_queue) {
             if let Some(&may_evict) = scope.ancestors.get(&index) {
                 return may_evict && index != victim_queue;
             }
-            if !queue.is_borrowing() {
+            if !is_over(queue) {
                 return false;
             }
         }
         false
+    }
+
+    /// Whether the queue, with `more`, has more of `resource` than goes with its guaranteed GPUs.
+    fn exceeds_implied(&self, queue: &QueueState, resource: &str, more: Scalar) -> bool {
+        let guaranteed =
+            |wanted: &str| queue.config.guaranteed.iter().find(|(name, _)| *name == wanted);
+        let Some((_, gpus)) = guaranteed(GPUS).filter(|_| guaranteed(resource).is_none()) else {
+            return false;
+        };
+        exceeds_part(
+            queue.total.projected.get(resource).plus(more),
+            gpus,
+            resource,
+            &self.nodes.total_with_gpus,
+        )
     }
 
     /// When the job will have waited for its queue's `preemption_delay`.
@@ -126,4 +175,15 @@ impl Scheduler {
         let Some(node) = self.nodes.get(agent) else { return false };
         node.tasks.iter().any(|task| self.may_evict_from(&scope, self.jobs[&task.job].leaf))
     }
+}
+
+/// Whether `amount` is a larger part of the `resource` in `whole` than `gpus` is of its GPUs.
+pub(super) fn exceeds_part(
+    amount: Scalar,
+    gpus: Scalar,
+    resource: &str,
+    whole: &Quantities,
+) -> bool {
+    let product = |a: Scalar, b: Scalar| u128::from(a.thousandths()) * u128::from(b.thousandths());
+    product(amount, whole.get(GPUS)) > product(gpus, whole.get(resource))
 }

@@ -36,6 +36,7 @@ mod pass;
 mod placement;
 mod preemption;
 mod queue_tree;
+mod request_mix;
 mod reservations;
 mod snapshot;
 mod state;

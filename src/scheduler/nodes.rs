@@ -1,5 +1,5 @@
 //! The agents, and an index of the open ones by how full they are. The index lets a pass find the
-//! fullest agent that fits a task (bin packing) without looking at every agent.
+//! best agent for a task without looking at every agent.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -9,10 +9,14 @@ use std::{
 use super::{
     job::{AgentName, Job},
     offer::{Load, Offer, Room},
+    request_mix::RequestMix,
 };
 use crate::model::{
     CPUS, Capabilities, GPUS, Gpu, JobId, MEM, Quantities, Resources, Scalar, TaskId,
 };
+
+/// How many classes of each tier are compared for one task.
+const CLASSES_COMPARED: usize = 8;
 
 /// What the master says of an agent.
 pub struct AgentOffer<'a> {
@@ -58,7 +62,7 @@ pub(super) struct Node {
 }
 
 /// The first level of the index. The fields of `Tier` and then those of [`Class`] are the order of
-/// packing: the first agent that fits a task gets it.
+/// packing: of two agents that are equally good for a task, the first gets it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Tier {
     has_gpus: bool,
@@ -86,6 +90,8 @@ pub(super) struct Nodes {
     open_offers: BTreeMap<Arc<Offer>, u32>,
     /// The resources of all agents, open or not.
     pub total: Quantities,
+    /// The same, of those that have GPUs.
+    pub total_with_gpus: Quantities,
 }
 
 impl Node {
@@ -170,6 +176,9 @@ impl Nodes {
             node.offer.add_task(&mut node.load, job, &job.placed[&task.index]);
         }
         self.total.add(&node.total);
+        if node.total.gpus() > 0 {
+            self.total_with_gpus.add(&node.total);
+        }
         if is_open {
             *self.open_offers.entry(node.offer.clone()).or_default() += 1;
         }
@@ -183,6 +192,9 @@ impl Nodes {
         self.unindex(name);
         let node = self.by_name.remove(name)?;
         self.total.saturating_subtract(&node.total);
+        if node.total.gpus() > 0 {
+            self.total_with_gpus.saturating_subtract(&node.total);
+        }
         match self.open_offers.get_mut(&node.offer).filter(|_| node.is_open) {
             Some(1) => _ = self.open_offers.remove(&node.offer),
             Some(count) => *count -= 1,
@@ -270,6 +282,44 @@ impl Nodes {
             .map(|(name, node)| (name, node.offer.tasks_that_fit_beside(&node.load, job)))
             .filter(|(_, count)| *count > 0);
         named.into_iter().chain(indexed)
+    }
+
+    /// Some of the nodes of [`Self::with_room_for`]: the fullest of each tier, in the order of how few
+    /// GPUs one of the job's tasks would strand there.
+    pub fn least_stranding<'a>(
+        &'a self,
+        job: &'a Job,
+        mix: &RequestMix,
+    ) -> impl Iterator<Item = &'a AgentName> + use<'a> {
+        let smallest = Class { free_cpus: job.footprint.get(CPUS), ..Class::default() };
+        let find = |joins: bool| {
+            let needed = if joins { 0 } else { job.footprint.get(GPUS).thousandths() };
+            let mut found = Vec::new();
+            for (tier, classes) in
+                self.tiers_for(job).filter(|(tier, _)| tier.free_gpus.thousandths() >= needed)
+            {
+                let fits = |(class, _): &(&Class, _)| {
+                    (!joins || class.offer.has_joinable_gpu(&class.room, job))
+                        && class.offer.tasks_that_fit(&class.room, job) > 0
+                };
+                found.extend(
+                    classes
+                        .range(&smallest..)
+                        .filter(fits)
+                        .take(CLASSES_COMPARED)
+                        .map(|found| (tier, found)),
+                );
+            }
+            found
+        };
+        let with_joinable_gpu = job.shape().gpu.is_share.then(|| find(true));
+        let mut found =
+            with_joinable_gpu.filter(|found| !found.is_empty()).unwrap_or_else(|| find(false));
+        let request = (&job.footprint).into();
+        found.sort_by_cached_key(|(tier, (class, _))| {
+            (tier.has_gpus, mix.cost(class.room.free(), tier.is_unused, request))
+        });
+        found.into_iter().flat_map(|(_, (_, names))| names)
     }
 
     /// The open nodes that could run one of the job's tasks if they were idle. Those without GPUs

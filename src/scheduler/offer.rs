@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{
     gpu_usage::{GpuUsage, KindCounts, SharedGpu},
     job::{Job, MAX_TASKS_ON_AGENT, Placed},
+    request_mix::Free,
 };
 use crate::model::{
     Capabilities, GPUS, Gpu, GpuGrant, GpuKind, GpuRequest, PORTS, Ports, Quantities, Resources,
@@ -51,6 +52,15 @@ impl Room {
     /// How much of `resource` is free in all pools together.
     pub fn total(&self, resource: &str) -> Scalar {
         self.pools.iter().fold(Scalar::ZERO, |sum, pool| sum.plus(pool.get(resource)))
+    }
+
+    pub fn free(&self) -> Free {
+        let mut total = Quantities::default();
+        self.pools.iter().for_each(|pool| total.add(pool));
+        Free {
+            amounts: (&total).into(),
+            fractions: self.gpus.shared.values().map(|gpu| gpu.left().thousandths()).collect(),
+        }
     }
 }
 
@@ -213,7 +223,9 @@ impl Offer {
     /// Chooses the kinds of GPU for one task. One that wants a fraction joins the fullest shared
     /// GPU that it fits on, or else starts a new share group.
     pub fn pick_gpus(&self, load: &Load, job: &Job) -> GpuGrant {
-        let fullest = self.joinable_gpus(&load.gpus, job).min_by_key(|(_, tasks)| *tasks);
+        let left_of =
+            |grant: &GpuGrant| grant.share_group.map(|group| load.gpus.shared[&group].left());
+        let fullest = self.joinable_gpus(&load.gpus, job).min_by_key(|(grant, _)| left_of(grant));
         if let Some((grant, _)) = fullest {
             return grant;
         }

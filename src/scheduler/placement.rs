@@ -8,8 +8,8 @@ use super::{
 use crate::model::{CPUS, GPUS, JobId, MonotonicTime, Quantities, TaskId};
 
 impl Scheduler {
-    /// Where the job's next placement fits now: within its quotas, on the fullest agents, and clear
-    /// of the room that is promised to preemptors.
+    /// Where the job's next placement fits now: within its quotas, on the best agents, and clear of
+    /// the room that is promised to preemptors.
     pub(super) fn find_room(&self, job: &Job) -> Option<Allocation> {
         self.find_room_limited(job, |_, count| count)
     }
@@ -46,7 +46,10 @@ impl Scheduler {
     ) -> Option<Allocation> {
         let mut allocation = Allocation::new();
         let mut remaining = job.shape().together;
-        for (name, mut count) in self.nodes.with_room_for(job) {
+        // A gang takes the fullest agents, as does a task that may have none of the preferred ones.
+        let preferred = (remaining == 1).then(|| self.nodes.least_stranding(job, &self.mix));
+        let preferred = preferred.into_iter().flatten().map(|name| (name, 1));
+        for (name, mut count) in preferred.chain(self.nodes.with_room_for(job)) {
             let Some(node) = self.nodes.get_eligible(name, job) else { continue };
             if !node.promised.is_empty() {
                 count = count.min(self.projected_fit(job, name));

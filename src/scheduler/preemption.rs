@@ -246,7 +246,7 @@ fn drop_needless_victims(
         planned_agents.chain(victims_agents).map(|agent| fit_on(scheduler, agent)).collect();
     let mut total: u32 = fits.values().sum();
 
-    victims.sort_by_key(|victim| Reverse((victim.priority, victim.share)));
+    victims.sort_by_key(|victim| Reverse((victim.priority, victim.lost, victim.share)));
     for victim in std::mem::take(victims) {
         scheduler.set_evicted(&victim, false);
         let fits_if_spared: Vec<_> =

@@ -42,6 +42,7 @@ impl Scheduler {
         let scheduler = Self {
             tree,
             nodes: self.nodes.clone(),
+            mix: self.mix.clone(),
             jobs,
             promises: self.promises.clone(),
             parked: Vec::new(),

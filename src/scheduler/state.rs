@@ -6,6 +6,7 @@ use super::{
     job::{Allocation, Job, Shape},
     nodes::Nodes,
     queue_tree::{QueueTree, QueueUse},
+    request_mix::RequestMix,
     user_queue::UserQueueId,
 };
 use crate::model::{JobId, MonotonicTime, Quantities, Queues, Rules, TaskId};
@@ -25,6 +26,7 @@ pub struct Scheduler {
     pub(super) tree: QueueTree,
     pub(super) nodes: Nodes,
     pub(super) jobs: BTreeMap<JobId, Job>,
+    pub(super) mix: RequestMix,
     /// Each preemptor, with the room that is kept for it. The oldest promise comes first.
     pub(super) promises: Vec<(JobId, Allocation)>,
     /// The groups of jobs that no agent could run. Passes skip them until the agents change.
@@ -51,6 +53,7 @@ impl Scheduler {
             tree: QueueTree::new(queues),
             nodes: Nodes::default(),
             jobs: BTreeMap::new(),
+            mix: RequestMix::default(),
             promises: Vec::new(),
             parked: Vec::new(),
             sequence: 0,

@@ -132,6 +132,10 @@ impl Scheduler {
 
     /// Makes a task wait to be placed. `since` is when its job began to wait.
     pub fn enqueue(&mut self, task: TaskId, since: MonotonicTime) {
+        if let Some(job) = self.jobs.get(&task.job) {
+            self.mix.learn((&job.footprint).into());
+        }
+
         self.edit_job(task.job, |job| {
             job.pending.insert(task.index);
             job.waiting_since = since;

@@ -7,7 +7,7 @@ use std::{
 
 use super::{
     dominant_share::{Share, ShareScale},
-    guarantees::PreemptionScope,
+    guarantees::{IMPLIED, PreemptionScope, exceeds_part},
     job::{AgentName, Job, Priority},
     queue_tree::ROOT,
     state::Scheduler,
@@ -48,6 +48,10 @@ pub(super) struct Victim {
     pub priority: Priority,
     /// The dominant share of all its tasks.
     pub share: Share,
+    /// The GPU time that it has had, in thousandths of a GPU times milliseconds.
+    pub lost: u128,
+    /// Those of [`IMPLIED`] of which it has more than goes with its GPUs on the goal's agent.
+    excess: Vec<&'static str>,
     leaf: usize,
     /// What its end frees toward the goal.
     freed: Quantities,
@@ -65,8 +69,8 @@ struct TieBreak {
 /// The cost of a set of victims, compared field by field. Adding a victim never lowers it.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Cost {
-    /// The share that is evicted at each priority, the highest priority first.
-    share_by_priority: Vec<(Priority, Share)>,
+    /// The GPU time that is lost and the share that is evicted, at each priority, the highest first.
+    by_priority: Vec<(Priority, (u128, Share))>,
     tasks: usize,
     tie_breaks: Vec<TieBreak>,
 }
@@ -79,17 +83,18 @@ pub(super) struct VictimSet {
 
 impl Cost {
     fn of<'a>(victims: impl Iterator<Item = &'a Victim>) -> Self {
-        let mut shares = BTreeMap::<Priority, Share>::new();
+        let mut shares = BTreeMap::<Priority, (u128, Share)>::new();
         let mut tasks = 0;
         let mut tie_breaks = Vec::new();
         for victim in victims {
-            let sum = shares.entry(victim.priority).or_default();
-            *sum = sum.saturating_add(victim.share);
+            let (lost, share) = shares.entry(victim.priority).or_default();
+            *lost = lost.saturating_add(victim.lost);
+            *share = share.saturating_add(victim.share);
             tasks += victim.tasks.len();
             tie_breaks.push(victim.tie_break.clone());
         }
         tie_breaks.sort_unstable();
-        Self { share_by_priority: shares.into_iter().rev().collect(), tasks, tie_breaks }
+        Self { by_priority: shares.into_iter().rev().collect(), tasks, tie_breaks }
     }
 }
 
@@ -98,8 +103,16 @@ impl Victim {
     ///
     /// The smallest share sorts first. A victim's queue must still be borrowing when that victim is
     /// chosen, and small victims keep their queue over its guarantee the longest.
-    fn class(&self) -> (Share, Priority, usize, usize, &Quantities, &GpuGrant) {
-        (self.share, self.priority, self.tasks.len(), self.leaf, &self.freed, &self.grant)
+    fn class(&self) -> (Share, Priority, usize, usize, &Quantities, &GpuGrant, &[&str]) {
+        (
+            self.share,
+            self.priority,
+            self.tasks.len(),
+            self.leaf,
+            &self.freed,
+            &self.grant,
+            &self.excess,
+        )
     }
 }
 
@@ -135,7 +148,9 @@ impl Scheduler {
             return Some(VictimSet::default());
         }
         let mut candidates = self.candidates(&preemptor.scope, goal, scale);
-        candidates.sort_by(|a, b| (a.class(), &a.tie_break).cmp(&(b.class(), &b.tie_break)));
+        candidates.sort_by(|a, b| {
+            (a.class(), a.lost, &a.tie_break).cmp(&(b.class(), b.lost, &b.tie_break))
+        });
         let priorities: BTreeSet<Priority> =
             candidates.iter().map(|victim| victim.priority).collect();
         let priorities = Vec::from_iter(priorities);
@@ -220,17 +235,46 @@ impl Scheduler {
         let mut gangs_seen = BTreeSet::new();
         for &task in nodes.into_iter().flat_map(|node| node.tasks.difference(&node.stopping)) {
             let job = &self.jobs[&task.job];
-            if job.unreachable.contains(&task.index)
-                || !self.may_evict(scope, job.leaf, job.eviction_priority(task.index))
-            {
+            let excess = match goal {
+                Goal::RoomOn { agent, .. } => self.excess_of(job, agent),
+                Goal::Quotas => Vec::new(),
+            };
+            let is_within_scope =
+                self.may_evict(scope, job.leaf, job.eviction_priority(task.index))
+                    || excess.iter().any(|name| self.may_evict_for(scope, job.leaf, name));
+            if job.unreachable.contains(&task.index) || !is_within_scope {
                 continue;
             }
             let is_gang = job.shape().together > 1;
             if !is_gang || gangs_seen.insert(job.id) {
-                victims.push(victim_for(job, task, goal, scale));
+                victims.push(Victim { excess, ..victim_for(job, task, goal, scale, self.now) });
             }
         }
         victims
+    }
+
+    fn excess_of(&self, job: &Job, agent: &str) -> Vec<&'static str> {
+        let Some(node) = self.nodes.get(agent) else { return Vec::new() };
+        let exceeds = |name: &&str| {
+            exceeds_part(job.footprint.get(name), job.footprint.get(GPUS), name, &node.total)
+        };
+        IMPLIED.into_iter().filter(exceeds).collect()
+    }
+
+    /// A victim that is within its guarantee of GPUs goes only for the CPUs or memory that are lacking.
+    fn may_be_next(
+        &self,
+        scope: &PreemptionScope,
+        victim: &Victim,
+        shortfalls: &[Shortfall],
+    ) -> bool {
+        let is_lacking = |name: &&&str| shortfalls.iter().any(|short| short.resource == **name);
+        self.may_evict(scope, victim.leaf, victim.priority)
+            || victim
+                .excess
+                .iter()
+                .filter(is_lacking)
+                .any(|name| self.may_evict_for(scope, victim.leaf, name))
     }
 
     /// Searches the subsets of `candidates` depth first, and leaves a branch as soon as it costs as
@@ -263,7 +307,7 @@ impl Scheduler {
             let has_budget = backtracks < BACKTRACKS_PER_SEARCH || *shared_backtracks > 0;
             if has_budget && let Some(victim) = candidates.get(next) {
                 let helps = shortfalls.iter().any(|shortfall| self.reduces(victim, shortfall));
-                if !helps || !self.may_evict(&preemptor.scope, victim.leaf, victim.priority) {
+                if !helps || !self.may_be_next(&preemptor.scope, victim, &shortfalls) {
                     next = next_class_after(next);
                     continue;
                 }
@@ -300,7 +344,13 @@ impl Scheduler {
 }
 
 /// The victim that `task` belongs to: itself, or its gang's tasks that can still be told to stop.
-fn victim_for(job: &Job, task: TaskId, goal: &Goal, scale: &ShareScale) -> Victim {
+fn victim_for(
+    job: &Job,
+    task: TaskId,
+    goal: &Goal,
+    scale: &ShareScale,
+    now: MonotonicTime,
+) -> Victim {
     let is_gang = job.shape().together > 1;
     let indexes = if is_gang { 0..=u32::MAX } else { task.index..=task.index };
     let mut tasks = Vec::new();
@@ -321,6 +371,10 @@ fn victim_for(job: &Job, task: TaskId, goal: &Goal, scale: &ShareScale) -> Victi
     Victim {
         priority: job.eviction_priority(task.index),
         share: scale.share(&job.shape().resources).saturating_mul(tasks.len() as u128),
+        lost: u128::from(job.footprint.get(GPUS).thousandths())
+            * tasks.len() as u128
+            * now.since(placed.since).as_millis(),
+        excess: Vec::new(),
         leaf: job.leaf,
         freed: round_up_gpus(job.footprint.times(helping_tasks)),
         grant: placed.grant.clone(),

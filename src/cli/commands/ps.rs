@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use jiff::Timestamp;
+use tokio_stream::StreamExt;
 
 use crate::{
     cli::{
@@ -11,7 +12,7 @@ use crate::{
         flags::job_filter::JobFilter,
         output::{
             json,
-            print::{cell, headline, print_json, print_table},
+            print::{Columns, cell, headline, print_json},
             progress,
         },
     },
@@ -21,6 +22,10 @@ use crate::{
     },
     rpc::{non_empty, pb},
 };
+
+const HEADER: [&str; 9] =
+    ["JOB", "NAME", "USER", "QUEUE", "STATE", "TASKS", "GPUS", "TIME", "MESSAGE"];
+const ROWS_AT_ONCE: usize = 1000;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -45,15 +50,22 @@ pub async fn run(args: Args) -> Result<u8> {
         since_ms: args.since.map(|since| Time::now().minus(since).0),
         ..Default::default()
     };
-    let jobs = args.filter.list(&mut args.master.connect().await?, request).await?;
-    let jobs: Vec<json::Job> = jobs.into_iter().map(Into::into).collect();
-    match args.json {
-        true => print_json(&jobs)?,
-        false => print_table(
-            ["JOB", "NAME", "USER", "QUEUE", "STATE", "TASKS", "GPUS", "TIME", "MESSAGE"],
-            jobs.into_iter().map(row),
-        )?,
+    let mut client = args.master.connect().await?;
+    if args.json {
+        let jobs = args.filter.list(&mut client, request).await?;
+        print_json(&jobs.into_iter().map(json::Job::from).collect::<Vec<_>>())?;
+        return Ok(0);
     }
+    let mut jobs = args.filter.stream(&mut client, request).await?;
+    let mut columns = Columns::new(0..HEADER.len());
+    let mut rows = vec![HEADER.map(str::to_owned)];
+    while let Some(job) = jobs.try_next().await? {
+        if rows.len() == ROWS_AT_ONCE {
+            columns.print(rows.drain(..))?;
+        }
+        rows.push(row(job.into()));
+    }
+    columns.print(rows)?;
     Ok(0)
 }
 

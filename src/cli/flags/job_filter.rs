@@ -2,10 +2,11 @@
 
 use anyhow::{Context, Result};
 use strum::VariantNames;
+use tokio_stream::{Stream, StreamExt};
 
 use crate::{
     cli::{
-        client::{Client, collect},
+        client::{Client, answer, failure},
         master_revision,
     },
     model::{JobState, full_queue_name},
@@ -39,20 +40,29 @@ impl JobFilter {
         client: &mut Client,
         request: pb::ListJobsRequest,
     ) -> Result<Vec<pb::Job>> {
+        self.stream(client, request).await?.collect().await
+    }
+
+    /// The same, as they arrive.
+    pub async fn stream(
+        &self,
+        client: &mut Client,
+        request: pb::ListJobsRequest,
+    ) -> Result<impl Stream<Item = Result<pb::Job>> + use<'_>> {
         let user = match self.me {
             true => master_revision::require_current(client, "--me").await?,
             false => self.user.clone().unwrap_or_default(),
         };
         let request =
             pb::ListJobsRequest { user, state: self.state.map_or(0, JobState::to_wire), ..request };
-        let mut jobs = collect(client.list_jobs(request).await).await?;
         let with_dot = |queue: &str| format!("{}.", full_queue_name(queue).to_ascii_lowercase());
         let queue = self.queue.as_deref().map(with_dot);
-        jobs.retain(|job| {
+        let passes = move |job: &pb::Job| {
             self.name.as_ref().is_none_or(|name| job.name == *name)
                 && queue.as_ref().is_none_or(|queue| with_dot(&job.queue).starts_with(queue))
-        });
-        Ok(jobs)
+        };
+        let jobs = answer(client.list_jobs(request).await)?.map(|job| job.map_err(failure));
+        Ok(jobs.filter(move |job| job.as_ref().map_or(true, &passes)))
     }
 }
 

@@ -52,18 +52,42 @@ pub fn print_sparse_table<const N: usize>(
         !optional.contains(&header[column]) || rows.iter().any(|row| !row[column].is_empty())
     };
     let columns: Vec<usize> = (0..N).filter(is_shown).collect();
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(columns.iter().map(|&column| header[column]));
-    for row in rows {
-        table.add_row(columns.iter().map(|&column| match row[column].as_str() {
-            "" if column + 1 < N => "-".into(),
-            cell => printable(cell),
-        }));
+    let lines = [header.map(str::to_owned)].into_iter().chain(rows);
+    Columns::new(columns).print(lines)
+}
+
+/// Prints a table in parts, so that a long one begins at once. A later part can only widen a column.
+pub struct Columns {
+    /// Which cells of a row are shown, each with its width so far.
+    widths: Vec<(usize, u16)>,
+}
+
+impl Columns {
+    pub fn new(shown: impl IntoIterator<Item = usize>) -> Self {
+        Self { widths: shown.into_iter().map(|column| (column, 0)).collect() }
     }
-    for column in table.column_iter_mut() {
-        column.set_padding((0, 2));
+
+    pub fn print<const N: usize>(
+        &mut self,
+        rows: impl IntoIterator<Item = [String; N]>,
+    ) -> io::Result<()> {
+        let mut table = Table::new();
+        table.load_style(presets::NOTHING);
+        for row in rows {
+            table.add_row(self.widths.iter().map(|&(column, _)| match row[column].as_str() {
+                "" if column + 1 < N => "-".into(),
+                cell => printable(cell),
+            }));
+        }
+        let needed = table.column_max_content_widths();
+        for ((column, (_, width)), needed) in
+            table.column_iter_mut().zip(&mut self.widths).zip(needed)
+        {
+            *width = needed.max(*width);
+            column.set_padding((0, (*width - needed).saturating_add(2)));
+        }
+        print_line(table.trim_fmt())
     }
-    print_line(table.trim_fmt())
 }
 
 /// A message's first line, which is all that fits in a table.

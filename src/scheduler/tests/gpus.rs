@@ -53,7 +53,7 @@ fn shares_fill_a_gpu_of_their_own_user_before_they_take_another() {
     cluster.submit(share("0.2", 1));
     cluster.submit(share("0.1", 3));
     cluster.schedule();
-    assert_eq!(share_groups(&cluster), ["node2/0", "node2/0", "node1/0", "node1/1", "node1/0"]);
+    assert_eq!(share_groups(&cluster), ["node2/0", "node2/0", "node1/0", "node1/1", "node2/0"]);
     assert!(cluster.why(4).starts_with("waiting for 0.1 gpus"), "{}", cluster.why(4));
     assert!(cluster.why(4).ends_with("no two users share a GPU"), "{}", cluster.why(4));
     assert_eq!([cluster.end("1.0"), cluster.end("2")], ["", "4.0@node1"]);

@@ -13,6 +13,28 @@ fn tasks_are_packed_and_those_without_gpus_keep_off_gpu_hosts() {
 }
 
 #[test]
+fn a_task_goes_where_it_leaves_the_other_gpus_their_cpus() {
+    let mut cluster = TestCluster::new("", &["cpus:16;gpus:4", "cpus:64;gpus:4"]);
+    for agent in ["node1", "node2"] {
+        cluster.add_running(request("default", "cpus:4;gpus:1"), &[agent]);
+    }
+    cluster.submit(request("default", "cpus:12;gpus:1"));
+    cluster.submit_tasks(request("default", "cpus:4;gpus:1"), 5);
+    assert_eq!(cluster.schedule().split(' ').filter(|word| word.contains('@')).count(), 6);
+    assert_eq!(&*cluster.running[&task("3")].agent, "node2");
+}
+
+#[test]
+fn a_task_leaves_room_for_the_sizes_that_are_asked_for() {
+    let mut cluster = TestCluster::new("", &["cpus:8;gpus:8"; 2]);
+    cluster.add_running(gpus(4), &["node1"]);
+    cluster.add_running(gpus(3), &["node2"]);
+    cluster.submit(gpus(1));
+    cluster.submit_tasks(gpus(4), 2);
+    assert_eq!(cluster.schedule(), "3.0@node2 4.0@node2 4.1@node1");
+}
+
+#[test]
 fn only_jobs_that_cannot_delay_a_waiting_job_are_backfilled() {
     let mut cluster = TestCluster::new("", &["cpus:8;gpus:4"]);
     cluster.add_running(gpus(1).with_time_limit(100), &["node1"]);

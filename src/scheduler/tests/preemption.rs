@@ -294,3 +294,53 @@ fn a_backfill_hold_does_not_block_a_job_that_could_preempt_on_that_agent() {
         ["", "", "2.0@node1"]
     );
 }
+
+#[test]
+fn the_victims_lose_the_fewest_gpu_hours() {
+    let queues = "queues: [{name: default}, {name: a, guaranteed: {gpus: 2}}]";
+    for (age_of_younger, victims) in [(100, "-2.0"), (9000, "-1.0")] {
+        let mut cluster = TestCluster::new(queues, &["cpus:8;gpus:2", "cpus:8;gpus:4"]);
+        cluster.add_running(gpus(2), &["node1"]);
+        cluster.advance(3600);
+        cluster.add_running(gpus(4), &["node2"]);
+        cluster.advance(age_of_younger);
+        cluster.submit(request("a", "gpus:2"));
+        assert_eq!(cluster.schedule_after_delay(), victims);
+    }
+}
+
+#[test]
+fn a_guarantee_of_gpus_is_good_for_their_cpus_and_memory() {
+    let queues = "queues: [{name: a, guaranteed: {gpus: 4}}, {name: b, guaranteed: {gpus: 4}}]";
+    for (hog, wanted, victims) in [
+        ("cpus:32", "cpus:1;gpus:1", "-1.0"),
+        ("cpus:32;gpus:1", "cpus:16;gpus:1", "-3.0"),
+        ("mem:100", "mem:10;gpus:1", "-1.0"),
+        // It asks for more than goes with its own guarantee, or for no GPU.
+        ("cpus:32", "cpus:1;gpus:1;mem:101", ""),
+        ("cpus:32", "cpus:1", ""),
+    ] {
+        let mut cluster = TestCluster::new(queues, &["cpus:32;gpus:4;mem:100"; 3]);
+        for agent in ["node1", "node2", "node3"] {
+            cluster.add_running(request("a", hog), &[agent]);
+        }
+        cluster.submit(request("b", wanted));
+        assert_eq!(cluster.schedule(), "");
+        assert_eq!(cluster.schedule_after_delay(), victims, "{hog}, {wanted}");
+        if let Some(victim) = victims.strip_prefix('-') {
+            assert!(cluster.end(victim).starts_with("4.0@"));
+            assert_eq!(cluster.schedule_after_delay(), "");
+        }
+    }
+}
+
+#[test]
+fn a_queue_within_its_guarantee_keeps_its_gpus_however_many_cpus_it_has() {
+    let queues = "queues: [{name: a, guaranteed: {gpus: 4}}, {name: b, guaranteed: {gpus: 4}}]";
+    let mut cluster = TestCluster::new(queues, &["cpus:32;gpus:4", "cpus:64"]);
+    cluster.add_running(request("a", "cpus:64"), &["node2"]);
+    cluster.add_running(request("a", "cpus:24;gpus:2"), &["node1"]);
+    cluster.add_running(request("a", "cpus:1;gpus:2"), &["node1"]);
+    cluster.submit(request("b", "cpus:1;gpus:1"));
+    assert_eq!(cluster.schedule_after_delay(), "");
+}
