@@ -46,7 +46,8 @@ impl Scheduler {
                     other.needs_placement()
                         && other.placed.values().all(|its| its.since <= placed.since)
                 };
-                let others = others.iter().filter_map(|other| self.jobs.get(other));
+                let others =
+                    others.iter().filter_map(|other| self.jobs.get(other)).map(Box::as_ref);
                 others.filter(still_waits).map(|other| other.id).collect()
             };
             let mut waiting = still_waiting(&placed.passed);

@@ -14,6 +14,9 @@ use crate::model::{
 
 pub type AgentName = Arc<str>;
 
+/// Boxed, because a B-tree that is filled in order leaves half of each node empty.
+pub(super) type Jobs = BTreeMap<JobId, Box<Job>>;
+
 /// Where one placement goes: each agent, with how many of the tasks it takes.
 pub(super) type Allocation = Vec<(AgentName, u32)>;
 

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{
-    job::{AgentName, Job},
+    job::{AgentName, Job, Jobs},
     offer::{Load, Offer, Room},
     request_mix::RequestMix,
 };
@@ -96,7 +96,7 @@ pub(super) struct Nodes {
 
 impl Node {
     /// Its load without the stopping tasks, and with the promised ones.
-    pub fn projected_load(&self, jobs: &BTreeMap<JobId, Job>) -> Load {
+    pub fn projected_load(&self, jobs: &Jobs) -> Load {
         let mut load = self.load.clone();
         for task in &self.stopping {
             let job = &jobs[&task.job];
@@ -161,7 +161,7 @@ impl Nodes {
     }
 
     /// Adds a node, or replaces its offer and keeps its tasks.
-    pub fn set(&mut self, name: &str, agent: AgentOffer<'_>, jobs: &BTreeMap<JobId, Job>) {
+    pub fn set(&mut self, name: &str, agent: AgentOffer<'_>, jobs: &Jobs) {
         let AgentOffer { resources, capabilities, gpus, closed_groups, is_open } = agent;
         let mut node = self.remove(name).unwrap_or_default();
         let offer = Offer::new(resources, capabilities.clone(), gpus.iter().copied());

@@ -35,9 +35,9 @@ impl Scheduler {
         let mut tree = self.tree.without_waiting_jobs();
         let mut jobs = BTreeMap::new();
         for job in ids.iter().filter_map(|id| self.jobs.get(id)) {
-            let mut job = Job { is_queued: false, next_search: None, ..job.clone() };
+            let mut job = Job { is_queued: false, next_search: None, ..Job::clone(job) };
             tree.sync_user_queue(&mut job);
-            jobs.insert(job.id, job);
+            jobs.insert(job.id, Box::new(job));
         }
         let scheduler = Self {
             tree,

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
-    job::{Allocation, Job, Shape},
+    job::{Allocation, Jobs, Shape},
     nodes::Nodes,
     queue_tree::{QueueTree, QueueUse},
     request_mix::RequestMix,
@@ -25,7 +25,7 @@ pub struct Reserved {
 pub struct Scheduler {
     pub(super) tree: QueueTree,
     pub(super) nodes: Nodes,
-    pub(super) jobs: BTreeMap<JobId, Job>,
+    pub(super) jobs: Jobs,
     pub(super) mix: RequestMix,
     /// Each preemptor, with the room that is kept for it. The oldest promise comes first.
     pub(super) promises: Vec<(JobId, Allocation)>,
@@ -87,7 +87,7 @@ impl Scheduler {
 
     /// Each queue of the queue file, and then each that was removed from it and still has tasks.
     pub fn queue_use(&self) -> impl Iterator<Item = QueueUse<'_>> {
-        self.tree.usage(self.jobs.values())
+        self.tree.usage(self.jobs.values().map(Box::as_ref))
     }
 
     /// When a pass may decide something new even if nothing changes, as when a job's

@@ -49,7 +49,7 @@ impl Scheduler {
 
     pub fn add_job(&mut self, id: JobId, request: JobRequest) {
         let leaf = self.tree.leaf_for(&request.queue);
-        self.jobs.insert(id, Job::new(id, request, leaf));
+        self.jobs.insert(id, Box::new(Job::new(id, request, leaf)));
     }
 
     /// The job's tasks must have been withdrawn or released first.

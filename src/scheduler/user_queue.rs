@@ -62,7 +62,12 @@ impl UserQueue {
         self.groups.is_empty()
     }
 
-    pub fn insert(&mut self, job: &Job) {
+    pub fn insert(&mut self, job: &mut Job) {
+        // Equal shapes share their memory.
+        if let Some((shape, _)) = self.groups.get_key_value(&job.request.shape) {
+            job.request.shape = shape.clone();
+        }
+
         self.edit_group(&job.request.shape, |group| _ = group.jobs.insert(job.sort_key()));
     }
 

@@ -12,7 +12,7 @@ use crate::{
         master_revision,
         output::{
             json,
-            print::{cell, print_json, print_sparse_table},
+            print::{Columns, cell, print_json},
         },
     },
     model::{
@@ -135,7 +135,13 @@ pub async fn run(args: Args) -> Result<u8> {
     match (args.json, args.csv) {
         (true, _) => print_json(&totals.collect::<Vec<_>>())?,
         (_, true) => print_csv(&args.by, totals)?,
-        _ => print_sparse_table(header, &header[..3], totals.map(row))?,
+        _ => {
+            let is_shown = |&column: &usize| {
+                [By::Day, By::User, By::Queue].get(column).is_none_or(|by| args.by.contains(by))
+            };
+            Columns::new((0..header.len()).filter(is_shown))
+                .print([header.map(str::to_owned)].into_iter().chain(totals.map(row)))?
+        }
     }
     Ok(0)
 }

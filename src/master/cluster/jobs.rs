@@ -112,7 +112,7 @@ impl Cluster {
         self.begin_times.extend(status.begin.map(|begin| (begin, id)));
         self.dependents.extend(live.job.status.awaits.iter().map(|&awaited| (awaited, id)));
         self.join_throttle(&live.job);
-        self.jobs.insert(id, live);
+        self.jobs.insert(id, Box::new(live));
     }
 
     /// Forgets a job that has ended.
@@ -197,7 +197,9 @@ impl Cluster {
 
     pub(super) fn set_job_state(&mut self, id: JobId, state: JobState, outcome: Outcome) {
         self.batch.changed_jobs.insert(id);
-        let Some(LiveJob { job: Job { status, .. }, tasks, .. }) = self.jobs.get_mut(&id) else {
+        let Some(LiveJob { job: Job { status, .. }, tasks, .. }) =
+            self.jobs.get_mut(&id).map(Box::as_mut)
+        else {
             return;
         };
         debug_assert!(status.state.may_become(state), "job {id}: {} to {state}", status.state);

@@ -14,7 +14,7 @@ impl Cluster {
 
     /// The name of the agent, and the launch of the task's current attempt.
     fn launch_of(&self, id: TaskId) -> Option<(String, Launch)> {
-        let live @ LiveJob { job, secrets, .. } = self.jobs.get(&id.job)?;
+        let live @ LiveJob { job, secrets, .. } = self.jobs.get(&id.job).map(Box::as_ref)?;
         let attempt =
             self.task(id)?.current_attempt().filter(|_| !live.awaits_idle_tasks(id.index))?;
         let agent = &self.agents.get(&attempt.agent)?.record.info;

@@ -44,7 +44,7 @@ pub struct Cluster {
     /// Random at each start, so that no two masters make the same attempt id.
     pub(super) attempt_id_state: u128,
     /// Live jobs only.
-    pub(super) jobs: BTreeMap<JobId, LiveJob>,
+    pub(super) jobs: BTreeMap<JobId, Box<LiveJob>>,
     /// The stored environments, by digest.
     pub(super) environments: BTreeMap<Arc<str>, SharedEnvironment>,
     pub(super) kept_environments: BTreeSet<KeptEnvironment>,

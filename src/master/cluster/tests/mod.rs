@@ -64,7 +64,7 @@ fn restarted(cluster: &Cluster, now: Now) -> Cluster {
     let snapshot = Snapshot {
         head: cluster.head.clone(),
         agents: cluster.agents().map(|agent| agent.record.clone()).collect(),
-        jobs: cluster.jobs.values().map(stored).collect(),
+        jobs: cluster.jobs.values().map(Box::as_ref).map(stored).collect(),
         ledger: cluster.ledger.clone(),
         reservations: cluster.reservations.clone(),
         ..empty()
