@@ -4,6 +4,7 @@ It runs in the virtual environment that has HyperQueue's package.
 """
 
 import time
+from pathlib import Path
 from statistics import median
 
 from hyperqueue import Job  # type: ignore[import-not-found]
@@ -16,11 +17,12 @@ def main() -> None:
         client = cluster.client()
         for _ in range(9):
             job = Job()
-            for _ in range(1000):
-                job.program(["/usr/bin/true"])
-            began = time.perf_counter()
+            tasks = [job.program(["/usr/bin/true"]) for _ in range(1000)]
+            # The client looks for the job's end only once a second, so a last task marks it.
+            job.program(["touch", "end"], deps=tasks)
+            began = time.time()
             client.wait_for_jobs([client.submit(job)])
-            times.append(time.perf_counter() - began)
+            times.append(Path("end").stat().st_mtime - began)
     print(median(times))
 
 
