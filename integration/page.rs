@@ -101,7 +101,7 @@ fn ROOT_CGROUPS_NETNS_CHROMIUM_AJobsPageHasFailuresFirstAndEveryAttempt(s: &Sand
 fn ROOT_CGROUPS_NETNS_CHROMIUM_AnyJobCanBeFoundAndTheReaderKeepsTheirPlace(s: &Sandbox) {
     let _network = Network::new(s, 1);
     let (up, address) = up_with_page(s, "");
-    s.submit("--gpus 4 --time 2h", "exec sleep 600");
+    s.submit("--gpus 4 --time 2h30m", "exec sleep 600");
     s.wait("1 --state RUNNING");
     s.shell(
         ANA,
