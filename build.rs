@@ -26,6 +26,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .bytes(".berth.v1.TunnelReply.message")
         .bytes(".berth.v1.AcceptTunnelRequest.message")
         .boxed(".berth.v1.MasterMessage.kind.launch")
+        .boxed(".berth.v1.MasterMessage.kind.fetch_image")
         .compile_fds(descriptors)?;
     let etcd = protox::compile(["etcd/etcd.proto"], ["proto"])?;
     tonic_prost_build::configure().build_server(false).compile_fds(etcd)?;

@@ -56,6 +56,7 @@ impl Cluster {
         let uid = self.random.u64(..USERS);
         let text = format!("gpus:{gpus};cpus:{};mem:{}", gpus * 4, gpus * 32768);
         let shape = Shape {
+            image: None,
             excluded: Default::default(),
             resources: text.parse::<Resources>().expect("it is valid").total(),
             gpu: Default::default(),

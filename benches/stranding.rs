@@ -49,6 +49,7 @@ fn quantities(amounts: Amounts) -> Quantities {
 
 fn request(amounts: Amounts) -> JobRequest {
     let shape = Shape {
+        image: None,
         resources: quantities(amounts),
         gpu: GpuRequest { is_share: !amounts[2].is_multiple_of(1000), ..Default::default() },
         ports: 0,

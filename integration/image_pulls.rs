@@ -285,7 +285,7 @@ fn ROOT_CGROUPS_NETNS_IMAGES_REGISTRY_ATokenIsFetchedAndABrokenDownloadResumed(s
 
 /// A proxy that pauses each download of the large layer halfway. The test waits at the barrier once
 /// to learn that a download has paused, and once more to let it go on.
-fn stalling_proxy() -> (Proxy, Arc<Barrier>) {
+pub fn stalling_proxy() -> (Proxy, Arc<Barrier>) {
     let barrier = Arc::new(Barrier::new(2));
     let theirs = barrier.clone();
     let proxy = Proxy::start(move |_| {

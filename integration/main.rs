@@ -28,6 +28,7 @@ mod high_availability;
 mod host_faults;
 mod housekeeping;
 mod image_archives;
+mod image_fetches;
 mod image_pulls;
 mod images;
 mod inheritance;
@@ -86,6 +87,7 @@ fn main() -> std::process::ExitCode {
         host_faults::tests(),
         housekeeping::tests(),
         image_archives::tests(),
+        image_fetches::tests(),
         image_pulls::tests(),
         images::tests(),
         inheritance::tests(),

@@ -14,7 +14,7 @@ from setups import GPUS, berth, floor, runtime
 # An empty name matches any process.
 STEPS = [
     ("the client starts", "berth", "syscalls:sys_enter_connect"),
-    ("submit, place and commit", "", "syscalls:sys_exit_fsync"),
+    ("submit, place and commit", "", "syscalls:sys_exit_fdatasync"),
     ("the agent chooses, claims and orders a fork", "berth-spawner", "sched:sched_process_fork"),
     ("the executor makes cgroups and namespaces", "berth-executor", "sched:sched_process_fork"),
     ("init mounts, and drops its privileges", "true", "sched:sched_process_exec"),

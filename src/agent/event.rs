@@ -10,7 +10,7 @@ use super::{
     tasks::{executor_exit::ExecutorExit, launch::NewExecutor, usage_meter::CgroupUsage},
 };
 use crate::{
-    model::{AttemptId, MasterMessage, Update},
+    model::{AttemptId, CachedImage, FetchId, MasterMessage, Update},
     rpc::pb,
 };
 
@@ -35,6 +35,9 @@ pub enum Event {
     Completed(Completion),
     /// The directories of these ended attempts have been removed.
     Expired(Vec<AttemptId>),
+
+    FetchEnded(FetchId),
+    ImageCacheListed(Vec<CachedImage>),
 
     Gpu(GpuEvent),
     ClaimsScanned(FinishedScan),

@@ -12,17 +12,18 @@ use super::{
     config::Config,
     event::Event,
     gpus::readings::GpuEvent,
-    image_cache,
+    image_cache::ImageCache,
+    image_fetches::ImageFetches,
     links::{master::MasterLink, user_socket::UserSocket},
     real_host::RealHost,
     resources,
     sampling::Sampler,
-    state_machine::{Completion, StateMachine},
+    state_machine::{Completion, Host, StateMachine},
     tasks::{executor_exit::ExecutorExit, retention},
 };
 use crate::{
     gpu::nvml::SampleScope,
-    model::{AgentInfo, AttemptId, Kill, MasterMessage, Reason, Update},
+    model::{AgentInfo, AgentMessage, AttemptId, FetchState, Kill, MasterMessage, Reason, Update},
     os::crash_point,
     rpc::Route,
 };
@@ -38,6 +39,8 @@ pub struct Agent {
     pub(super) machine: StateMachine<RealHost>,
     pub(super) events: UnboundedReceiver<Event>,
     pub(super) sampler: Sampler,
+    pub(super) image_cache: ImageCache,
+    pub(super) fetches: ImageFetches,
     /// Makes the link to the master begin a new session.
     pub(super) register_anew: Arc<Notify>,
     pub(super) is_draining: bool,
@@ -141,7 +144,7 @@ impl Agent {
             route: route.clone(),
             user_socket: self.user_socket.as_ref().map(|socket| socket.path.clone()),
             storage: storage.clone(),
-            cache: self.config.images.cache.clone(),
+            cache: self.image_cache.clone(),
             events: events.clone(),
             register_anew: self.register_anew.clone(),
         };
@@ -155,8 +158,7 @@ impl Agent {
             self.config.keep_output,
             events.clone(),
         ));
-        background
-            .spawn(image_cache::collect_garbage_periodically(self.config.images.cache.clone()));
+        background.spawn(self.image_cache.clone().maintain(events.clone()));
         background.spawn(tasks.hooks.clone().check_periodically());
         background.spawn(retention::expire_scratch(self.config.containers.scratch_dir.clone()));
         background
@@ -166,6 +168,7 @@ impl Agent {
         self.machine.on_tick();
         self.machine.host.scan_claims();
         self.sampler.read_launches(&self.machine.host);
+        report(&mut self.machine, self.fetches.on_tick());
     }
 
     fn on_event(&mut self, event: Event) {
@@ -190,12 +193,28 @@ impl Agent {
                 machine.host.gpus.health.quarantine_gpu(&uuid, &reason);
                 machine.on_tick();
             }
+            Event::Master(MasterMessage::FetchImage(order)) => {
+                report(machine, self.fetches.begin(*order))
+            }
+            Event::Master(MasterMessage::BadFetch { id, problem }) => {
+                report(machine, [AgentMessage::FetchReport(id, FetchState::Failed(problem))])
+            }
+            Event::Master(MasterMessage::CancelFetch(id)) => self.fetches.cancel(id),
             Event::Master(mut message) => {
-                // `run --local` has no other host, and must fail rather than wait for this one.
-                if let MasterMessage::Registered { requeues_host_faults, .. } = &mut message {
+                let mut cache_report = None;
+                if let MasterMessage::Registered {
+                    requeues_host_faults,
+                    fetches_images,
+                    term,
+                    ..
+                } = &mut message
+                {
+                    // `run --local` has no other host, and must fail rather than wait for this one.
                     *requeues_host_faults &= !self.config.tasks_end_with_agent;
+                    cache_report = self.fetches.on_registered(fetches_images.then(|| term.clone()));
                 }
                 machine.on_order(message);
+                report(machine, cache_report);
             }
 
             Event::LaunchFinished(attempt, result) => {
@@ -214,6 +233,14 @@ impl Agent {
             Event::HookFailed(problem) => machine.on_host_fault(&problem),
             Event::Completed(completion) => machine.on_completion(completion),
             Event::Expired(attempts) => machine.on_expired(&attempts),
+
+            Event::FetchEnded(id) => {
+                self.image_cache.on_changed();
+                report(machine, self.fetches.report(id));
+            }
+            Event::ImageCacheListed(images) => {
+                report(machine, self.fetches.on_cache_listed(images))
+            }
 
             Event::Gpu(event) => self.on_gpu_event(event),
             Event::ClaimsScanned(scan) => {
@@ -299,6 +326,13 @@ impl Agent {
             self.machine.host.master = None;
             self.register_anew.notify_one();
         }
+    }
+}
+
+/// Drops the messages unless the agent is registered. The next session begins with what they say.
+fn report(machine: &mut StateMachine<RealHost>, messages: impl IntoIterator<Item = AgentMessage>) {
+    if machine.is_registered() {
+        messages.into_iter().for_each(|message| machine.host.send(message));
     }
 }
 

@@ -1,40 +1,89 @@
 //! Lists and prunes the image cache, and collects its garbage, on blocking threads.
-//! Executors fill that cache.
+//! Executors and `image_fetches` fill that cache.
 
 use std::{
     io,
-    sync::LazyLock,
+    sync::{Arc, LazyLock},
     time::{Duration, UNIX_EPOCH},
 };
 
-use tokio::task::spawn_blocking;
+use tokio::{
+    sync::{Notify, mpsc::UnboundedSender},
+    task::spawn_blocking,
+    time::{Instant, MissedTickBehavior, interval_at},
+};
 
-use super::blocking_pool::BlockingPool;
-use crate::{image::Cache, rpc::pb};
+use super::{blocking_pool::BlockingPool, event::Event};
+use crate::{image::Cache, model::CachedImage, rpc::pb};
 
 const GARBAGE_COLLECTION_INTERVAL: Duration = Duration::from_secs(60);
 /// The most images that a listing has, so that it fits in one message.
 const MAX_LISTED: usize = 500;
 
-/// Keeps the cache within its size, and removes what a killed executor has left in it.
-pub async fn collect_garbage_periodically(cache: Cache) {
-    loop {
-        let cache = cache.clone();
-        if let Ok(Err(error)) =
-            spawn_blocking(move || cache.collect_garbage().and_then(|()| cache.sync())).await
-        {
-            tracing::warn!("cannot tidy the cache of images: {error}");
+#[derive(Clone)]
+pub struct ImageCache {
+    cache: Cache,
+    has_changed: Arc<Notify>,
+}
+
+impl ImageCache {
+    pub fn new(cache: Cache) -> Self {
+        Self { cache, has_changed: Arc::default() }
+    }
+
+    /// Has `maintain` list it at once.
+    pub fn on_changed(&self) {
+        self.has_changed.notify_one();
+    }
+
+    /// Keeps the cache within its size, removes what a killed executor has left in it, and tells the
+    /// event loop what it has.
+    pub async fn maintain(self, events: UnboundedSender<Event>) {
+        let mut minutes =
+            interval_at(Instant::now() + GARBAGE_COLLECTION_INTERVAL, GARBAGE_COLLECTION_INTERVAL);
+        minutes.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut is_due = true;
+        loop {
+            let (cache, events) = (self.cache.clone(), events.clone());
+            let round = move || {
+                let collected = if is_due { cache.collect_garbage() } else { Ok(()) };
+                events.send(Event::ImageCacheListed(cached_images(&cache)?)).ok();
+                collected.and_then(|()| if is_due { cache.sync() } else { Ok(()) })
+            };
+            if let Ok(Err(error)) = spawn_blocking(round).await {
+                tracing::warn!("cannot tidy the cache of images: {error}");
+            }
+            is_due = tokio::select! {
+                _ = minutes.tick() => true,
+                () = self.has_changed.notified() => false,
+            };
         }
-        tokio::time::sleep(GARBAGE_COLLECTION_INTERVAL).await;
+    }
+
+    /// Lists the cache, most recently used first. With `prunes`, first removes what no task is using.
+    pub async fn describe(&self, prunes: bool) -> pb::ImageCache {
+        static POOL: LazyLock<BlockingPool> = LazyLock::new(|| BlockingPool::new(4));
+        let cache = self.cache.clone();
+        let described = POOL.run(move || prune_and_list(&cache, prunes)).await;
+        if prunes {
+            self.on_changed();
+        }
+        described.unwrap_or_else(|error| pb::ImageCache {
+            error: error.to_string(),
+            ..Default::default()
+        })
     }
 }
 
-/// Lists the cache, most recently used first. With `prunes`, first removes what no task is using.
-pub async fn describe(cache: Cache, prunes: bool) -> pb::ImageCache {
-    static POOL: LazyLock<BlockingPool> = LazyLock::new(|| BlockingPool::new(4));
-    let described = POOL.run(move || prune_and_list(&cache, prunes)).await;
-    described
-        .unwrap_or_else(|error| pb::ImageCache { error: error.to_string(), ..Default::default() })
+fn cached_images(cache: &Cache) -> io::Result<Vec<CachedImage>> {
+    let mut listed = cache.list()?;
+    listed.sort_by_key(|image| std::cmp::Reverse(image.used));
+    let records = listed.into_iter().take(MAX_LISTED).map(|image| image.record);
+    let mut images: Vec<CachedImage> = records
+        .map(|record| CachedImage { reference: record.source.to_string(), uid: record.user.uid })
+        .collect();
+    images.sort();
+    Ok(images)
 }
 
 fn prune_and_list(cache: &Cache, prunes: bool) -> io::Result<pb::ImageCache> {

@@ -13,6 +13,7 @@ mod event_loop;
 mod gpus;
 mod hooks;
 mod image_cache;
+mod image_fetches;
 mod links;
 mod orphan_cleanup;
 mod real_host;

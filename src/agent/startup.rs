@@ -12,6 +12,8 @@ use super::{
     event_loop::Agent,
     gpus::{claims::Claims, health::GpuHealth, quarantine::Quarantine, tracker::GpuTracker},
     hooks::Hooks,
+    image_cache::ImageCache,
+    image_fetches::ImageFetches,
     links::user_socket::UserSocket,
     real_host::RealHost,
     resources,
@@ -152,6 +154,8 @@ impl Agent {
             }
         }
         Ok(Self {
+            image_cache: ImageCache::new(config.images.cache.clone()),
+            fetches: ImageFetches::new(config.images.clone(), machine.host.events.clone()),
             user_socket: config.socket.as_deref().and_then(UserSocket::bind),
             config,
             machine,

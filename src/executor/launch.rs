@@ -2,13 +2,10 @@
 
 use std::path::Path;
 
-use tokio::time::timeout;
-
 use super::final_status::LaunchFailure;
 use crate::{
     containerizer::{self, Container, scratch::Scratch},
     image::{self, ImagePull, PinnedImage},
-    model::units::format_duration,
     spool::{self, ExecutorConfig},
 };
 
@@ -67,14 +64,8 @@ pub fn start_container(config: &mut ExecutorConfig, image: Option<PinnedImage>) 
 /// Dropping the future kills the process that pulls.
 pub async fn pull_image(pull: &ImagePull, dir: &Path) -> Result<PinnedImage, String> {
     let progress = dir.join(spool::PROGRESS);
-    let pull_timeout = pull.config.pull_timeout;
-    let pulled = match timeout(pull_timeout, pull.pull(&progress)).await {
-        Ok(answer) => answer.map_err(|error| error.to_string()),
-        Err(_) => Err(format!(
-            "it takes more than {}\n  help: try again, which keeps the layers that are whole, or raise the agent's --pull-timeout",
-            format_duration(pull_timeout)
-        )),
-    };
+    // The pull does not depend on its progress being shown.
+    let pulled = pull.pull(|now| _ = std::fs::write(&progress, &now.text)).await;
     std::fs::remove_file(progress).ok();
-    pulled.map_err(|why| format!("cannot pull {}: {why}", pull.image.source))
+    pulled
 }

@@ -1,7 +1,7 @@
 //! OCI and Docker images: pulling them, unpacking their layers, and caching those.
 //!
-//! The executor runs each pull in a child process, so a pull continues if the agent restarts.
-//! `pull` is the executor's side, and `puller` is the child's.
+//! Each pull runs in a child process: of the agent for a job that waits, and otherwise of the task's
+//! executor. `pull` is the parent's side, and `puller` is the child's.
 
 mod archive;
 mod cache;
@@ -33,7 +33,7 @@ pub use self::{
     cache::{Cache, PinnedImage, Scratch},
     config::{Config, FORWARDED_VARIABLES},
     defaults::Defaults,
-    pull::ImagePull,
+    pull::{ImagePull, PullProgress},
     registry::{HostPattern, Mirror, Policy},
     rootfs::Rootfs,
 };

@@ -10,6 +10,8 @@ use super::cache::Record;
 pub(super) enum PullerEvent {
     /// The progress line. Other users can see it, so it must reveal nothing private.
     Progress(String),
+    /// The part of the downloading and unpacking that is done, from 0 to 1.
+    Fraction(f64),
     Failed(String),
     /// Every layer is in the cache.
     Ready(Box<Record>),

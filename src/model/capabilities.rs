@@ -26,6 +26,10 @@ impl Capabilities {
             && needed.features.is_subset(&self.features)
     }
 
+    pub fn can_fetch_images(&self) -> bool {
+        self.protocol_revision >= 1
+    }
+
     pub fn can_change_time_limits(&self) -> bool {
         self.protocol_revision >= 1
     }

@@ -11,8 +11,9 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{
-    AttemptId, BusyGpus, Capabilities, Gpu, GpuGrant, Outcome, Quantities, Reason, Rendezvous,
-    Resources, Samples, TaskId, TaskSpec, TaskState, Time, Usage, User, text::is_identifier,
+    AttemptId, BusyGpus, CachedImage, Capabilities, FetchId, FetchImage, FetchState, Gpu, GpuGrant,
+    Outcome, Quantities, Reason, Rendezvous, Resources, Samples, TaskId, TaskSpec, TaskState, Time,
+    Usage, User, text::is_identifier,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -29,6 +30,8 @@ pub enum AgentMessage {
     Samples(Samples),
     /// Why the host cannot launch tasks, or `None` once it can again.
     HostProblem(Option<String>),
+    CachedImages(Vec<CachedImage>),
+    FetchReport(FetchId, FetchState),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -37,6 +40,7 @@ pub enum MasterMessage {
         term: Term,
         timeout: Option<Duration>,
         requeues_host_faults: bool,
+        fetches_images: bool,
     },
     Refused {
         message: String,
@@ -61,6 +65,13 @@ pub enum MasterMessage {
     CloseTunnel(String),
     Drain(bool),
     ResumeGpu(String),
+    FetchImage(Box<FetchImage>),
+    CancelFetch(FetchId),
+    /// A fetch that is unusable but for its id, and so fails.
+    BadFetch {
+        id: FetchId,
+        problem: String,
+    },
     QuarantineGpu {
         uuid: String,
         reason: String,
@@ -171,6 +182,7 @@ pub struct Launch {
     pub may_be_handed_back: bool,
     pub ports: Vec<u16>,
     pub rendezvous: Option<Rendezvous>,
+    pub fetch_failure: Option<String>,
 }
 
 impl Launch {

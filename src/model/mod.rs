@@ -4,6 +4,7 @@ mod audit;
 mod capabilities;
 mod event;
 mod expiry_clock;
+mod fetch;
 mod gpu;
 mod ids;
 mod image;
@@ -36,6 +37,7 @@ pub use audit::{AuditEntry, AuditKind};
 pub use capabilities::{Capabilities, PROTOCOL_REVISION};
 pub use event::{Event, JobAction, Subject};
 pub use expiry_clock::ExpiryClock;
+pub use fetch::{CachedImage, FetchId, FetchImage, FetchState};
 pub use gpu::{
     BusyGpus, Gpu, GpuGrant, GpuKind, GpuRequest, GpuSample, MIG_PREFIX, Samples, TaskSample,
     Usage, Withheld, mig_resource,

@@ -108,6 +108,8 @@ pub enum Obstacle {
     Shortage { need: Need, agent: String, free: Scalar, total: Scalar },
     /// There is room for only some of a gang's tasks.
     GangShortage { tasks: u32, room_for: u32, needs_unavailable_agents: bool },
+    /// It starts once that agent has its image. `progress` is empty until the agent has reported.
+    Image { agent: String, progress: String },
     /// It has preempted, and its victims have not ended yet.
     VictimsStopping,
     /// It would fit, but the room is kept for another job, which has preempted.
@@ -217,6 +219,7 @@ impl Obstacle {
             | Self::AgentsTooOld
             | Self::TaskTooLarge { .. }
             | Self::GangTooLarge { .. } => WaitReason::NoAgentFits,
+            Self::Image { .. } => WaitReason::Image,
             Self::Quota(QuotaUse { is_per_user: false, .. }) => WaitReason::QueueLimit,
             Self::Quota(QuotaUse { is_per_user: true, .. }) | Self::MaxRunning { .. } => {
                 WaitReason::UserLimit
@@ -351,6 +354,10 @@ impl fmt::Display for Obstacle {
                 }
                 Ok(())
             }
+            Self::Image { agent, progress } if progress.is_empty() => {
+                write!(f, "waiting for its image on {agent}")
+            }
+            Self::Image { agent, progress } => write!(f, "on {agent}, {}", printable(progress)),
             Self::VictimsStopping => {
                 f.write_str("waiting for the tasks that make room for it to end")
             }

@@ -7,14 +7,14 @@ use prost::Message;
 use super::{
     WireError, acknowledgement,
     common::attempt_id,
-    decode_duration, decode_update, encode_quantities, invalid, non_empty,
+    decode_duration, decode_update, encode_quantities, fetch, invalid, non_empty,
     pb::{self, agent_message::Kind as FromAgent, master_message::Kind as FromMaster},
     resource_list,
 };
 use crate::model::{
-    AgentInfo, AgentMessage, AttemptId, AttemptReport, Capabilities, DEFAULT_QUEUE, GPUS, Launch,
-    MasterMessage, OpenTunnel, Quantities, Registration, Rendezvous, Scalar, Term, User,
-    full_queue_name, is_identifier,
+    AgentInfo, AgentMessage, AttemptId, AttemptReport, Capabilities, DEFAULT_QUEUE, FetchImage,
+    GPUS, Launch, MasterMessage, OpenTunnel, Quantities, Registration, Rendezvous, Scalar, Term,
+    User, full_queue_name, is_identifier,
 };
 
 /// These two limits keep each record that the master stores within the size that etcd accepts.
@@ -34,6 +34,10 @@ impl From<AgentMessage> for pb::AgentMessage {
             AgentMessage::Heartbeat => FromAgent::Heartbeat(pb::Heartbeat {}),
             AgentMessage::BusyGpus(gpus) => FromAgent::BusyGpus(gpus.into()),
             AgentMessage::Samples(samples) => FromAgent::Samples(samples.into()),
+            AgentMessage::CachedImages(images) => FromAgent::CachedImages(images.into()),
+            AgentMessage::FetchReport(id, state) => {
+                FromAgent::FetchReport(fetch::encode_report(id, state))
+            }
             AgentMessage::HostProblem(problem) => {
                 FromAgent::HostProblem(problem.unwrap_or_default())
             }
@@ -52,6 +56,8 @@ impl TryFrom<pb::AgentMessage> for AgentMessage {
             FromAgent::Heartbeat(_) => Self::Heartbeat,
             FromAgent::BusyGpus(busy) => Self::BusyGpus(busy.into()),
             FromAgent::Samples(samples) => Self::Samples(samples.into()),
+            FromAgent::CachedImages(images) => Self::CachedImages(images.into()),
+            FromAgent::FetchReport(report) => Self::FetchReport(report.id, report.into()),
             FromAgent::HostProblem(mut problem) => {
                 problem.truncate(problem.floor_char_boundary(MAX_REPORT_BYTES));
                 Self::HostProblem(non_empty(problem))
@@ -179,8 +185,9 @@ fn port(number: u32) -> Result<u16, WireError> {
 impl From<MasterMessage> for pb::MasterMessage {
     fn from(message: MasterMessage) -> Self {
         let kind = match message {
-            MasterMessage::Registered { term, timeout, requeues_host_faults } => {
+            MasterMessage::Registered { term, timeout, requeues_host_faults, fetches_images } => {
                 FromMaster::Registered(pb::Registered {
+                    fetches_images,
                     requeues_host_faults,
                     cluster_id: term.cluster_id,
                     epoch: term.epoch,
@@ -210,6 +217,11 @@ impl From<MasterMessage> for pb::MasterMessage {
             MasterMessage::QuarantineGpu { uuid, reason } => {
                 FromMaster::QuarantineGpu(pb::QuarantineGpu { uuid, reason })
             }
+            MasterMessage::FetchImage(fetch) => FromMaster::FetchImage(Box::new((*fetch).into())),
+            MasterMessage::BadFetch { id, .. } => {
+                FromMaster::FetchImage(Box::new(pb::FetchImage { id, ..Default::default() }))
+            }
+            MasterMessage::CancelFetch(id) => FromMaster::CancelFetch(id),
             MasterMessage::Heartbeat => FromMaster::Heartbeat(pb::Heartbeat {}),
             MasterMessage::CloseTunnel(id) => FromMaster::CloseTunnel(id),
             MasterMessage::OpenTunnel(open) => FromMaster::OpenTunnel(pb::OpenTunnel {
@@ -234,9 +246,15 @@ impl TryFrom<pb::MasterMessage> for MasterMessage {
                 epoch,
                 timeout_ms,
                 requeues_host_faults,
+                fetches_images,
             }) => {
                 let timeout = (timeout_ms > 0).then(|| decode_duration(timeout_ms));
-                Self::Registered { term: Term { cluster_id, epoch }, timeout, requeues_host_faults }
+                Self::Registered {
+                    term: Term { cluster_id, epoch },
+                    timeout,
+                    requeues_host_faults,
+                    fetches_images,
+                }
             }
             FromMaster::Refused(pb::Refused { message, removed }) => {
                 Self::Refused { message, removed }
@@ -262,6 +280,14 @@ impl TryFrom<pb::MasterMessage> for MasterMessage {
                 Self::QuarantineGpu { uuid, reason }
             }
             FromMaster::ResumeGpu(resume) => Self::ResumeGpu(resume.uuid),
+            FromMaster::FetchImage(fetch) => {
+                let id = fetch.id;
+                match FetchImage::try_from(*fetch) {
+                    Ok(fetch) => Self::FetchImage(Box::new(fetch)),
+                    Err(problem) => Self::BadFetch { id, problem: problem.to_string() },
+                }
+            }
+            FromMaster::CancelFetch(id) => Self::CancelFetch(id),
             FromMaster::Heartbeat(_) => Self::Heartbeat,
             FromMaster::CloseTunnel(id) => Self::CloseTunnel(id),
             FromMaster::OpenTunnel(open) => Self::OpenTunnel(OpenTunnel {
@@ -297,6 +323,7 @@ impl From<Launch> for pb::Launch {
             queue: launch.queue,
             grant: Some(launch.grant.into()),
             may_be_handed_back: launch.may_be_handed_back,
+            fetch_failure: launch.fetch_failure.unwrap_or_default(),
             checks_user: launch.checks_user,
             ports: launch.ports.into_iter().map(Into::into).collect(),
             rendezvous: launch.rendezvous.map(|Rendezvous { host, port }| pb::Rendezvous {
@@ -326,6 +353,7 @@ fn decode_launch(id: AttemptId, launch: pb::Launch) -> Result<Launch, WireError>
         may_be_handed_back: launch.may_be_handed_back,
         checks_user: launch.checks_user,
         ports: launch.ports.into_iter().map(port).collect::<Result<_, _>>()?,
+        fetch_failure: non_empty(launch.fetch_failure),
         rendezvous: launch.rendezvous.map(rendezvous).transpose()?,
         spec: Arc::new(launch.spec.ok_or(WireError::Missing("spec"))?.try_into()?),
     })

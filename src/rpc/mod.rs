@@ -11,6 +11,7 @@ mod common;
 mod credentials;
 mod enums;
 mod error_code;
+mod fetch;
 mod gpu;
 mod introspection;
 mod leader_discovery;

@@ -29,7 +29,7 @@ pub(super) struct Backfill {
     /// The jobs that must wait and have no hold yet. Holds are made only when a later job fits
     /// somewhere, so a pass over a full cluster makes none.
     requested: Vec<JobId>,
-    jobs_holding_agents: usize,
+    jobs_holding_agents: Vec<JobId>,
     agent_searches: usize,
     on_agents: BTreeMap<AgentName, Vec<AgentHold>>,
     in_quotas: BTreeMap<QuotaId, QuotaHold>,
@@ -86,19 +86,56 @@ impl Backfill {
             let mut allocation = Allocation::new();
             // A job that a quota stops holds no agent, since it could not use one.
             if quotas().all(|quota| quota.allows(&demand))
-                && self.jobs_holding_agents < MAX_JOBS_HOLDING_AGENTS
+                && self.jobs_holding_agents.len() < MAX_JOBS_HOLDING_AGENTS
                 && self.agent_searches < MAX_AGENT_SEARCHES
             {
                 self.agent_searches += 1;
                 if let Some(found) = self.earliest_allocation(scheduler, job, now, scale) {
                     (start, allocation) = found;
-                    self.jobs_holding_agents += 1;
+                    start = start.max(scheduler.images.expected(job, &allocation, now));
+                    self.jobs_holding_agents.push(id);
                 }
             }
             self.hold_agents(scheduler, job, start, &allocation);
             self.hold_quotas(scheduler, job, start, !allocation.is_empty());
             let backfill_agents = allocation.into_iter().map(|(agent, _)| agent).collect();
             scheduler.edit_job(id, |job| job.backfill_agents = backfill_agents);
+        }
+    }
+
+    /// Keeps room that is free now for a job that waits only for its image.
+    pub fn hold_for_image(
+        &mut self,
+        scheduler: &mut Scheduler,
+        id: JobId,
+        allocation: Allocation,
+        now: MonotonicTime,
+    ) {
+        let job = &scheduler.jobs[&id];
+        let start = scheduler.images.expected(job, &allocation, now);
+        self.count_placement(scheduler, job, job.deadline_from(start), &allocation);
+        self.hold_agents(scheduler, job, start, &allocation);
+        self.hold_quotas(scheduler, job, start, true);
+        let backfill_agents = allocation.into_iter().map(|(agent, _)| agent).collect();
+        scheduler.edit_job(id, |job| job.backfill_agents = backfill_agents);
+    }
+
+    /// Ends a pass. The jobs that are next in line get their images fetched on the agents that they hold.
+    pub fn fetch_ahead(
+        mut self,
+        scheduler: &mut Scheduler,
+        now: MonotonicTime,
+        scale: &ShareScale,
+    ) {
+        self.requested.truncate(MAX_JOBS_HOLDING_AGENTS);
+        if self.requested.iter().any(|id| scheduler.jobs[id].awaited_image().is_some()) {
+            self.make_requested_holds(scheduler, now, scale);
+        }
+        for id in &self.jobs_holding_agents {
+            let job = &scheduler.jobs[id];
+            for agent in &job.backfill_agents {
+                scheduler.images.fetch_ahead(job, agent, now);
+            }
         }
     }
 

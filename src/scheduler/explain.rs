@@ -78,7 +78,12 @@ impl Scheduler {
                 let has_window = start != UNKNOWN_START && !window.is_zero();
                 Obstacle::BackfillHold { holder: job, window: has_window.then_some(window) }
             }
-            None => Obstacle::OwnEarlierJobs,
+            None => match self.images.under_way(job).next() {
+                Some((agent, progress)) => {
+                    Obstacle::Image { agent: agent.to_string(), progress: progress.to_owned() }
+                }
+                None => Obstacle::OwnEarlierJobs,
+            },
         }
     }
 

@@ -10,20 +10,27 @@ use super::{
 };
 use crate::model::{CPUS, GPUS, MEM, MonotonicTime, Quantities, Scalar};
 
-/// A guarantee of GPUs is good for their part of these too, unless it names them.
-pub(super) const IMPLIED: [&str; 2] = [CPUS, MEM];
+/// A guarantee of a tenth of the GPUs implies one of a tenth of these, unless it names them itself.
+const IMPLIED: [&str; 2] = [CPUS, MEM];
 
 /// Where in the queue tree a job may look for victims.
 #[derive(Default)]
 pub(super) struct PreemptionScope {
-    /// The job's queue and each queue above it, with whether the job may evict from the other
-    /// branches beneath that queue.
-    ancestors: BTreeMap<usize, bool>,
+    /// The job's queue and each queue above it, with what the job may claim from the other branches
+    /// beneath that queue.
+    ancestors: BTreeMap<usize, Claim>,
     /// The job's queue and priority, if it may evict lower priorities there.
     own: Option<(usize, i32)>,
     takes_idle_gpus: bool,
-    /// Whether its queues would stay within the CPUs and memory that their GPUs imply.
-    fits_implied: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Claim {
+    Nothing,
+    /// What they have borrowed.
+    Borrowed,
+    /// Also their excess of [`IMPLIED`], since the job's own queues would have none.
+    Excess,
 }
 
 impl QueueState {
@@ -64,27 +71,43 @@ impl Scheduler {
         Some(PreemptionScope { own, takes_idle_gpus, ..scope })
     }
 
-    /// `None` if no guarantee covers the job, or no queue within its scope is borrowing.
-    pub(super) fn scope_of_guarantees(&self, job: &Job) -> Option<PreemptionScope> {
+    /// Whether the job could preempt once some other task has started, whatever runs now.
+    pub(super) fn may_come_to_preempt(&self, job: &Job) -> bool {
+        self.tree.queues[job.leaf].config.rules.preempts_by_priority
+            || self.claims_of(job).is_some()
+    }
+
+    /// `None` if no guarantee covers the job.
+    fn claims_of(&self, job: &Job) -> Option<BTreeMap<usize, Claim>> {
         let demand = job.demand();
-        // The loop goes from the leaf to the root, and both flags cover the queues visited so far.
-        let mut is_guaranteed = false;
-        let mut fits_guarantees = true;
+        // The loop goes from the leaf to the root, and the flags cover the queues visited so far.
+        let (mut is_guaranteed, mut has_guaranteed_gpus) = (false, false);
+        let (mut fits_guarantees, mut fits_implied) = (true, true);
         let mut ancestors = BTreeMap::new();
         for (index, queue) in self.tree.path_to_root(job.leaf) {
-            ancestors.insert(index, is_guaranteed && fits_guarantees);
+            let claim = if !(is_guaranteed && fits_guarantees)
+                || (job.was_evicted_for_excess && !fits_implied)
+            {
+                Claim::Nothing
+            } else if has_guaranteed_gpus && fits_implied {
+                Claim::Excess
+            } else {
+                Claim::Borrowed
+            };
+            ancestors.insert(index, claim);
             is_guaranteed |= queue.guarantees_some_of(&demand);
+            has_guaranteed_gpus |= demand.get(GPUS) > Scalar::ZERO
+                && queue.config.guaranteed.iter().any(|(name, _)| name == GPUS);
             fits_guarantees &= queue.guarantee_covers(&demand);
+            fits_implied &=
+                !IMPLIED.iter().any(|name| self.exceeds_implied(queue, name, demand.get(name)));
         }
-        if !ancestors.values().any(|may_evict| *may_evict) {
-            return None;
-        }
-        let exceeds = |(_, queue): (usize, &QueueState)| {
-            IMPLIED.iter().any(|name| self.exceeds_implied(queue, name, demand.get(name)))
-        };
-        let fits_implied =
-            demand.get(GPUS) > Scalar::ZERO && !self.tree.path_to_root(job.leaf).any(exceeds);
-        let scope = PreemptionScope { ancestors, fits_implied, ..Default::default() };
+        ancestors.values().any(|claim| *claim > Claim::Nothing).then_some(ancestors)
+    }
+
+    /// `None` if no guarantee covers the job, or no queue has anything that it may claim.
+    pub(super) fn scope_of_guarantees(&self, job: &Job) -> Option<PreemptionScope> {
+        let scope = PreemptionScope { ancestors: self.claims_of(job)?, ..Default::default() };
         let has_victims = |(index, queue): (usize, &QueueState)| {
             queue.total.current != Quantities::default()
                 && (self.may_evict_from(&scope, index)
@@ -111,7 +134,7 @@ impl Scheduler {
 
     /// The same, by guarantees alone.
     fn may_evict_from(&self, scope: &PreemptionScope, victim_queue: usize) -> bool {
-        self.is_branch_over(scope, victim_queue, QueueState::is_borrowing)
+        self.is_branch_over(scope, Claim::Borrowed, victim_queue, QueueState::is_borrowing)
     }
 
     /// Whether a task of that queue may be evicted to free `resource`, which is one of [`IMPLIED`].
@@ -124,7 +147,7 @@ impl Scheduler {
         let is_over = |queue: &QueueState| {
             queue.is_borrowing() || self.exceeds_implied(queue, resource, Scalar::ZERO)
         };
-        scope.fits_implied && self.is_branch_over(scope, victim_queue, is_over)
+        self.is_branch_over(scope, Claim::Excess, victim_queue, is_over)
     }
 
     /// Whether each queue from the victim's up to the ancestor that it shares with the preemptor is over
@@ -132,12 +155,13 @@ impl Scheduler {
     fn is_branch_over(
         &self,
         scope: &PreemptionScope,
+        needed: Claim,
         victim_queue: usize,
         is_over: impl Fn(&QueueState) -> bool,
     ) -> bool {
         for (index, queue) in self.tree.path_to_root(victim_queue) {
-            if let Some(&may_evict) = scope.ancestors.get(&index) {
-                return may_evict && index != victim_queue;
+            if let Some(&claim) = scope.ancestors.get(&index) {
+                return claim >= needed && index != victim_queue;
             }
             if !is_over(queue) {
                 return false;
@@ -173,17 +197,27 @@ impl Scheduler {
         }
         let Some(scope) = self.scope_of_guarantees(job) else { return false };
         let Some(node) = self.nodes.get(agent) else { return false };
-        node.tasks.iter().any(|task| self.may_evict_from(&scope, self.jobs[&task.job].leaf))
+        node.tasks.iter().map(|task| &self.jobs[&task.job]).any(|other| {
+            self.may_evict_from(&scope, other.leaf)
+                || self
+                    .excess_of(other, agent)
+                    .iter()
+                    .any(|name| self.may_evict_for(&scope, other.leaf, name))
+        })
+    }
+
+    /// Those of [`IMPLIED`] of which one of the job's tasks has more than goes with its GPUs there.
+    pub(super) fn excess_of(&self, job: &Job, agent: &str) -> Vec<&'static str> {
+        let Some(node) = self.nodes.get(agent) else { return Vec::new() };
+        let exceeds = |name: &&str| {
+            exceeds_part(job.footprint.get(name), job.gpus_and_instances(), name, &node.total)
+        };
+        IMPLIED.into_iter().filter(exceeds).collect()
     }
 }
 
 /// Whether `amount` is a larger part of the `resource` in `whole` than `gpus` is of its GPUs.
-pub(super) fn exceeds_part(
-    amount: Scalar,
-    gpus: Scalar,
-    resource: &str,
-    whole: &Quantities,
-) -> bool {
+fn exceeds_part(amount: Scalar, gpus: Scalar, resource: &str, whole: &Quantities) -> bool {
     let product = |a: Scalar, b: Scalar| u128::from(a.thousandths()) * u128::from(b.thousandths());
     product(amount, whole.get(GPUS)) > product(gpus, whole.get(resource))
 }

@@ -7,9 +7,10 @@ use std::{
     time::Duration,
 };
 
+use super::image_need::ImageNeed;
 use crate::model::{
-    Capabilities, GPUS, GpuGrant, GpuRequest, JobId, MonotonicTime, PORTS, Quantities, Scalar,
-    TASK_SLOTS,
+    Capabilities, GPUS, GpuGrant, GpuRequest, JobId, MIG_PREFIX, MonotonicTime, PORTS, Quantities,
+    Scalar, TASK_SLOTS,
 };
 
 pub type AgentName = Arc<str>;
@@ -68,6 +69,7 @@ pub struct Shape {
     pub is_exclusive: bool,
     /// The reservation that it runs in.
     pub reservation: Option<String>,
+    pub image: Option<ImageNeed>,
 }
 
 impl Shape {
@@ -134,6 +136,9 @@ pub(super) struct Job {
     pub backfill_agents: Vec<AgentName>,
     /// For each pending task that has failed, where it did. It goes there only if nowhere else fits.
     pub failed_on: BTreeMap<u32, AgentName>,
+    /// It has been evicted for CPUs or memory beyond what its queue's GPUs imply. If it could still
+    /// preempt with that excess, it and its preemptor would evict each other for ever.
+    pub was_evicted_for_excess: bool,
 }
 
 impl Job {
@@ -157,6 +162,7 @@ impl Job {
             protection_order: None,
             backfill_agents: Vec::new(),
             failed_on: BTreeMap::new(),
+            was_evicted_for_excess: false,
         }
     }
 
@@ -166,6 +172,19 @@ impl Job {
 
     pub fn shape(&self) -> &Shape {
         &self.request.shape
+    }
+
+    /// What one task has, with each MIG instance as one GPU.
+    pub fn gpus_and_instances(&self) -> Scalar {
+        let amounts =
+            self.footprint.iter().filter(|(name, _)| *name == GPUS || name.starts_with(MIG_PREFIX));
+        amounts.fold(Scalar::ZERO, |sum, (_, amount)| sum.plus(amount))
+    }
+
+    /// The image that an agent must have before it gets a task. A task with no GPU wastes little by
+    /// pulling once it is placed.
+    pub fn awaited_image(&self) -> Option<ImageNeed> {
+        self.shape().image.filter(|_| self.gpus_and_instances() > Scalar::ZERO)
     }
 
     pub fn eviction_priority(&self, index: u32) -> Priority {

@@ -13,10 +13,13 @@
 //! | shape | What decides whether a placement fits: its resources, time limit and so on. |
 //! | quota | A queue's `max`, or its `max_per_user` for one user. |
 //! | preemptor | A job that evicts other tasks, its *victims*, to make room for itself. |
+//! | implied, excess | The CPUs and memory that go with a guarantee of GPUs, and the use beyond that. |
+//! | stranded | Said of a free GPU that tasks cannot use, because its agent lacks something else. |
 //! | stopping | Said of a task that has been told to stop, and has not ended yet. |
 //! | promise | Room that stopping tasks will free, and that is kept for one preemptor. |
 //! | projected | As it will be once stopping tasks have ended and promised tasks have started. |
 //! | backfill hold | Room that is kept for a waiting job, so that later jobs cannot delay it. |
+//! | fetch | The pull of a waiting job's image, on an agent where that job is to start. |
 //! | reservation | Room that an operator has set aside for a time. |
 
 mod backfill;
@@ -24,10 +27,13 @@ mod dominant_share;
 mod estimate;
 mod explain;
 mod extension;
+mod fetching;
 mod forecast;
 mod gpu_usage;
 mod guarantees;
 mod history;
+mod image_need;
+mod images;
 mod job;
 mod nodes;
 mod offer;
@@ -48,6 +54,8 @@ pub use self::{
     estimate::{Deferred, Estimates, Estimator, Lifetime},
     extension::Delay,
     history::Standing,
+    image_need::ImageNeed,
+    images::FetchOrder,
     job::{JobRequest, Placed, Shape},
     nodes::AgentOffer,
     pass::Decision,

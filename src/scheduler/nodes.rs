@@ -312,12 +312,14 @@ impl Nodes {
             }
             found
         };
-        let with_joinable_gpu = job.shape().gpu.is_share.then(|| find(true));
-        let mut found =
-            with_joinable_gpu.filter(|found| !found.is_empty()).unwrap_or_else(|| find(false));
+        let mut found = if job.shape().gpu.is_share { find(true) } else { Vec::new() };
+        let joins = !found.is_empty();
+        if !joins {
+            found = find(false);
+        }
         let request = (&job.footprint).into();
         found.sort_by_cached_key(|(tier, (class, _))| {
-            (tier.has_gpus, mix.cost(class.room.free(), tier.is_unused, request))
+            (tier.has_gpus, mix.cost(class.room.free(), tier.is_unused, request, joins))
         });
         found.into_iter().flat_map(|(_, (_, names))| names)
     }

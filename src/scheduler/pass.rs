@@ -27,6 +27,8 @@ struct Pass<'a> {
     decisions: Vec<Decision>,
     preemption: PreemptionPlanner<'a>,
     backfill: Backfill,
+    /// The earliest time at which a job that this pass has left waiting may preempt, if it gets a victim.
+    may_preempt_at: Option<MonotonicTime>,
 }
 
 /// What came of trying a job.
@@ -47,6 +49,7 @@ impl Scheduler {
             decisions: Vec::new(),
             preemption: PreemptionPlanner::new(now, &scale),
             backfill: Backfill::default(),
+            may_preempt_at: None,
         };
         self.now = now;
         self.next_wake = self.next_change_of_reservations();
@@ -61,6 +64,7 @@ impl Scheduler {
                 order.skip(job);
             }
         }
+        pass.backfill.fetch_ahead(self, now, &scale);
         pass.decisions
     }
 
@@ -74,9 +78,13 @@ impl Scheduler {
             if !job.needs_placement() {
                 continue;
             }
-            if let Some(allocation) = self.find_room(job) {
+            let with_image = |agent: &AgentName, count| {
+                if self.images.allows(job, agent, pass.now) { count } else { 0 }
+            };
+            if let Some(allocation) = self.find_room_limited(job, with_image) {
                 pass.decisions.push(Decision::Place(self.place(id, &allocation, pass.now, &[])));
             } else if self.will_fit_quotas(job)
+                && self.images.allows_all(job, &promised, pass.now)
                 && promised.iter().all(|(agent, count)| self.projected_fit(job, agent) >= *count)
             {
                 self.promise(id, promised);
@@ -102,6 +110,11 @@ impl Scheduler {
             }
             return Outcome::Handled;
         }
+        let job = &self.jobs[&id];
+        if self.may_come_to_preempt(job) && self.preemption_scope(job).is_none() {
+            let time = self.may_preempt_at(job);
+            pass.may_preempt_at = Some(pass.may_preempt_at.map_or(time, |other| other.min(time)));
+        }
         pass.backfill.request_hold(id);
         Outcome::Waits { blocker: None }
     }
@@ -115,7 +128,7 @@ impl Scheduler {
     }
 
     /// Places a job that fits at `first_choice`, unless it would delay an earlier job that waits.
-    /// In that case it looks for other agents.
+    /// In that case it looks for other agents. If they lack its image, it only gets a hold on them.
     fn try_backfill(&mut self, id: JobId, first_choice: Allocation, pass: &mut Pass) -> Outcome {
         let now = pass.now;
         let backfill = &mut pass.backfill;
@@ -143,11 +156,6 @@ impl Scheduler {
                 if self.could_preempt_on(job, agent, now) { count } else { 0 }
             });
         }
-        let mut passed = Vec::new();
-        if let Some(allocation) = &allocation {
-            passed = backfill.holders(self, job, allocation);
-            backfill.count_placement(self, job, deadline, allocation);
-        }
         if let Some(time) = may_preempt_at.filter(|time| *time > now) {
             self.wake_by(time);
         }
@@ -156,7 +164,20 @@ impl Scheduler {
         let Some(allocation) = allocation else {
             return Outcome::Waits { blocker: blockers.first().copied() };
         };
+        let job = &self.jobs[&id];
+        if !self.images.allows_all(job, &allocation, now) {
+            self.fetch_on(id, &allocation);
+            self.fetch_for_later_tasks(id, &allocation);
+            backfill.hold_for_image(self, id, allocation, now);
+            return Outcome::Waits { blocker: None };
+        }
+        let passed = backfill.holders(self, job, &allocation);
+        backfill.count_placement(self, job, deadline, &allocation);
         pass.decisions.push(Decision::Place(self.place(id, &allocation, now, &passed)));
+        // This task may be the first victim of a job that has been tried already.
+        if let Some(time) = pass.may_preempt_at {
+            self.wake_by(time.max(now));
+        }
         Outcome::Handled
     }
 

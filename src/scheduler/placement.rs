@@ -1,11 +1,12 @@
 //! Finds the agents on which a job's next placement fits now, and places its tasks there.
 
 use super::{
+    images::Presence,
     job::{AgentName, Allocation, Job, JobRequest, Placed},
     queue_tree::ROOT,
     state::Scheduler,
 };
-use crate::model::{CPUS, GPUS, JobId, MonotonicTime, Quantities, TaskId};
+use crate::model::{CPUS, GPUS, JobId, MonotonicTime, Quantities, Scalar, TaskId};
 
 impl Scheduler {
     /// Where the job's next placement fits now: within its quotas, on the best agents, and clear of
@@ -32,11 +33,32 @@ impl Scheduler {
             let elsewhere = |name: &AgentName, count| {
                 if avoided.contains(&name) { 0 } else { limit(name, count) }
             };
-            if let Some(allocation) = self.allocate(job, elsewhere) {
+            if let Some(allocation) = self.allocate_near_image(job, elsewhere) {
                 return Some(allocation);
             }
         }
-        self.allocate(job, limit)
+        self.allocate_near_image(job, limit)
+    }
+
+    /// Prefers the agents that have the job's image, and then those that will have it soonest.
+    fn allocate_near_image(
+        &self,
+        job: &Job,
+        mut limit: impl FnMut(&AgentName, u32) -> u32,
+    ) -> Option<Allocation> {
+        if job.awaited_image().is_none() {
+            return self.allocate(job, limit);
+        }
+        use Presence::*;
+        [Ready, Failed, Fetching, HasLayers, Missing].into_iter().find_map(|furthest| {
+            self.allocate(job, |agent, count| {
+                if self.images.presence(job, agent, self.now) <= furthest {
+                    limit(agent, count)
+                } else {
+                    0
+                }
+            })
+        })
     }
 
     fn allocate(
@@ -46,9 +68,17 @@ impl Scheduler {
     ) -> Option<Allocation> {
         let mut allocation = Allocation::new();
         let mut remaining = job.shape().together;
-        // A gang takes the fullest agents, as does a task that may have none of the preferred ones.
+        let without_gpus = (job.footprint.get(GPUS) == Scalar::ZERO).then(|| {
+            let has_no_gpus =
+                |name: &str| self.nodes.get(name).is_some_and(|node| node.total.gpus() == 0);
+            self.nodes.with_room_for(job).take_while(move |(name, _)| has_no_gpus(name))
+        });
+        // Only a few agents are compared for stranding. If none of those may take the task, it goes to
+        // the fullest that may, as a gang's tasks always do.
         let preferred = (remaining == 1).then(|| self.nodes.least_stranding(job, &self.mix));
         let preferred = preferred.into_iter().flatten().map(|name| (name, 1));
+        let preferred =
+            without_gpus.filter(|_| remaining == 1).into_iter().flatten().chain(preferred);
         for (name, mut count) in preferred.chain(self.nodes.with_room_for(job)) {
             let Some(node) = self.nodes.get_eligible(name, job) else { continue };
             if !node.promised.is_empty() {

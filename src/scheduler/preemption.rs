@@ -105,11 +105,20 @@ impl<'a> PreemptionPlanner<'a> {
         if let Some(mut costs) = costs
             && let Some(allocation) = self.plan(scheduler, &preemptor, &mut costs, &mut victims)
         {
+            // The victims may as well work on during the pull.
+            if !scheduler.images.allows_all(&scheduler.jobs[&id], &allocation, self.now) {
+                victims.iter().for_each(|victim| scheduler.set_evicted(victim, false));
+                scheduler.fetch_on(id, &allocation);
+                scheduler.edit_job(id, |job| job.search_backoff = Duration::ZERO);
+                self.back_off(scheduler, id);
+                return None;
+            }
             // A search for one task a host has dropped the hosts that it chose. Other jobs could
             // use those, so it is not cached.
             if !key.shape.one_per_host {
                 self.searches.insert(key, Some(costs));
             }
+            scheduler.note_evictions_for_excess(&preemptor.scope, &mut victims);
             scheduler.promise(id, allocation);
             scheduler.record_served(id);
             return Some(victims.into_iter().flat_map(|victim| victim.tasks).collect());
@@ -246,7 +255,7 @@ fn drop_needless_victims(
         planned_agents.chain(victims_agents).map(|agent| fit_on(scheduler, agent)).collect();
     let mut total: u32 = fits.values().sum();
 
-    victims.sort_by_key(|victim| Reverse((victim.priority, victim.lost, victim.share)));
+    victims.sort_by_key(|victim| Reverse((victim.priority, victim.lost_gpu_time, victim.share)));
     for victim in std::mem::take(victims) {
         scheduler.set_evicted(&victim, false);
         let fits_if_spared: Vec<_> =

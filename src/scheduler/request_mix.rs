@@ -39,8 +39,8 @@ pub(super) struct Free {
 #[derive(Clone, Default)]
 pub(super) struct RequestMix {
     /// The count and the sum of each kind. Requests are of one kind if they have the same GPUs, and
-    /// CPUs within a factor of two.
-    kinds: BTreeMap<(u64, u32), (u64, Amounts)>,
+    /// CPUs and memory within a factor of two.
+    kinds: BTreeMap<(u64, u32, u32), (u64, Amounts)>,
     requests: u64,
     /// The count and the mean of the most frequent kinds.
     typical: Vec<(u64, Amounts)>,
@@ -72,8 +72,10 @@ impl RequestMix {
         if request.gpus == 0 {
             return;
         }
-        let (count, sum) =
-            self.kinds.entry((request.gpus, request.cpus.max(1).ilog2())).or_default();
+        let (count, sum) = self
+            .kinds
+            .entry((request.gpus, request.cpus.max(1).ilog2(), request.mem.max(1).ilog2()))
+            .or_default();
         *count += 1;
         *sum = sum.combine(request, u64::saturating_add);
         self.requests += 1;
@@ -95,10 +97,11 @@ impl RequestMix {
     }
 
     /// How much more would be stranded on an agent if it took `request`. It is only good for comparing.
-    pub fn cost(&self, free: Free, is_unused: bool, request: Amounts) -> i128 {
+    /// `joins` says that it is a fraction, and that its user shares a GPU there that has room.
+    pub fn cost(&self, free: Free, is_unused: bool, request: Amounts, joins: bool) -> i128 {
         let opens_host = is_unused && free.amounts.gpus >= MIN_GPUS_KEPT_WHOLE * WHOLE_GPU;
         let before = self.stranded(&free);
-        let after = free.without(request);
+        let after = free.without(request, joins);
         let opened =
             if opens_host { after.amounts.gpus * COST_OF_OPENING.0 / COST_OF_OPENING.1 } else { 0 };
         let requests: u64 = self.typical.iter().map(|(count, _)| count).sum();
@@ -114,12 +117,12 @@ impl RequestMix {
 }
 
 impl Free {
-    /// A fraction goes on the fullest shared GPU that it fits on.
-    fn without(mut self, mut request: Amounts) -> Self {
+    /// A fraction that `joins` goes on the fullest shared GPU that it fits on.
+    fn without(mut self, mut request: Amounts, joins: bool) -> Self {
         if (1..WHOLE_GPU).contains(&request.gpus) {
             let fraction = request.gpus;
             request.gpus = 0;
-            match self.fractions.iter_mut().filter(|left| **left >= fraction).min() {
+            match self.fractions.iter_mut().filter(|left| joins && **left >= fraction).min() {
                 Some(left) => *left -= fraction,
                 None => {
                     self.fractions.push(WHOLE_GPU - fraction);

@@ -43,6 +43,8 @@ impl Scheduler {
             tree,
             nodes: self.nodes.clone(),
             mix: self.mix.clone(),
+            // An estimate takes every image to be there.
+            images: Default::default(),
             jobs,
             promises: self.promises.clone(),
             parked: Vec::new(),

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
+    images::Images,
     job::{Allocation, Jobs, Shape},
     nodes::Nodes,
     queue_tree::{QueueTree, QueueUse},
@@ -27,6 +28,7 @@ pub struct Scheduler {
     pub(super) nodes: Nodes,
     pub(super) jobs: Jobs,
     pub(super) mix: RequestMix,
+    pub images: Images,
     /// Each preemptor, with the room that is kept for it. The oldest promise comes first.
     pub(super) promises: Vec<(JobId, Allocation)>,
     /// The groups of jobs that no agent could run. Passes skip them until the agents change.
@@ -54,6 +56,7 @@ impl Scheduler {
             nodes: Nodes::default(),
             jobs: BTreeMap::new(),
             mix: RequestMix::default(),
+            images: Images::default(),
             promises: Vec::new(),
             parked: Vec::new(),
             sequence: 0,
@@ -74,6 +77,11 @@ impl Scheduler {
     /// Whether the job has preempted, and now waits for its victims to end.
     pub fn has_promised_room(&self, id: JobId) -> bool {
         self.jobs.get(&id).is_some_and(|job| job.promised > 0)
+    }
+
+    /// Why that agent has just failed to fetch the job's image.
+    pub fn fetch_failure(&self, id: JobId, agent: &str) -> Option<&str> {
+        self.images.failure(self.jobs.get(&id)?, agent, self.now)
     }
 
     pub fn is_idle(&self, task: TaskId) -> bool {

@@ -58,11 +58,13 @@ impl Scheduler {
         self.jobs.remove(&id);
     }
 
-    /// Replaces what the job asks for, but for the agents that it excludes. Its queue and resources
-    /// may differ only while none of its tasks is placed.
+    /// Replaces what the job asks for, but for its image and the agents that it excludes. Its queue and
+    /// resources may differ only while none of its tasks is placed.
     pub fn update_job(&mut self, id: JobId, mut request: JobRequest) {
         let Some(job) = self.jobs.get(&id) else { return };
-        Arc::make_mut(&mut request.shape).excluded = job.shape().excluded.clone();
+        let shape = Arc::make_mut(&mut request.shape);
+        shape.excluded = job.shape().excluded.clone();
+        shape.image = job.shape().image;
         if request.queue != job.request.queue || request.shape.resources != job.shape().resources {
             self.cancel_promises_to(id);
             self.end_protection(id);
@@ -271,7 +273,11 @@ impl Scheduler {
     ) -> Option<T> {
         let job = self.jobs.get_mut(&id)?;
         let before = job.task_counts();
+        let had_no_pending = job.pending.is_empty();
         let result = change(job);
+        if job.pending.is_empty() != had_no_pending {
+            self.images.recount(job);
+        }
         let after = job.task_counts();
         if before != after {
             self.tree.recount(job, before, after);

@@ -89,6 +89,10 @@ impl UserQueue {
         self.groups.get(shape)?.blocker
     }
 
+    pub fn jobs_of(&self, shape: &Shape) -> impl Iterator<Item = JobId> {
+        self.groups.get(shape).into_iter().flat_map(|group| &group.jobs).map(|(.., job)| *job)
+    }
+
     /// The first head of a group that sorts after `previous`, or the first of all for `None`.
     pub fn head_after(&self, previous: Option<SortKey>) -> Option<SortKey> {
         let from = previous.map_or(Bound::Unbounded, Bound::Excluded);

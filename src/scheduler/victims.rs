@@ -7,7 +7,7 @@ use std::{
 
 use super::{
     dominant_share::{Share, ShareScale},
-    guarantees::{IMPLIED, PreemptionScope, exceeds_part},
+    guarantees::PreemptionScope,
     job::{AgentName, Job, Priority},
     queue_tree::ROOT,
     state::Scheduler,
@@ -49,8 +49,8 @@ pub(super) struct Victim {
     /// The dominant share of all its tasks.
     pub share: Share,
     /// The GPU time that it has had, in thousandths of a GPU times milliseconds.
-    pub lost: u128,
-    /// Those of [`IMPLIED`] of which it has more than goes with its GPUs on the goal's agent.
+    pub lost_gpu_time: u128,
+    /// CPUs or memory, if it has more of that than goes with its GPUs on the goal's agent.
     excess: Vec<&'static str>,
     leaf: usize,
     /// What its end frees toward the goal.
@@ -88,7 +88,7 @@ impl Cost {
         let mut tie_breaks = Vec::new();
         for victim in victims {
             let (lost, share) = shares.entry(victim.priority).or_default();
-            *lost = lost.saturating_add(victim.lost);
+            *lost = lost.saturating_add(victim.lost_gpu_time);
             *share = share.saturating_add(victim.share);
             tasks += victim.tasks.len();
             tie_breaks.push(victim.tie_break.clone());
@@ -99,7 +99,7 @@ impl Cost {
 }
 
 impl Victim {
-    /// Victims of one class are interchangeable, so the search need not try each in turn.
+    /// Victims of one class free the same, so the search takes them in the order of their cost.
     ///
     /// The smallest share sorts first. A victim's queue must still be borrowing when that victim is
     /// chosen, and small victims keep their queue over its guarantee the longest.
@@ -149,7 +149,11 @@ impl Scheduler {
         }
         let mut candidates = self.candidates(&preemptor.scope, goal, scale);
         candidates.sort_by(|a, b| {
-            (a.class(), a.lost, &a.tie_break).cmp(&(b.class(), b.lost, &b.tie_break))
+            (a.class(), a.lost_gpu_time, &a.tie_break).cmp(&(
+                b.class(),
+                b.lost_gpu_time,
+                &b.tie_break,
+            ))
         });
         let priorities: BTreeSet<Priority> =
             candidates.iter().map(|victim| victim.priority).collect();
@@ -253,12 +257,23 @@ impl Scheduler {
         victims
     }
 
-    fn excess_of(&self, job: &Job, agent: &str) -> Vec<&'static str> {
-        let Some(node) = self.nodes.get(agent) else { return Vec::new() };
-        let exceeds = |name: &&str| {
-            exceeds_part(job.footprint.get(name), job.footprint.get(GPUS), name, &node.total)
-        };
-        IMPLIED.into_iter().filter(exceeds).collect()
+    /// Notes which of the `victims`, which are marked as stopping, go only for their excess.
+    pub(super) fn note_evictions_for_excess(
+        &mut self,
+        scope: &PreemptionScope,
+        victims: &mut [Victim],
+    ) {
+        victims.iter().for_each(|victim| self.set_evicted(victim, false));
+        victims.sort_by_key(|victim| victim.share);
+        for victim in victims {
+            if !victim.excess.is_empty()
+                && !self.may_evict(scope, victim.leaf, victim.priority)
+                && let Some(task) = victim.tasks.first()
+            {
+                self.edit_job(task.job, |job| job.was_evicted_for_excess = true);
+            }
+            self.set_evicted(victim, true);
+        }
     }
 
     /// A victim that is within its guarantee of GPUs goes only for the CPUs or memory that are lacking.
@@ -371,7 +386,7 @@ fn victim_for(
     Victim {
         priority: job.eviction_priority(task.index),
         share: scale.share(&job.shape().resources).saturating_mul(tasks.len() as u128),
-        lost: u128::from(job.footprint.get(GPUS).thousandths())
+        lost_gpu_time: u128::from(job.gpus_and_instances().thousandths())
             * tasks.len() as u128
             * now.since(placed.since).as_millis(),
         excess: Vec::new(),

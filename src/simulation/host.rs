@@ -17,8 +17,8 @@ use crate::{
     agent::state_machine::{Completion, Host, StartError, StateMachine},
     gpu::nvml::SampleScope,
     model::{
-        AgentInfo, AgentMessage, AttemptId, AttemptReport, BusyGpus, Capabilities, Gpu, Kill,
-        Launch, Outcome, Reason, TaskState, Time, Update, Withheld,
+        AgentInfo, AgentMessage, AttemptId, AttemptReport, BusyGpus, Capabilities, FetchId, Gpu,
+        Kill, Launch, Outcome, Reason, TaskState, Time, Update, Withheld,
     },
 };
 
@@ -63,6 +63,8 @@ pub struct AgentMemory {
     pub ordered_kills: BTreeSet<AttemptId>,
     /// The agent is killed at this effect, counting from now. At 0 it is dead.
     pub effects_until_crash: Option<u32>,
+    /// The reference of each image that it is fetching.
+    pub fetches: BTreeMap<FetchId, String>,
     cancelled_starts: BTreeSet<AttemptId>,
     /// The host's `foreign_claims`, as of the last scan.
     seen_claims: BTreeSet<String>,

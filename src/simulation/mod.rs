@@ -6,6 +6,7 @@
 
 mod bug;
 mod checks;
+mod fetches;
 mod host;
 mod job_changes;
 mod reclaiming;
@@ -77,6 +78,7 @@ fn nothing_is_lost_or_doubled_whatever_fails() {
         "preempted for a reservation",
         "started in a reservation",
         "started before a reservation",
+        "placed after a fetch",
     ] {
         assert!(seen.contains(kind) || seeds().count() < 100, "no seed led to {kind}");
     }

@@ -7,8 +7,8 @@ use crate::{
     files::{queues, yaml},
     master::cluster::Settings,
     model::{
-        Gang, Gpu, GpuSample, JobSpec, Placement, Resources, Samples, TaskSpec, Throttle, Time,
-        User, Warning,
+        Gang, Gpu, GpuSample, Image, JobSpec, Placement, Resources, Samples, TaskSpec, Throttle,
+        Time, User, Warning,
     },
 };
 
@@ -59,6 +59,7 @@ pub fn job(random: &mut fastrand::Rng, store: &Store, now: Time, has_old_agent: 
         resources: shape.parse::<Resources>().unwrap().total(),
         time_limit: random.bool().then(|| Duration::from_secs(random.u64(1..60))),
         warning: (may_warn && random.u32(..4) == 0).then_some(warning),
+        image: (random.u32(..4) == 0).then(|| image(random)),
         ..TaskSpec::default()
     };
     let mut earlier_jobs = |one_in: u32| {
@@ -93,6 +94,11 @@ pub fn job(random: &mut fastrand::Rng, store: &Store, now: Time, has_old_agent: 
         placement,
         ..JobSpec::new(random.u64(..).to_string(), task)
     }
+}
+
+fn image(random: &mut fastrand::Rng) -> Image {
+    let source = format!("example.com/image{}", random.u32(..3)).try_into().unwrap();
+    Image { source, login: None, entrypoint: None, pulls_anew: random.u32(..4) == 0 }
 }
 
 pub fn queue(random: &mut fastrand::Rng) -> String {

@@ -50,6 +50,8 @@ pub struct Node {
     pub host: SharedHost,
     /// `None` while the agent is down.
     pub agent: Option<StateMachine<SharedHost>>,
+    /// The images whose fetch has ever ended here.
+    pub fetched: BTreeSet<String>,
     /// The index of its current link.
     link: Option<usize>,
     is_partitioned: bool,
@@ -70,7 +72,7 @@ struct Link {
 type Step = (u32, fn(&mut World, usize));
 
 /// How many of `STEPS`, from the first, are the normal work of a cluster and not failures or input.
-const PROGRESS_STEPS: usize = 7;
+const PROGRESS_STEPS: usize = 8;
 
 const STEPS: &[Step] = &[
     (150, World::master_receives),
@@ -78,6 +80,7 @@ const STEPS: &[Step] = &[
     (120, World::executor_advances),
     (120, World::agent_receives_updates),
     (260, World::agent_jobs_advance),
+    (30, World::fetch_advances),
     (60, World::agent_connects),
     (40, World::start_daemons),
     (25, World::time_passes),
@@ -112,6 +115,7 @@ impl World {
         let node = |n: usize| Node {
             host: SimulatedHost::new_shared(format!("node{n}"), capabilities(n), bug),
             agent: None,
+            fetched: BTreeSet::new(),
             link: None,
             is_partitioned: false,
             sent: Vec::new(),
@@ -171,7 +175,11 @@ impl World {
                 return;
             }
         }
-        panic!("the cluster never comes to rest");
+        let waiting = self
+            .master
+            .as_ref()
+            .map(|master| master.explain(&self.live_jobs().into_iter().collect()));
+        panic!("the cluster never comes to rest: {waiting:?}");
     }
 
     /// True one time in `one_in`, and never while healing.
@@ -199,6 +207,7 @@ impl World {
         self.check_failures(&effects);
         self.check_reservations(&effects);
         self.check_victims(&effects);
+        self.check_images_come_first(&effects);
         self.store.commit(effects.changes);
         if has_written && self.fails(40) {
             self.master_crashes();
@@ -222,7 +231,7 @@ impl World {
     }
 
     /// Runs `work` on the node's agent, if that is running, and sends its messages. It may then crash.
-    fn in_agent(&mut self, n: usize, work: impl FnOnce(&mut StateMachine<SharedHost>)) {
+    pub(super) fn in_agent(&mut self, n: usize, work: impl FnOnce(&mut StateMachine<SharedHost>)) {
         let dies_after = self.fails(AGENT_CRASH_ODDS);
         let node = &mut self.nodes[n];
         let Some(agent) = &mut node.agent else { return };
@@ -245,6 +254,10 @@ impl World {
             node.agent = None;
             node.link = None;
         }
+    }
+
+    pub(super) fn node_of_session(&self, session: u64) -> &Node {
+        &self.nodes[self.links[session as usize].node]
     }
 
     fn start_daemons(&mut self, n: usize) {
@@ -327,7 +340,8 @@ impl World {
                         MasterMessage::Registered { .. }
                             | MasterMessage::Refused { .. }
                             | MasterMessage::Heartbeat
-                            // The last one counts, so it relies on the order of its stream.
+                            // The last one counts, so these rely on the order of their stream.
+| MasterMessage::FetchImage(_) | MasterMessage::CancelFetch(_)
                             | MasterMessage::SetTimeLimit(..)
                     );
                     let node = &mut self.nodes[n];
@@ -339,6 +353,7 @@ impl World {
                     {
                         node.host.borrow_mut().agent.ordered_kills.insert(*id);
                     }
+                    self.on_fetch_order(n, &message);
                     self.in_agent(n, |agent| agent.on_order(message));
                 }
                 None if self.links[link].is_closed_by_master => return self.link_breaks(n),

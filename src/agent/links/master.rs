@@ -15,8 +15,7 @@ use tonic::transport::Channel;
 
 use super::{membership, tunnel, user_socket};
 use crate::{
-    agent::{event::Event, storage::Storage},
-    image::Cache,
+    agent::{event::Event, image_cache::ImageCache, storage::Storage},
     model::{AgentInfo, AgentMessage, MasterMessage, Term, printable},
     rpc::{
         Backoff, CodedError, ErrorCode, Route, Token,
@@ -35,7 +34,7 @@ pub struct MasterLink {
     /// The socket on which this agent serves its host's users, if it does.
     pub user_socket: Option<PathBuf>,
     pub storage: Arc<Storage>,
-    pub cache: Cache,
+    pub cache: ImageCache,
     pub events: UnboundedSender<Event>,
     pub register_anew: Arc<Notify>,
 }
@@ -153,6 +152,8 @@ impl MasterLink {
                         if let Some(path) = &self.user_socket {
                             user_socket::announce(path, launch);
                         }
+                    } else if let MasterMessage::FetchImage(fetch) = &mut message {
+                        fetch.checks_user |= self.route.is_remote();
                     } else if let MasterMessage::Registered { term, timeout, .. } = &message {
                         (*newest, *registered) = (Some(term.clone()), Some(Instant::now()));
                         heartbeats.period = timeout.map(|timeout| timeout / BEATS_IN_TIMEOUT);

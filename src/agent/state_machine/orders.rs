@@ -72,6 +72,9 @@ impl<H: Host> StateMachine<H> {
             | MasterMessage::OpenTunnel(_)
             | MasterMessage::CloseTunnel(_)
             | MasterMessage::Drain(_)
+            | MasterMessage::FetchImage(_)
+            | MasterMessage::CancelFetch(_)
+            | MasterMessage::BadFetch { .. }
             | MasterMessage::QuarantineGpu { .. }
             | MasterMessage::ResumeGpu(_) => {}
         }

@@ -25,7 +25,7 @@ use super::{
     executor_exit,
     hooked_launch::HookedLaunch,
     launch::{Launcher, NewExecutor},
-    self_test, teardown,
+    local_user, self_test, teardown,
     usage_meter::UsageMeter,
 };
 use crate::{
@@ -40,8 +40,8 @@ use crate::{
     },
     containerizer::{Cgroups, Channel},
     gpu::Inventory,
-    model::{AttemptId, AttemptReport, Kill, Launch, TaskState, Update, User},
-    os::{accounts, crash_point},
+    model::{AttemptId, AttemptReport, Kill, Launch, TaskState, Update},
+    os::crash_point,
     rpc::{
         self, Backoff,
         pb::{self, executor_order::Kind},
@@ -199,12 +199,20 @@ impl TaskRunner {
             return start(launch);
         }
         tokio::spawn(async move {
-            match local_user(&launch.user).await {
+            match local_user::find(&launch.user).await {
                 Ok(user) => {
                     launch.user = user;
                     start(launch);
                 }
-                Err(error) => _ = events.send(Event::LaunchFinished(attempt, Err(error))),
+                Err(error) => {
+                    let problem = format!("this host {error}");
+                    let error = if error.is_outage() {
+                        StartError::HostFault(problem)
+                    } else {
+                        StartError::Refused(problem)
+                    };
+                    events.send(Event::LaunchFinished(attempt, Err(error))).ok();
+                }
             }
         });
     }
@@ -474,16 +482,6 @@ impl TaskRunner {
         {
             pool.until_idle().await;
         }
-    }
-}
-
-/// A gid from another host may mean another group here, so only this host's groups count.
-async fn local_user(user: &User) -> Result<User, StartError> {
-    match accounts::resolver().find(&user.name, Some(user.uid)).await {
-        Ok(local) if local.groups.contains(&user.gid) => Ok(User { gid: user.gid, ..local }),
-        Ok(local) => Ok(local),
-        Err(error) if error.is_outage() => Err(StartError::HostFault(format!("this host {error}"))),
-        Err(error) => Err(StartError::Refused(format!("this host {error}"))),
     }
 }
 

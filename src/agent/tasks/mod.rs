@@ -6,6 +6,7 @@ pub mod executor_exit;
 mod hooked_launch;
 pub mod launch;
 pub mod live_attempts;
+pub mod local_user;
 mod output_share;
 pub mod recovery;
 pub mod retention;

@@ -52,6 +52,7 @@ pub struct Follower {
     pub takes_input: bool,
     pub has_terminal: bool,
     pub shows_slow_launches: bool,
+    pub has_image: bool,
 }
 
 impl Follower {
@@ -67,6 +68,7 @@ impl Follower {
             takes_input: false,
             has_terminal: false,
             shows_slow_launches: false,
+            has_image: false,
         }
     }
 
@@ -76,7 +78,8 @@ impl Follower {
         events.is_quiet = self.narration == Narration::Errors;
         let mut printers = Printers::new(self.narration);
         let mut input = Input::default();
-        let mut launches = LaunchProgress::new(self.client.clone(), self.target.job);
+        let mut launches =
+            LaunchProgress::new(self.client.clone(), self.target.job, self.has_image);
         let end = loop {
             let has_room = printers.has_room();
             let event = tokio::select! {
@@ -96,7 +99,7 @@ impl Follower {
                 }
                 _ => continue,
             };
-            launches.on_task_state(task.index, task.state() == pb::TaskState::TaskStarting);
+            launches.on_task_state(task.index, task.state());
             self.attach_if_due(task, &mut printers, &mut input)?;
             printers.on_task_event(task, &event);
             if ends(&event, self.target)

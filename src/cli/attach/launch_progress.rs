@@ -1,4 +1,4 @@
-//! Prints what a job's launches wait for, such as the pull of its image, while any task is starting.
+//! Prints what a job's launches wait for, such as the pull of its image, until its tasks run.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -17,7 +17,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 pub struct LaunchProgress {
     client: Client,
     job: JobId,
-    /// The indexes of the tasks in TASK_STARTING.
+    has_image: bool,
+    /// The indexes of the tasks in TASK_STARTING and, if they have an image, in TASK_PENDING.
     starting: BTreeSet<u32>,
     pause: Duration,
     due: Instant,
@@ -25,10 +26,11 @@ pub struct LaunchProgress {
 }
 
 impl LaunchProgress {
-    pub fn new(client: Client, job: JobId) -> Self {
+    pub fn new(client: Client, job: JobId, has_image: bool) -> Self {
         Self {
             client,
             job,
+            has_image,
             starting: BTreeSet::new(),
             pause: FIRST_PAUSE,
             due: Instant::now(),
@@ -36,11 +38,13 @@ impl LaunchProgress {
         }
     }
 
-    pub fn on_task_state(&mut self, index: u32, is_starting: bool) {
+    pub fn on_task_state(&mut self, index: u32, state: pb::TaskState) {
         if self.starting.is_empty() {
             self.due = Instant::now() + self.pause;
         }
-        if is_starting {
+        if state == pb::TaskState::TaskStarting
+            || (self.has_image && state == pb::TaskState::TaskPending)
+        {
             self.starting.insert(index);
         } else {
             self.starting.remove(&index);
@@ -60,12 +64,21 @@ impl LaunchProgress {
         let is_waiting = |task: &pb::Task| {
             task.state() == pb::TaskState::TaskStarting && !task.message.is_empty()
         };
-        if let Some(task) = answer.into_inner().tasks.into_iter().find(is_waiting)
-            && task.message != self.last_printed
-        {
-            say(format_args!("berth: job {}: {}", self.job, task.message));
-            self.last_printed = task.message;
+        let pb::GetJobResponse { job, tasks, .. } = answer.into_inner();
+        let job = job.unwrap_or_default();
+        let awaits_image = job.waiting.is_some_and(|why| why.reason() == pb::WaitReason::Image);
+        let is_pending = tasks.iter().all(|task| task.state() != pb::TaskState::TaskStarting);
+        let of_task = tasks.into_iter().find(is_waiting).map(|task| task.message);
+        let news = of_task
+            .or(awaits_image.then_some(job.message))
+            .filter(|news| *news != self.last_printed);
+        // A job may wait in line for days.
+        if news.is_some() || (is_pending && !awaits_image) {
             self.pause = LONGEST_PAUSE.min(self.pause * 3 / 2);
+        }
+        if let Some(news) = news {
+            say(format_args!("berth: job {}: {news}", self.job));
+            self.last_printed = news;
         }
     }
 }

@@ -102,6 +102,7 @@ impl Foreground {
     async fn submit_and_follow(&mut self, client: Client, spec: JobSpec) -> Result<u8> {
         let takes_input = spec.task.takes_input;
         let has_terminal = spec.task.terminal.is_some();
+        let has_image = spec.task.image.is_some();
         let prepared = submit::prepare(&client, spec).await?;
         // Signals are caught just before the job exists. So Ctrl-C interrupts the making of a
         // snapshot, and cannot leave the job running.
@@ -130,6 +131,7 @@ impl Foreground {
         let target = Target { job, index: None };
         let follower = Follower {
             hold: true,
+            has_image,
             lines: self.lines,
             narration,
             takes_input,

@@ -34,6 +34,7 @@ fn planned(version: Version, spec: TaskSpec) -> Plan {
         task_max_processes: 500,
     };
     let launch = Launch {
+        fetch_failure: None,
         reported_index: 3,
         id: AttemptId(uuid::Uuid::nil()),
         term: Term { cluster_id: String::new(), epoch: 1 },

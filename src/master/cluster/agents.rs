@@ -78,6 +78,14 @@ impl Cluster {
                 agent.on_samples(samples);
                 self.time_idle_gpus(&name);
             }
+            AgentMessage::CachedImages(images) => {
+                self.scheduler.images.set_cached(&name, &images);
+                self.batch.needs_scheduling = true;
+            }
+            AgentMessage::FetchReport(id, state) => {
+                self.scheduler.images.on_report(&name, id, state, self.now.monotonic);
+                self.batch.needs_scheduling = true;
+            }
             AgentMessage::UnknownUpdate { attempt, uuid } => {
                 self.send(&name, MasterMessage::Acknowledge { attempt, uuid });
             }
@@ -111,6 +119,7 @@ impl Cluster {
         {
             tracing::info!("agent {name} disconnected");
             agent.session = None;
+            self.scheduler.images.remove_agent(&name);
             self.update_offer(&name);
             self.tasks_on(&name).into_iter().for_each(|task| self.offer_if_idle(task));
         }

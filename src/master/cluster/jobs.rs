@@ -108,7 +108,9 @@ impl Cluster {
             self.uids.insert(user.name.clone(), user.uid);
             self.fair_share_due = self.now.monotonic;
         }
-        self.scheduler.add_job(id, self.scheduler_request(user, spec, status));
+        let mut request = self.scheduler_request(user, spec, status);
+        std::sync::Arc::make_mut(&mut request.shape).image = live.image_need();
+        self.scheduler.add_job(id, request);
         self.begin_times.extend(status.begin.map(|begin| (begin, id)));
         self.dependents.extend(live.job.status.awaits.iter().map(|&awaited| (awaited, id)));
         self.join_throttle(&live.job);

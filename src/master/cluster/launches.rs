@@ -43,6 +43,7 @@ impl Cluster {
             spec: Arc::new(spec),
             grant: attempt.grant.clone(),
             may_be_handed_back: !gets_input && (job.spec.requeue || !job.is_gang()),
+            fetch_failure: self.scheduler.fetch_failure(id.job, &attempt.agent).map(str::to_owned),
             checks_user: self.settings.has_peers,
             ports: job.ports_of(attempt).to_vec(),
             rendezvous: job.spec.placement.gang.and_then(|_| self.rendezvous(live)),

@@ -16,6 +16,7 @@ mod environments;
 mod estimates;
 mod explanation;
 mod fair_share;
+mod fetches;
 mod gangs;
 mod gpu_usage;
 mod holds;

@@ -20,6 +20,7 @@ impl Cluster {
     ) -> JobRequest {
         let Placement { priority, gang, on, max_running, ports, exclude, .. } = &spec.placement;
         let shape = Shape {
+            image: None,
             resources: spec.task.resources.clone(),
             gpu: spec.task.gpu.clone(),
             // A gang's tasks take one more port, for the rendezvous.
@@ -192,6 +193,7 @@ impl Cluster {
                 Decision::Evict { victims, preemptor } => self.preempt(victims, preemptor),
             }
         }
+        self.send_fetch_orders();
     }
 
     fn new_attempt_id(&mut self) -> AttemptId {

@@ -36,6 +36,9 @@ impl Cluster {
         self.notify_of_quarantines(&name, &busy_gpus);
         let draining = stored.as_ref().is_some_and(|stored| stored.draining);
         let drain_reason = stored.as_ref().and_then(|stored| stored.drain_reason.clone());
+        if info.capabilities.can_fetch_images() {
+            self.scheduler.images.add_agent(&name);
+        }
         let record = AgentRecord { info, draining, drain_reason, unreachable: false };
         // Nothing is written for an agent that has not changed, so it can return on a full disk.
         if stored.as_ref() != Some(&record) {
@@ -64,6 +67,7 @@ impl Cluster {
                 term: self.head.term(),
                 timeout,
                 requeues_host_faults: true,
+                fetches_images: true,
             },
         );
         self.send(&name, MasterMessage::Drain(draining));

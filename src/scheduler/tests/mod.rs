@@ -4,6 +4,7 @@ mod estimates;
 mod extension;
 mod fairness;
 mod gpus;
+mod images;
 mod placement;
 mod preemption;
 mod properties;
@@ -51,6 +52,7 @@ fn task(text: &str) -> TaskId {
 
 fn request(queue: &str, resources: &str) -> JobRequest {
     let shape = Shape {
+        image: None,
         excluded: Default::default(),
         resources: amounts(resources),
         gpu: Default::default(),

@@ -213,3 +213,13 @@ fn a_job_at_its_own_queues_max_holds_nothing_of_the_parent_queues_max() {
     cluster.submit(request("b", "gpus:1"));
     assert_eq!(cluster.schedule(), "4.0@node1");
 }
+
+#[test]
+fn a_cpu_job_tries_every_host_without_gpus_before_one_with() {
+    let mut hosts: Vec<String> = (1..=9).map(|cpus| format!("cpus:{cpus}")).collect();
+    hosts.push("cpus:8;gpus:1".into());
+    let mut cluster = TestCluster::new("", &hosts.iter().map(String::as_str).collect::<Vec<_>>());
+    let excluded = (1..=8).map(|number| format!("node{number}")).collect();
+    cluster.submit(gpus(0).with_shape(|shape| shape.excluded = excluded));
+    assert_eq!(cluster.schedule(), "1.0@node9");
+}

@@ -344,3 +344,63 @@ fn a_queue_within_its_guarantee_keeps_its_gpus_however_many_cpus_it_has() {
     cluster.submit(request("b", "cpus:1;gpus:1"));
     assert_eq!(cluster.schedule_after_delay(), "");
 }
+
+const TWO_HALVES: &str =
+    "queues: [{name: a, guaranteed: {gpus: 4}}, {name: b, guaranteed: {gpus: 4}}]";
+
+#[test]
+fn a_job_that_was_evicted_for_its_cpus_does_not_preempt_for_them_again() {
+    let mut cluster = TestCluster::new(TWO_HALVES, &["cpus:64;gpus:8"]);
+    cluster.add_running(request("b", "cpus:4;gpus:1").with_time_limit(36_000), &["node1"]);
+    cluster.add_running(request("b", "cpus:4;gpus:5").with_time_limit(3600), &["node1"]);
+    cluster.submit(request("a", "cpus:62;gpus:1"));
+    let mut evictions = Vec::new();
+    for _ in 0..20 {
+        cluster.schedule_after_delay();
+        for victim in cluster.evicted.clone() {
+            evictions.push(victim.job);
+            cluster.release(victim);
+        }
+    }
+    assert_eq!(evictions, [1, 2, 3]);
+}
+
+#[test]
+fn a_job_is_woken_for_a_victim_that_starts_after_it_was_tried() {
+    let mut cluster = TestCluster::new(TWO_HALVES, &["cpus:64;gpus:8"]);
+    cluster.add_running(request("b", "cpus:4;gpus:1").with_time_limit(36_000), &["node1"]);
+    cluster.submit(request("a", "cpus:62;gpus:1"));
+    cluster.submit(request("b", "cpus:4;gpus:5").with_time_limit(3600));
+    assert_eq!(cluster.schedule(), "3.0@node1");
+    assert_eq!(cluster.scheduler.next_wake(), Some(cluster.now.plus(Duration::from_secs(30))));
+}
+
+#[test]
+fn between_siblings_only_their_own_implied_cpus_count() {
+    let file = format!("queues: [{{name: r, guaranteed: {{gpus: 8}}, {TWO_HALVES}}}]");
+    let mut cluster = TestCluster::new(&file, &["cpus:64;gpus:8"]);
+    cluster.add_running(request("r.a", "cpus:64"), &["node1"]);
+    cluster.submit(request("r.b", "cpus:1;gpus:1"));
+    assert_eq!(cluster.schedule_after_delay(), "-1.0");
+}
+
+#[test]
+fn a_guarantee_without_gpus_implies_nothing() {
+    let file = "queues: [{name: a, guaranteed: {gpus: 4}}, {name: b, guaranteed: {mem: 100}}]";
+    let mut cluster = TestCluster::new(file, &["cpus:64;gpus:8;mem:1000"]);
+    cluster.add_running(request("a", "cpus:64"), &["node1"]);
+    cluster.submit(request("b", "cpus:1;gpus:1;mem:10"));
+    assert_eq!(cluster.schedule_after_delay(), "");
+}
+
+#[test]
+fn a_mig_instance_loses_its_time_as_a_gpu_does() {
+    let file = "queues: [{name: default}, {name: a, guaranteed: {cpus: 4}}]";
+    let mig = crate::model::mig_resource("1g.10gb");
+    let mut cluster = TestCluster::new(file, &[&format!("cpus:2;gpus:1;{mig}:1")]);
+    cluster.add_running(request("default", &format!("cpus:1;{mig}:1")), &["node1"]);
+    cluster.advance(3600);
+    cluster.add_running(gpus(1), &["node1"]);
+    cluster.submit(request("a", "cpus:1"));
+    assert_eq!(cluster.schedule_after_delay(), "-2.0");
+}

@@ -52,7 +52,8 @@ fn queue_file() -> impl Strategy<Value = String> {
 
 /// A job with its number of tasks. Half are gangs, and half of those have one task to a host.
 fn job() -> impl Strategy<Value = (JobRequest, u32)> {
-    let size = (1..4u32, 0..5u32, 1..4u32, 0..4u32, 0..2u16);
+    let cpus = prop_oneof![3 => 1..4u32, 1 => 4..12u32];
+    let size = (cpus, 0..5u32, 1..4u32, 0..4u32, 0..2u16);
     let rest = (0..4usize, 0..2u32, -1..2i32, prop::option::of(30..200u64));
     (size, rest).prop_map(|((cpus, gpus, tasks, kind, ports), (leaf, uid, priority, span))| {
         let job = request(LEAVES[leaf], &format!("cpus:{cpus};gpus:{gpus}")).with_shape(|shape| {
@@ -201,18 +202,23 @@ proptest! {
             cluster.submit_tasks(job.clone(), *tasks);
             scenario.schedule_and_check(&mut cluster);
         }
-        let mut have_stopped = false;
+        // A task that one pass backfills can be the next one's victim.
+        let mut quiet_passes = 0;
         for _ in 0..200 {
             cluster.advance(31);
             scenario.schedule_and_check(&mut cluster);
             let Some(&victim) = random.choice(&cluster.evicted) else {
-                have_stopped = true;
-                break;
+                quiet_passes += 1;
+                if quiet_passes == 3 {
+                    break;
+                }
+                continue;
             };
+            quiet_passes = 0;
             cluster.release_with_gang(victim);
             scenario.schedule_and_check(&mut cluster);
         }
-        prop_assert!(have_stopped);
+        prop_assert_eq!(quiet_passes, 3);
     }
 
     #[test]

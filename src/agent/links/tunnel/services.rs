@@ -10,8 +10,7 @@ use tonic::{Code, Request, Status, client::Grpc};
 
 use super::{legacy_executor, output};
 use crate::{
-    agent::{image_cache, links, storage::Storage},
-    image::Cache,
+    agent::{image_cache::ImageCache, links, storage::Storage},
     model::AttemptId,
     rpc::{
         pb,
@@ -27,7 +26,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Services {
     pub storage: Arc<Storage>,
-    pub cache: Cache,
+    pub cache: ImageCache,
 }
 
 /// A call that the master has authorized.
@@ -82,7 +81,7 @@ impl Services {
             }
             DESCRIBE_IMAGES => {
                 let pb::DescribeImagesRequest { prune } = first_request(&mut call.requests).await?;
-                let cache = image_cache::describe(self.cache.clone(), prune).await;
+                let cache = self.cache.describe(prune).await;
                 replies.send(Reply::Message(encode(cache))).await.ok();
                 Ok(())
             }
