@@ -54,7 +54,9 @@ pub use notice::{JobNotice, Notice};
 pub use outcome::Outcome;
 pub use ports::Ports;
 pub use quantities::{CPUS, GPUS, MEM, PORTS, Quantities, TASK_SLOTS};
-pub use queue::{Limits, Members, Queue, Queues, ROOT_QUEUE, Refusal, Rules, full_queue_name};
+pub use queue::{
+    Limits, Members, Queue, Queues, ROOT_QUEUE, Refusal, Rules, full_queue_name, short_queue_name,
+};
 pub use reservation::Reservation;
 pub use resources::{Resources, Role};
 pub use scalar::Scalar;

@@ -80,7 +80,7 @@ impl Quantities {
     }
 
     pub fn gpus(&self) -> usize {
-        (self.get(GPUS).thousandths() / 1000) as usize
+        self.get(GPUS).floor() as usize
     }
 
     pub fn add(&mut self, other: &Self) {

@@ -187,6 +187,10 @@ pub enum Refusal {
     NotReserved(String),
 }
 
+pub fn short_queue_name(name: &str) -> &str {
+    name.strip_prefix("root.").unwrap_or(name)
+}
+
 pub fn full_queue_name(name: &str) -> String {
     match name.split('.').next() {
         Some(first) if first.eq_ignore_ascii_case(ROOT_QUEUE) => {
@@ -292,7 +296,7 @@ impl Queues {
         }
         task.pins_cpus |= rules.pins_cpus;
         if task.pins_cpus {
-            let whole_cpus = task.resources.get(CPUS).thousandths().div_ceil(1000);
+            let whole_cpus = task.resources.get(CPUS).ceil();
             task.resources.set(CPUS, Scalar::whole(whole_cpus.max(1)));
         }
         // 0 means that none was given. A negative maximum then becomes the default.

@@ -36,6 +36,14 @@ impl Scalar {
         self.0
     }
 
+    pub fn floor(self) -> u64 {
+        self.thousandths() / 1000
+    }
+
+    pub fn ceil(self) -> u64 {
+        self.thousandths().div_ceil(1000)
+    }
+
     pub fn as_whole(self) -> Option<u64> {
         self.0.is_multiple_of(1000).then_some(self.0 / 1000)
     }

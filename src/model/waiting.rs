@@ -90,6 +90,8 @@ pub struct Unschedulable {
 pub enum Obstacle {
     /// There is no agent at all, or none with the `name` that `--on` gives.
     NoAgentRegistered { name: Option<String> },
+    /// There are agents, and the job may use none of them.
+    AllAgentsExcluded,
     /// No agent that the job may use has all of these.
     MissingFeatures(Vec<String>),
     /// The agents that would do otherwise are of a version that lacks something that the job needs.
@@ -215,6 +217,7 @@ impl Obstacle {
     pub fn reason(&self) -> WaitReason {
         match self {
             Self::NoAgentRegistered { .. }
+            | Self::AllAgentsExcluded
             | Self::MissingFeatures(_)
             | Self::AgentsTooOld
             | Self::TaskTooLarge { .. }
@@ -249,7 +252,8 @@ impl fmt::Display for Waiting {
             }
             Self::Dependencies { first, more, must_complete } => {
                 let ids: Vec<String> = first.iter().map(JobId::to_string).collect();
-                write!(f, "waiting for job {}", ids.join(", "))?;
+                let jobs = if ids.len() > 1 { "jobs" } else { "job" };
+                write!(f, "waiting for {jobs} {}", ids.join(", "))?;
                 if *more > 0 {
                     write!(f, " and {more} more")?;
                 }
@@ -290,6 +294,7 @@ impl fmt::Display for Obstacle {
             Self::NoAgentRegistered { name: Some(name) } => {
                 write!(f, "no agent is registered as {name}")
             }
+            Self::AllAgentsExcluded => f.write_str("no agent is left for it"),
             Self::MissingFeatures(features) => {
                 write!(f, "no agent can fit it: it needs the feature {}", features.join(" and "))
             }
@@ -444,7 +449,7 @@ mod tests {
             (
                 Waiting::Dependencies { first: vec![2, 3], more: 4, must_complete: true },
                 Some("DEPENDENCY"),
-                "waiting for job 2, 3 and 4 more to complete",
+                "waiting for jobs 2, 3 and 4 more to complete",
             ),
             (
                 Waiting::RetryPause { task, left: Duration::from_secs(90) },

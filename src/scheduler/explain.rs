@@ -93,7 +93,9 @@ impl Scheduler {
         let mut offers: Vec<_> =
             self.nodes.allowed(job).map(|(_, node)| &node.registered).collect();
         offers.retain(|offer| !(job.takes_host_without_gpus() && offer.has_gpus()));
-        if offers.is_empty() {
+        if self.nodes.allowed(job).next().is_none() && self.nodes.candidates(job).next().is_some() {
+            return Some(Obstacle::AllAgentsExcluded);
+        } else if offers.is_empty() {
             return Some(Obstacle::NoAgentRegistered { name: shape.on.clone() });
         }
         offers.retain(|offer| shape.needs.features.is_subset(&offer.capabilities.features));

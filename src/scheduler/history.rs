@@ -12,7 +12,7 @@ const STARVATION: Duration = Duration::from_hours(24);
 pub struct Standing {
     pub used: Quantities,
     /// The dominant share of that and of past use. It is only good for comparing.
-    pub weight: f64,
+    pub share: f64,
 }
 
 impl Account {
@@ -97,6 +97,6 @@ impl Scheduler {
         let used = account.map(|account| account.current.clone()).unwrap_or_default();
         let mut all = past.clone();
         all.add(&used);
-        Standing { used, weight: ShareScale::new(&self.nodes.total).share(&all) as f64 }
+        Standing { used, share: ShareScale::new(&self.nodes.total).share(&all) as f64 }
     }
 }

@@ -231,7 +231,7 @@ impl Offer {
         }
         let mut grant = GpuGrant::default();
         if self.kinds.len() > 1 {
-            let count = job.footprint.get(GPUS).thousandths().div_ceil(1000) as usize;
+            let count = job.footprint.get(GPUS).ceil() as usize;
             grant.kinds = load.gpus.free_for(&self.kinds, job).take(count).cloned().collect();
         }
         if job.shape().gpu.is_share {

@@ -118,7 +118,7 @@ impl Victim {
 
 /// The end of a task that shares a GPU may free the whole GPU.
 fn round_up_gpus(mut amounts: Quantities) -> Quantities {
-    amounts.set(GPUS, Scalar::whole(amounts.get(GPUS).thousandths().div_ceil(1000)));
+    amounts.set(GPUS, Scalar::whole(amounts.get(GPUS).ceil()));
     amounts
 }
 

@@ -6,9 +6,13 @@
 
 mod bug;
 mod checks;
+mod client_steps;
+mod clock_steps;
 mod fetches;
 mod host;
+mod host_steps;
 mod job_changes;
+mod network_steps;
 mod reclaiming;
 mod reservations;
 mod store;

@@ -95,7 +95,7 @@ impl World {
                     let all = master.agent(agent).unwrap().record.info.gpus.len();
                     let wants_gpus = job.spec.task.resources.gpus() > 0;
                     let fits = part.as_ref().is_some_and(|part| {
-                        !wants_gpus || held + (part.get(GPUS).thousandths() / 1000) as usize <= all
+                        !wants_gpus || held + part.get(GPUS).floor() as usize <= all
                     });
                     assert!(
                         fits,

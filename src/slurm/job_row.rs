@@ -9,7 +9,7 @@ use super::{
     output::record::Tres, variables,
 };
 use crate::{
-    model::{CPUS, GPUS, MEM, Time},
+    model::{CPUS, GPUS, MEM, Time, short_queue_name},
     rpc::pb::{self, JobState, Reason, WaitReason},
 };
 
@@ -44,7 +44,7 @@ pub struct JobRow {
 }
 
 pub fn partition(queue: &str) -> &str {
-    queue.strip_prefix("root.").unwrap_or(queue)
+    short_queue_name(queue)
 }
 
 pub fn state_named(name: &str) -> Result<&'static str> {

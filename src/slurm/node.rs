@@ -35,8 +35,7 @@ pub async fn partitions(client: &mut Client) -> Result<Vec<pb::Queue>> {
 
 impl Node {
     pub fn has(&self) -> Tres {
-        let [cpus, mib, gpus] =
-            [CPUS, MEM, GPUS].map(|name| self.total.get(name).thousandths() / 1000);
+        let [cpus, mib, gpus] = [CPUS, MEM, GPUS].map(|name| self.total.get(name).floor());
         Tres { cpus, mib, nodes: 0, gpus }
     }
 

@@ -12,7 +12,7 @@ use super::{
     node,
     translation::{Cluster, Translation},
     values,
-    variables::{self, PREFIX, RENDEZVOUS, Variables},
+    variables::{self, PREFIX, Variables},
 };
 use crate::{
     cli::{
@@ -59,7 +59,7 @@ impl Submission {
         variables::export(environment, options.text("export").unwrap_or("ALL"));
         for entry in environment.iter().map(|entry| String::from_utf8_lossy(&entry.0)) {
             if let Some((name, value)) = entry.split_once('=')
-                && RENDEZVOUS.contains(&name)
+                && variables::of_gangs().any(|of_gang| of_gang == name)
             {
                 batch.rendezvous.insert(name.to_owned(), value.to_owned());
             }

@@ -4,24 +4,18 @@ use std::{collections::BTreeMap, env, fmt::Display};
 
 use crate::{
     cli::flags::job::is_default,
-    model::{DEFAULTS_VARIABLE, OsText},
+    model::{DEFAULTS_VARIABLE, OsText, Rendezvous},
 };
 
 /// All of this folder's variables begin with it.
 pub const PREFIX: &str = "BERTH_SLURM_";
-/// Berth sets these for a gang, and Slurm does not. They would change what `torchrun` does.
-pub const RENDEZVOUS: [&str; 8] = [
-    "MASTER_ADDR",
-    "MASTER_PORT",
-    "NODE_RANK",
-    "PET_MASTER_ADDR",
-    "PET_MASTER_PORT",
-    "PET_NNODES",
-    "PET_NODE_RANK",
-    "PET_NPROC_PER_NODE",
-];
 /// What `--export` leaves, in place of the login shell that Slurm would run.
 const ALWAYS_EXPORTED: [&str; 6] = ["HOME", "USER", "LOGNAME", "SHELL", "PATH", "BERTH_MASTER"];
+
+/// Berth sets these for a gang, and Slurm does not. They would change what `torchrun` does.
+pub fn of_gangs() -> impl Iterator<Item = &'static str> {
+    Rendezvous::VARIABLES.into_iter().chain(["PET_NPROC_PER_NODE"])
+}
 
 #[derive(Default)]
 pub struct Variables(pub BTreeMap<String, String>);

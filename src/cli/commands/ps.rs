@@ -17,7 +17,7 @@ use crate::{
         },
     },
     model::{
-        GPUS, JobState, Time,
+        GPUS, JobState, Time, short_queue_name,
         units::{format_duration, parse_duration},
     },
     rpc::{non_empty, pb},
@@ -85,6 +85,6 @@ fn row(job: json::Job) -> [String; 9] {
         non_empty(headline(job.message.as_deref())),
     ];
     let message = notes.into_iter().flatten().collect::<Vec<_>>().join("; ");
-    let queue = job.queue.strip_prefix("root.").unwrap_or(&job.queue).to_owned();
+    let queue = short_queue_name(&job.queue).to_owned();
     [id, job.name, job.user, queue, job.state, tasks, gpus, cell(run_time), message]
 }

@@ -7,8 +7,8 @@ use tonic::Status;
 
 use crate::{
     cli::{
-        attach::tunnel::Tunnel,
-        client::{Client, MasterFlag, answer, failure},
+        attach::{step, tunnel::Tunnel},
+        client::{Client, MasterFlag, failure},
         flags::job::values,
         master_revision,
         output::print::say,
@@ -40,12 +40,12 @@ pub struct Args {
 
 /// If one task cannot be reached, the others still are.
 pub async fn run(Args { all, steps, signal, targets, master }: Args) -> Result<u8> {
-    let mut client = master.connect().await?;
+    let client = master.connect().await?;
     master_revision::require_current(&client, "`berth signal`").await?;
     let mut errors = Vec::new();
     let mut tasks = Vec::new();
     for target in targets {
-        match running_tasks(&mut client, target).await {
+        match running_tasks(&client, target).await {
             Ok(running) => tasks.extend(running),
             Err(error) => errors.push(error),
         }
@@ -62,14 +62,10 @@ pub async fn run(Args { all, steps, signal, targets, master }: Args) -> Result<u
     Ok(u8::from(!errors.is_empty()))
 }
 
-async fn running_tasks(client: &mut Client, target: Target) -> Result<Vec<TaskId>> {
-    use pb::TaskState::*;
-    let mut tasks = answer(client.get_job(pb::GetJobRequest { job: target.job }).await)?.tasks;
-    tasks.retain(|task| target.includes(task.id.unwrap_or_default().index));
-    ensure!(!tasks.is_empty(), "there is no {target}");
-    tasks.retain(|task| matches!(task.state(), TaskRunning | TaskKilling | TaskUnreachable));
+async fn running_tasks(client: &Client, target: Target) -> Result<Vec<TaskId>> {
+    let tasks = step::tasks_running_now(client, target).await?;
     ensure!(!tasks.is_empty(), "{target} is not running");
-    Ok(tasks.iter().map(|task| task.id.unwrap_or_default().into()).collect())
+    Ok(tasks)
 }
 
 pub async fn send(client: Client, task: TaskId, request: pb::SignalRequest) -> Result<()> {

@@ -30,10 +30,10 @@ pub struct Args {
     #[arg(long, value_name = "DUR", value_parser = parse_duration, conflicts_with = "from")]
     since: Option<Duration>,
     /// Only from this time on, as in 2027-01-01
-    #[arg(long, value_name = "TIME", value_parser = values::time)]
+    #[arg(long, value_name = "TIME", value_parser = values::past_time)]
     from: Option<Time>,
     /// Only before this time
-    #[arg(long, value_name = "TIME", value_parser = values::time)]
+    #[arg(long, value_name = "TIME", value_parser = values::past_time)]
     to: Option<Time>,
     /// One line for each of these; days are in UTC
     #[arg(long, value_delimiter = ',', ignore_case = true, default_value = "user,queue")]

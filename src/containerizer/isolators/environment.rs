@@ -26,7 +26,7 @@ pub fn isolate(_: &Host, request: &Request<'_>, plan: &mut Plan) {
     process.set_variable("BERTH_AGENT", request.agent_name);
     process.set_variable("BERTH_CPUS", spec.resources.get(CPUS));
     if spec.resources.get(MEM) > Scalar::ZERO {
-        process.set_variable("BERTH_MEM_MIB", spec.resources.get(MEM).thousandths() / 1000);
+        process.set_variable("BERTH_MEM_MIB", spec.resources.get(MEM).floor());
     }
     let ports: Vec<String> = ports.iter().map(u16::to_string).collect();
     process.set_variable("BERTH_PORTS", ports.join(","));
@@ -45,7 +45,7 @@ pub fn isolate(_: &Host, request: &Request<'_>, plan: &mut Plan) {
     }
     if let Some(limit) = spec.cpu_limit {
         for name in THREAD_POOL_SIZES {
-            process.set_default(name, limit.thousandths().div_ceil(1000));
+            process.set_default(name, limit.ceil());
         }
     }
     // Each `mpirun` would bind its ranks to the first cores, whatever other tasks do.

@@ -25,7 +25,7 @@ const MAX_RUN_TIME: Duration = Duration::from_millis(250);
 const MAX_AGE: Duration = Duration::from_secs(60);
 
 /// Estimates, with the clocks as they stood when the scheduler was copied.
-pub struct Forecast {
+pub struct TimedEstimates {
     pub estimates: Estimates,
     now: Now,
     made: Instant,
@@ -40,7 +40,7 @@ pub struct JobEstimate {
     pub why_unknown: Option<String>,
 }
 
-impl Forecast {
+impl TimedEstimates {
     pub fn of(&self, job: JobId) -> JobEstimate {
         let Some(estimate) = self.estimates.by_job.get(&job) else {
             let why_unknown = self.estimates.is_cut_short.then(|| "it is too far back".to_owned());
@@ -59,14 +59,14 @@ pub struct EstimateCache(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    latest: Option<Arc<Forecast>>,
+    latest: Option<Arc<TimedEstimates>>,
     /// When all the rest that is owed will have been taken.
     rested_at: Option<Instant>,
 }
 
 impl EstimateCache {
     /// `None` if the engine does not answer, so that a listing still succeeds.
-    pub async fn get(&self, engine: &Handle) -> Option<Arc<Forecast>> {
+    pub async fn get(&self, engine: &Handle) -> Option<Arc<TimedEstimates>> {
         let mut state = self.0.lock().await;
         let is_stale = state.latest.as_ref().is_none_or(|latest| latest.made.elapsed() > MAX_AGE);
         if is_stale || state.time_to_rest().is_zero() {
@@ -81,7 +81,7 @@ impl EstimateCache {
         &self,
         engine: &Handle,
         prepare: impl FnOnce(&mut Core) -> Result<(T, Estimator), Status> + Send + 'static,
-    ) -> Result<(T, Forecast), Status> {
+    ) -> Result<(T, TimedEstimates), Status> {
         let mut state = loop {
             let state = self.0.lock().await;
             let rest = state.time_to_rest();
@@ -110,7 +110,7 @@ impl State {
         &mut self,
         engine: &Handle,
         prepare: impl FnOnce(&mut Core) -> Result<(T, Estimator), Status> + Send + 'static,
-    ) -> Result<(T, Forecast), Status> {
+    ) -> Result<(T, TimedEstimates), Status> {
         // The longest run is paid for in advance, in case the caller leaves in the middle.
         let before = self.rested_at;
         self.owe_rest_for(MAX_RUN_TIME);
@@ -124,7 +124,7 @@ impl State {
             let began = Instant::now();
             let result = prepared.map(|(value, estimator)| {
                 let estimates = estimator.run(|| began.elapsed() < MAX_RUN_TIME);
-                (value, Forecast { estimates, now, made: began })
+                (value, TimedEstimates { estimates, now, made: began })
             });
             (result, began.elapsed())
         });

@@ -9,7 +9,7 @@ use tonic::Status;
 
 use super::{
     Master, Sender,
-    estimates::Forecast,
+    estimates::TimedEstimates,
     job_views::{self, LiveStatus, LiveTask},
     no_such,
 };
@@ -101,7 +101,7 @@ impl Master {
     pub async fn forecast_for(
         &self,
         mut jobs: impl Iterator<Item = &LiveStatus>,
-    ) -> Option<Arc<Forecast>> {
+    ) -> Option<Arc<TimedEstimates>> {
         if !jobs.any(LiveStatus::may_have_estimate) {
             return None;
         }

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use super::estimates::Forecast;
+use super::estimates::TimedEstimates;
 use crate::{
     master::{access::Caller, cluster::Cluster},
     model::{
@@ -97,7 +97,7 @@ pub fn waiting(waiting: &Waiting) -> Option<pb::Waiting> {
 fn waiting_with_estimate(
     id: JobId,
     live: &LiveStatus,
-    forecast: Option<&Forecast>,
+    forecast: Option<&TimedEstimates>,
 ) -> Option<pb::Waiting> {
     let forecast = forecast.filter(|_| live.may_have_estimate());
     let estimate = forecast.map(|forecast| forecast.of(id)).unwrap_or_default();
@@ -112,7 +112,7 @@ fn waiting_with_estimate(
 pub fn job(
     job: &Job,
     live: Option<&LiveStatus>,
-    forecast: Option<&Forecast>,
+    forecast: Option<&TimedEstimates>,
     caller: &Caller,
 ) -> pb::Job {
     let Job { spec, status, .. } = job;

@@ -30,7 +30,7 @@ pub fn standings(cluster: &Cluster) -> Vec<pb::Standing> {
     let all = cluster.standings();
     let mut sums: BTreeMap<&str, f64> = BTreeMap::new();
     for one in &all {
-        *sums.entry(&one.queue).or_default() += one.standing.weight;
+        *sums.entry(&one.queue).or_default() += one.standing.share;
     }
     let hours = |amount: Scalar| amount.thousandths() as f64 / 1000.0;
     let views = all.iter().map(|one| pb::Standing {
@@ -39,7 +39,7 @@ pub fn standings(cluster: &Cluster) -> Vec<pb::Standing> {
         used: encode_quantities(&one.standing.used),
         gpu_hours: hours(one.past.get(GPUS)),
         cpu_hours: hours(one.past.get(CPUS)),
-        share: one.standing.weight / sums[&*one.queue].max(f64::MIN_POSITIVE),
+        share: one.standing.share / sums[&*one.queue].max(f64::MIN_POSITIVE),
     });
     views.collect()
 }

@@ -98,7 +98,7 @@ fn view(cluster: &Cluster, reservation: &Reservation) -> pb::Reservation {
         from_ms: from.0,
         until_ms: until.0,
         agents,
-        gpus: amounts.map(|amounts| (amounts.get(GPUS).thousandths() / 1000) as u32).sum(),
+        gpus: amounts.map(|amounts| amounts.get(GPUS).floor() as u32).sum(),
         users: users.iter().cloned().collect(),
         queues: queues.iter().cloned().collect(),
         evicts: *evicts,

@@ -77,6 +77,19 @@ pub struct Rendezvous {
     pub port: u16,
 }
 
+impl Rendezvous {
+    /// The variables that tell a task of it.
+    pub const VARIABLES: [&str; 7] = [
+        "MASTER_ADDR",
+        "MASTER_PORT",
+        "NODE_RANK",
+        "PET_MASTER_ADDR",
+        "PET_MASTER_PORT",
+        "PET_NNODES",
+        "PET_NODE_RANK",
+    ];
+}
+
 impl From<Placement> for pb::Placement {
     fn from(placement: Placement) -> Self {
         let gang = placement.gang.map(|gang| pb::Gang {

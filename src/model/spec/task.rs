@@ -194,7 +194,7 @@ impl TaskSpec {
     pub fn gpu_units(&self) -> Option<(&str, usize)> {
         let is_gpu = |name: &str| name == GPUS || name.starts_with(MIG_PREFIX);
         let (name, amount) = self.resources.iter().find(|(name, _)| is_gpu(name))?;
-        Some((name, amount.thousandths().div_ceil(1000) as usize))
+        Some((name, amount.ceil() as usize))
     }
 
     /// The size of the command, environment, paths and registry login.

@@ -86,3 +86,10 @@ fn a_max_is_a_queue_limit_and_the_other_limits_are_the_users() {
     assert_waits(&mut cluster, at_max_per_user, WaitReason::UserLimit, "its user is at");
     assert_waits(&mut cluster, throttled, WaitReason::UserLimit, "it is at its --max-running");
 }
+
+#[test]
+fn a_job_that_excludes_every_agent_is_not_told_that_there_is_none() {
+    let mut cluster = TestCluster::new("", &["cpus:1"]);
+    cluster.submit(gpus(0).with_shape(|shape| shape.excluded = ["node1".to_owned()].into()));
+    assert_eq!(cluster.why(1), "no agent is left for it");
+}

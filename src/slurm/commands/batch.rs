@@ -27,7 +27,7 @@ use crate::{
     slurm::{
         allocation::{Allocation, BATCH_VARIABLE, Batch, Granted, from_variable, script_variable},
         batch_command::BatchCommand,
-        variables::{self, PREFIX, RENDEZVOUS, Variables},
+        variables::{self, PREFIX, Variables},
     },
 };
 
@@ -49,7 +49,7 @@ pub fn run(words: &[String]) -> Result<u8> {
     let own = env::vars_os()
         .map(|(name, _)| name)
         .filter(|name| name.as_bytes().starts_with(PREFIX.as_bytes()));
-    for name in own.chain(RENDEZVOUS.map(Into::into)) {
+    for name in own.chain(variables::of_gangs().map(Into::into)) {
         command.env_remove(name);
     }
     command.arg(path).args(arguments).envs(&batch.rendezvous).envs(job_variables(&allocation)?.0);

@@ -11,7 +11,7 @@ use crate::{
     slurm::{
         allocation::{RANK_VARIABLE, from_variable},
         file_pattern::Files,
-        variables::{RENDEZVOUS, is_of_task},
+        variables::{is_of_task, of_gangs},
     },
 };
 
@@ -35,7 +35,7 @@ pub fn run(words: &[String]) -> Result<u8> {
     for (name, _) in env::vars_os() {
         let text = name.to_string_lossy().into_owned();
         let is_given = text.starts_with("SLURM") || kept.contains(&text);
-        let is_own = is_of_task(&text) && !RENDEZVOUS.contains(&&*text);
+        let is_own = is_of_task(&text) && of_gangs().all(|name| name != text);
         if text == RANK_VARIABLE || !(is_given || is_own) {
             command.env_remove(name);
         }

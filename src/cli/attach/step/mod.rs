@@ -23,7 +23,7 @@ use uuid::Uuid;
 
 pub use self::{
     lease::Lease,
-    running_tasks::{RunningTask, connect, running_tasks},
+    running_tasks::{RunningTask, connect, running_tasks, tasks_running_now},
 };
 use self::{
     rank::{RankAddress, RankClient},

@@ -76,6 +76,12 @@ pub async fn running_tasks(client: &Client, target: Target) -> Result<Vec<Runnin
     Ok(running.collect())
 }
 
+/// The tasks of `target` that run now, with no wait for the others.
+pub async fn tasks_running_now(client: &Client, target: Target) -> Result<Vec<TaskId>> {
+    let tasks = tasks_of(client, target).await?.tasks.into_iter();
+    Ok(tasks.filter(|(_, task)| may_be_running(task.state())).map(|(id, _)| id).collect())
+}
+
 /// A soft gang may have started its tasks one by one, and then they end one by one.
 fn end_together(own: TaskId, other: TaskId, gang: Option<pb::Gang>) -> bool {
     own == other || own.job == other.job && gang.is_some_and(|gang| !gang.soft)

@@ -6,11 +6,7 @@ use anyhow::{Result, anyhow, ensure};
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 
 use super::{
-    file,
-    flags::{BuildError, JobFlags},
-    keys::Keys,
-    likely_mistakes,
-    submitter::Submitter,
+    file, flags::JobFlags, keys::Keys, likely_mistakes, submitter::Submitter, to_spec::BuildError,
 };
 use crate::{
     cli::exit::usage_error,

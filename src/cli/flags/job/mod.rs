@@ -10,6 +10,7 @@ mod overlay;
 mod registry_login;
 mod stale_variables;
 mod submitter;
+mod to_spec;
 pub mod values;
 
 pub use args::{JobArgs, Submission, spec_of_words};

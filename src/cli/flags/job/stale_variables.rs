@@ -3,7 +3,10 @@
 
 use std::ffi::{OsStr, OsString};
 
-use crate::{model::DEFAULTS_VARIABLE, rpc::socket_file::AGENT_SOCKET_VARIABLE};
+use crate::{
+    model::{DEFAULTS_VARIABLE, Rendezvous},
+    rpc::socket_file::AGENT_SOCKET_VARIABLE,
+};
 
 /// These name a host, a terminal, a display, a socket or a service that the task does not have.
 const OF_SESSION: [&str; 24] = [
@@ -33,16 +36,6 @@ const OF_SESSION: [&str; 24] = [
     "XDG_VTNR",
 ];
 
-const OF_RENDEZVOUS: [&str; 7] = [
-    "MASTER_ADDR",
-    "MASTER_PORT",
-    "NODE_RANK",
-    "PET_MASTER_ADDR",
-    "PET_MASTER_PORT",
-    "PET_NNODES",
-    "PET_NODE_RANK",
-];
-
 /// What a launcher sets for its processes. Each list is stale if the variable before it is set.
 const OF_LAUNCHERS: [(&str, &[&str]); 6] = [
     (
@@ -55,8 +48,8 @@ const OF_LAUNCHERS: [(&str, &[&str]); 6] = [
             "BERTH_MEM_MIB",
         ],
     ),
-    ("BERTH_TASK", &OF_RENDEZVOUS),
-    ("TORCHELASTIC_RUN_ID", &OF_RENDEZVOUS),
+    ("BERTH_TASK", &Rendezvous::VARIABLES),
+    ("TORCHELASTIC_RUN_ID", &Rendezvous::VARIABLES),
     (
         "TORCHELASTIC_RUN_ID",
         &[

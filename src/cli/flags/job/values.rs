@@ -119,15 +119,25 @@ pub fn warning(text: &str) -> Result<Warning> {
 }
 
 pub fn time(text: &str) -> Result<Time> {
-    time_from(text.trim(), Timestamp::now(), TimeZone::system())
+    time_from(text.trim(), Timestamp::now(), TimeZone::system(), Occurrence::Next)
+}
+
+pub fn past_time(text: &str) -> Result<Time> {
+    time_from(text.trim(), Timestamp::now(), TimeZone::system(), Occurrence::Last)
 }
 
 pub fn notify(text: &str) -> Result<NotifyOn> {
     text.trim().parse().ok().context("expected start, end or fail")
 }
 
-/// A time of day means the next one to come.
-fn time_from(text: &str, now: Timestamp, zone: TimeZone) -> Result<Time> {
+/// Which day a time without a date is on.
+#[derive(Clone, Copy)]
+enum Occurrence {
+    Next,
+    Last,
+}
+
+fn time_from(text: &str, now: Timestamp, zone: TimeZone, occurrence: Occurrence) -> Result<Time> {
     const EXPECTED: &str =
         "expected a time such as 09:00, 2027-01-05T09:00, 2027-01-05T09:00:00Z or +2h";
     let timestamp = if let Some(wait) = text.strip_prefix('+') {
@@ -143,10 +153,13 @@ fn time_from(text: &str, now: Timestamp, zone: TimeZone) -> Result<Time> {
             civil::Time::strptime("%H:%M", text).or_else(|_| civil::Time::strptime("%T", text));
         let time = time.ok().context(EXPECTED)?;
         let today = zone.to_datetime(now).date();
-        match zone.to_timestamp(today.to_datetime(time))? {
-            past if past < now => zone.to_timestamp(today.tomorrow()?.to_datetime(time))?,
-            ahead => ahead,
-        }
+        let of_today = zone.to_timestamp(today.to_datetime(time))?;
+        let day = match occurrence {
+            Occurrence::Next if of_today < now => today.tomorrow()?,
+            Occurrence::Last if of_today > now => today.yesterday()?,
+            _ => today,
+        };
+        zone.to_timestamp(day.to_datetime(time))?
     };
     Ok(Time(timestamp.as_millisecond()))
 }
@@ -156,9 +169,19 @@ mod tests {
     use super::*;
 
     #[test]
+    fn in_a_report_a_time_of_day_is_the_last_one() {
+        let now = "2027-01-05T08:30:00Z".parse().unwrap();
+        for (text, utc) in [("08:00", "2027-01-05T08:00:00Z"), ("09:00", "2027-01-04T09:00:00Z")] {
+            let time = time_from(text, now, TimeZone::UTC, Occurrence::Last).unwrap();
+            assert_eq!(time.0, utc.parse::<Timestamp>().unwrap().as_millisecond());
+        }
+    }
+
+    #[test]
     fn a_time_is_local_unless_it_says_otherwise() {
         let now = "2027-01-05T08:30:00Z".parse().unwrap();
-        let read = |text| time_from(text, now, TimeZone::fixed(jiff::tz::offset(2)));
+        let read =
+            |text| time_from(text, now, TimeZone::fixed(jiff::tz::offset(2)), Occurrence::Next);
         for (text, utc) in [
             ("11:00", "2027-01-05T09:00:00Z"),
             ("9:00", "2027-01-06T07:00:00Z"),
