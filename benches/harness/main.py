@@ -10,9 +10,10 @@ from one_host import batch, launch, memory, output
 from processes import output_of
 from profiles import profile
 from setups import BERTH
-from waste import gaps, handoff, stranding
+from waste import cpu_jobs, gaps, handoff, preemption, pull, stranding
 
-ALL = [stranding, gaps, handoff, launch, batch, memory, output, fleet, backlog, estimates, history]
+ALL = [stranding, cpu_jobs, pull, preemption, gaps, handoff]
+ALL += [launch, batch, memory, output, fleet, backlog, estimates, history]
 BENCHMARKS = {run.__name__: run for run in [*ALL, profile]}
 
 

@@ -67,8 +67,8 @@ class Master:
 
 
 @contextmanager
-def berth_master(folder: Path, program: str = BERTH) -> Iterator[Master]:
-    flags = ["--state-dir", str(folder), "--socket", str(folder / "master.sock")]
+def berth_master(folder: Path, program: str = BERTH, *more: str) -> Iterator[Master]:
+    flags = ["--state-dir", str(folder), "--socket", str(folder / "master.sock"), *more]
     with daemon([program, "master", *flags], folder / "master.log") as pid:
         master = Master(folder, pid, program)
         wait_until(lambda: succeeds(master.command("queues")))
