@@ -56,18 +56,8 @@ impl Cluster {
         let uid = self.random.u64(..USERS);
         let text = format!("gpus:{gpus};cpus:{};mem:{}", gpus * 4, gpus * 32768);
         let shape = Shape {
-            image: None,
-            excluded: Default::default(),
-            resources: text.parse::<Resources>().expect("it is valid").total(),
-            gpu: Default::default(),
-            ports: 0,
-            on: None,
             span: self.random.bool().then_some(Duration::from_secs(3600)),
-            together: 1,
-            one_per_host: false,
-            needs: Default::default(),
-            is_exclusive: false,
-            reservation: None,
+            ..Shape::of(text.parse::<Resources>().expect("it is valid").total())
         };
         let request = JobRequest {
             queue: format!("root.q{}", uid % 4),

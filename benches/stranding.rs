@@ -48,20 +48,8 @@ fn quantities(amounts: Amounts) -> Quantities {
 }
 
 fn request(amounts: Amounts) -> JobRequest {
-    let shape = Shape {
-        image: None,
-        resources: quantities(amounts),
-        gpu: GpuRequest { is_share: !amounts[2].is_multiple_of(1000), ..Default::default() },
-        ports: 0,
-        on: None,
-        excluded: Default::default(),
-        span: None,
-        together: 1,
-        one_per_host: false,
-        needs: Default::default(),
-        is_exclusive: false,
-        reservation: None,
-    };
+    let gpu = GpuRequest { is_share: !amounts[2].is_multiple_of(1000), ..Default::default() };
+    let shape = Shape { gpu, ..Shape::of(quantities(amounts)) };
     JobRequest {
         queue: "root.default".into(),
         uid: 1,

@@ -18,6 +18,9 @@ use crate::{
 
 /// How long a fetch goes on in a new session, unless the master asks for it again.
 const UNCONFIRMED_LIFETIME: Duration = Duration::from_secs(30);
+/// How long an image is safe from eviction after its fetch. Its job may wait for days, or start
+/// elsewhere, and the disk is needed meanwhile.
+const PIN_LIFETIME: Duration = Duration::from_secs(600);
 /// A guess at the rest of a pull is at most this many times what it has taken so far. Jobs start on
 /// the strength of the guess, and the first bytes say little.
 const MAX_REMAINING_FACTOR: f64 = 10.0;
@@ -43,7 +46,7 @@ type Pulled = Result<Option<PinnedImage>, String>;
 
 enum Stage {
     Pulling(PullProgress),
-    Ended(Pulled),
+    Ended(Pulled, Instant),
 }
 
 impl ImageFetches {
@@ -88,7 +91,7 @@ impl ImageFetches {
                 pulled = pull_as_local_user(pull, checks_user, sender.clone()) => pulled,
                 () = sender.closed() => return,
             };
-            sender.send(Stage::Ended(pulled)).ok();
+            sender.send(Stage::Ended(pulled, Instant::now())).ok();
             events.send(Event::FetchEnded(id)).ok();
         });
         None
@@ -106,7 +109,7 @@ impl ImageFetches {
 
     /// Returns a report on each pull that is under way.
     pub fn on_tick(&mut self) -> Vec<AgentMessage> {
-        self.fetches.retain(|_, fetch| fetch.expires.is_none_or(|time| time > Instant::now()));
+        self.fetches.retain(|_, fetch| !fetch.has_expired());
         let under_way = self
             .fetches
             .iter()
@@ -116,14 +119,19 @@ impl ImageFetches {
 }
 
 impl Fetch {
+    fn has_expired(&self) -> bool {
+        self.expires.is_some_and(|time| time <= Instant::now())
+            || matches!(*self.stage.borrow(), Stage::Ended(_, at) if at.elapsed() > PIN_LIFETIME)
+    }
+
     fn state(&self) -> FetchState {
         match &*self.stage.borrow() {
             Stage::Pulling(PullProgress { text, fraction }) => FetchState::Pulling {
                 progress: text.clone(),
                 remaining: remaining_time(self.began.elapsed(), *fraction),
             },
-            Stage::Ended(Ok(_)) => FetchState::Done,
-            Stage::Ended(Err(why)) => FetchState::Failed(why.clone()),
+            Stage::Ended(Ok(_), _) => FetchState::Done,
+            Stage::Ended(Err(why), _) => FetchState::Failed(why.clone()),
         }
     }
 }

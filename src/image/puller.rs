@@ -212,7 +212,6 @@ impl Pull<'_> {
         let next_in_queue = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
         let received_bytes = &AtomicU64::new(0);
         let unpacked = &AtomicUsize::new(0);
-        let unpacked_bytes = &AtomicU64::new(0);
         let count = downloads.len();
         // Dropping the sender stops the thread that reports progress.
         let (stop_progress, stopped) = mpsc::channel::<()>();
@@ -233,9 +232,8 @@ impl Pull<'_> {
                         total_bytes.div_ceil(1 << 20),
                         unpacked.load(Relaxed)
                     ));
-                    let work_done =
-                        received_bytes.load(Relaxed) as f64 + unpacked_bytes.load(Relaxed) as f64;
-                    PullerEvent::Fraction(work_done / 2.0 / total_bytes.max(1) as f64).send();
+                    let fraction = received_bytes.load(Relaxed) as f64 / total_bytes.max(1) as f64;
+                    PullerEvent::Fraction(fraction).send();
                     if stopped.recv_timeout(PROGRESS_INTERVAL)
                         != Err(mpsc::RecvTimeoutError::Timeout)
                     {
@@ -245,12 +243,10 @@ impl Pull<'_> {
             });
             for (download, receiver) in downloads.into_iter().zip(receivers) {
                 let file = receiver.recv().unwrap_or_else(|error| fail(io::Error::other(error)));
-                let bytes = self.blobs[download.index].size;
                 if let Err(error) = self.on_downloaded(download, file) {
                     fail(error);
                 }
                 unpacked.fetch_add(1, Relaxed);
-                unpacked_bytes.fetch_add(bytes, Relaxed);
             }
             drop(stop_progress);
         });

@@ -10,7 +10,7 @@ use super::cache::Record;
 pub(super) enum PullerEvent {
     /// The progress line. Other users can see it, so it must reveal nothing private.
     Progress(String),
-    /// The part of the downloading and unpacking that is done, from 0 to 1.
+    /// The part that has been downloaded, from 0 to 1. How long the rest takes to unpack is unknown.
     Fraction(f64),
     Failed(String),
     /// Every layer is in the cache.

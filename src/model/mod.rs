@@ -73,4 +73,6 @@ pub use task::{Attempt, IdleTime, RanWith, Restart, Task};
 pub use text::{OsText, is_identifier, natural_order, printable};
 pub use time::{MonotonicTime, Now, Time};
 pub use user::User;
-pub use waiting::{AgentFault, Need, Obstacle, QuotaUse, Unschedulable, WaitReason, Waiting};
+pub use waiting::{
+    AgentFault, ImagePulls, Need, Obstacle, QuotaUse, Unschedulable, WaitReason, Waiting,
+};

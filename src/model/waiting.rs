@@ -84,6 +84,8 @@ pub struct Unschedulable {
     pub obstacle: Obstacle,
     /// What is left of its queue's `preemption_delay`, if it may evict other tasks after that.
     pub may_preempt_in: Option<Duration>,
+    /// Set if its image is not the obstacle.
+    pub fetch_ahead: Option<Box<ImagePulls>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -110,8 +112,8 @@ pub enum Obstacle {
     Shortage { need: Need, agent: String, free: Scalar, total: Scalar },
     /// There is room for only some of a gang's tasks.
     GangShortage { tasks: u32, room_for: u32, needs_unavailable_agents: bool },
-    /// It starts once that agent has its image. `progress` is empty until the agent has reported.
-    Image { agent: String, progress: String },
+    /// It has room, and starts once its image is there.
+    Image(ImagePulls),
     /// It has preempted, and its victims have not ended yet.
     VictimsStopping,
     /// It would fit, but the room is kept for another job, which has preempted.
@@ -127,6 +129,20 @@ pub enum Obstacle {
     ReservationFull { name: String, could_fit: bool },
     /// It would fit, but its user has so many other jobs before it that no pass has reached it.
     OwnEarlierJobs,
+}
+
+/// How the fetches of a waiting job's image stand. Everyone can see this, so it has no error's text.
+#[derive(Clone, Debug, PartialEq)]
+pub enum ImagePulls {
+    /// `progress` is empty until the agent has reported. That many `others` are pulling too.
+    UnderWay {
+        agent: String,
+        progress: String,
+        others: usize,
+    },
+    Failed {
+        agent: String,
+    },
 }
 
 /// What one task needs of one resource.
@@ -222,7 +238,7 @@ impl Obstacle {
             | Self::AgentsTooOld
             | Self::TaskTooLarge { .. }
             | Self::GangTooLarge { .. } => WaitReason::NoAgentFits,
-            Self::Image { .. } => WaitReason::Image,
+            Self::Image(_) => WaitReason::Image,
             Self::Quota(QuotaUse { is_per_user: false, .. }) => WaitReason::QueueLimit,
             Self::Quota(QuotaUse { is_per_user: true, .. }) | Self::MaxRunning { .. } => {
                 WaitReason::UserLimit
@@ -252,8 +268,7 @@ impl fmt::Display for Waiting {
             }
             Self::Dependencies { first, more, must_complete } => {
                 let ids: Vec<String> = first.iter().map(JobId::to_string).collect();
-                let jobs = if ids.len() > 1 { "jobs" } else { "job" };
-                write!(f, "waiting for {jobs} {}", ids.join(", "))?;
+                write!(f, "waiting for job {}", ids.join(", "))?;
                 if *more > 0 {
                     write!(f, " and {more} more")?;
                 }
@@ -277,11 +292,32 @@ impl fmt::Display for Waiting {
     }
 }
 
+impl fmt::Display for ImagePulls {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Failed { agent } => write!(f, "the pull of its image has failed on {agent}"),
+            Self::UnderWay { agent, progress, others } => {
+                match progress.is_empty() {
+                    true => write!(f, "waiting for its image on {agent}")?,
+                    false => write!(f, "on {agent}, {}", printable(progress))?,
+                }
+                if *others > 0 {
+                    write!(f, " (and on {others} more)")?;
+                }
+                Ok(())
+            }
+        }
+    }
+}
+
 impl fmt::Display for Unschedulable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.obstacle)?;
         if let Some(delay) = self.may_preempt_in {
             write!(f, "; it may preempt in {}", format_duration(delay))?;
+        }
+        if let Some(pulls) = &self.fetch_ahead {
+            write!(f, "; {pulls}")?;
         }
         Ok(())
     }
@@ -359,10 +395,7 @@ impl fmt::Display for Obstacle {
                 }
                 Ok(())
             }
-            Self::Image { agent, progress } if progress.is_empty() => {
-                write!(f, "waiting for its image on {agent}")
-            }
-            Self::Image { agent, progress } => write!(f, "on {agent}, {}", printable(progress)),
+            Self::Image(pulls) => write!(f, "{pulls}"),
             Self::VictimsStopping => {
                 f.write_str("waiting for the tasks that make room for it to end")
             }
@@ -449,7 +482,7 @@ mod tests {
             (
                 Waiting::Dependencies { first: vec![2, 3], more: 4, must_complete: true },
                 Some("DEPENDENCY"),
-                "waiting for jobs 2, 3 and 4 more to complete",
+                "waiting for job 2, 3 and 4 more to complete",
             ),
             (
                 Waiting::RetryPause { task, left: Duration::from_secs(90) },
@@ -480,7 +513,11 @@ mod tests {
         let waiting = |pending| Waiting::Unplaced {
             pending,
             total: 3,
-            why: Unschedulable { obstacle: obstacle.clone(), may_preempt_in: None },
+            why: Unschedulable {
+                obstacle: obstacle.clone(),
+                may_preempt_in: None,
+                fetch_ahead: None,
+            },
             fault: Some(AgentFault::Agent { agent: "a".into(), problem: "no driver".into() }),
         };
         let why = "no agent is registered; on a, no driver";

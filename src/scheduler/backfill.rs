@@ -108,13 +108,20 @@ impl Backfill {
         &mut self,
         scheduler: &mut Scheduler,
         id: JobId,
-        allocation: Allocation,
+        mut allocation: Allocation,
         now: MonotonicTime,
     ) {
         let job = &scheduler.jobs[&id];
+        allocation.retain(|(agent, _)| scheduler.images.may_hold(job, agent, now));
+        if allocation.is_empty() {
+            return;
+        }
         let start = scheduler.images.expected(job, &allocation, now);
         self.count_placement(scheduler, job, job.deadline_from(start), &allocation);
-        self.hold_agents(scheduler, job, start, &allocation);
+        for part in allocation.chunks(if job.shape().together > 1 { allocation.len() } else { 1 }) {
+            let part = part.to_vec();
+            self.hold_agents(scheduler, job, scheduler.images.expected(job, &part, now), &part);
+        }
         self.hold_quotas(scheduler, job, start, true);
         let backfill_agents = allocation.into_iter().map(|(agent, _)| agent).collect();
         scheduler.edit_job(id, |job| job.backfill_agents = backfill_agents);

@@ -33,14 +33,27 @@ impl Scheduler {
         let mut answers = BTreeMap::new();
         for job in jobs.filter_map(|id| self.jobs.get(&id)).filter(|job| !job.pending.is_empty()) {
             let answer = if job.promised > 0 {
-                Unschedulable { obstacle: Obstacle::VictimsStopping, may_preempt_in: None }
+                Unschedulable {
+                    obstacle: Obstacle::VictimsStopping,
+                    may_preempt_in: None,
+                    fetch_ahead: None,
+                }
             } else if job.is_at_max_running() {
                 let obstacle = Obstacle::MaxRunning { limit: job.request.max_running };
-                Unschedulable { obstacle, may_preempt_in: None }
+                Unschedulable { obstacle, may_preempt_in: None, fetch_ahead: None }
             } else {
                 let group = obstacles.entry((&job.request.queue, job.request.uid, job.shape()));
                 let obstacle = group.or_insert_with(|| self.obstacle(job, now)).clone();
-                Unschedulable { obstacle, may_preempt_in: self.may_preempt_in(job, now) }
+                let fetch_ahead = self
+                    .images
+                    .describe(job)
+                    .filter(|_| !matches!(obstacle, Obstacle::Image(_)))
+                    .map(Box::new);
+                Unschedulable {
+                    obstacle,
+                    may_preempt_in: self.may_preempt_in(job, now),
+                    fetch_ahead,
+                }
             };
             answers.insert(job.id, answer);
         }
@@ -78,12 +91,7 @@ impl Scheduler {
                 let has_window = start != UNKNOWN_START && !window.is_zero();
                 Obstacle::BackfillHold { holder: job, window: has_window.then_some(window) }
             }
-            None => match self.images.under_way(job).next() {
-                Some((agent, progress)) => {
-                    Obstacle::Image { agent: agent.to_string(), progress: progress.to_owned() }
-                }
-                None => Obstacle::OwnEarlierJobs,
-            },
+            None => self.images.describe(job).map_or(Obstacle::OwnEarlierJobs, Obstacle::Image),
         }
     }
 

@@ -1,6 +1,6 @@
 //! Chooses the agents that fetch a waiting job's image.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use super::{
     images::Presence,
@@ -8,7 +8,7 @@ use super::{
     state::Scheduler,
     user_queue::UserQueueId,
 };
-use crate::model::JobId;
+use crate::model::{FetchId, FetchState, JobId, MonotonicTime};
 
 /// How many agents may fetch one image at once, unless one gang needs more.
 const MAX_AGENTS_FETCHING: usize = 64;
@@ -16,38 +16,53 @@ const MAX_AGENTS_FETCHING: usize = 64;
 const MAX_JOBS_COUNTED: usize = 1024;
 
 impl Scheduler {
-    pub(super) fn fetch_on(&mut self, id: JobId, allocation: &Allocation) {
-        for (agent, _) in allocation {
-            self.images.fetch(&self.jobs[&id], agent, self.now);
-        }
+    /// Returns true if a pass should follow at once. Mere progress, which each of thousands of agents
+    /// may report every second, waits for the next wake.
+    pub fn on_fetch_report(
+        &mut self,
+        agent: &str,
+        id: FetchId,
+        state: FetchState,
+        now: MonotonicTime,
+    ) -> bool {
+        let has_ended = !matches!(state, FetchState::Pulling { .. });
+        self.images.on_report(agent, id, state, now);
+        self.wake_by(now);
+        has_ended
     }
 
-    /// Fetches on as many further agents as the tasks that wait behind the job's next placement
-    /// would fill. Otherwise a sweep would pull on one host after another.
-    pub(super) fn fetch_for_later_tasks(&mut self, id: JobId, next: &Allocation) {
+    /// Fetches on the agents of the job's `next` placement, and on as many more as the tasks behind
+    /// that would fill. Otherwise a sweep would pull on one host after another. Returns the room for
+    /// all those tasks.
+    pub(super) fn fetch_for_waiting_tasks(&mut self, id: JobId, next: Allocation) -> Allocation {
         let job = &self.jobs[&id];
-        let mut agents: BTreeSet<AgentName> =
-            self.images.under_way(job).map(|(agent, _)| agent.clone()).collect();
-        agents.extend(next.iter().map(|(agent, _)| agent.clone()));
-        let mut tasks = self.tasks_that_could_start(job);
-        for agent in &agents {
-            tasks = tasks.saturating_sub(self.room_on(job, agent));
+        let mut tasks = self.tasks_that_could_start(job).saturating_sub(job.shape().together);
+        let mut room: BTreeMap<AgentName, u32> = BTreeMap::new();
+        for (agent, count) in &next {
+            *room.entry(agent.clone()).or_default() += count;
         }
-        for (agent, _) in self.nodes.with_room_for(job) {
-            if tasks == 0 || agents.len() >= MAX_AGENTS_FETCHING {
+        let chosen = next.iter().map(|(agent, _)| agent);
+        let under_way = self.images.under_way(job).map(|(agent, _)| agent);
+        let lacking = self
+            .nodes
+            .with_room_for(job)
+            .map(|(agent, _)| agent)
+            .filter(|agent| self.images.presence(job, agent, self.now) >= Presence::HasLayers);
+        for agent in chosen.chain(under_way).chain(lacking) {
+            let taken = room.get(agent).copied().unwrap_or(0);
+            if tasks == 0 || (taken == 0 && room.len() >= MAX_AGENTS_FETCHING) {
                 break;
             }
-            let room = self.room_on(job, agent);
-            if room > 0
-                && self.images.presence(job, agent, self.now) > Presence::Fetching
-                && agents.insert(agent.clone())
-            {
-                tasks = tasks.saturating_sub(room);
+            let more = self.room_on(job, agent).saturating_sub(taken).min(tasks);
+            if more > 0 {
+                room.insert(agent.clone(), taken + more);
+                tasks -= more;
             }
         }
-        for agent in &agents {
+        for agent in room.keys() {
             self.images.fetch(job, agent, self.now);
         }
+        room.into_iter().collect()
     }
 
     /// Roughly how many waiting tasks of the job's user, queue and shape their limits would let start.

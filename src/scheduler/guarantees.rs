@@ -86,7 +86,7 @@ impl Scheduler {
         let mut ancestors = BTreeMap::new();
         for (index, queue) in self.tree.path_to_root(job.leaf) {
             let claim = if !(is_guaranteed && fits_guarantees)
-                || (job.was_evicted_for_excess && !fits_implied)
+                || (job.shape().was_evicted_for_excess && !fits_implied)
             {
                 Claim::Nothing
             } else if has_guaranteed_gpus && fits_implied {

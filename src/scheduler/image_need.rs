@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use crate::model::{FetchId, Image, JobId};
+use crate::model::{FetchId, Image};
 
 /// The image that a job's tasks wait for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -15,11 +15,11 @@ pub struct ImageNeed {
 
 impl ImageNeed {
     /// `image` includes its login.
-    pub fn new(image: &Image, uid: u32, job: JobId) -> Self {
+    pub fn new(image: &Image, uid: u32) -> Self {
         let Image { source, login, pulls_anew, .. } = image;
         let reference = hash(source.to_string());
         let login = login.as_ref().map(|login| (&login.username, &login.secret));
-        let fetch = hash((reference, uid, login, pulls_anew.then_some(job)));
+        let fetch = hash((reference, uid, login, pulls_anew));
         Self { fetch, reference, pulls_anew: *pulls_anew }
     }
 }

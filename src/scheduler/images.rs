@@ -11,18 +11,25 @@ use super::{
     image_need::{ImageNeed, hash},
     job::{AgentName, Allocation, Job},
 };
-use crate::model::{CachedImage, FetchId, FetchState, JobId, MonotonicTime};
+use crate::model::{CachedImage, FetchId, FetchState, ImagePulls, JobId, MonotonicTime};
 
-/// After this long, a fetch that has failed says nothing about the next one.
-const FAILURE_LIFETIME: Duration = Duration::from_secs(30);
+/// A fetch ahead that failed longer ago than this is tried again once its job has room.
+const STALE_FAILURE: Duration = Duration::from_secs(30);
+/// Without room it is tried only this often, since a job may wait for days.
+const RETRY_AHEAD: Duration = Duration::from_secs(600);
+/// An agent's list of its cache may lack an image that it has reported this recently.
+const LISTING_DELAY: Duration = Duration::from_secs(30);
+/// A pull that has taken longer holds no room. Nobody is charged for that room, and a user may
+/// choose a registry as slow as they like.
+const MAX_HOLD: Duration = Duration::from_secs(900);
 
 /// How near an agent is to having a job's image. The nearest sorts first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Presence {
     Ready,
-    /// The task is placed all the same, and fails at once with the fetch's message.
-    Failed,
     Fetching,
+    /// One placement goes there all the same, and fails at once with the fetch's message.
+    Failed,
     /// The agent has pulled that reference, but for another user or before a `--pull`.
     HasLayers,
     Missing,
@@ -36,6 +43,11 @@ pub enum FetchOrder {
 
 struct Fetch {
     state: FetchState,
+    /// As in `Images::cached`.
+    image: (u64, u32),
+    /// Its job had no room there when it began.
+    is_ahead: bool,
+    began: MonotonicTime,
     reported: MonotonicTime,
 }
 
@@ -49,6 +61,8 @@ pub struct Images {
     needed_by: BTreeMap<FetchId, usize>,
     /// Those whose count has reached zero since the last `take_orders`.
     unneeded: Vec<FetchId>,
+    /// The failures for which a task has been placed since then.
+    spent_failures: Vec<(FetchId, AgentName)>,
     orders: Vec<FetchOrder>,
 }
 
@@ -64,21 +78,50 @@ impl Images {
         self.fetches.values_mut().for_each(|fetches| _ = fetches.remove(agent));
     }
 
-    pub fn set_cached(&mut self, agent: &str, images: &[CachedImage]) {
-        if let Some(cached) = self.cached.get_mut(agent) {
-            *cached = images.iter().map(|image| (hash(&image.reference), image.uid)).collect();
+    pub fn set_cached(&mut self, agent: &str, images: &[CachedImage], now: MonotonicTime) {
+        let Some(cached) = self.cached.get_mut(agent) else { return };
+        *cached = images.iter().map(|image| (hash(&image.reference), image.uid)).collect();
+        let is_evicted = |fetch: &Fetch| {
+            fetch.state == FetchState::Done
+                && now >= fetch.reported.plus(LISTING_DELAY)
+                && !cached.contains(&fetch.image)
+        };
+        for fetches in self.fetches.values_mut() {
+            if fetches.get(agent).is_some_and(is_evicted) {
+                fetches.remove(agent);
+            }
         }
     }
 
     /// Ignores a report on a fetch that has been cancelled.
-    pub fn on_report(&mut self, agent: &str, id: FetchId, state: FetchState, now: MonotonicTime) {
+    pub(super) fn on_report(
+        &mut self,
+        agent: &str,
+        id: FetchId,
+        state: FetchState,
+        now: MonotonicTime,
+    ) {
         if let Some(fetch) = self.fetches.get_mut(&id).and_then(|fetches| fetches.get_mut(agent)) {
-            *fetch = Fetch { state, reported: now };
+            (fetch.state, fetch.reported) = (state, now);
+        }
+    }
+
+    pub(super) fn on_placed(&mut self, job: &Job, agent: &AgentName, now: MonotonicTime) {
+        if let Some(need) = job.awaited_image()
+            && self.failure(job, agent, now).is_some()
+        {
+            self.spent_failures.push((need.fetch, agent.clone()));
         }
     }
 
     /// Call this after each pass, once its launches have been sent.
     pub fn take_orders(&mut self) -> Vec<FetchOrder> {
+        // An outage must not fail every waiting job at once, so the next pass asks the registry again.
+        for (id, agent) in take(&mut self.spent_failures) {
+            if self.fetches.get_mut(&id).and_then(|fetches| fetches.remove(&agent)).is_some() {
+                self.orders.push(FetchOrder::Cancel { agent, id });
+            }
+        }
         for id in take(&mut self.unneeded) {
             if !self.needed_by.contains_key(&id) {
                 let agents = self.fetches.remove(&id).unwrap_or_default().into_keys();
@@ -122,7 +165,7 @@ impl Images {
 
     /// Whether the job may be placed there with no wait for its image.
     pub(super) fn allows(&self, job: &Job, agent: &str, now: MonotonicTime) -> bool {
-        self.presence(job, agent, now) <= Presence::Failed
+        matches!(self.presence(job, agent, now), Presence::Ready | Presence::Failed)
     }
 
     pub(super) fn allows_all(
@@ -136,8 +179,8 @@ impl Images {
 
     pub(super) fn failure(&self, job: &Job, agent: &str, now: MonotonicTime) -> Option<&str> {
         match self.fetch_on(job, agent)? {
-            Fetch { state: FetchState::Failed(why), reported }
-                if now < reported.plus(FAILURE_LIFETIME) =>
+            Fetch { state: FetchState::Failed(why), reported, is_ahead, .. }
+                if !is_ahead || now < reported.plus(STALE_FAILURE) =>
             {
                 Some(why)
             }
@@ -154,6 +197,18 @@ impl Images {
         })
     }
 
+    /// The first of the pulls of the job's image that are under way, or else one that has failed.
+    pub(super) fn describe(&self, job: &Job) -> Option<ImagePulls> {
+        let mut under_way = self.under_way(job);
+        if let Some((agent, progress)) = under_way.next() {
+            let (agent, progress) = (agent.to_string(), progress.to_owned());
+            return Some(ImagePulls::UnderWay { agent, progress, others: under_way.count() });
+        }
+        let mut fetches = self.fetches.get(&job.awaited_image()?.fetch)?.iter();
+        let (agent, _) = fetches.find(|(_, fetch)| matches!(fetch.state, FetchState::Failed(_)))?;
+        Some(ImagePulls::Failed { agent: agent.to_string() })
+    }
+
     /// When all those agents expect to have the job's image.
     pub(super) fn expected(
         &self,
@@ -162,7 +217,7 @@ impl Images {
         now: MonotonicTime,
     ) -> MonotonicTime {
         let ends = allocation.iter().filter_map(|(agent, _)| match self.fetch_on(job, agent)? {
-            Fetch { state: FetchState::Pulling { remaining, .. }, reported } => {
+            Fetch { state: FetchState::Pulling { remaining, .. }, reported, .. } => {
                 Some(reported.plus(*remaining))
             }
             _ => None,
@@ -170,24 +225,46 @@ impl Images {
         ends.fold(now, MonotonicTime::max)
     }
 
-    /// Has the agent fetch the job's image, unless it has that or is at it.
+    /// Whether any agent has been asked for the job's image.
+    pub(super) fn has_fetches(&self, job: &Job) -> bool {
+        job.awaited_image().is_some_and(|need| self.fetches.contains_key(&need.fetch))
+    }
+
+    /// Whether room on that agent may be kept for the job until its image is there.
+    pub(super) fn may_hold(&self, job: &Job, agent: &str, now: MonotonicTime) -> bool {
+        self.presence(job, agent, now) != Presence::Fetching
+            || self.fetch_on(job, agent).is_some_and(|fetch| now < fetch.began.plus(MAX_HOLD))
+    }
+
+    /// Has an agent where the job has room fetch its image, unless it has that or is at it.
     pub(super) fn fetch(&mut self, job: &Job, agent: &AgentName, now: MonotonicTime) {
-        if let Some(ImageNeed { fetch: id, .. }) = job.awaited_image()
-            && self.presence(job, agent, now) > Presence::Fetching
-        {
-            let state = FetchState::Pulling { progress: String::new(), remaining: Duration::ZERO };
-            self.fetches
-                .entry(id)
-                .or_default()
-                .insert(agent.clone(), Fetch { state, reported: now });
-            self.orders.push(FetchOrder::Begin { agent: agent.clone(), id, job: job.id });
+        if self.presence(job, agent, now) >= Presence::HasLayers {
+            self.begin(job, agent, now, false);
         }
     }
 
-    /// Like `fetch`, but only once: a job may wait for days, and must not ask a registry all that time.
+    /// The same, for an agent where it has no room yet.
     pub(super) fn fetch_ahead(&mut self, job: &Job, agent: &AgentName, now: MonotonicTime) {
-        if self.fetch_on(job, agent).is_none() {
-            self.fetch(job, agent, now);
+        // A launch of this pass has yet to read a spent failure.
+        let is_spent = self.spent_failures.iter().any(|(_, spent_on)| spent_on == agent);
+        let is_due = |last: &Fetch| !is_spent && now >= last.reported.plus(RETRY_AHEAD);
+        if self.fetch_on(job, agent).is_none_or(is_due)
+            && self.presence(job, agent, now) > Presence::Fetching
+        {
+            self.begin(job, agent, now, true);
         }
+    }
+
+    fn begin(&mut self, job: &Job, agent: &AgentName, now: MonotonicTime, is_ahead: bool) {
+        let Some(ImageNeed { fetch: id, reference, .. }) = job.awaited_image() else { return };
+        let fetch = Fetch {
+            state: FetchState::Pulling { progress: String::new(), remaining: Duration::ZERO },
+            image: (reference, job.request.uid),
+            is_ahead,
+            began: now,
+            reported: now,
+        };
+        self.fetches.entry(id).or_default().insert(agent.clone(), fetch);
+        self.orders.push(FetchOrder::Begin { agent: agent.clone(), id, job: job.id });
     }
 }

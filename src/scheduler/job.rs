@@ -70,9 +70,31 @@ pub struct Shape {
     /// The reservation that it runs in.
     pub reservation: Option<String>,
     pub image: Option<ImageNeed>,
+    /// It has been evicted for CPUs or memory beyond what its queue's GPUs imply. If it could still
+    /// preempt with that excess, it and its preemptor would evict each other for ever.
+    pub was_evicted_for_excess: bool,
 }
 
 impl Shape {
+    /// That of a task which asks for nothing else.
+    pub fn of(resources: Quantities) -> Self {
+        Self {
+            resources,
+            gpu: GpuRequest::default(),
+            ports: 0,
+            on: None,
+            excluded: BTreeSet::new(),
+            span: None,
+            together: 1,
+            one_per_host: false,
+            needs: Capabilities::default(),
+            is_exclusive: false,
+            reservation: None,
+            image: None,
+            was_evicted_for_excess: false,
+        }
+    }
+
     /// What one task takes of an agent: its resources, its ports and a task slot, or all the slots.
     pub(super) fn footprint(&self) -> Quantities {
         let mut footprint = self.resources.clone();
@@ -110,7 +132,7 @@ pub(super) struct Job {
     /// The index of its queue in the queue tree.
     pub leaf: usize,
     /// See [`Shape::footprint`].
-    pub footprint: Quantities,
+    pub footprint: Arc<Quantities>,
     /// The tasks that wait to be placed.
     pub pending: BTreeSet<u32>,
     pub placed: BTreeMap<u32, Placed>,
@@ -136,14 +158,13 @@ pub(super) struct Job {
     pub backfill_agents: Vec<AgentName>,
     /// For each pending task that has failed, where it did. It goes there only if nowhere else fits.
     pub failed_on: BTreeMap<u32, AgentName>,
-    /// It has been evicted for CPUs or memory beyond what its queue's GPUs imply. If it could still
-    /// preempt with that excess, it and its preemptor would evict each other for ever.
-    pub was_evicted_for_excess: bool,
+    /// Sets its shape's `was_evicted_for_excess` once a task waits again. A shape cannot change in a pass.
+    pub is_evicted_for_excess: bool,
 }
 
 impl Job {
     pub fn new(id: JobId, request: JobRequest, leaf: usize) -> Self {
-        let footprint = request.shape.footprint();
+        let footprint = Arc::new(request.shape.footprint());
         Self {
             id,
             request,
@@ -162,7 +183,7 @@ impl Job {
             protection_order: None,
             backfill_agents: Vec::new(),
             failed_on: BTreeMap::new(),
-            was_evicted_for_excess: false,
+            is_evicted_for_excess: false,
         }
     }
 

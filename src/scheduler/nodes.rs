@@ -156,6 +156,10 @@ impl Nodes {
         self.by_name.values().flat_map(|node| &node.tasks).map(|task| task.job)
     }
 
+    pub fn are_all_closed(&self) -> bool {
+        self.open_offers.is_empty()
+    }
+
     pub fn open(&self) -> impl Iterator<Item = &Node> {
         self.by_name.values().filter(|node| node.is_open)
     }
@@ -317,7 +321,7 @@ impl Nodes {
         if !joins {
             found = find(false);
         }
-        let request = (&job.footprint).into();
+        let request = (&*job.footprint).into();
         found.sort_by_cached_key(|(tier, (class, _))| {
             (tier.has_gpus, mix.cost(class.room.free(), tier.is_unused, request, joins))
         });

@@ -334,7 +334,7 @@ fn one_gpu() -> Quantities {
 
 /// The job's footprint without its fraction of a GPU, since a shared GPU is charged as a whole.
 fn unshared_footprint(job: &Job) -> Quantities {
-    let mut footprint = job.footprint.clone();
+    let mut footprint = Quantities::clone(&job.footprint);
     if job.shape().gpu.is_share {
         footprint.set(GPUS, Scalar::ZERO);
     }

@@ -166,9 +166,8 @@ impl Scheduler {
         };
         let job = &self.jobs[&id];
         if !self.images.allows_all(job, &allocation, now) {
-            self.fetch_on(id, &allocation);
-            self.fetch_for_later_tasks(id, &allocation);
-            backfill.hold_for_image(self, id, allocation, now);
+            let room = self.fetch_for_waiting_tasks(id, allocation);
+            backfill.hold_for_image(self, id, room, now);
             return Outcome::Waits { blocker: None };
         }
         let passed = backfill.holders(self, job, &allocation);

@@ -50,7 +50,11 @@ impl Scheduler {
             return self.allocate(job, limit);
         }
         use Presence::*;
-        [Ready, Failed, Fetching, HasLayers, Missing].into_iter().find_map(|furthest| {
+        let tiers: &[Presence] = match self.images.has_fetches(job) {
+            true => &[Ready, Fetching, Failed, HasLayers, Missing],
+            false => &[Ready, HasLayers, Missing],
+        };
+        tiers.iter().find_map(|&furthest| {
             self.allocate(job, |agent, count| {
                 if self.images.presence(job, agent, self.now) <= furthest {
                     limit(agent, count)
@@ -131,6 +135,7 @@ impl Scheduler {
                 since: now,
                 passed: passed.to_vec(),
             };
+            self.images.on_placed(job, agent, now);
             self.occupy(task, placed.clone());
             tasks.push((task, placed));
         }

@@ -11,6 +11,7 @@ use std::{
 
 use super::{
     dominant_share::ShareScale,
+    images::Presence,
     job::{AgentName, Allocation, Job, Shape},
     state::Scheduler,
     victims::{Cost, Goal, Preemptor, Victim, VictimSet},
@@ -75,7 +76,8 @@ impl<'a> PreemptionPlanner<'a> {
         if scheduler.evictions_wait || is_at_user_limit(scheduler, job) {
             return None;
         }
-        let preemptor = Preemptor { job: id, scope: scheduler.preemption_scope(job)? };
+        let preemptor =
+            Preemptor { job: id, scope: scheduler.preemption_scope(job)?, needs_image: true };
         let may_preempt_at = scheduler.may_preempt_at(job);
         let due = job.next_search.map_or(may_preempt_at, |next| next.max(may_preempt_at));
         if self.now < due {
@@ -102,17 +104,11 @@ impl<'a> PreemptionPlanner<'a> {
         };
 
         let mut victims = Vec::new();
+        let has_searched = costs.is_some();
         if let Some(mut costs) = costs
             && let Some(allocation) = self.plan(scheduler, &preemptor, &mut costs, &mut victims)
+            && allocation.iter().all(|(agent, _)| self.has_image(scheduler, id, agent))
         {
-            // The victims may as well work on during the pull.
-            if !scheduler.images.allows_all(&scheduler.jobs[&id], &allocation, self.now) {
-                victims.iter().for_each(|victim| scheduler.set_evicted(victim, false));
-                scheduler.fetch_on(id, &allocation);
-                scheduler.edit_job(id, |job| job.search_backoff = Duration::ZERO);
-                self.back_off(scheduler, id);
-                return None;
-            }
             // A search for one task a host has dropped the hosts that it chose. Other jobs could
             // use those, so it is not cached.
             if !key.shape.one_per_host {
@@ -128,10 +124,36 @@ impl<'a> PreemptionPlanner<'a> {
         for victim in &victims {
             scheduler.set_evicted(victim, false);
         }
+        if has_searched && scheduler.jobs[&id].awaited_image().is_some() {
+            self.fetch_where_victims_are(scheduler, Preemptor { needs_image: false, ..preemptor });
+        }
         if scheduler.backs_off {
             self.back_off(scheduler, id);
         }
         None
+    }
+
+    fn has_image(&self, scheduler: &Scheduler, id: JobId, agent: &str) -> bool {
+        scheduler.images.presence(&scheduler.jobs[&id], agent, self.now) == Presence::Ready
+    }
+
+    /// Has the image fetched on the agents where the job would preempt if they had it.
+    fn fetch_where_victims_are(&mut self, scheduler: &mut Scheduler, preemptor: Preemptor) {
+        let id = preemptor.job;
+        let job = &scheduler.jobs[&id];
+        // The cheapest victims change as tasks come and go, and the pulls must not follow them.
+        // As many again may be under way on the agents of the job's backfill hold.
+        if scheduler.images.under_way(job).count() <= job.shape().together as usize {
+            let (mut costs, mut victims) = (self.begin_search(scheduler, job), Vec::new());
+            let allocation = self.plan(scheduler, &preemptor, &mut costs, &mut victims);
+            victims.iter().for_each(|victim| scheduler.set_evicted(victim, false));
+            for (agent, _) in allocation.unwrap_or_default() {
+                scheduler.images.fetch_ahead(&scheduler.jobs[&id], &agent, self.now);
+            }
+        }
+        if scheduler.images.under_way(&scheduler.jobs[&id]).next().is_some() {
+            scheduler.edit_job(id, |job| job.search_backoff = Duration::ZERO);
+        }
     }
 
     /// Starts with a lower bound of zero for each agent that is large enough.
@@ -194,6 +216,9 @@ impl<'a> PreemptionPlanner<'a> {
     ) -> Option<(AgentName, VictimSet)> {
         loop {
             let (bound, agent) = costs.lower_bounds.pop_first()?;
+            if preemptor.needs_image && !self.has_image(scheduler, preemptor.job, &agent) {
+                continue;
+            }
             let tasks = planned.get(&agent).map_or(1, |count| count + 1);
             let goal = Goal::RoomOn { agent: agent.clone(), tasks };
             let Some(found) = self.cheapest_victims(scheduler, preemptor, &goal) else { continue };

@@ -39,8 +39,8 @@ pub(super) struct Free {
 #[derive(Clone, Default)]
 pub(super) struct RequestMix {
     /// The count and the sum of each kind. Requests are of one kind if they have the same GPUs, and
-    /// CPUs and memory within a factor of two.
-    kinds: BTreeMap<(u64, u32, u32), (u64, Amounts)>,
+    /// CPUs within a factor of two.
+    kinds: BTreeMap<(u64, u32), (u64, Amounts)>,
     requests: u64,
     /// The count and the mean of the most frequent kinds.
     typical: Vec<(u64, Amounts)>,
@@ -72,10 +72,8 @@ impl RequestMix {
         if request.gpus == 0 {
             return;
         }
-        let (count, sum) = self
-            .kinds
-            .entry((request.gpus, request.cpus.max(1).ilog2(), request.mem.max(1).ilog2()))
-            .or_default();
+        let (count, sum) =
+            self.kinds.entry((request.gpus, request.cpus.max(1).ilog2())).or_default();
         *count += 1;
         *sum = sum.combine(request, u64::saturating_add);
         self.requests += 1;

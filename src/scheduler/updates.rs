@@ -75,7 +75,7 @@ impl Scheduler {
         for (&index, placed) in &job.placed {
             self.tree.remove_placed(job, index, placed);
         }
-        job.footprint = request.shape.footprint();
+        job.footprint = Arc::new(request.shape.footprint());
         job.request = request;
         job.leaf = leaf;
         for (&index, placed) in &job.placed {
@@ -134,10 +134,20 @@ impl Scheduler {
 
     /// Makes a task wait to be placed. `since` is when its job began to wait.
     pub fn enqueue(&mut self, task: TaskId, since: MonotonicTime) {
-        if let Some(job) = self.jobs.get(&task.job) {
-            self.mix.learn((&job.footprint).into());
+        // A typo such as `--mem 64T` would skew the mean of its kind. Just after a restart, no agent
+        // is open to tell.
+        if let Some(job) = self.jobs.get(&task.job)
+            && (self.nodes.are_all_closed() || self.nodes.could_run(job))
+        {
+            self.mix.learn((&*job.footprint).into());
         }
 
+        if let Some(job) = self.jobs.get_mut(&task.job)
+            && std::mem::take(&mut job.is_evicted_for_excess)
+        {
+            self.tree.leave_user_queue(job);
+            Arc::make_mut(&mut job.request.shape).was_evicted_for_excess = true;
+        }
         self.edit_job(task.job, |job| {
             job.pending.insert(task.index);
             job.waiting_since = since;

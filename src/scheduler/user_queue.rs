@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::job::{Job, Shape, SortKey};
-use crate::model::{GPUS, JobId, MonotonicTime, Scalar};
+use crate::model::{GPUS, JobId, MonotonicTime, Quantities, Scalar};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct UserQueueId {
@@ -45,6 +45,7 @@ pub(super) struct UserQueue {
 #[derive(Default)]
 struct ShapeGroup {
     jobs: BTreeSet<SortKey>,
+    footprint: Option<Arc<Quantities>>,
     /// No agent could run this shape, so passes skip it.
     is_parked: bool,
     /// What kept the group waiting when a pass last tried it, if that was backfill.
@@ -63,12 +64,16 @@ impl UserQueue {
     }
 
     pub fn insert(&mut self, job: &mut Job) {
-        // Equal shapes share their memory.
+        // Equal shapes share their memory, and that of their footprint.
         if let Some((shape, _)) = self.groups.get_key_value(&job.request.shape) {
             job.request.shape = shape.clone();
         }
 
-        self.edit_group(&job.request.shape, |group| _ = group.jobs.insert(job.sort_key()));
+        let key = job.sort_key();
+        self.edit_group(&job.request.shape, |group| {
+            group.jobs.insert(key);
+            job.footprint = group.footprint.get_or_insert_with(|| job.footprint.clone()).clone();
+        });
     }
 
     pub fn remove(&mut self, job: &Job) {

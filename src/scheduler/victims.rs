@@ -22,6 +22,8 @@ const BACKTRACKS_PER_SEARCH: usize = 32;
 pub(super) struct Preemptor {
     pub job: JobId,
     pub scope: PreemptionScope,
+    /// Only agents that have its image will do. Elsewhere the victims may as well work on during the pull.
+    pub needs_image: bool,
 }
 
 /// What the victims must free.
@@ -270,7 +272,7 @@ impl Scheduler {
                 && !self.may_evict(scope, victim.leaf, victim.priority)
                 && let Some(task) = victim.tasks.first()
             {
-                self.edit_job(task.job, |job| job.was_evicted_for_excess = true);
+                self.edit_job(task.job, |job| job.is_evicted_for_excess = true);
             }
             self.set_evicted(victim, true);
         }

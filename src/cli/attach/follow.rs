@@ -52,7 +52,8 @@ pub struct Follower {
     pub takes_input: bool,
     pub has_terminal: bool,
     pub shows_slow_launches: bool,
-    pub has_image: bool,
+    /// Set if the job has an image: what has been printed of why it waits.
+    pub image_wait: Option<String>,
 }
 
 impl Follower {
@@ -68,7 +69,7 @@ impl Follower {
             takes_input: false,
             has_terminal: false,
             shows_slow_launches: false,
-            has_image: false,
+            image_wait: None,
         }
     }
 
@@ -79,7 +80,7 @@ impl Follower {
         let mut printers = Printers::new(self.narration);
         let mut input = Input::default();
         let mut launches =
-            LaunchProgress::new(self.client.clone(), self.target.job, self.has_image);
+            LaunchProgress::new(self.client.clone(), self.target.job, self.image_wait.clone());
         let end = loop {
             let has_room = printers.has_room();
             let event = tokio::select! {

@@ -26,15 +26,16 @@ pub struct LaunchProgress {
 }
 
 impl LaunchProgress {
-    pub fn new(client: Client, job: JobId, has_image: bool) -> Self {
+    /// `image_wait` is as in `Follower`.
+    pub fn new(client: Client, job: JobId, image_wait: Option<String>) -> Self {
         Self {
             client,
             job,
-            has_image,
+            has_image: image_wait.is_some(),
             starting: BTreeSet::new(),
             pause: FIRST_PAUSE,
             due: Instant::now(),
-            last_printed: String::new(),
+            last_printed: image_wait.unwrap_or_default(),
         }
     }
 

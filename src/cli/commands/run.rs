@@ -131,7 +131,7 @@ impl Foreground {
         let target = Target { job, index: None };
         let follower = Follower {
             hold: true,
-            has_image,
+            image_wait: has_image.then_some(message),
             lines: self.lines,
             narration,
             takes_input,

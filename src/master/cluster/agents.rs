@@ -79,12 +79,12 @@ impl Cluster {
                 self.time_idle_gpus(&name);
             }
             AgentMessage::CachedImages(images) => {
-                self.scheduler.images.set_cached(&name, &images);
+                self.scheduler.images.set_cached(&name, &images, self.now.monotonic);
                 self.batch.needs_scheduling = true;
             }
             AgentMessage::FetchReport(id, state) => {
-                self.scheduler.images.on_report(&name, id, state, self.now.monotonic);
-                self.batch.needs_scheduling = true;
+                self.batch.needs_scheduling |=
+                    self.scheduler.on_fetch_report(&name, id, state, self.now.monotonic);
             }
             AgentMessage::UnknownUpdate { attempt, uuid } => {
                 self.send(&name, MasterMessage::Acknowledge { attempt, uuid });

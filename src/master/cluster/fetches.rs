@@ -13,7 +13,7 @@ impl LiveJob {
     }
 
     pub fn image_need(&self) -> Option<ImageNeed> {
-        Some(ImageNeed::new(&self.image()?, self.job.user.uid, self.job.id))
+        Some(ImageNeed::new(&self.image()?, self.job.user.uid))
     }
 }
 

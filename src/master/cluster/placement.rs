@@ -20,8 +20,6 @@ impl Cluster {
     ) -> JobRequest {
         let Placement { priority, gang, on, max_running, ports, exclude, .. } = &spec.placement;
         let shape = Shape {
-            image: None,
-            resources: spec.task.resources.clone(),
             gpu: spec.task.gpu.clone(),
             // A gang's tasks take one more port, for the rendezvous.
             ports: ports + u16::from(gang.is_some()),
@@ -33,6 +31,7 @@ impl Cluster {
             needs: spec.needs(),
             is_exclusive: spec.placement.is_exclusive,
             reservation: spec.placement.reservation.clone(),
+            ..Shape::of(spec.task.resources.clone())
         };
         JobRequest {
             queue: spec.queue.clone(),

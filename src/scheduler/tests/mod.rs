@@ -51,20 +51,7 @@ fn task(text: &str) -> TaskId {
 }
 
 fn request(queue: &str, resources: &str) -> JobRequest {
-    let shape = Shape {
-        image: None,
-        excluded: Default::default(),
-        resources: amounts(resources),
-        gpu: Default::default(),
-        ports: 0,
-        on: None,
-        span: None,
-        together: 1,
-        one_per_host: false,
-        needs: Default::default(),
-        is_exclusive: false,
-        reservation: None,
-    };
+    let shape = Shape::of(amounts(resources));
     JobRequest {
         queue: format!("root.{queue}"),
         uid: 0,
