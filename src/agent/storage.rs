@@ -23,7 +23,7 @@ use uuid::Uuid;
 
 use crate::{
     containerizer::Cgroups,
-    model::{AttemptId, AttemptReport, Update},
+    model::{AttemptId, AttemptReport, Outcome, Reason, TaskState, Time, Update},
     os::{disk, if_present, state_dir::StateDir},
     spool::{self, journal},
 };
@@ -197,6 +197,15 @@ impl Storage {
         }
     }
 
+    /// The same, for an attempt that has been archived. One whose end a full disk kept from being
+    /// written gets that end again, so that its task runs elsewhere or later.
+    pub fn read_archived_journal(&self, attempt: AttemptId) -> io::Result<Vec<Update>> {
+        match end_of_unstarted(&self.dir(AttemptDir::Ended, attempt), attempt) {
+            Some(end) => Ok(vec![end]),
+            None => self.read_journal(attempt),
+        }
+    }
+
     /// For an attempt that has no executor to write its journal.
     pub fn append_update(&self, kind: AttemptDir, update: &Update) -> io::Result<()> {
         let dir = self.dir(kind, update.attempt);
@@ -244,5 +253,40 @@ impl Storage {
             std::fs::remove_file(archived.join(name)).ok();
         }
         Ok(())
+    }
+}
+
+/// An executor starts nothing before its first update is written, so an empty journal proves that
+/// the attempt never ran. A missing directory or a damaged journal proves nothing.
+fn end_of_unstarted(dir: &Path, attempt: AttemptId) -> Option<Update> {
+    let is_empty = dir.is_dir() && journal::read(dir).is_ok_and(|updates| updates.is_empty());
+    is_empty.then(|| Update {
+        uuid: uuid::Uuid::new_v4(),
+        attempt,
+        state: TaskState::Failed,
+        time: Time::now(),
+        outcome: Outcome::because(
+            Reason::HostFault,
+            "it never started, and its agent could not record why",
+        ),
+        gpus: Vec::new(),
+        usage: None,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_empty_journal_makes_an_archived_attempt_a_host_fault() {
+        let dir = tempfile::tempdir().unwrap();
+        let attempt = AttemptId(uuid::Uuid::new_v4());
+        assert_eq!(end_of_unstarted(&dir.path().join("expired"), attempt), None);
+        let mut journal = journal::Journal::open(dir.path()).unwrap();
+        let end = end_of_unstarted(dir.path(), attempt).unwrap();
+        assert_eq!(end.outcome.reason, Some(Reason::HostFault));
+        journal.append(&Update { state: TaskState::Starting, ..end }).unwrap();
+        assert_eq!(end_of_unstarted(dir.path(), attempt), None);
     }
 }

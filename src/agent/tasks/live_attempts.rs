@@ -456,7 +456,7 @@ impl TaskRunner {
 
     pub fn recall(&self, attempt: AttemptId) {
         self.spawn(&self.record_pool, move |launcher| {
-            let journal = launcher.storage.read_journal(attempt);
+            let journal = launcher.storage.read_archived_journal(attempt);
             let updates =
                 journal.inspect_err(|error| tracing::warn!("{error}")).unwrap_or_default();
             Event::Completed(Completion::Recalled(attempt, updates))
