@@ -14,7 +14,11 @@ use tokio::{
 };
 
 use super::{blocking_pool::BlockingPool, event::Event};
-use crate::{image::Cache, model::CachedImage, rpc::pb};
+use crate::{
+    image::{Cache, Listed},
+    model::CachedImage,
+    rpc::pb,
+};
 
 const GARBAGE_COLLECTION_INTERVAL: Duration = Duration::from_secs(60);
 /// The most images that a listing has, so that it fits in one message.
@@ -75,10 +79,15 @@ impl ImageCache {
     }
 }
 
-fn cached_images(cache: &Cache) -> io::Result<Vec<CachedImage>> {
+fn most_recently_used(cache: &Cache) -> io::Result<Vec<Listed>> {
     let mut listed = cache.list()?;
     listed.sort_by_key(|image| std::cmp::Reverse(image.used));
-    let records = listed.into_iter().take(MAX_LISTED).map(|image| image.record);
+    listed.truncate(MAX_LISTED);
+    Ok(listed)
+}
+
+fn cached_images(cache: &Cache) -> io::Result<Vec<CachedImage>> {
+    let records = most_recently_used(cache)?.into_iter().map(|image| image.record);
     let mut images: Vec<CachedImage> = records
         .map(|record| CachedImage { reference: record.source.to_string(), uid: record.user.uid })
         .collect();
@@ -92,9 +101,7 @@ fn prune_and_list(cache: &Cache, prunes: bool) -> io::Result<pb::ImageCache> {
         freed_bytes = cache.evict_to(0)?;
         cache.delete_garbage()?;
     }
-    let mut listed = cache.list()?;
-    listed.sort_by_key(|image| std::cmp::Reverse(image.used));
-    let images = listed.into_iter().take(MAX_LISTED).map(|image| pb::CachedImage {
+    let images = most_recently_used(cache)?.into_iter().map(|image| pb::CachedImage {
         reference: image.record.source.to_string(),
         digest: image.record.digest.to_string(),
         user: Some(image.record.user.into()),

@@ -4,6 +4,7 @@
 
 use std::{
     collections::BTreeMap,
+    fmt::Display,
     thread,
     time::{Duration, Instant},
 };
@@ -149,20 +150,32 @@ async fn pull_as_local_user(
     stage: watch::Sender<Stage>,
 ) -> Pulled {
     if checks_user {
-        let Ok(user) = local_user::find(&pull.user).await else { return Ok(None) };
-        pull.user = user;
+        match local_user::find(&pull.user).await {
+            Ok(user) => pull.user = user,
+            Err(error) => return cannot_begin(format!("this host {error}")),
+        }
     }
     let (sender, pulled) = oneshot::channel();
-    thread::Builder::new().spawn(move || _ = sender.send(pull_blocking(&pull, &stage))).ok();
+    let thread =
+        thread::Builder::new().spawn(move || _ = sender.send(pull_blocking(&pull, &stage)));
+    if let Err(error) = thread {
+        return cannot_begin(error);
+    }
     pulled.await.unwrap_or(Ok(None))
+}
+
+fn cannot_begin(error: impl Display) -> Pulled {
+    tracing::warn!("cannot fetch an image, so its task will pull it: {error}");
+    Ok(None)
 }
 
 fn pull_blocking(pull: &ImagePull, stage: &watch::Sender<Stage>) -> Pulled {
     if let Some(image) = pull.find_cached() {
         return Ok(Some(image));
     }
-    let Ok(runtime) = tokio::runtime::Builder::new_current_thread().enable_all().build() else {
-        return Ok(None);
+    let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+        Ok(runtime) => runtime,
+        Err(error) => return cannot_begin(error),
     };
     let on_progress = |progress: &PullProgress| _ = stage.send(Stage::Pulling(progress.clone()));
     runtime.block_on(async {

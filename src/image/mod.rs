@@ -33,6 +33,7 @@ pub use self::{
     cache::{Cache, PinnedImage, Scratch},
     config::{Config, FORWARDED_VARIABLES},
     defaults::Defaults,
+    eviction::Listed,
     pull::{ImagePull, PullProgress},
     registry::{HostPattern, Mirror, Policy},
     rootfs::Rootfs,

@@ -1,4 +1,4 @@
-//! The side of a pull that is in an executor or the agent: it looks in the cache, and otherwise runs a puller process.
+//! A pull, as an executor or the agent makes it: looks in the cache, and otherwise runs a puller process.
 
 use std::{io, process::Stdio, sync::LazyLock};
 
